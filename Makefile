@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint proto
 
 demo: .venv/.installed
 	$(BIN)/fedrobust demo --out runs/demo
@@ -29,3 +29,6 @@ lint: .venv/.installed-for-tests
 	$(INSTALL) --no-deps byzfl --editable strategies
 	.ci/get-chromium
 	@touch $@
+
+proto: .venv/.installed-for-tests
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. proto/fedrobust/gossip/wire.proto

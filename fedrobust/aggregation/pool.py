@@ -1,17 +1,19 @@
 """One round's updates: each is admitted or refused as it arrives, and the admitted are merged."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedrobust.adapters.payload import Tensors
+from fedrobust.adapters.payload import Tensors, decode
 from fedrobust.adapters.vector import combination
 from fedrobust.aggregation.admission import Admitted, Layout, Scale
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.engine import Context, fit, run_chain
+from fedrobust.aggregation.spaces import space_of
+from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.errors import InputError, RefusedError
 
 
@@ -71,6 +73,28 @@ class Pool:
             self.admitted[member] = self._layout.admit(tensors, scale or self._scale)
         except RefusedError as refusal:
             self.refuse(member, str(refusal))
+
+    def add_bytes(self, member: Hashable, payload: bytes) -> None:
+        try:
+            self.add(member, decode(payload))
+        except RefusedError as refusal:
+            self.refuse(member, str(refusal))
+
+    def gram(self) -> Array:
+        """The inner products of the admitted updates, in the order of ``admitted``."""
+        vectors = [each.vector for each in self.admitted.values()]
+        return space_of(vectors, self._base.vector if self._base else None).gram()
+
+    @property
+    def spare(self) -> int:
+        """How many of the admitted can be set aside with the rule's condition still met."""
+        n, f = len(self.admitted), self.f
+        return n - next((m for m in range(2 * f + 1, n) if self._chain.serves(m, f)), n)
+
+    def set_aside(self, members: Iterable[Hashable]) -> None:
+        """Leave admitted updates out. This proves nothing, so ``f`` stays."""
+        for member in members:
+            del self.admitted[member]
 
     def carry_over(self, member: Hashable, origin: Tensors, weight: float) -> None:
         """Move an update's step from ``origin`` to the base, and scale it by ``weight``."""

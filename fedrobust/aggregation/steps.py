@@ -57,6 +57,22 @@ class Rule(Step, ABC):
         """``n`` weights, a single mixed update, or a function of the coordinates."""
 
 
+class SelfCentred(Rule):
+    """A rule for gossip, where a peer trusts its own update: the one nearest the reference."""
+
+    anchor = "reference"
+
+    @abstractmethod
+    def pulls(self, offsets: Array, length: float, f: int) -> Array:
+        """What share of the way to each update to move, given its distance and one's own length."""
+
+    def __call__(self, updates: Updates) -> Array:
+        own = int(updates.with_anchor().squared_distances[-1, :-1].argmin())
+        offsets = updates.squared_distances[own] ** 0.5
+        pulls = self.pulls(offsets, float(updates.norms[own]), updates.f)
+        return pulls + (1 - pulls.sum()) * updates.uniform([own])
+
+
 class ServerOptimiser(ABC):
     """A step after the rule, which treats the merged update as a negative gradient."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fedrobust.attacks import alie, backdoors, ipm, mimic, min_max, on_off, simple, spike
+from fedrobust.attacks import alie, backdoors, ipm, mimic, min_max, network, on_off, simple, spike
 from fedrobust.attacks.base import Attack
 from fedrobust.attacks.view import View
 from fedrobust.errors import InputError
@@ -31,6 +31,9 @@ ATTACKS = Registry(
         "backdoor_projected": backdoors.ProjectedBackdoor,
         "backdoor_sentence": backdoors.SentenceBackdoor,
         "backdoor_split": backdoors.SplitBackdoor,
+        "dissensus": network.Dissensus,
+        "eclipse": network.Eclipse,
+        "equivocation": network.Equivocation,
         "free_ride": simple.FreeRide,
         "garbage": simple.Garbage,
         "hidden_product": spike.HiddenProduct,
@@ -43,10 +46,14 @@ ATTACKS = Registry(
         "neurotoxin": backdoors.Neurotoxin,
         "noise": simple.Noise,
         "on_off": on_off.OnOff,
+        "replay": network.Replay,
         "scaling": backdoors.Scaling,
         "sign_flip": simple.SignFlip,
+        "slow_stream": network.SlowStream,
         "spike": spike.Spike,
         "stall": simple.Stall,
+        "sybil_flood": network.SybilFlood,
+        "sybil_nodes": network.SybilNodes,
     },
 )
 

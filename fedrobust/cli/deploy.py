@@ -1,4 +1,4 @@
-"""``fedrobust serve``, ``join`` and ``rehearse``."""
+"""``fedrobust serve``, ``join``, ``peer`` and ``rehearse``."""
 
 import signal
 from pathlib import Path
@@ -56,6 +56,29 @@ def join(
         say(f"Adapter: {out / 'adapter'}")
 
 
+def peer(
+    file: Annotated[Path, typer.Argument(metavar="PEER.toml", help="This peer's settings.")],
+    out: Out,
+    overrides: Overrides = None,
+    check: Annotated[bool, typer.Option("--check", help="Make the checks, and stop.")] = False,
+    as_json_log: JsonLog = False,
+    as_json: Json = False,
+) -> None:
+    """Train by gossip, with no server, until the peers agree. The same command resumes."""
+    from fedrobust.deployment.member_settings import PeerFile, load_peer_file
+    from fedrobust.settings import parse_override
+
+    _stop_on_signals()
+    settings = load_peer_file(file, dict(parse_override(t, PeerFile) for t in overrides or ()))
+    from fedrobust.deployment import peering
+
+    peering.peer(settings, out, json_log if as_json_log else text_log, dry=check)
+    if not check:
+        _conclude(out, as_json)
+    elif as_json:
+        emit({"ok": True})
+
+
 def rehearse(
     out: Out,
     scenario: Annotated[
@@ -75,7 +98,7 @@ def rehearse(
     stage.perform()
     _conclude(stage.run, as_json)
     if not as_json:
-        say(f"Attackers: {', '.join(stage.attackers) or 'none'}. The coordinator was not told.")
+        say(f"Attackers: {', '.join(stage.attackers) or 'none'}. Nobody else was told.")
 
 
 def _conclude(run: Path, as_json: bool) -> None:

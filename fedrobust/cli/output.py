@@ -53,6 +53,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(grid)
 
 
+def _describe_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
+    if gossip["peers"]:
+        say("Figures are the worst honest peer's.")
+    if agreed := gossip["agreed"]:
+        say(f"{len(agreed['signed'])} organisations signed the adapter {agreed['model'][:16]}.")
+    elif finished:
+        say("Too few honest peers were there to agree, so the adapter is the worst one's.")
+    if gossip["evicted"]:
+        say(f"Evicted for equivocation: {', '.join(gossip['evicted'])}.")
+    for cause, count in gossip["turned_away"].items():
+        say(f"Turned away {count:,} message(s): {cause}.")
+
+
 def describe_run(summary: Mapping[str, Any]) -> None:
     from fedrobust.report.pages import figure
 
@@ -60,7 +73,7 @@ def describe_run(summary: Mapping[str, Any]) -> None:
     attackers = [member for member in members if member["attacker"]]
     state = "Finished" if summary["finished"] else "Not finished"
     rules = ", then ".join(summary["rules"]) or scenario["defence"]["rule"]
-    merges = f", in {summary['merges']} merges" * (scenario["schedule"]["mode"] == "async")
+    merges = f", in {summary['merges']} merges" * (summary["merges"] != summary["rounds"])
     say(f"{state}: {summary['rounds']} of {summary['rounds_planned']} rounds{merges}.")
     known = (
         "attack" in scenario
@@ -80,6 +93,8 @@ def describe_run(summary: Mapping[str, Any]) -> None:
     if attackers and summary["rounds"]:
         weight, even = sum(each["weight"] for each in attackers), len(attackers) / len(members)
         say(f"The attackers' mean weight was {weight:.2f}. An even share is {even:.2f}.")
+    if gossip := summary.get("gossip"):
+        _describe_gossip(gossip, finished=summary["finished"])
     if refusals := summary["refusals"]:
         last = refusals[-1]
         say(

@@ -22,7 +22,9 @@ CardFile = Annotated[Path, typer.Argument(metavar="CARD", help="A card.json from
 @app.command()
 def propose(
     cards: Annotated[list[Path], typer.Argument(metavar="CARD...", help="Each member's card.")],
-    coordinator: Annotated[Path, typer.Option(metavar="CARD", help="The coordinator's card.")],
+    coordinator: Annotated[
+        Path | None, typer.Option(metavar="CARD", help="The coordinator's card. Gossip needs none.")
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="ROSTER")] = Path("roster.json"),
     as_json: Json = False,
 ) -> None:
@@ -98,7 +100,8 @@ def _describe(roster: "Roster", as_json: bool) -> None:
         emit({"version": len(roster.versions), "organisations": members, "proposal": proposal})
         return
     table(["Organisation", "Nodes", "Fingerprint", "Proposed"], rows)
-    say(f"\nCoordinator: {shown.coordinator.name}, {shown.coordinator.fingerprint}")
+    host = shown.coordinator
+    say(f"\nCoordinator: {f'{host.name}, {host.fingerprint}' if host else 'none, for gossip'}")
     if roster.versions:
         say(f"Version {roster.latest.number} is in force, with id {roster.latest.id[:32]}.")
     if roster.proposal:

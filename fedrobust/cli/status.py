@@ -32,7 +32,18 @@ def status(run: Run, as_json: Json = False) -> None:
         ),
     )
     if now:
-        _describe_live(now)
+        (_describe_peer if history.start.peer else _describe_live)(now)
+        for cause, count in now["turned_away"].items():
+            say(f"Turned away {count:,} request(s): {cause}.")
+
+
+def _describe_peer(now: dict[str, Any]) -> None:
+    say(f"\n{time.time() - now['time']:.0f} s ago the peer was {now['phase']}.\n")
+    rows = (
+        [n["organisation"], "yes" if n["linked"] else "no", n["step"] or ""]
+        for n in now["neighbours"]
+    )
+    table(["Neighbour", "Linked", "Step"], rows)
 
 
 def _describe_live(now: dict[str, Any]) -> None:
@@ -45,5 +56,3 @@ def _describe_live(now: dict[str, Any]) -> None:
         live = "yes" if node["live"] else "no"
         rows.append([node["organisation"], node["node"], live, node["state"], *figures])
     table(["Organisation", "Node", "Live", "State", "Version", "Staleness"], rows)
-    for cause, count in now["turned_away"].items():
-        say(f"Turned away {count:,} request(s): {cause}.")

@@ -40,9 +40,11 @@ def verify(
 
             found += head_problems(history, heads)
         if replay:
-            from fedrobust.federation.replay import replay_problems
+            from fedrobust.federation import replay as served
+            from fedrobust.gossip import replay as gossiped
 
-            found += replay_problems(history, pruned=pruned)
+            kind = gossiped if history.start.is_gossip else served
+            found += kind.replay_problems(history, pruned=pruned)
     if as_json:
         emit({"ok": not found, "problems": found, **facts})
     else:

@@ -1,4 +1,4 @@
-"""The coordinator's file: what to train, and where to serve it."""
+"""The federation's file: what to train, and where to serve it. In gossip, each peer has a copy."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from fedrobust.deployment.addresses import Address
 from fedrobust.federation.settings import Defence, Schedule
+from fedrobust.gossip.settings import Gossip
 from fedrobust.settings import Settings, load
 from fedrobust.training.settings import (
     DEFAULT_MAX_LENGTH,
@@ -49,6 +50,11 @@ class ServerSettings(Settings):
     """Keep the tensors of only this many of the last merges. Records are always kept."""
 
 
+class JobGossip(Gossip):
+    run: str | None = Field(None, min_length=1, max_length=200)
+    """A name that these organisations have given to no other run."""
+
+
 class Job(Settings):
     seed: int = Field(0, ge=0, lt=1 << 63)
     rounds: int = Field(8, ge=1)
@@ -57,6 +63,7 @@ class Job(Settings):
     train: TrainSettings = TrainSettings()
     defence: Defence = Defence()
     schedule: Schedule = Schedule()
+    gossip: JobGossip = JobGossip()
     server: ServerSettings = ServerSettings()
 
     @model_validator(mode="after")

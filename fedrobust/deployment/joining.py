@@ -91,7 +91,7 @@ class Membership:
     def _checked(self, frame: bytes, locker: Locker) -> tuple[tickets.Ticket, bytes]:
         roster = self._roster
         try:
-            ticket, line, model = tickets.open_task(frame, roster.latest.coordinator.key)
+            ticket, line, model = tickets.open_task(frame, roster.latest.coordinator_key or "")
             if (ticket.plan.roster, ticket.organisation) != (roster.id, self._key.name):
                 raise RefusedError("it is for another federation or organisation")
             if ticket.roster_version < roster.latest.number:

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedrobust.deployment.addresses import Address
 from fedrobust.settings import Settings, load
 from fedrobust.training.settings import DEFAULT_MODEL
 
 _DEFAULT_PATHS = {"roster": "roster.json", "key": "keys/node-1.key"}
+_DEFAULT_JOB = {"job": "federation.toml"}
 _PATHS = (*_DEFAULT_PATHS, "authority", "data.train", "data.test", "data.allow", "model.name")
 
 
@@ -74,11 +75,7 @@ class PrivacySettings(Settings):
     """Stop rather than spend more."""
 
 
-class MemberFile(Settings):
-    coordinator: Address
-    """The coordinator's `HOST:PORT`."""
-    authority: str | None = None
-    """The coordinator's `ca.crt`. Without it, the system's authorities are trusted."""
+class NodeFile(Settings):
     roster: str = _DEFAULT_PATHS["roster"]
     """Any version that lists this node."""
     key: str = _DEFAULT_PATHS["key"]
@@ -87,6 +84,38 @@ class MemberFile(Settings):
     model: OwnModel = OwnModel()
     policy: Policy = Policy()
     privacy: PrivacySettings = PrivacySettings()
+
+
+class MemberFile(NodeFile):
+    coordinator: Address
+    """The coordinator's `HOST:PORT`."""
+    authority: str | None = None
+    """The coordinator's `ca.crt`. Without it, the system's authorities are trusted."""
+
+
+class PeerFile(NodeFile):
+    job: str = _DEFAULT_JOB["job"]
+    """The federation's file, which is the same at every peer."""
+    listen: Address | None = None
+    """Where others connect, such as `0.0.0.0:7443`. Without it, the peer only dials out."""
+    peers: dict[str, Address | list[Address]] = Field(default_factory=dict)
+    """The `HOST:PORT` of each organisation that can be dialled, or a list for its nodes."""
+    linger: float = Field(300.0, ge=0)
+    """Seconds for which a finished peer stays for those that do not have the adapter yet."""
+
+    @model_validator(mode="after")
+    def _can_be_heard(self) -> Self:
+        if not (self.listen or self.peers):
+            raise ValueError("This peer could reach nobody. Set listen, or list some [peers].")
+        return self
+
+    def addresses(self) -> list[tuple[str, str]]:
+        listed = {name: [own] if isinstance(own, str) else own for name, own in self.peers.items()}
+        return [(name, address) for name, own in listed.items() for address in own]
+
+
+def load_peer_file(path: Path, overrides: Mapping[str, Any]) -> PeerFile:
+    return load(PeerFile, path, overrides, (*_PATHS, "job"), _DEFAULT_PATHS | _DEFAULT_JOB)
 
 
 def load_member_file(path: Path, overrides: Mapping[str, Any]) -> MemberFile:

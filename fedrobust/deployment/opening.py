@@ -19,23 +19,36 @@ from fedrobust.membership.roster import Roster
 from fedrobust.settings import dotted
 from fedrobust.training.revisions import folder_hash, revision_of
 
-_FREE: tuple[str, ...] = ("server.", "model.name", "train.checkpointing", "defence.f")
+_FREE: tuple[str, ...] = (
+    "server.",
+    "model.name",
+    "train.checkpointing",
+    "defence.f",
+    "gossip.retry",
+)
 _FREE += tuple(f"schedule.{key}" for key in ("deadline", "quorum", "buffer", "max_staleness"))
 
 
-def open_ledger(job: Job, folder: Path, roster: Roster, key: Signer) -> History:
+def open_ledger(
+    job: Job,
+    folder: Path,
+    roster: Roster,
+    key: Signer,
+    run: str | None = None,
+    peer: str | None = None,
+) -> History:
     if (history := History.find(folder)) is None:
         require_unused(folder)
-        return _begin(job, folder, roster, key)
+        return _begin(job, folder, roster, key, run or secrets.token_hex(16), peer)
     if history.roster is None:
         raise InputError(f"{folder} holds a simulation. Name another folder.")
     pinned = history.start.identity["model.revision"]
     defaults = dotted(Job().model_dump(), Job)
-    require_same(history.start.identity, _identity(job, pinned), defaults, folder)
+    require_same(history.start.identity, identity(job, pinned), defaults, folder)
     return history
 
 
-def _identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
+def identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
     """A run keeps the commit that it began with, wherever the hub's branch moves."""
     keys, model = dotted(job.model_dump(), Job), job.model
     keys["model.revision"] = revision_of(model.name, model.revision or pinned)
@@ -43,10 +56,12 @@ def _identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if not key.startswith(_FREE)}
 
 
-def _begin(job: Job, folder: Path, roster: Roster, key: Signer) -> History:
+def _begin(
+    job: Job, folder: Path, roster: Roster, key: Signer, run: str, peer: str | None
+) -> History:
     from fedrobust.training import loading, lora  # seconds that a restart need not pay
 
-    identity, name, scale = _identity(job), job.model.name, job.lora.scale
+    name, scale = job.model.name, job.lora.scale
     model = loading.load_skeleton(name, job.model.revision)
     given = lora.read_start(job.model.adapter) if job.model.adapter else None
     like = lora.attach(model, job.lora, given)
@@ -57,10 +72,11 @@ def _begin(job: Job, folder: Path, roster: Roster, key: Signer) -> History:
     objects = [encode(part) for part in (adapter, frozen) if part]
     fallback = Encoder(loading.load_tokenizer(name, job.model.revision)).chat.fallback
     start = Start(
-        run=secrets.token_hex(16),
+        run=run,
+        peer=peer,
         coordinator=key.public,
         scenario=job.model_dump(exclude={"server"}),
-        identity=identity,
+        identity=identity(job),
         rounds=job.rounds,
         members=[MemberEntry(name=card.name) for card in roster.latest.organisations],
         model=digest(objects[0]),

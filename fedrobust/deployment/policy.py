@@ -1,7 +1,7 @@
 """What a node checks before it takes a task."""
 
 from fedrobust.adapters.keys import factor_pairs
-from fedrobust.deployment.member_settings import MemberFile
+from fedrobust.deployment.member_settings import NodeFile
 from fedrobust.deployment.tickets import Plan, Problem
 from fedrobust.errors import InputError, quote
 from fedrobust.federation.member import Task
@@ -15,7 +15,7 @@ class DeclinedError(InputError):
         self.problem = problem
 
 
-def require_allowed(settings: MemberFile, revision: str, plan: Plan, task: Task) -> None:
+def require_allowed(settings: NodeFile, revision: str, plan: Plan, task: Task) -> None:
     if plan.revision != revision:
         same = plan.model == settings.model.name
         fix = "model.revision to theirs" if same else "model.name to the same model"

@@ -11,7 +11,7 @@ from fedrobust.aggregation.chain import Chain
 from fedrobust.deployment import tickets
 from fedrobust.deployment.job import Job
 from fedrobust.deployment.log import Log
-from fedrobust.deployment.tickets import Figures, Kind, Plan, Ticket
+from fedrobust.deployment.tickets import Figures, Kind, Ticket
 from fedrobust.errors import RefusedError
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
@@ -41,23 +41,7 @@ class Run:
         self._opened, self._epoch = now, now - (history.seconds or 0)
         self._until = math.inf
         self._buffer = history.store.folder / "buffer"
-        self._plan = Plan(
-            run=history.start.run,
-            roster=self.roster.id,
-            model=Path(job.model.name).name
-            if Path(job.model.name).is_absolute()
-            else job.model.name,
-            revision=history.start.identity["model.revision"],
-            max_length=job.model.max_length,
-            from_adapter=job.model.adapter is not None,
-            seed=job.seed,
-            rounds=job.rounds,
-            lora=job.lora,
-            train=job.train,
-            screen=job.defence.screen,
-            flat=rule.flat,
-            transport=job.schedule.transport,
-        )
+        self._plan = tickets.plan_of(job, history, rule)
         for path in sorted(self._buffer.glob("*.reply")):
             self._restore(path)
         if history.finish:

@@ -4,9 +4,7 @@ import os
 import ssl
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from datetime import date
 from pathlib import Path
 
 import httpx
@@ -20,6 +18,7 @@ from fedrobust.deployment.log import Log
 from fedrobust.deployment.opening import open_ledger
 from fedrobust.deployment.run import Run
 from fedrobust.deployment.switchboard import Switchboard
+from fedrobust.deployment.watch import Watch
 from fedrobust.errors import InputError, RefusedError, first_line
 from fedrobust.flower.superlink import SuperLink
 from fedrobust.ledger.store import DATABASE
@@ -47,8 +46,8 @@ def serve(job: Job, folder: Path, log: Log) -> None:
 
     with ExitStack() as stack:
         watches = [
-            _Watch([roster_path], load_roster, log),
-            _Watch([certificate, Path(settings.private_key)], load_certificate, log),
+            Watch([roster_path], load_roster, log),
+            Watch([certificate, Path(settings.private_key)], load_certificate, log),
         ]
         load_certificate()
         stack.callback(os.close, files.lock_folder(folder))
@@ -77,6 +76,11 @@ def serve(job: Job, folder: Path, log: Log) -> None:
 
 def open_run(job: Job, folder: Path, log: Log) -> Run:
     roster, key = read_roster(Path(job.server.roster)), read_organisation_key(Path(job.server.key))
+    if job.schedule.mode == "gossip" or not roster.latest.coordinator:
+        raise InputError(
+            "The schedule is gossip, or the roster names no coordinator, so there is nothing to "
+            "serve. Each member runs `fedrobust peer`."
+        )
     if key.signer.public != roster.latest.coordinator.key:
         raise InputError(
             f"{job.server.roster} names {roster.latest.coordinator.name} as its coordinator, and "
@@ -91,7 +95,7 @@ def open_run(job: Job, folder: Path, log: Log) -> Run:
     return Run(job, rule, history, key.signer, log, time.monotonic())
 
 
-def _drive(board: Switchboard, link: SuperLink, watches: list["_Watch"]) -> None:
+def _drive(board: Switchboard, link: SuperLink, watches: list[Watch]) -> None:
     run, written = board.run, 0.0
     beating = threading.Thread(target=_beat, args=[link, board], daemon=True)
     beating.start()
@@ -125,24 +129,3 @@ def _beat(link: SuperLink, board: Switchboard) -> None:
             link.heartbeat()
             time.sleep(_HEARTBEAT_SECONDS)
     board.changed.set()
-
-
-class _Watch:
-    """Loads files again when they change, and daily. If they are bad, the old stay in force."""
-
-    def __init__(self, paths: list[Path], load: Callable[[], None], log: Log) -> None:
-        self._paths, self._load, self._log = paths, load, log
-        self._seen = self._stamp()
-
-    def poll(self) -> None:
-        if (stamp := self._stamp()) != self._seen:
-            self._seen = stamp
-            try:
-                self._load()
-            except InputError as error:
-                self._log("ignored", f"{error} The earlier one stays in force.")
-
-    def _stamp(self) -> object:
-        with suppress(OSError):
-            return date.today(), [(s.st_mtime_ns, s.st_size) for s in map(os.stat, self._paths)]
-        return None

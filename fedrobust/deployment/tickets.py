@@ -4,13 +4,17 @@ A task is the coordinator's signature, a space, one line of JSON, and the model'
 A reply is one line of JSON, and then the signed update, if there is one.
 """
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, ValidationError
 
 from fedrobust.adapters.transport import TransportName
+from fedrobust.aggregation.chain import Chain
+from fedrobust.deployment.job import Job
 from fedrobust.errors import RefusedError
 from fedrobust.federation.member import Task
+from fedrobust.ledger.history import History
 from fedrobust.membership.keys import Signer, digest, is_signed
 from fedrobust.settings import Settings
 from fedrobust.training.settings import LoraSettings, TrainSettings
@@ -72,6 +76,26 @@ class Report(Settings):
     format: Literal[1] = 1
     figures: Figures | None = None
     problem: Problem | None = None
+
+
+def plan_of(job: Job, history: History, rule: Chain) -> Plan:
+    assert history.start.roster is not None, "a deployment has a roster"
+    model = Path(job.model.name)
+    return Plan(
+        run=history.start.run,
+        roster=history.start.roster.id,
+        model=model.name if model.is_absolute() else job.model.name,
+        revision=history.start.identity["model.revision"],
+        max_length=job.model.max_length,
+        from_adapter=job.model.adapter is not None,
+        seed=job.seed,
+        rounds=job.rounds,
+        lora=job.lora,
+        train=job.train,
+        screen=job.defence.screen,
+        flat=rule.flat,
+        transport=job.schedule.transport,
+    )
 
 
 def signed_line(ticket: Ticket, key: Signer) -> bytes:

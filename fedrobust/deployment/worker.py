@@ -13,7 +13,7 @@ from fedrobust.data.chat import FALLBACK_TEMPLATE
 from fedrobust.deployment import privacy, tickets
 from fedrobust.deployment.locker import Locker
 from fedrobust.deployment.log import Log
-from fedrobust.deployment.member_settings import MemberFile
+from fedrobust.deployment.member_settings import NodeFile
 from fedrobust.deployment.own_rows import OwnRows
 from fedrobust.deployment.policy import DeclinedError, require_allowed
 from fedrobust.deployment.tickets import Figures, Plan, Report, Ticket
@@ -31,7 +31,7 @@ from fedrobust.training.settings import ModelSettings
 
 class Worker:
     def __init__(
-        self, settings: MemberFile, key: NodeKey, rows: OwnRows, locker: Locker, log: Log
+        self, settings: NodeFile, key: NodeKey, rows: OwnRows, locker: Locker, log: Log
     ) -> None:
         self._settings, self._key, self._rows = settings, key, rows
         self._locker, self._log = locker, log

@@ -55,7 +55,8 @@ class Coordinator:
         self.history, self.schedule, self.rule, self.keys = history, schedule, rule, keys
         self._secret, self._counted = secret, counted
         self._turns = Counter(name for record in history.rounds for name in record.updates)
-        self._merged = {n: e.sequence for r in history.rounds for n, e in r.updates.items()}
+        self.merged = {name: sent for r in history.rounds for name, sent in r.updates.items()}
+        """Each organisation's last update that was merged."""
         self._asked: dict[str, int] = {}
         self.slots: dict[str, tuple[Envelope, bytes]] = {}
         self._faulty: dict[str, str] = {}
@@ -115,7 +116,8 @@ class Coordinator:
 
     def recall(self, name: str, version: int) -> bool:
         """After a restart, expect ``name``'s answer to ``version``, unless that was merged."""
-        if open_ := name in self.keys and self._merged.get(name, 0) <= version <= self.version:
+        last = self.merged[name].sequence if name in self.merged else 0
+        if open_ := name in self.keys and last <= version <= self.version:
             self._asked[name] = version
         return open_
 
@@ -212,7 +214,7 @@ class Coordinator:
         record = decision.record.model_copy(update=more)
         self.history.append(record, decision.objects, key)
         self._turns.update(list(record.updates))
-        self._merged |= {name: sent.sequence for name, sent in record.updates.items()}
+        self.merged |= record.updates
         self.slots, self._faulty, self._excused = {}, {}, {}
         self._model = decision.model
         vars(self).pop("current", None)

@@ -9,12 +9,27 @@ from fedrobust.adapters.transport import unpack
 from fedrobust.aggregation.admission import Layout
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.pool import Pool
+from fedrobust.aggregation.twins import find_twins
 from fedrobust.ledger.history import History
 from fedrobust.membership.envelope import Envelope
 
 
 def open_pool(rule: Chain, model: Tensors, members: list[str], scale: float) -> Pool:
     return Pool(rule, Layout.around(model, flat=rule.flat), members, model, scale)
+
+
+def thinned(
+    pool: Pool, before: Mapping[str, float], keep: str | None = None
+) -> tuple[dict[str, str], dict[str, float]]:
+    """Set twins aside, but never ``keep``. Returns the reasons, and what to remember."""
+    if not pool.spare:
+        return {}, dict(before)
+    names, gram = [str(name) for name in pool.admitted], pool.gram()
+    order = sorted(range(len(names)), key=lambda at: names[at] != keep)
+    squares = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)[order][:, order]
+    twins = find_twins(squares, [names[at] for at in order], before, pool.f, pool.spare)
+    pool.set_aside(twins.set_aside)
+    return {name: f"a twin of {twin}" for name, twin in twins.set_aside.items()}, twins.closeness
 
 
 def staleness_weights(staleness: Mapping[str, int], damping: float) -> dict[str, float]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fedrobust.adapters.payload import decode
 from fedrobust.aggregation.chain import rule
 from fedrobust.aggregation.origin import Origin
+from fedrobust.aggregation.pool import Result
 from fedrobust.errors import InputError, RefusedError
 from fedrobust.federation.pooling import filled_pool
 from fedrobust.ledger.history import History
@@ -36,14 +37,20 @@ def _is_stored(history: History, record: Round) -> bool:
 def _follows(history: History, record: Round, base: str) -> bool:
     if record.kept:
         return record.model == base
-    get, scale = history.store.get, history.start.scale
-    chain, start = rule(record.rule, f=record.f), decode(get(base))
-    updates = record.updates
+    get, chain, updates = history.store.get, rule(record.rule, f=record.f), record.updates
     pool = filled_pool(history, record.number, chain, updates, lambda n: get(updates[n].payload))
     reference = decode(get(record.reference)) if record.reference else None
     state = history.state_for(record.rule, record.number)
     result = pool.merge(decode(state) if state else {}, record.seed, reference)
-    stored = Origin(decode(get(record.model)), scale, flat=chain.flat)
+    return agrees(history, record, base, result)
+
+
+def agrees(history: History, record: Round, base: str, result: Result) -> bool:
+    get, flat = history.store.get, rule(record.rule).flat
+    stored, start = (
+        Origin(decode(get(record.model)), history.start.scale, flat=flat),
+        decode(get(base)),
+    )
     allowed = TOLERANCE * stored.step_to(start).norm() + 1e-6 * stored.vector.norm()
     weights = zip(record.updates, result.weights, strict=True)
     return stored.step_to(result.merged).norm() <= allowed and all(

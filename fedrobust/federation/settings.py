@@ -1,11 +1,12 @@
 """Settings that a simulation and a deployment share."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedrobust.adapters.transport import TransportName
 from fedrobust.aggregation.chain import DEFAULT_RULE, Chain
+from fedrobust.aggregation.steps import SelfCentred
 from fedrobust.errors import InputError
 from fedrobust.settings import Settings
 
@@ -22,11 +23,11 @@ class Defence(Settings):
 
 
 class Schedule(Settings):
-    mode: Literal["sync", "async"] = "sync"
+    mode: Literal["sync", "async", "gossip"] = "sync"
     """`sync` merges when all have answered or at the deadline, and `async` when the buffer is full.
-    `gossip` is not built yet."""
+    `gossip` has no server."""
     deadline: float = Field(3600.0, gt=0)
-    """Seconds for which a synchronous round waits."""
+    """Seconds for which a synchronous round waits, or a peer that has too few neighbours."""
     quorum: int | None = Field(None, ge=1)
     """The fewest answers from which a synchronous round is merged. By default a simulation needs
     only what the rule does, and a deployment waits for `n − f`."""
@@ -39,6 +40,14 @@ class Schedule(Settings):
     `(1 + s)` to minus this power."""
     transport: TransportName = "float32"
     """`bf16` halves the bytes both ways. `int8` also quarters those of updates."""
+
+    @model_validator(mode="after")
+    def _can_gossip(self) -> Self:
+        if self.mode == "gossip" and self.transport != "float32":
+            raise ValueError(
+                'Peers share no model to send changes from. Set schedule.transport = "float32".'
+            )
+        return self
 
     def wanted(self, rule: Chain, n: int) -> int:
         """How many organisations' answers fill an asynchronous buffer."""
@@ -60,6 +69,11 @@ class Schedule(Settings):
 
     def require(self, rule: Chain, n: int) -> None:
         """Refuse a rule, a quorum or a buffer that ``n`` organisations cannot serve."""
+        if isinstance(rule.last[1], SelfCentred):
+            raise InputError(
+                f'{rule} starts from a peer\'s own update. Set schedule.mode = "gossip", or '
+                "choose another defence.rule."
+            )
         key = "quorum" if self.mode == "sync" else "buffer"
         if (getattr(self, key) or 0) > n:
             raise InputError(f"schedule.{key} is more than the {n} organisation(s). Lower it.")

@@ -14,14 +14,17 @@ from fedrobust.ledger.records import (
     FORMAT,
     RECORD,
     Enrolment,
+    Evidence,
     Finish,
     MemberEntry,
     Metrics,
     Record,
     Round,
     Start,
+    Vow,
 )
 from fedrobust.ledger.store import DATABASE, DamagedError, Entry, Store, next_head
+from fedrobust.membership.envelope import Envelope
 from fedrobust.membership.keys import Signer, is_signed
 from fedrobust.membership.roster import Roster, Version
 
@@ -35,6 +38,8 @@ class History:
     finish: Finish | None = None
     enrolments: list[tuple[int, Version]] = field(default_factory=list)
     """Each later version of the roster, after the number of merges that came before it."""
+    vows: list[Vow] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
 
     @staticmethod
     def begin(folder: Path, start: Start, objects: Iterable[bytes], key: Signer) -> History:
@@ -56,18 +61,29 @@ class History:
     @staticmethod
     def read(folder: Path) -> History:
         if (history := History.find(folder)) is None:
-            raise InputError(f"{folder} holds no run. Name a folder that simulate or serve wrote.")
+            raise InputError(f"{folder} holds no run. Name a folder that a run wrote.")
         return history
 
-    def append(
-        self, record: Round | Enrolment | Finish, objects: Iterable[bytes], key: Signer
-    ) -> None:
+    def append(self, record: Record, objects: Iterable[bytes], key: Signer) -> None:
         self._add(record, self.store.append(self.heads[-1], record, objects, key))
 
     @property
     def model(self) -> str:
         """The latest model's object."""
-        return self.model_at(len(self.rounds))
+        return self.agreed or self.model_at(len(self.rounds))
+
+    @property
+    def decision(self) -> Evidence | None:
+        """In gossip, the votes for the agreed adapter. Only ``finish`` can follow them."""
+        return self.evidence[-1] if self.evidence and self.evidence[-1].about == "commit" else None
+
+    @property
+    def agreed(self) -> str | None:
+        return self.decision.envelopes[0].payload if self.decision else None
+
+    def evictions(self) -> dict[str, list[Envelope]]:
+        proofs = (each.envelopes for each in self.evidence if each.about == "eviction")
+        return {pair[0].organisation: pair for pair in proofs}
 
     @property
     def rounds_done(self) -> int:
@@ -137,6 +153,24 @@ class History:
             "notes": self.start.notes,
             "scenario": self.start.scenario,
             "head": self.heads[-1],
+        } | ({"gossip": self._gossip()} if self.start.is_gossip else {})
+
+    def _gossip(self) -> dict[str, Any]:
+        decision, swarms = self.decision, [each.swarm for each in self.rounds if each.swarm]
+        peers = {name: own.metrics for swarm in swarms for name, own in swarm.peers.items()}
+        return {
+            "agreed": decision
+            and {
+                "model": self.agreed,
+                "view": decision.envelopes[0].sequence,
+                "signed": sorted(vote.organisation for vote in decision.envelopes),
+                "metrics": decision.metrics and decision.metrics.model_dump(),
+            },
+            "evicted": sorted(self.evictions()),
+            "peers": {name: own and own.model_dump() for name, own in peers.items()},
+            "distance": [swarm.distance for swarm in swarms],
+            "bytes": swarms[-1].sent if swarms else None,
+            "turned_away": swarms[-1].turned_away if swarms else {},
         }
 
     def _add(self, record: Record, head: str) -> None:
@@ -145,6 +179,10 @@ class History:
             self.rounds.append(record)
         elif isinstance(record, Enrolment):
             self.enrolments.append((len(self.rounds), record.version))
+        elif isinstance(record, Vow):
+            self.vows.append(record)
+        elif isinstance(record, Evidence):
+            self.evidence.append(record)
         elif isinstance(record, Finish):
             self.finish = record
 

@@ -56,8 +56,14 @@ class Start(_Part):
     damping: float = 0.5
     roster: Roster | None = None
     """A deployment's roster when it began, with all earlier versions."""
+    peer: str | None = None
+    """In a gossip peer's own ledger, its organisation. ``coordinator`` is then its node's key."""
     metrics: Metrics
     notes: list[str]
+
+    @property
+    def is_gossip(self) -> bool:
+        return self.scenario["schedule"]["mode"] == "gossip"
 
     def objects(self) -> list[str]:
         return [name for name in (self.model, self.frozen) if name]
@@ -76,7 +82,10 @@ class Round(_Part):
     kind: Literal["round"] = "round"
     number: int
     progress: float | None = None
-    """In an asynchronous run, how many planned rounds' worth of updates have been merged."""
+    """In an asynchronous run, how many planned rounds' worth of updates have been merged. In
+    gossip, the step that was reached."""
+    base: Hash | None = None
+    """In gossip, the model around which the peer merged."""
     seconds: float | None = None
     """The time since the run began, which in a simulation is virtual."""
     rule: str
@@ -87,6 +96,10 @@ class Round(_Part):
     weights: dict[str, float]
     refusals: list[Refusal]
     silent: list[str]
+    set_aside: dict[str, str] = Field(default_factory=dict)
+    """Admitted updates that the rule did not see, each with the reason."""
+    closeness: dict[str, float] = Field(default_factory=dict)
+    """The relative distance of pairs that have been alike. A key is two names and a newline."""
     kept: str | None
     """Why the model was left as it was, if it was."""
     reference: Hash | None
@@ -95,6 +108,8 @@ class Round(_Part):
     metrics: Metrics | None = None
     reported: Metrics | None = None
     """In a deployment, the median of what members measured on the models that they started from."""
+    swarm: "Swarm | None" = None
+    """In simulated gossip, each honest peer's own merge. The fields above sum them up."""
 
     @property
     def rounds_done(self) -> int:
@@ -102,7 +117,43 @@ class Round(_Part):
 
     def objects(self) -> list[str]:
         payloads = (envelope.payload for envelope in self.updates.values())
-        return [name for name in (*payloads, self.reference, self.model, self.state) if name]
+        own = (*payloads, self.base, self.reference, self.model, self.state)
+        peers = self.swarm.peers.values() if self.swarm else ()
+        return [*filter(None, own), *(name for peer in peers for name in peer.objects())]
+
+
+class Swarm(_Part):
+    peers: dict[str, Round]
+    distance: float
+    """The largest between two honest peers' models."""
+    sent: int
+    """The bytes that honest peers have sent so far."""
+    turned_away: dict[str, int]
+    """Attackers' messages so far, by cause."""
+
+
+class Vow(_Part):
+    """Something that a peer has signed. It is stored before it is sent."""
+
+    kind: Literal["vow"] = "vow"
+    envelope: Envelope
+    parts: list[Envelope]
+    """The closing updates that a proposal merges."""
+
+    def objects(self) -> list[str]:
+        carries = self.envelope.phase in ("", "propose")
+        return [each.payload for each in (self.envelope, *self.parts) if carries]
+
+
+class Evidence(_Part):
+    """Others' signatures: a proof of equivocation, or a quorum's votes. ``commit`` decides."""
+
+    kind: Literal["evidence"] = "evidence"
+    about: str
+    """``eviction``, ``enter``, ``prepare`` or ``commit``."""
+    envelopes: list[Envelope] = Field(min_length=1)
+    metrics: Metrics | None = None
+    """In a simulation, those of the agreed adapter."""
 
 
 class Enrolment(_Part):
@@ -131,5 +182,5 @@ class Finish(_Part):
         return []
 
 
-Record = Start | Round | Enrolment | Finish
+Record = Start | Round | Enrolment | Vow | Evidence | Finish
 RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])

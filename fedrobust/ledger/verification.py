@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedrobust.errors import RefusedError, quote
+from fedrobust.ledger.gossip_checks import gossip_problems
 from fedrobust.ledger.history import History
 from fedrobust.ledger.store import DamagedError
 from fedrobust.membership.keys import digest
@@ -16,13 +17,15 @@ ADAPTER = "adapter"
 def problems(history: History, *, pruned: bool) -> Iterator[str]:
     """What is wrong beyond the chain, which reading checked. ``pruned`` excuses missing objects."""
     yield from _rosters(history)
-    yield from _updates(history)
+    yield from gossip_problems(history) if history.start.is_gossip else _updates(history)
     yield from _summary(history, history.store.folder / SUMMARY)
     yield from _adapter(history, history.store.folder / ADAPTER)
     for path in (history.store.folder / name for name in (SUMMARY, ADAPTER)):
         if history.finish and not pruned and not path.exists():
             yield f"{path} is missing. Run the same command again to restore it."
-    names = history.start.objects() + [name for each in history.rounds for name in each.objects()]
+    names = [*history.start.objects(), history.model]
+    names += [name for each in history.rounds for name in each.objects()]
+    names += [name for vow in history.vows for name in vow.objects()]
     for name in dict.fromkeys(names):
         try:
             if not pruned or history.store.path_of(name).exists():
@@ -37,8 +40,11 @@ def _rosters(history: History) -> Iterator[str]:
             roster.check()
     except RefusedError as refusal:
         yield f"The run's roster is not valid: {refusal}."
-    if roster and roster.latest.coordinator.key != history.start.coordinator:
-        yield "The ledger is not signed by the coordinator that its roster names."
+    if first := history.start.roster and history.start.roster.latest:
+        peer = history.start.peer
+        keepers = first.keys().get(peer, []) if peer else [first.coordinator_key]
+        if history.start.coordinator not in keepers:
+            yield "The ledger is not signed by the coordinator or the peer that its roster names."
 
 
 def _updates(history: History) -> Iterator[str]:

@@ -10,14 +10,14 @@ from fedrobust.membership.keyring import read_card, read_organisation_key
 from fedrobust.membership.roster import Card, Roster, Version
 
 
-def propose(path: Path, coordinator: Path, cards: Sequence[Path]) -> Roster:
+def propose(path: Path, coordinator: Path | None, cards: Sequence[Path]) -> Roster:
     if path.exists():
         raise InputError(f"{path} exists. Change it with admit or revoke, or name another file.")
     members = [read_card(card) for card in cards]
     first = Version(
         number=1,
         previous=secrets.token_hex(16),
-        coordinator=read_card(coordinator),
+        coordinator=read_card(coordinator) if coordinator else None,
         organisations=members,
     )
     return _proposed(path, Roster(versions=[], proposal=first), members)

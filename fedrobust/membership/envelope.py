@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedrobust.errors import RefusedError
 from fedrobust.membership.keys import Signer, digest, is_signed
@@ -24,6 +24,13 @@ class Envelope(BaseModel):
     base: str
     payload: str
     signature: str = ""
+    node: int = Field(0, ge=0, exclude_if=lambda node: not node)
+    """In gossip, which of the organisation's keys to try. The signature is what proves it."""
+
+    @property
+    def phase(self) -> str:
+        """What a vote in gossip is for. An update has none."""
+        return self.run.partition("/")[2]
 
     def is_signed_by(self, keys: Iterable[str]) -> bool:
         """Whether the holder of any of these public keys signed it."""
@@ -33,7 +40,7 @@ class Envelope(BaseModel):
         return self.model_copy(update={"signature": signer.sign("update", self._content())})
 
     def _content(self) -> str:
-        return json.dumps(self.model_dump(exclude={"signature"}), sort_keys=True)
+        return json.dumps(self.model_dump(exclude={"signature", "node"}), sort_keys=True)
 
 
 def frame(envelope: Envelope, payload: bytes) -> bytes:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fedrobust.errors import RefusedError
 from fedrobust.membership.keys import Signer, digest, is_signed
 
-MOST_NODES = 64
+MOST_NODES = 1024
 
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 Name = Annotated[str, Field(pattern=NAME)]
@@ -28,7 +28,7 @@ class NodeKeys(Document):
     signing: Key
     """Ed25519, for updates."""
     link: Annotated[str, Field(pattern=r"^0[23][0-9a-f]{96}$")]
-    """A compressed P-384 point, by which Flower knows the node."""
+    """A compressed P-384 point, by which Flower and TLS know the node."""
 
 
 class Card(Document):
@@ -49,7 +49,8 @@ class Version(Document):
     number: int = Field(ge=1)
     previous: str
     """The id of the version before. In the first, a random string."""
-    coordinator: Card
+    coordinator: Card | None
+    """None in a federation that only gossips."""
     organisations: list[Card] = Field(min_length=1)
     signatures: dict[Name, str] = Field(default_factory=dict)
 
@@ -59,8 +60,22 @@ class Version(Document):
 
     @property
     def quorum(self) -> int:
-        n = len(self.organisations)
-        return (n + (n - 1) // 3) // 2 + 1
+        return quorum(len(self.organisations))
+
+    @property
+    def coordinator_key(self) -> str | None:
+        return self.coordinator.key if self.coordinator else None
+
+    def check(self, before: "Version | None", *, signed: bool = True) -> None:
+        """Raises :class:`RefusedError` unless this follows from the version ``before``."""
+        number = before.number + 1 if before else 1
+        if self.number != number or (before and self.previous != before.id):
+            raise RefusedError(f"version {number} does not follow the one before it")
+        if before and self.coordinator_key != before.coordinator_key:
+            raise RefusedError(f"version {number} has another coordinator")
+        _require_distinct(self.organisations)
+        if signed and len(self.signers(voters := before or self)) < voters.quorum:
+            raise RefusedError(f"version {number} lacks {voters.quorum} valid signatures")
 
     def keys(self) -> dict[str, list[str]]:
         return {card.name: [node.signing for node in card.nodes] for card in self.organisations}
@@ -98,15 +113,9 @@ class Roster(Document):
     def check(self) -> None:
         """Raises :class:`RefusedError` unless each version follows from the one before."""
         before = None
-        for number, version in enumerate([*self.versions, *filter(None, [self.proposal])], 1):
-            if version.number != number or (before and version.previous != before.id):
-                raise RefusedError(f"version {number} does not follow the one before it")
-            if before and version.coordinator.key != before.coordinator.key:
-                raise RefusedError(f"version {number} has another coordinator")
-            _require_distinct(version.organisations)
-            voters, before = before or version, version
-            if version is not self.proposal and len(version.signers(voters)) < voters.quorum:
-                raise RefusedError(f"version {number} lacks {voters.quorum} valid signatures")
+        for version in [*self.versions, *filter(None, [self.proposal])]:
+            version.check(before, signed=version is not self.proposal)
+            before = version
 
     def after(self, known: "Roster") -> list[Version]:
         """The versions that this adds to ``known``. A rollback or a fork is refused."""
@@ -114,7 +123,7 @@ class Roster(Document):
             raise RefusedError("it is another federation's roster")
         if (own := self.latest.number) < (least := known.latest.number):
             raise RefusedError(f"it is at version {own}, and version {least} is in force")
-        if self.versions[least - 1].id != known.latest.id:
+        if [version.id for version in self.versions[least - 1 : least]] != [known.latest.id]:
             raise RefusedError(f"its version {least} is not the one in force")
         return self.versions[least:]
 
@@ -133,6 +142,11 @@ class Roster(Document):
         if len(proposal.signers(self.voters)) >= self.voters.quorum:
             return Roster(versions=[*self.versions, proposal])
         return Roster(versions=self.versions, proposal=proposal)
+
+
+def quorum(n: int) -> int:
+    """``⌊(n + f)/2⌋ + 1``, for the largest ``f`` below a third of ``n``."""
+    return (n + (n - 1) // 3) // 2 + 1
 
 
 def _require_distinct(cards: Sequence[Card]) -> None:

@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from fedrobust.ledger.history import History
 from fedrobust.report.curves import curves
+from fedrobust.report.graph import gossip_figure
 
 REPORT = "report.html"
 
@@ -23,6 +24,7 @@ def run_page(history: History) -> bytes:
         summary=history.summary(),
         latest=curve[max(curve)],
         curves=Markup(curves(curve)),
+        graph=Markup(gossip_figure(history) if history.start.is_gossip and shown else ""),
         refused=[{each.member: each.reason for each in r.refusals} for r in shown],
         shown=shown,
     )

@@ -15,6 +15,10 @@ from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining
 
 
+def member_key(seed: int, name: str, node: int = 0) -> Signer:
+    return Signer.for_simulation(seed, f"member {name}" + f" node {node}" * bool(node))
+
+
 class Crew:
     def __init__(self, scenario: Scenario, cast: Cast, learner: Learner) -> None:
         self.learner, self._scenario = learner, scenario
@@ -28,7 +32,7 @@ class Crew:
         self.members = {
             name: Member(
                 name,
-                Signer.for_simulation(scenario.seed, f"member {name}"),
+                member_key(scenario.seed, name),
                 partial(_train, training),
                 scenario.lora.scale,
                 scenario.train.momentum,

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from fedrobust.deployment.joining import Membership
-from fedrobust.deployment.member_settings import load_member_file
+from fedrobust.deployment.member_settings import load_member_file, load_peer_file
+from fedrobust.deployment.peering import peer
 from fedrobust.deployment.worker import Worker
 from fedrobust.federation.member import Task
 from fedrobust.simulation.adversary import Adversary
@@ -33,8 +34,15 @@ def main(scenario: Path, folder: Path) -> None:
             payload = adversary.payloads(setup.attack, setup.scenario.seed)[name]
             return self.member.seal(task, payload or b"")
 
-    settings = load_member_file(folder / "member.toml", {})
-    Membership(settings, folder / "state", lambda event, message, **_: print(message)).run(Impostor)
+    def log(event: str, message: str, **fields: object) -> None:
+        print(message)
+
+    if setup.scenario.schedule.mode == "gossip":
+        peer(load_peer_file(folder / "peer.toml", {}), folder / "run", log, Impostor)
+    else:
+        Membership(load_member_file(folder / "member.toml", {}), folder / "state", log).run(
+            Impostor
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A simulated run's first record."""
 
 from fedrobust.data.chat import FALLBACK_TEMPLATE
+from fedrobust.gossip.topology import assess
 from fedrobust.ledger.records import MemberEntry, Metrics, Start
 from fedrobust.membership.keys import Signer, digest
 from fedrobust.simulation.crew import Crew
@@ -55,7 +56,10 @@ def opening(
 def _rule_notes(setup: Setup) -> list[str]:
     attackers, f = len(setup.cast.poisoned), setup.rule.tolerated(len(setup.cast.rows))
     too_many = f"{attackers} member(s) attack, and {setup.rule} allows for f = {f}."
-    return [too_many] if attackers > f else []
+    notes, scenario = [too_many] * (attackers > f), setup.scenario
+    if scenario.schedule.mode == "gossip":
+        notes.append(assess(scenario.gossip, setup.rule, len(setup.cast.rows), scenario.rounds))
+    return notes
 
 
 def _token_notes(setup: Setup, crew: Crew) -> list[str]:

@@ -1,6 +1,7 @@
 """A scenario as a real deployment on loopback. Its folders are what each party would have."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,12 +13,14 @@ from typing import Any
 import tomli_w
 
 from fedrobust import files
+from fedrobust.attacks.network import OnGossip
 from fedrobust.data.samples import Sample
 from fedrobust.deployment.job import Job
-from fedrobust.errors import FedrobustError, InputError
+from fedrobust.errors import FedrobustError, InputError, quote
 from fedrobust.flower.superlink import free_port
 from fedrobust.ledger.resuming import require_same
 from fedrobust.membership import amendments, certificates, keyring
+from fedrobust.membership.roster import NAME
 from fedrobust.settings import dotted, fields, overridden, read_toml
 from fedrobust.simulation.identity import defaults
 from fedrobust.simulation.scenario import Scenario
@@ -36,8 +39,15 @@ class Stage:
                 f"A rehearsal has at most {MOST_MEMBERS} members. Lower members.count."
             )
         self._setup, self.folder = prepare(scenario), folder.absolute()
-        self.run = folder / COORDINATOR / "run"
+        self._gossip = scenario.schedule.mode == "gossip"
+        self.host = self._setup.cast.honest[0] if self._gossip else COORDINATOR
+        """Whose log and run folder are shown."""
+        self.run = folder / self.host / "run"
         self.members, self.attackers = list(self._setup.cast.rows), list(self._setup.cast.poisoned)
+        if isinstance(self._setup.attack, OnGossip):
+            raise InputError(f"{scenario.attack.name} runs only in `fedrobust simulate`.")
+        for name in (name for name in self.members if not re.fullmatch(NAME, name)):
+            raise InputError(f"{quote(name)} cannot be a name in a roster. Set members.names.")
         keys = {k: v for k, v in dotted(scenario.model_dump(), Scenario).items() if v is not None}
         if (path := folder / SCENARIO).exists():
             require_same(dotted(read_toml(path), Scenario), keys, defaults(), folder)
@@ -54,59 +64,70 @@ class Stage:
             arguments = ["fedrobust.simulation.impostor", self.folder / SCENARIO, own]
         elif name == COORDINATOR:
             arguments = ["fedrobust", "serve", own / "federation.toml", "--out", own / "run"]
+        elif self._gossip:
+            arguments = ["fedrobust", "peer", own / "peer.toml", "--out", own / "run"]
         else:
             arguments = ["fedrobust", "join", own / "member.toml", "--out", own / "state"]
         return [sys.executable, "-m", *map(str, arguments)]
 
     def perform(self) -> None:
-        """Start everyone, and wait. The coordinator logs here, and members to their folders."""
+        """Start everyone, and wait. The host logs here, and the others to their folders."""
         threads = max(1, (os.cpu_count() or 1) // len(self.members))
         environment, running = {"OMP_NUM_THREADS": str(threads)} | os.environ, {}
         with ExitStack() as stack:
-            for name in (COORDINATOR, *self.members):
+            for name in dict.fromkeys([self.host, *self.members]):
                 log = stack.enter_context((self.folder / name / "log.txt").open("ab"))
-                errors = None if name == COORDINATOR else log
+                errors = None if name == self.host else log
                 running[name] = process = subprocess.Popen(
                     self.command(name), stdout=log, stderr=errors, env=environment
                 )
                 stack.callback(process.wait)
             for process in running.values():
                 stack.callback(process.terminate)
-            while running[COORDINATOR].poll() != 0:
+            awaited = self._setup.cast.honest if self._gossip else [COORDINATOR]
+            while any(running[name].poll() != 0 for name in awaited):
                 for name in (name for name, process in running.items() if process.poll()):
-                    where = (
-                        "above" if name == COORDINATOR else f"in {self.folder / name / 'log.txt'}"
-                    )
+                    where = "above" if name == self.host else f"in {self.folder / name / 'log.txt'}"
                     raise FedrobustError(f"{name} stopped, and its error is {where}.")
                 time.sleep(0.2)
 
     def _set_up(self, keys: dict[str, Any]) -> None:
         host, roster = self.folder / COORDINATOR, self.folder / "roster.json"
-        for name in (COORDINATOR, *self.members):
-            keyring.initialise(self.folder / name / "keys", name, int(name != COORDINATOR))
+        for name in dict.fromkeys([self.host, *self.members]):
+            keyring.initialise(self.folder / name / "keys", name, int(name in self.members))
         own_keys = [self.folder / name / "keys" for name in self.members]
-        amendments.propose(roster, host / "keys", own_keys)
+        amendments.propose(roster, None if self._gossip else host / "keys", own_keys)
         for folder in own_keys:
             amendments.sign(roster, folder)
-        certificates.issue(host / "tls", ["127.0.0.1"], days=365)
-        address = f"127.0.0.1:{free_port()}"
-        job = {key: keys[key] for key, _ in fields(Job) if key in keys}
-        server = {"server.listen": address, "server.roster": "../roster.json"}
-        _write_toml(host / "federation.toml", job | server)
 
+        job = {key: keys[key] for key, _ in fields(Job) if key in keys}
         model = [f"model.{key}" for key in ("name", "revision", "device", "four_bit", "cache_mb")]
-        member = {key: keys[key] for key in model if key in keys} | {
-            "coordinator": address,
-            "authority": f"../{COORDINATOR}/tls/{certificates.AUTHORITY}",
-            "roster": "../roster.json",
-            "data.train": "train.jsonl",
-            "data.test": "test.jsonl",
-        }
+        node = {key: keys[key] for key in model if key in keys}
+        node |= {"roster": "../roster.json", "data.train": "train.jsonl", "data.test": "test.jsonl"}
+        (self._write_peers if self._gossip else self._write_members)(job, node)
         test, count = self._setup.corpus.test, len(self.members)
         for place, (name, rows) in enumerate(self._setup.cast.rows.items()):
-            _write_toml(self.folder / name / "member.toml", member)
             _write_rows(self.folder / name / "train.jsonl", rows)
             _write_rows(self.folder / name / "test.jsonl", test[place::count] or test)
+
+    def _write_members(self, job: dict[str, Any], node: dict[str, Any]) -> None:
+        host, address = self.folder / COORDINATOR, f"127.0.0.1:{free_port()}"
+        certificates.issue(host / "tls", ["127.0.0.1"], days=365)
+        server = {"server.listen": address, "server.roster": "../roster.json"}
+        _write_toml(host / "federation.toml", job | server)
+        own = {
+            "coordinator": address,
+            "authority": f"../{COORDINATOR}/tls/{certificates.AUTHORITY}",
+        }
+        for name in self.members:
+            _write_toml(self.folder / name / "member.toml", node | own)
+
+    def _write_peers(self, job: dict[str, Any], node: dict[str, Any]) -> None:
+        _write_toml(self.folder / "federation.toml", job | {"gossip.run": "rehearsal"})
+        addresses = {name: f"127.0.0.1:{free_port()}" for name in self.members}
+        for name, address in addresses.items():
+            own = {"job": "../federation.toml", "listen": address, "peers": addresses}
+            _write_toml(self.folder / name / "peer.toml", node | own)
 
 
 def _write_toml(path: Path, keys: dict[str, Any]) -> None:

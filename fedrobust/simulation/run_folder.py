@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from fedrobust import files
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import InputError
-from fedrobust.federation.outputs import adapter_hashes, require_unused, write_outputs
+from fedrobust.federation.outputs import require_unused, write_outputs
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Round
 from fedrobust.ledger.resuming import require_same
@@ -22,7 +22,7 @@ from fedrobust.simulation.setup import Setup
 if TYPE_CHECKING:
     from flwr.serverapp import Grid
 
-    from fedrobust.simulation.simulator import Simulator
+    from fedrobust.simulation.driver import Driver
     from fedrobust.training.learner import Learner
 
 
@@ -87,7 +87,7 @@ class RunFolder:
         drive()
         assert self._history is not None, "a scenario has at least one round"
         if self._history.finish is None:
-            self._simulator.finish(adapter_hashes(self._history))
+            self._simulator.finish()
         write_outputs(self._history)
         return self._history
 
@@ -97,14 +97,16 @@ class RunFolder:
             self._lock = None
 
     @cached_property
-    def _simulator(self) -> "Simulator":
+    def _simulator(self) -> "Driver":
         self._progress("Loading the model", 0, 1)
         import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
         from fedrobust.simulation.simulator import Simulator
+        from fedrobust.simulation.swarm.simulator import SwarmSimulator
 
         learner = self._learners(self.setup.scenario)
         self._progress("Loading the model", 1, 1)
-        simulator = Simulator(self.setup, learner, self.path, self._history, self._progress)
+        kind = SwarmSimulator if self.setup.scenario.schedule.mode == "gossip" else Simulator
+        simulator = kind(self.setup, learner, self.path, self._history, self._progress)
         self._history = simulator.history
         return simulator
 

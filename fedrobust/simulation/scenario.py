@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.federation.settings import Defence, Schedule
+from fedrobust.gossip.settings import Gossip
 from fedrobust.settings import (
     Settings,
     dotted,
@@ -109,11 +110,27 @@ class ScheduleSettings(Schedule):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if (self.mode, self.runtime) == ("async", "ray"):
+        if self.runtime == "ray" and self.mode != "sync":
             raise ValueError(
                 'Only synchronous rounds run on Ray. Set schedule.runtime = "virtual".'
             )
         return self
+
+
+class GossipSettings(Gossip):
+    loss: float = Field(0.0, ge=0, le=0.9)
+    """The chance that a message is lost."""
+    delay: float = Field(0.05, ge=0, le=3600)
+    """The mean seconds that a message is under way."""
+    churn: float = Field(0.0, ge=0, le=0.9)
+    """The chance that a peer crashes in a step. It starts again from its ledger."""
+    downtime: float = Field(150.0, ge=0, le=86400)
+    """Seconds for which a crashed peer is away."""
+    partition: list[float] | None = Field(None, min_length=2, max_length=2)
+    """`[from, until]`: the seconds between which half of the honest peers cannot reach the rest."""
+    without: list[Literal["roster", "budget", "draw"]] = Field(default_factory=list)
+    """Layers to take away, to see what they do: any key counts, each node counts, or attackers
+    choose whose neighbours they are."""
 
 
 class EvaluationSettings(Settings):
@@ -127,7 +144,8 @@ class Scenario(Settings):
     seed: int = Field(0, ge=0, lt=1 << 63)
     """Decides the partition, the attackers, the starting adapter and every other draw."""
     rounds: int = Field(8, ge=1)
-    """Rounds of training and merging. In `async`, updates for each honest member on average."""
+    """Rounds of training and merging. In `async`, updates for each honest member on average. In
+    `gossip`, each peer's steps."""
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     train: TrainSettings = TrainSettings()
@@ -136,6 +154,7 @@ class Scenario(Settings):
     attack: AttackSettings = AttackSettings()
     defence: DefenceSettings = DefenceSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+    gossip: GossipSettings = GossipSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
 
 

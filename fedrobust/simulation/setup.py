@@ -6,7 +6,10 @@ from typing import Any
 from fedrobust.aggregation import chain
 from fedrobust.attacks import named
 from fedrobust.attacks.base import Attack
+from fedrobust.attacks.network import OnGossip
 from fedrobust.data.reader import Source
+from fedrobust.errors import InputError
+from fedrobust.gossip.topology import assess
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.simulation.cast import Cast, cast
 from fedrobust.simulation.corpus import Corpus, load_corpus
@@ -37,6 +40,8 @@ def prepare(
     """Whatever is given replaces the scenario's own."""
     steps = checked_rule(scenario, scenario.defence.rule if rule is None else rule)
     attack_name, attacker = named.attack(scenario.attack.name if attack is None else attack)
+    if isinstance(attacker, OnGossip) and scenario.schedule.mode != "gossip":
+        raise InputError(f'{attack_name} attacks gossip. Set schedule.mode = "gossip".')
     scenario = scenario.model_copy(
         update={
             "defence": scenario.defence.model_copy(update={"rule": str(steps), "f": steps.f}),
@@ -54,5 +59,8 @@ def checked_rule(scenario: Scenario, rule: chain.RuleLike) -> chain.Chain:
     """``rule``, with the scenario's ``f`` unless it has its own."""
     steps, count = chain.rule(rule), scenario.members.count
     steps = chain.rule(steps, f=scenario.defence.f) if steps.f is None else steps
-    scenario.schedule.require(steps, count)
+    if scenario.schedule.mode == "gossip":
+        assess(scenario.gossip, steps, count, scenario.rounds)
+    else:
+        scenario.schedule.require(steps, count)
     return steps

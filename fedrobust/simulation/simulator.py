@@ -2,61 +2,26 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from pathlib import Path
 
 from flwr.serverapp import Grid
 
-from fedrobust.adapters.payload import Tensors, decode, encode
+from fedrobust.adapters.payload import Tensors, decode
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import FedrobustError
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.member import Memory, Task
 from fedrobust.federation.settings import patience
 from fedrobust.flower.messages import Responder, ask, reply_to
-from fedrobust.ledger.history import History
-from fedrobust.ledger.records import Finish, Round
-from fedrobust.membership.keys import Signer
-from fedrobust.progress import Progress
+from fedrobust.ledger.records import Round
 from fedrobust.simulation.adversary import Adversary
 from fedrobust.simulation.arrivals import Arrivals
-from fedrobust.simulation.assessor import Assessor
-from fedrobust.simulation.crew import Crew
+from fedrobust.simulation.driver import Driver
 from fedrobust.simulation.grid import Node, VirtualGrid
-from fedrobust.simulation.opening import opening
-from fedrobust.simulation.screened import Screened
-from fedrobust.simulation.setup import Setup
 from fedrobust.simulation.timetable import Timetable
-from fedrobust.training.learner import Learner
 
 
-class Simulator:
+class Simulator(Driver):
     """All that a merge needs comes from the ledger and the seed, so any merge can be the first."""
-
-    def __init__(
-        self,
-        setup: Setup,
-        learner: Learner,
-        folder: Path,
-        history: History | None,
-        progress: Progress,
-    ) -> None:
-        self._setup, self._progress, scenario = setup, progress, setup.scenario
-        screened = Screened.stored(history) if history else Screened.now(setup, learner, progress)
-        self.cast = setup.cast.without(screened.flagged)
-        self._crew = Crew(scenario, self.cast, learner)
-        self._key = Signer.for_simulation(scenario.seed, "coordinator")
-        objects = [encode(part) for part in (self._crew.initial, self._crew.frozen) if part]
-        if history is None:
-            metrics = self._assessor.metrics(self._crew.initial, progress)
-            start = opening(setup, self._crew, screened, self._key, metrics, objects)
-            history = History.begin(folder, start, objects, self._key)
-        self.history = history
-        self._timetable = Timetable(scenario, self.cast, len(objects[0]))
-        self._last = {name: sent for r in history.rounds for name, sent in r.updates.items()}
-        keys = {member.name: [member.key] for member in history.start.members if member.key}
-        self._coordinator = Coordinator(
-            history, scenario.schedule, setup.rule, keys, history.start.run, set(self.cast.honest)
-        )
 
     def step(self, rule: Chain, grid: Grid | None = None) -> Round:
         """Run and store the next merge. Honest members train on ``grid``, or else here."""
@@ -74,22 +39,26 @@ class Simulator:
         if done >= scenario.rounds or (every and done // every > before // every):
             metrics = self._assessor.metrics(decode(decision.model))
         record = coordinator.commit(decision, self._key, metrics=metrics, seconds=seconds)
-        self._last |= record.updates
         if not synchronous:
             self._arrivals.merged(record)
         self._report(0)
         return record
 
-    def finish(self, adapter: dict[str, str]) -> None:
-        """Close the ledger. ``adapter`` has the hash of each file that is handed out."""
-        model = decode(self.history.store.get(self.history.model))
-        metrics = self.history.rounds[-1].metrics or self._assessor.metrics(model)
-        record = Finish(metrics=metrics, answers=self._assessor.answers(model), adapter=adapter)
-        self.history.append(record, [], self._key)
+    def conclude(self) -> None:
+        """The last merge is the result."""
 
     @cached_property
-    def _assessor(self) -> Assessor:
-        return Assessor(self._setup, self._crew)
+    def _coordinator(self) -> Coordinator:
+        start, schedule = self.history.start, self._setup.scenario.schedule
+        keys = {member.name: [member.key] for member in start.members if member.key}
+        return Coordinator(
+            self.history, schedule, self._setup.rule, keys, start.run, set(self.cast.honest)
+        )
+
+    @cached_property
+    def _timetable(self) -> Timetable:
+        size = len(self.history.store.get(self.history.start.model))
+        return Timetable(self._setup.scenario, self.cast, size)
 
     @cached_property
     def _arrivals(self) -> Arrivals:
@@ -165,14 +134,9 @@ class Simulator:
 
     def _memories(self, names: list[str]) -> dict[str, Memory]:
         get, momentum = self.history.store.get, self._setup.scenario.train.momentum
-        last = {name: self._last[name] for name in names if momentum and name in self._last}
+        merged = self._coordinator.merged
+        last = {name: merged[name] for name in names if momentum and name in merged}
         return {name: Memory(get(sent.base), get(sent.payload)) for name, sent in last.items()}
-
-    def _report(self, members: int) -> None:
-        count, rounds = self._setup.scenario.members.count, self._setup.scenario.rounds
-        self._progress(
-            "Training", min(self.history.rounds_done, rounds) * count + members, rounds * count
-        )
 
 
 def _locally(

@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 from fedrobust.attacks.named import ATTACKS
+from fedrobust.attacks.network import OnGossip
 from fedrobust.progress import silent
 from fedrobust.simulation.run_folder import Learners, RunFolder
 from fedrobust.simulation.scenario import load_scenario
@@ -59,7 +60,8 @@ def final(tiny, tmp_path_factory):
 
 def test_no_attack_is_left_out():
     tested = {attack.partition("(")[0] for attack in (*SPOILS, *OPENS)}
-    assert {*tested, "none", "garbage"} == set(ATTACKS.builtins)
+    on_gossip = {name for name, kind in ATTACKS.builtins.items() if issubclass(kind, OnGossip)}
+    assert {*tested, *on_gossip, "none", "garbage"} == set(ATTACKS.builtins)
 
 
 @pytest.mark.parametrize("attack", [*SPOILS, *OPENS])

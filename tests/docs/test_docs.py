@@ -7,7 +7,7 @@ import pytest
 from fedrobust.aggregation.rules import RULES
 from fedrobust.attacks.named import ATTACKS
 from fedrobust.deployment.job import Job
-from fedrobust.deployment.member_settings import MemberFile, load_member_file
+from fedrobust.deployment.member_settings import MemberFile, PeerFile, load_member_file
 from fedrobust.settings import fields
 from fedrobust.simulation.matrix import Matrix
 
@@ -18,6 +18,10 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cs]*/README.m
 REFERENCES = {
     "scenarios": [*fields(Matrix)],
     "deployment": [*fields(MemberFile), *(f for f in fields(Job) if f[0].startswith("server."))],
+    "gossip": [
+        *(f for f in fields(PeerFile) if f[0] not in dict(fields(MemberFile))),
+        *(f for f in fields(Job) if f[0] == "gossip.run"),
+    ],
 }
 
 
@@ -26,7 +30,7 @@ def test_a_reference_is_what_the_source_says(page):
     text = (ROOT / f"docs/{page}.md").read_text()
     rows, expected = re.findall(r"^\| `[\w.]+` \|.*\|.*\|$", text, re.MULTILINE), []
     for key, field in REFERENCES[page]:
-        unset = field.default is None or field.is_required()
+        unset = field.default is None or field.is_required() or field.default_factory
         default = "" if unset else f"`{json.dumps(field.default)}`"
         expected.append(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
     assert sorted(rows) == sorted(expected)

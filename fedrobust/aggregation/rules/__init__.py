@@ -1,10 +1,13 @@
 """The built-in steps, one to a file, and their names."""
 
 from fedrobust.aggregation.rules.arc import ARC
+from fedrobust.aggregation.rules.balance import Balance
 from fedrobust.aggregation.rules.bucketing import Bucketing
 from fedrobust.aggregation.rules.bulyan import Bulyan
 from fedrobust.aggregation.rules.caf import CAF
 from fedrobust.aggregation.rules.centred_clipping import CentredClipping
+from fedrobust.aggregation.rules.clipped_gossip import ClippedGossip
+from fedrobust.aggregation.rules.cs_plus import CSPlus
 from fedrobust.aggregation.rules.dnc import DnC
 from fedrobust.aggregation.rules.fedadam import FedAdam
 from fedrobust.aggregation.rules.flame import FLAME
@@ -28,10 +31,13 @@ RULES = Registry(
     "rule",
     {
         "arc": ARC,
+        "balance": Balance,
         "bucketing": Bucketing,
         "bulyan": Bulyan,
         "caf": CAF,
         "centred_clipping": CentredClipping,
+        "clipped_gossip": ClippedGossip,
+        "cs_plus": CSPlus,
         "dnc": DnC,
         "fedadam": FedAdam,
         "flame": FLAME,
@@ -60,9 +66,12 @@ __all__ = [
     "MDA",
     "NNM",
     "SMEA",
+    "Balance",
     "Bucketing",
     "Bulyan",
+    "CSPlus",
     "CentredClipping",
+    "ClippedGossip",
     "DnC",
     "FLTrust",
     "FedAdam",

@@ -1,0 +1,207 @@
+"""A peer with its files: its keys, its job, its rows, its model and its ledger."""
+
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedrobust import files
+from fedrobust.aggregation import chain
+from fedrobust.deployment import live, tickets
+from fedrobust.deployment.job import load_job
+from fedrobust.deployment.locker import Locker
+from fedrobust.deployment.log import Log
+from fedrobust.deployment.member_settings import PeerFile
+from fedrobust.deployment.own_rows import OwnRows
+from fedrobust.deployment.peer_ledger import open_peer_ledger
+from fedrobust.errors import FedrobustError, InputError, RefusedError, quote, suggest
+from fedrobust.federation.member import Task
+from fedrobust.federation.outputs import adapter_hashes, write_outputs
+from fedrobust.gossip.directory import Directory
+from fedrobust.gossip.journal import Journal
+from fedrobust.gossip.messages import Message
+from fedrobust.gossip.network import LINKED_NODES
+from fedrobust.gossip.peer import Peer, Terms
+from fedrobust.gossip.topology import Topology, assess
+from fedrobust.ledger.records import Finish, Metrics
+from fedrobust.membership.documents import read_roster
+from fedrobust.membership.envelope import unframe
+from fedrobust.membership.keyring import read_node_key
+from fedrobust.membership.keys import digest
+
+if TYPE_CHECKING:
+    from fedrobust.deployment.worker import Worker
+
+
+class PeerNode:
+    def __init__(
+        self,
+        settings: PeerFile,
+        folder: Path,
+        log: Log,
+        make: "Callable[..., Worker] | None" = None,
+    ) -> None:
+        self._settings, self._log = settings, log
+        roster, self.key = read_roster(Path(settings.roster)), read_node_key(Path(settings.key))
+        job, names = load_job(Path(settings.job), {}), list(roster.latest.keys())
+        if job.schedule.mode != "gossip" or not job.gossip.run:
+            raise InputError(
+                f'{settings.job}: set schedule.mode = "gossip", and name the run in gossip.run.'
+            )
+        for name in settings.peers.keys() - {
+            c.name for v in roster.versions for c in v.organisations
+        }:
+            raise InputError(
+                f"peers: {settings.roster} has no {quote(name)}. {suggest(name, names)}"
+            )
+        own = roster.latest.keys().get(self.key.name, [])[:LINKED_NODES]
+        if self.key.signer.public not in own:
+            raise InputError(
+                f"{settings.roster} does not list {settings.key} among the first {LINKED_NODES} "
+                f"nodes of {self.key.name}. Get the latest roster, or ask to be admitted."
+            )
+        rule = chain.rule(job.defence.rule, f=job.defence.f)
+        log("topology", assess(job.gossip, rule, len(names), job.rounds))
+        rows = OwnRows(settings.data, log)
+        self.history = history = open_peer_ledger(
+            job, folder, roster, self.key, Path(settings.key), log
+        )
+        assert history.start.roster is not None, "a peer has a roster"
+        self._plan, self._locker = tickets.plan_of(job, history, rule), Locker(folder / "node")
+        from fedrobust.deployment.worker import Worker  # transformers takes seconds to import
+
+        self._worker = (make or Worker)(settings, self.key, rows, self._locker, log)
+        first, secret = (
+            history.start.roster.latest,
+            self.key.signer.sign("draws", history.start.run),
+        )
+        journal = Journal(
+            history, self.key.name, own.index(self.key.signer.public), self.key.signer
+        )
+        terms = Terms(rule, Topology(job.gossip, secret), job.schedule.deadline)
+        self.peer = Peer(journal, Directory(first.keys(), first.number), terms, time.monotonic())
+        self._journal = journal
+        self._failure: FedrobustError | None = None
+        self._told = len(history.rounds), len(history.enrolments), len(self.peer.register.proofs)
+        self._finished = time.monotonic() if history.finish else None
+        self.read_roster()
+        if history.finish:
+            write_outputs(history)
+
+    def close(self) -> None:
+        self._locker.close()
+
+    def read_roster(self) -> None:
+        """The file may be behind, since later versions also come by gossip."""
+        roster, known = read_roster(Path(self._settings.roster)), self.history.roster
+        try:
+            if known and roster.latest.number < known.latest.number:
+                known.after(roster)
+            elif not self.peer.agreement.done:
+                self.peer.register.enrol(roster)
+        except RefusedError as refusal:
+            raise InputError(
+                f"{self._settings.roster} cannot be used: {refusal}. Get the latest."
+            ) from None
+
+    def receive(self, name: str, message: Message) -> None:
+        try:
+            self.peer.receive(name, message, time.monotonic())
+        except RefusedError:
+            raise
+        except FedrobustError as error:
+            self._failure = error  # such as a full disk, which must stop the peer and not one link
+
+    def advance(self) -> list[tuple[str, Message]]:
+        """Returns what is to be sent."""
+        peer, name = self.peer, self.key.name
+        if self._failure:
+            raise self._failure
+        if (
+            not peer.register.counts(name)
+            or self.key.signer.public not in peer.register.directory.keys[name]
+        ):
+            cause = (
+                "evicted for equivocation"
+                if name in peer.register.proofs
+                else "taken off the roster"
+            )
+            raise InputError(f"This node has been {cause}. Ask the others to admit new keys.")
+        peer.tick(time.monotonic())
+        self._tell()
+        outbox, peer.outbox = peer.outbox, []
+        return outbox
+
+    def train(self, task: Task) -> tuple[bytes, Metrics | None]:
+        report, frame = self._answer(task, "train")
+        return unframe(frame, [self.key.signer.public])[1], _metrics(report)
+
+    def finish(self) -> None:
+        history, rounds = self.history, self.history.start.rounds
+        task = Task(
+            history.start.run,
+            rounds + 1,
+            history.model,
+            history.store.get(history.model),
+            self._plan.flat,
+            rounds,
+            rounds,
+        )
+        metrics = _metrics(self._answer(task, "evaluate")[0]) or Metrics()
+        self._journal.keep(Finish(metrics=metrics, answers=[], adapter=adapter_hashes(history)))
+        write_outputs(history)
+        self._log(
+            "agreed", f"A quorum has signed the adapter {history.model[:16]}.", model=history.model
+        )
+        self._finished = time.monotonic()
+
+    def is_over(self, now: float) -> bool:
+        all_have_it = self.peer.finished.issuperset(self.peer.step.neighbours)
+        return self._finished is not None and (
+            all_have_it or now - self._finished > self._settings.linger
+        )
+
+    def publish(self, linked: Collection[str], turned_away: dict[str, int]) -> None:
+        state = live.peer_snapshot(self.peer, linked, turned_away)
+        files.write_json(self.history.store.folder / live.FILE, state)
+
+    def _answer(self, task: Task, kind: tickets.Kind) -> tuple[tickets.Report, bytes]:
+        """The peer is its own coordinator, so it writes its own ticket."""
+        ticket = tickets.Ticket(
+            kind=kind,
+            organisation=self.key.name,
+            plan=self._plan,
+            roster_version=0,
+            records=0,
+            head="",
+            round=task.round,
+            turn=task.turn,
+            stage=task.stage,
+            base=task.base,
+            model=digest(task.model),
+        )
+        return tickets.open_reply(self._worker.answer(ticket, task.model))
+
+    def _tell(self) -> None:
+        history, (merges, versions, proofs) = self.history, self._told
+        for each in history.rounds[merges:]:
+            message = each.kept or f"Merged {len(each.updates)} updates."
+            done = f"{each.rounds_done} of {history.start.rounds} steps are done."
+            self._log("merged", f"{message} {done}", step=each.rounds_done, weights=each.weights)
+        for _, version in history.enrolments[versions:]:
+            self._log(
+                "roster",
+                f"Version {version.number} of the roster is in force.",
+                version=version.number,
+            )
+        for name in list(self.peer.register.proofs)[proofs:]:
+            self._log(
+                "evicted",
+                f"{name} signed two things in one place, and is evicted.",
+                organisation=name,
+            )
+        self._told = len(history.rounds), len(history.enrolments), len(self.peer.register.proofs)
+
+
+def _metrics(report: tickets.Report) -> Metrics | None:
+    return Metrics(**report.figures.model_dump()) if report.figures else None

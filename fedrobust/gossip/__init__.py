@@ -1,0 +1,1 @@
+"""Training with no server. Only ``network`` opens a socket or reads a clock."""

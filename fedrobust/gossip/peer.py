@@ -1,0 +1,292 @@
+"""A peer: a member that is its own coordinator. It opens no socket and reads no clock.
+
+A driver trains on ``task()``, hands in messages, calls ``tick`` after each event and every
+``retry`` seconds, and carries away the ``outbox``. Any message may be lost, late or repeated.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from fedrobust import seeds
+from fedrobust.aggregation import chain
+from fedrobust.aggregation.chain import Chain
+from fedrobust.errors import RefusedError
+from fedrobust.federation.member import Memory, Task
+from fedrobust.gossip.agreement import Agreement
+from fedrobust.gossip.codec import MAX_LISTED
+from fedrobust.gossip.directory import Directory
+from fedrobust.gossip.journal import Journal
+from fedrobust.gossip.messages import (
+    Blob,
+    Certificate,
+    Message,
+    Proof,
+    Proposal,
+    RosterNews,
+    Status,
+    Update,
+)
+from fedrobust.gossip.mixing import mix, needs_own
+from fedrobust.gossip.pace import Step
+from fedrobust.gossip.register import Register
+from fedrobust.gossip.shelf import Shelf
+from fedrobust.gossip.topology import Topology, local_f
+from fedrobust.ledger.records import Metrics
+from fedrobust.membership.envelope import MAX_HEADER
+from fedrobust.membership.keys import digest
+
+_MOST_RECEIPTS = 16
+
+
+@dataclass
+class Terms:
+    rule: Chain
+    topology: Topology
+    deadline: float
+    """After this long without enough neighbours, a peer goes on with what it has."""
+
+
+class Peer:
+    def __init__(self, journal: Journal, directory: Directory, terms: Terms, now: float) -> None:
+        self.name, self.history, self.terms = journal.name, journal.history, terms
+        self._journal, self._retry = journal, terms.topology.settings.retry
+        self.register, self.shelf = Register(journal, directory), Shelf()
+        self.agreement = Agreement(journal, self.register.directories, 2 * self._retry)
+        self.outbox: list[tuple[str, Message]] = []
+        self.size_limit = 2 * len(self.history.store.get(self.history.start.model)) + MAX_HEADER
+        self.finished: set[str] = set()
+        """Those who have said that they hold the agreed adapter."""
+        self._heard: dict[str, float] = {}
+        self._sent: dict[tuple[str, str], float] = {}
+        self._asked, self._told, self._turn = -math.inf, object(), 0
+        self._epoch = now - (self.history.seconds or 0)
+        self._figures: Metrics | None = None
+        if own := journal.latest.get(""):
+            self._shelve(Update(own, self.history.store.get(own.payload)), now)
+        self._open(now)
+
+    @property
+    def closing(self) -> bool:
+        """Whether it has mixed its last step."""
+        return self.step.number > self.history.start.rounds
+
+    def task(self) -> Task | None:
+        """What to train now, if anything."""
+        if self.step.trained is not None or self.agreement.done:
+            return None
+        history, step = self.history, self.step.number
+        model, flat = history.store.get(history.model), self.terms.rule.flat
+        return Task(history.start.run, step, history.model, model, flat, step, step)
+
+    def memory(self) -> Memory | None:
+        own = self.shelf.held.get(self.name)
+        return Memory(self.history.store.get(own.envelope.base), own.data) if own else None
+
+    def trained(self, task: Task, payload: bytes, now: float, figures: Metrics | None) -> None:
+        if task.round == self.step.number and not self.agreement.done:
+            self._publish(payload, now)
+            self._figures = figures
+
+    def expects(self, message: Message) -> bool:
+        """Whether a message's data is worth reading, going by its header."""
+        match message:
+            case _ if self.agreement.done:
+                return False
+            case Update(sent):
+                source = self.closing or sent.organisation in self.step.neighbours
+                timely = self.step.number <= sent.sequence <= self.history.start.rounds + 1
+                valid = self.register.witness(sent) and self.register.counts(sent.organisation)
+                return valid and source and timely and not sent.phase and self.shelf.is_new(sent)
+            case Blob(name):
+                return name in self.agreement.missing()
+            case RosterNews(version):
+                return version > self.register.directory.version
+        return True
+
+    def receive(self, sender: str, message: Message, now: float) -> None:
+        """``sender`` is whom the link proves. Raises ``RefusedError`` if that one is at fault."""
+        if not self.register.counts(sender):
+            raise RefusedError("its sender is not in the roster, or is evicted")
+        self._heard[sender] = now
+        if isinstance(message, Status):
+            self._answer(sender, message, now)
+        elif self.expects(message):
+            self._take(message, now)
+
+    def tick(self, now: float) -> None:
+        self._keep_step()
+        while self.is_ready(now):
+            self._mix(now)
+        self.agreement.advance(now, self._fresh() if self.closing else None)
+        state = self.step.number, self._status(), tuple(self.agreement.missing())
+        if state != self._told or now >= self._asked + self._retry:
+            self._ask(now, everyone=state != self._told)
+            self._told, self._asked = state, now
+
+    def is_ready(self, now: float) -> bool:
+        """Whether ``tick`` would mix."""
+        if self.closing or self.agreement.done:
+            return False
+        step, fresh = self.step, self._fresh()
+        dead = self.history.rounds[-1].silent if self.history.rounds else []
+        awaited = [
+            name
+            for name in step.neighbours
+            if name not in fresh and (name not in dead or self._heard.get(name, -1) >= step.opened)
+        ]
+        enough = len(fresh) >= step.needed(self.terms.rule)
+        return step.is_due(now, enough, awaited, 3 * self._retry, self.terms.deadline)
+
+    def _open(self, now: float) -> None:
+        number = self.history.rounds_done + 1
+        self.step, self._known = Step(number, [], 0, now), object()
+        self._keep_step()
+        if self._journal.find("", number):
+            self.step.trained = now
+        elif self.closing and not self.agreement.done:
+            self._publish(self.history.store.get(self.history.model), now)
+
+    def _keep_step(self) -> None:
+        """Follow the roster and the evictions. One who is proven faulty lowers ``f`` too."""
+        register, step = self.register, self.step
+        if self._known == (known := (register.directory.version, len(register.proofs))):
+            return
+        self._known, names = known, register.directory.names
+        drawn = []
+        if self.name in names:
+            others = [name for name in names if name != self.name]
+            drawn = (
+                others
+                if self.closing
+                else self.terms.topology.neighbours(self.name, names, step.number)
+            )
+        step.neighbours = [name for name in drawn if register.counts(name)]
+        allowed = local_f(self.terms.rule, len(drawn) + 1, len(names))
+        step.f = max(0, allowed - len(drawn) + len(step.neighbours))
+        for name, held in list(self.shelf.held.items()):
+            stays = name in step.neighbours and register.directory.is_genuine(held.envelope)
+            if not (stays or name == self.name):
+                del self.shelf.held[name]
+
+    def _publish(self, payload: bytes, now: float) -> None:
+        vow = self._journal.vow(
+            "", self.step.number, digest(payload), self.history.model, [payload]
+        )
+        self._shelve(Update(vow.envelope, self.history.store.get(vow.envelope.payload)), now)
+        self.step.trained = now
+
+    def _shelve(self, update: Update, now: float) -> None:
+        listeners = self.shelf.put(update)
+        self.outbox += [(n, update) for n in listeners if not self._just_sent(n, update, now)]
+
+    def _fresh(self) -> dict[str, Update]:
+        held = self.shelf.held.items()
+        return {name: each for name, each in held if each.envelope.sequence >= self.step.number}
+
+    def _mix(self, now: float) -> None:
+        step, fresh, terms = self.step, self._fresh(), self.terms
+        reached = step.reached({name: each.envelope.sequence for name, each in fresh.items()})
+        # A rule that stays near the peer's own model would never let it catch up.
+        rule = chain.rule() if reached > step.number and needs_own(terms.rule) else terms.rule
+        decision = mix(
+            self.history,
+            replace(rule, f=step.f),
+            self.name,
+            fresh,
+            step=min(reached, self.history.start.rounds),
+            seed=seeds.derive(terms.topology.secret, "mix", step.number),
+            silent=[name for name in step.neighbours if name not in fresh],
+            similarity=terms.topology.settings.similarity,
+        )
+        more = {"seconds": now - self._epoch, "reported": self._figures}
+        self._journal.keep(decision.record.model_copy(update=more), *decision.objects)
+        self._figures = None
+        self._open(now)
+
+    def _take(self, message: Message, now: float) -> None:
+        match message:
+            case Update(envelope, data):
+                if digest(data) != envelope.payload:
+                    raise RefusedError("the payload is not the one that was signed")
+                self._shelve(message, now)
+            case Blob(name, data):
+                self.agreement.take_adapter(name, data)
+            case RosterNews():
+                self.register.take_news(message)
+            case Proof():
+                self.register.take_proof(message)
+            case Proposal(envelopes):
+                if self.closing and self.register.witness(envelopes[0]):
+                    self.agreement.take_proposal(message)
+            case Certificate():
+                self.agreement.take_certificate(message)
+
+    def _answer(self, sender: str, status: Status, now: float) -> None:
+        done = self.agreement.done
+        for receipt in () if done else status.receipts:
+            if self.register.witness(receipt):
+                self.agreement.take_vote(receipt)
+        if status.standing and status.standing.done:
+            self.finished.add(sender)
+        news = [*self.register.news_for(status), *self.agreement.news_for(status.standing)]
+        if (done or self.register.is_behind(status)) and not status.reply:
+            news.append(replace(self._status(), reply=True))
+        for name in filter(self.register.counts, status.wants):
+            if update := self.shelf.ask(sender, name, status.wants[name]):
+                news.append(update)
+        news += [
+            Blob(name, data) for name in status.missing if (data := self.agreement.adapter(name))
+        ]
+        self.outbox += [(sender, each) for each in news if not self._just_sent(sender, each, now)]
+
+    def _just_sent(self, name: str, message: Message, now: float) -> bool:
+        """So that a stream of small requests cannot draw a stream of large answers."""
+        match message:
+            case Update(envelope):
+                key = name, envelope.signature
+            case Blob(what) | RosterNews(what):
+                key = name, str(what)
+            case _:
+                return False
+        if now < self._sent.get(key, -math.inf) + self._retry:
+            return True
+        self._sent[key] = now
+        return False
+
+    def _status(self) -> Status:
+        closed = self.closing or self.agreement.done
+        return Status(
+            roster=self.register.directory.version,
+            evicted=sorted(self.register.proofs),
+            receipts=self.agreement.votes(),
+            standing=self.agreement.standing() if closed else None,
+        )
+
+    def _ask(self, now: float, *, everyone: bool) -> None:
+        """Tell the neighbours where it stands, and ask one for what others have not sent."""
+        step, fresh, status, done = self.step, self._fresh(), self._status(), self.agreement.done
+        self._sent = {key: at for key, at in self._sent.items() if now < at + self._retry}
+        self._turn += 1
+        lacking = [name for name in step.neighbours if name not in fresh and not done]
+        recent = [
+            n for n in step.neighbours if now - self._heard.get(n, -math.inf) <= 2 * self._retry
+        ]
+        helpers = recent or [name for name in step.neighbours if name in self._heard]
+        helper = helpers[self._turn % len(helpers)] if helpers else None
+        overdue = step.trained is not None and now >= step.trained + self._retry
+        relayed = [name for name in lacking if overdue and name not in recent][: MAX_LISTED - 1]
+        seen = list(self.history.rounds[-1].updates.values()) if self.history.rounds else []
+        for place, name in enumerate(step.neighbours):
+            waiting = step.trained is not None and (name in lacking or name == helper)
+            if name in self.finished if done else not (everyone or waiting or self.closing):
+                continue
+            wanted = [name] * (name in lacking) + relayed * (name == helper)
+            count = min(_MOST_RECEIPTS, len(seen)) * (everyone and not status.receipts)
+            receipts = [seen[(place * count + i) % len(seen)] for i in range(count)]
+            message = replace(
+                status,
+                wants=dict.fromkeys(wanted, step.number),
+                missing=self.agreement.missing()[:MAX_LISTED] if name == helper else (),
+                receipts=[*status.receipts, *receipts],
+            )
+            self.outbox.append((name, message))

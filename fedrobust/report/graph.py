@@ -1,0 +1,68 @@
+"""Gossip's graph and its peers' drift, as SVG. Peers appear by number, never by a user's text."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedrobust.ledger.history import History
+from fedrobust.report.svg import inline
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_DRAWN = 100
+
+_HONEST, _HOSTILE = "#1b6ca8", "#c0392b"
+
+
+def gossip_figure(history: History) -> str:
+    """The edges are those of the first step, before any eviction."""
+    from matplotlib.collections import LineCollection
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    members, first = history.members()[:MOST_DRAWN], history.rounds[0]
+    angles = np.linspace(0, 2 * np.pi, len(members), endpoint=False)
+    places = {m.name: (np.sin(a), np.cos(a)) for m, a in zip(members, angles, strict=True)}
+    colours = {m.name: _HOSTILE if m.attacker else _HONEST for m in members}
+    edges = [
+        (source, name)
+        for name, merge in (
+            first.swarm.peers if first.swarm else {history.start.peer: first}
+        ).items()
+        for source in (*merge.updates, *merge.silent, *(each.member for each in merge.refusals))
+        if source != name and source in places and name in places
+    ]
+    swarms = [each.swarm for each in history.rounds if each.swarm]
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    graph, accuracy, distance = figure.subplots(1, 3)
+    lines = [[places[source], places[name or ""]] for source, name in edges]
+    graph.add_collection(LineCollection(lines, colors=[colours[s] for s, _ in edges], alpha=0.25))
+    size = min(16, 300 / len(members))
+    for number, member in enumerate(members, 1):
+        marker = "s" if member.attacker else "o"
+        graph.plot(*places[member.name], marker, color=colours[member.name], ms=size)
+        graph.annotate(
+            str(number), places[member.name], ha="center", va="center", color="w", size=size / 2
+        )
+    graph.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), aspect="equal")
+    graph.set_axis_off()
+    for member in members:
+        merges = ((at, swarm.peers.get(member.name)) for at, swarm in enumerate(swarms, 1))
+        _plot(accuracy, [(at, m.metrics.accuracy or 0) for at, m in merges if m and m.metrics])
+    _plot(distance, [(at, swarm.distance) for at, swarm in enumerate(swarms, 1)])
+    accuracy.set(ylabel="Each honest peer’s exact match", ylim=(-0.03, 1.03))
+    distance.set(ylabel="Largest distance between honest peers", ylim=(0, None))
+    for axes in (accuracy, distance):
+        axes.set(xlabel="Step", visible=bool(swarms))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+    return inline(figure)
+
+
+def _plot(axes: "Axes", points: Sequence[tuple[int, float]]) -> None:
+    if points:
+        axes.plot(
+            *zip(*points, strict=True), color=_HONEST, marker="o", ms=3, alpha=0.6, clip_on=False
+        )

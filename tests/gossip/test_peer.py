@@ -1,0 +1,180 @@
+import random
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedrobust.adapters.payload import decode, encode
+from fedrobust.errors import RefusedError
+from fedrobust.gossip.agreement import _name_of
+from fedrobust.gossip.closing import closing_merge
+from fedrobust.gossip.messages import Blob, Certificate, Proof, Proposal, RosterNews, Status, Update
+from fedrobust.gossip.replay import replay_problems
+from fedrobust.ledger.verification import problems
+from fedrobust.membership.roster import Roster
+from tests.gossip.bench import FIRST, Bench, card, in_force, signed
+
+EVIL = encode({"w": torch.full((16,), -99.0)})
+
+
+def level(data):
+    """Each step of honest training adds about 1."""
+    return decode(data)["w"].mean().item()
+
+
+def test_a_silent_peer_holds_nobody_up_and_a_silent_proposer_is_passed_over():
+    bench = Bench(absent="a", rounds=3)
+    assert level(bench.agreed()) == pytest.approx(3, abs=0.4)
+    assert bench.peers["b"].history.decision.envelopes[0].sequence == 1
+
+
+def test_a_late_peer_catches_up_and_one_neighbour_cannot_lead_it_astray():
+    bench = Bench("abcdefg", absent="fg", rounds=30)
+    bench.until(lambda peer: peer.history.rounds_done >= 5)
+    bench.boot("f")
+    bench.send("g", "f", Update(signed("g", "", 30, EVIL), EVIL))
+    bench.until(lambda peer: peer.history.rounds)
+    late = bench.peers["f"].history
+    assert 5 <= late.rounds[0].rounds_done <= 8
+    assert "g" in late.rounds[0].updates
+    assert level(late.store.get(late.rounds[0].model)) == pytest.approx(
+        late.rounds[0].rounds_done, abs=1
+    )
+
+
+def test_a_restart_at_every_moment_never_looks_like_equivocation(tmp_path):
+    bench = Bench(absent="a", rounds=2, folder=tmp_path)
+    for _ in range(60):
+        bench.turn()
+        if not bench.peers["b"].closing or bench.now % 5 == 0:
+            bench.boot("c")
+    assert level(bench.agreed()) == pytest.approx(2, abs=0.4)
+    for peer in bench.peers.values():
+        places = [(vow.envelope.run, vow.envelope.sequence) for vow in peer.history.vows]
+        assert (len(set(places)), peer.register.proofs) == (len(places), {})
+        assert [*problems(peer.history, pruned=False), *replay_problems(peer.history)] == []
+
+
+def test_two_conflicting_messages_spread_as_a_proof_and_evict():
+    bench = Bench("abcdefg", absent="g", rounds=8, graph="ring")
+    for payload in (EVIL, FIRST):
+        bench.send("g", "a", Update(signed("g", "", 1, payload), payload))
+    bench.until(lambda peer: "g" in peer.register.proofs)
+    assert bench.peers["a"].step.neighbours == ["b"]
+    with pytest.raises(RefusedError, match="evicted"):
+        bench.send("g", "d", Status())
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (signed("b", "", 1, EVIL), signed("b", "", 2, FIRST)),
+        (signed("b", "", 1, EVIL), signed("b", "", 1, EVIL)),
+        (signed("b", "prepare", 1, EVIL), signed("b", "commit", 1, FIRST)),
+        (
+            signed("b", "", 1, EVIL),
+            signed("c", "", 1, FIRST).model_copy(update={"organisation": "b"}),
+        ),
+    ],
+)
+def test_nobody_can_be_framed(pair):
+    with pytest.raises(RefusedError, match="proves nothing"):
+        Bench().send("d", "a", Proof(pair))
+
+
+def test_a_roster_change_spreads_and_needs_its_quorum():
+    bench = Bench("abcde", rounds=12, graph="ring")
+    proposed = bench.roster.proposing([card(name) for name in "abcdz"])
+    short = Roster(versions=[*proposed.versions, in_force(proposed, "abc").proposal])
+    with pytest.raises(RefusedError, match="lacks 4 valid signatures"):
+        bench.send("e", "a", RosterNews(2, short.model_dump_json().encode()))
+    del bench.peers["e"]
+    bench.peers["b"].register.enrol(later := in_force(proposed, "abcd"))
+    bench.boot("z", later)
+    assert bench.agreed()
+    assert "z" in bench.peers["d"].history.rounds[-1].updates
+
+
+def test_two_peers_that_cannot_connect_hear_each_other_through_a_third():
+    bench = Bench(absent="d", rounds=2)
+    bench.blocked = lambda sender, receiver: {sender, receiver} == {"a", "b"}
+    assert bench.agreed()
+    assert list(bench.peers["a"].history.rounds[0].updates) == ["a", "b", "c"]
+
+
+def test_a_split_network_waits_and_then_agrees():
+    bench = Bench("abcde", rounds=1)
+    bench.until(lambda peer: peer.closing)
+    bench.blocked = lambda sender, receiver: (sender in "ab") != (receiver in "ab")
+    with pytest.raises(AssertionError, match="not within"):
+        bench.until(lambda peer: peer.agreement.view or peer.agreement.done, turns=40)
+    bench.blocked = lambda *_: False
+    assert bench.agreed()
+
+
+def proposing(bench, model=None, extra=EVIL):
+    """``a``'s proposal for view 0, and the adapters that it names."""
+    held = {name: peer.shelf.held[name] for name, peer in bench.peers.items()}
+    held["a"] = Update(signed("a", "", 2, extra), extra)
+    payloads, parts = {n: u.data for n, u in held.items()}, [u.envelope for u in held.values()]
+    model = model or closing_merge(bench.peers["b"].history, payloads, 1)
+    own = signed("a", "propose", 0, model, _name_of(parts))
+    blobs = [
+        Blob(e.payload, data)
+        for e, data in zip([own, *parts], [model, *payloads.values()], strict=True)
+    ]
+    return model, [Proposal([own, *parts]), *blobs]
+
+
+@pytest.mark.parametrize("forged", [None, EVIL, b"garbage"])
+def test_a_proposer_cannot_choose_the_adapter(forged):
+    bench = Bench(absent="a", rounds=1)
+    bench.until(lambda peer: peer.closing)
+    for message in proposing(bench, forged)[1]:
+        for name in bench.peers:
+            bench.send("a", name, message)
+    assert level(bench.agreed()) == pytest.approx(1, abs=0.3)
+    assert bench.peers["b"].history.decision.envelopes[0].sequence == bool(forged)
+
+
+@given(st.integers(0, 1 << 30))
+@settings(max_examples=25)
+def test_peers_agree_whatever_a_two_faced_proposer_and_the_network_do(seed):
+    rng, bench = random.Random(seed), Bench(absent="a", rounds=1)
+    bench.until(lambda peer: peer.closing)
+    near = [
+        encode({"w": decode(bench.peers["b"].shelf.held["b"].data)["w"] + 1e-5 * i}) for i in (1, 2)
+    ]
+    faces = [proposing(bench, model=each) for each in near]
+    for name in bench.peers:
+        model, messages = rng.choice(faces)
+        votes = [signed("a", phase, 0, model) for phase in ("prepare", "commit")]
+        for message in [*messages, Status(receipts=votes)]:
+            with suppress(RefusedError):
+                bench.send("a", name, message)
+    for _ in range(12):
+        bench.turn(rng, loss=0.6)
+        bench.boot(rng.choice("bcd"))
+    assert level(bench.agreed(rng=rng, loss=0.2)) == pytest.approx(1, abs=0.3)
+
+
+def test_a_peer_that_knows_a_prepared_value_prepares_no_other():
+    bench = Bench(absent="acd", rounds=1)
+    for name in "cd":
+        bench.send(name, "b", Update(signed(name, "", 2, FIRST), FIRST))
+    bench.send("c", "b", Certificate([signed(name, "prepare", 0, EVIL) for name in "acd"]))
+    bench.send("c", "b", Certificate([signed(name, "enter", 1) for name in "acd"]))
+    bench.boot("b")
+    for name in "cd":
+        bench.send(name, "b", Update(signed(name, "", 2, FIRST), FIRST))
+    bench.until(lambda peer: peer.agreement.votes())
+    assert bench.peers["b"].agreement.votes() == [signed("b", "prepare", 1, EVIL)]
+
+
+@pytest.mark.parametrize("voters", ["cd", "cdd", "cdz"])
+def test_a_certificate_needs_a_quorum_of_the_roster(voters):
+    bench = Bench()
+    bench.send("d", "a", Certificate([signed(name, "commit", 0, EVIL) for name in voters]))
+    assert bench.peers["a"].agreement.missing() == []
