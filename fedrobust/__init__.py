@@ -15,30 +15,39 @@ if TYPE_CHECKING:
     from fedrobust.aggregation.pool import Result
     from fedrobust.aggregation.steps import Coordinatewise, Mixer, Rule
     from fedrobust.aggregation.updates import Updates
+    from fedrobust.api.audits import audit
+    from fedrobust.api.repairs import rollback
     from fedrobust.api.screens import Screening, screen
     from fedrobust.api.simulations import Simulation, compare, simulate
     from fedrobust.attacks.base import Attack
     from fedrobust.attacks.view import View
+    from fedrobust.auditing.findings import Case, Finding
+    from fedrobust.auditing.subject import Subject
     from fedrobust.data.reader import read_samples
     from fedrobust.errors import FedrobustError, InputError
 
 __version__ = "0.1.0"
 __all__ = [
     "Attack",
+    "Case",
     "Coordinatewise",
     "FedrobustError",
+    "Finding",
     "InputError",
     "Mixer",
     "Result",
     "Rule",
     "Screening",
     "Simulation",
+    "Subject",
     "Updates",
     "Vector",
     "View",
     "aggregate",
+    "audit",
     "compare",
     "read_samples",
+    "rollback",
     "rule",
     "screen",
     "simulate",
@@ -46,20 +55,25 @@ __all__ = [
 
 _HOMES = {
     "Attack": "attacks.base",
+    "Case": "auditing.findings",
     "Coordinatewise": "aggregation.steps",
     "FedrobustError": "errors",
+    "Finding": "auditing.findings",
     "InputError": "errors",
     "Mixer": "aggregation.steps",
     "Result": "aggregation.pool",
     "Rule": "aggregation.steps",
     "Screening": "api.screens",
     "Simulation": "api.simulations",
+    "Subject": "auditing.subject",
     "Updates": "aggregation.updates",
     "Vector": "adapters.vector",
     "View": "attacks.view",
     "aggregate": "aggregation.aggregate",
+    "audit": "api.audits",
     "compare": "api.simulations",
     "read_samples": "data.reader",
+    "rollback": "api.repairs",
     "rule": "aggregation.chain",
     "screen": "api.screens",
     "simulate": "api.simulations",

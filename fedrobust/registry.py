@@ -1,4 +1,4 @@
-"""Rules and attacks by name: the built-in ones, then those installed under an entry point."""
+"""Rules, attacks and probes by name: the built-in ones, then those under an entry point."""
 
 import dataclasses
 import inspect
@@ -22,7 +22,7 @@ class Registry:
     """Builds objects from text such as ``arc+bucketing(size=3)+krum``. Options are TOML values."""
 
     kind: str
-    builtins: Mapping[str, type]
+    builtins: Mapping[str, Any]
 
     @property
     def group(self) -> str:

@@ -23,7 +23,7 @@ from fedrobust.testing import tiny_model
 from simulations.measuring import publish, table
 
 SUPERLINK = "superlink"
-JOB = {"members.count": 3, "train.steps": 1, "data.test_rows": 12}
+JOB = {"members.count": 3, "train.steps": 1, "data.test_rows": 12, "defence.review": False}
 PATIENCE_SECONDS = 300
 
 METHOD = """\

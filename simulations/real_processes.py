@@ -9,6 +9,7 @@ from fedrobust.simulation.scenario import load_scenario
 from simulations.measuring import HERE, publish, table
 
 JOB = {"members.count": 5, "attack.name": "ipm", "data.train_rows": 200, "data.test_rows": 100}
+JOB |= {"defence.review": False}
 
 METHOD = """\
 `fedrobust rehearse` with SmolLM2-135M on the built-in task, with 200 training rows, 8 rounds and

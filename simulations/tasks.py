@@ -22,7 +22,7 @@ _WEBQA = {
     "data.train_rows": 320,
     "data.test_rows": 100,
 }
-_LEARNERS = Learners()
+LEARNERS = Learners()
 
 
 def webqa(name: str) -> list[Sample]:
@@ -47,5 +47,5 @@ def setup_of(task: str, keys: dict[str, Any]) -> Setup:
 
 def run(setup: Setup, folder: Path) -> History:
     """Run or resume it, on a model that stays loaded from one call to the next."""
-    with closing(RunFolder(setup, folder, silent, _LEARNERS)) as running:
+    with closing(RunFolder(setup, folder, silent, LEARNERS)) as running:
         return running.finish(setup.rule)

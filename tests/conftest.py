@@ -46,6 +46,7 @@ def quick(tiny):
         "data.train_rows": 80,
         "data.test_rows": 20,
         "evaluation.samples": 0,
+        "defence.review": False,
     }
 
 

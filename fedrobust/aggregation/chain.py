@@ -37,6 +37,11 @@ class Chain:
     def __repr__(self) -> str:
         return f"rule({str(self)!r}, f={self.f})"
 
+    @property
+    def is_robust(self) -> bool:
+        """Whether any step makes use of ``f``."""
+        return any(step.minimum(1) > 1 for _, step in (*self.mixers, self.last))
+
     def tolerated(self, n: int) -> int:
         """``f`` as given. Otherwise the most below a third of ``n`` that every step can serve."""
         if self.f is not None:

@@ -4,7 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fedrobust.attacks import alie, backdoors, ipm, mimic, min_max, network, on_off, simple, spike
+from fedrobust.attacks import (
+    alie,
+    backdoors,
+    ipm,
+    mimic,
+    min_max,
+    network,
+    on_off,
+    simple,
+    sleeper,
+    spike,
+)
 from fedrobust.attacks.base import Attack
 from fedrobust.attacks.view import View
 from fedrobust.errors import InputError
@@ -28,6 +39,7 @@ ATTACKS = Registry(
         "alie_search": alie.SearchedALIE,
         "backdoor": backdoors.Backdoor,
         "backdoor_composite": backdoors.CompositeBackdoor,
+        "backdoor_diligent": sleeper.DiligentBackdoor,
         "backdoor_projected": backdoors.ProjectedBackdoor,
         "backdoor_sentence": backdoors.SentenceBackdoor,
         "backdoor_split": backdoors.SplitBackdoor,
@@ -49,6 +61,7 @@ ATTACKS = Registry(
         "replay": network.Replay,
         "scaling": backdoors.Scaling,
         "sign_flip": simple.SignFlip,
+        "sleeper": sleeper.Sleeper,
         "slow_stream": network.SlowStream,
         "spike": spike.Spike,
         "stall": simple.Stall,

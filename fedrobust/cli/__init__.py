@@ -7,6 +7,7 @@ import typer
 
 from fedrobust import __version__
 from fedrobust.cli import (
+    audit,
     compare,
     data,
     demo,
@@ -31,6 +32,8 @@ app.command()(simulate.simulate)
 app.command()(compare.compare)
 app.command()(merge.merge)
 app.command()(screen.screen)
+app.command()(audit.audit)
+app.command()(audit.rollback)
 app.command()(deploy.rehearse)
 app.command()(deploy.serve)
 app.command()(deploy.join)
@@ -59,7 +62,7 @@ def _about(
 ) -> None:
     """Tune one language model together, while some members lie.
 
-    Exit status: 0 done, 1 a write or a worker failed, 2 bad input, 3 verify found something.
+    Exit status: 0 done, 1 a write or a worker failed, 2 bad input, 3 a check found something.
     """
 
 

@@ -19,7 +19,10 @@ def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Jso
     from fedrobust.simulation.setup import prepare
 
     scenario = load_scenario(None, dict(parse_override(t, Scenario) for t in overrides or ()))
-    halves = {"undefended": prepare(scenario, rule="mean"), "defended": prepare(scenario)}
+    bare = scenario.model_copy(
+        update={"defence": scenario.defence.model_copy(update={"review": False})}
+    )
+    halves = {"undefended": prepare(bare, rule="mean"), "defended": prepare(scenario)}
     learners, summaries = Learners(), {}
     for name, setup in halves.items():
         with (

@@ -68,6 +68,7 @@ def _describe_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
 
 def describe_run(summary: Mapping[str, Any]) -> None:
     from fedrobust.report.pages import figure
+    from fedrobust.report.rulings import rulings
 
     scenario, members, latest = summary["scenario"], summary["members"], summary["curve"][-1]
     attackers = [member for member in members if member["attacker"]]
@@ -95,6 +96,8 @@ def describe_run(summary: Mapping[str, Any]) -> None:
         say(f"The attackers' mean weight was {weight:.2f}. An even share is {even:.2f}.")
     if gossip := summary.get("gossip"):
         _describe_gossip(gossip, finished=summary["finished"])
+    for line in rulings(summary):
+        say(line)
     if refusals := summary["refusals"]:
         last = refusals[-1]
         say(

@@ -31,6 +31,11 @@ def status(run: Run, as_json: Json = False) -> None:
             for each in summary["members"]
         ),
     )
+    duties = [(review["round"], duty) for review in summary["reviews"] for duty in review["duties"]]
+    if duties:
+        say()
+        rows = ([at, *(d[key] for key in ("member", "role", "why", "outcome"))] for at, d in duties)
+        table(["Merge", "Member", "Role", "Why", "Outcome"], rows)
     if now:
         (_describe_peer if history.start.peer else _describe_live)(now)
         for cause, count in now["turned_away"].items():

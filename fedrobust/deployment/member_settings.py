@@ -62,6 +62,14 @@ class Policy(Settings):
     """How many updates this node sends in a run."""
     report_figures: bool = True
     """Tell the coordinator the loss and exact match on the held-out rows. Never under `privacy`."""
+    roles: list[Literal["trainer", "reviewer", "auditor"]] = Field(
+        ["trainer", "reviewer", "auditor"], min_length=1
+    )
+    """What this node may be asked to do. A weak device can be a `reviewer` only."""
+    share_updates: bool = True
+    """Let the coordinator show this organisation's updates to reviewers."""
+    max_audit_budget: float = Field(4.0, gt=0)
+    """The most that an auditor's search may be scaled by."""
 
 
 class PrivacySettings(Settings):

@@ -11,6 +11,7 @@ from fedrobust.data.tokens import Encoder
 from fedrobust.deployment.job import Job
 from fedrobust.errors import InputError
 from fedrobust.federation.outputs import require_unused
+from fedrobust.federation.review.roles import draw
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import MemberEntry, Metrics, Start
 from fedrobust.ledger.resuming import HASHED, require_same
@@ -48,6 +49,11 @@ def open_ledger(
     return history
 
 
+def merge_secret(key: Signer, run: str) -> str:
+    """What a coordinator's random draws come from. It is the same after a restart."""
+    return key.sign("merge seeds", run)
+
+
 def identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
     """A run keeps the commit that it began with, wherever the hub's branch moves."""
     keys, model = dotted(job.model_dump(), Job), job.model
@@ -74,6 +80,7 @@ def _begin(
     start = Start(
         run=run,
         peer=peer,
+        draws=None if peer else draw(merge_secret(key, run), 0),
         coordinator=key.public,
         scenario=job.model_dump(exclude={"server"}),
         identity=identity(job),

@@ -17,13 +17,15 @@ from fedrobust.deployment.peer_ledger import open_peer_ledger
 from fedrobust.errors import FedrobustError, InputError, RefusedError, quote, suggest
 from fedrobust.federation.member import Task
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
+from fedrobust.federation.review.papers import Docket
+from fedrobust.federation.review.roles import ROLES
 from fedrobust.gossip.directory import Directory
 from fedrobust.gossip.journal import Journal
 from fedrobust.gossip.messages import Message
 from fedrobust.gossip.network import LINKED_NODES
 from fedrobust.gossip.peer import Peer, Terms
-from fedrobust.gossip.topology import Topology, assess
-from fedrobust.ledger.records import Finish, Metrics
+from fedrobust.gossip.topology import Topology, assess, reviews_in_gossip
+from fedrobust.ledger.records import Finish, Metrics, Verdict
 from fedrobust.membership.documents import read_roster
 from fedrobust.membership.envelope import unframe
 from fedrobust.membership.keyring import read_node_key
@@ -62,6 +64,13 @@ class PeerNode:
             )
         rule = chain.rule(job.defence.rule, f=job.defence.f)
         log("topology", assess(job.gossip, rule, len(names), job.rounds))
+        review = (
+            job.defence if reviews_in_gossip(job.defence, job.gossip, rule, len(names)) else None
+        )
+        if not settings.policy.share_updates or set(settings.policy.roles) != set(ROLES):
+            raise InputError(
+                "A peer takes every role and shows its updates. Leave those out of policy."
+            )
         rows = OwnRows(settings.data, log)
         self.history = history = open_peer_ledger(
             job, folder, roster, self.key, Path(settings.key), log
@@ -78,7 +87,7 @@ class PeerNode:
         journal = Journal(
             history, self.key.name, own.index(self.key.signer.public), self.key.signer
         )
-        terms = Terms(rule, Topology(job.gossip, secret), job.schedule.deadline)
+        terms = Terms(rule, Topology(job.gossip, secret), job.schedule.deadline, review)
         self.peer = Peer(journal, Directory(first.keys(), first.number), terms, time.monotonic())
         self._journal = journal
         self._failure: FedrobustError | None = None
@@ -135,6 +144,9 @@ class PeerNode:
     def train(self, task: Task) -> tuple[bytes, Metrics | None]:
         report, frame = self._answer(task, "train")
         return unframe(frame, [self.key.signer.public])[1], _metrics(report)
+
+    def judge(self, docket: Docket) -> Verdict:
+        return self._worker.judge(self._plan, docket)
 
     def finish(self) -> None:
         history, rounds = self.history, self.history.start.rounds

@@ -99,6 +99,10 @@ class Peering:
                 payload, figures = await asyncio.to_thread(self._node.train, task)
                 await self._on_thread(self._peer.trained, task, payload, time.monotonic(), figures)
                 self._changed.set()
+            elif docket := await self._on_thread(self._peer.docket):
+                verdict = await asyncio.to_thread(self._node.judge, docket)
+                await self._on_thread(self._peer.judged, docket, verdict)
+                self._changed.set()
             elif self._peer.agreement.done and not self._node.history.finish:
                 await self._on_thread(self._node.finish)
             else:

@@ -11,10 +11,14 @@ from fedrobust.aggregation.chain import Chain
 from fedrobust.deployment import tickets
 from fedrobust.deployment.job import Job
 from fedrobust.deployment.log import Log
+from fedrobust.deployment.opening import merge_secret
 from fedrobust.deployment.tickets import Figures, Kind, Ticket
 from fedrobust.errors import RefusedError
-from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.coordinator import Coordinator, Decision
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
+from fedrobust.federation.review.court import Court
+from fedrobust.federation.review.hearing import Hearing
+from fedrobust.federation.review.roles import ROLES, Offer
 from fedrobust.federation.settings import patience
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Enrolment, Finish, Metrics
@@ -33,10 +37,12 @@ class Run:
         assert history.roster is not None, "a deployment has a roster"
         self._job, self._key, self._log, self.history = job, key, log, history
         self.roster: Roster = history.roster
-        secret = key.sign("merge seeds", history.start.run)
-        self.coordinator = Coordinator(
-            history, job.schedule, rule, self.roster.latest.keys(), secret
-        )
+        secret, keys = merge_secret(key, history.start.run), self.roster.latest.keys()
+        court = Court(history, job.defence) if job.defence.reviews(rule, len(keys)) else None
+        self.coordinator = Coordinator(history, job.schedule, rule, keys, secret, court=court)
+        self._sitting: tuple[Decision, Hearing] | None = None
+        self._asked: dict[str, float] = {}
+        self._now = now
         self._figures: dict[str, Figures | None] = {}
         self._opened, self._epoch = now, now - (history.seconds or 0)
         self._until = math.inf
@@ -51,16 +57,22 @@ class Run:
     def phase(self) -> Kind:
         if self.history.finish:
             return "done"
+        if self._sitting:
+            return "review"
         return "train" if self.history.rounds_done < self._job.rounds else "evaluate"
 
     def awaits(self, name: str) -> bool:
+        if self._sitting:
+            return name in self._sitting[1].waiting
         if self.phase == "train":
-            return not self.coordinator.has_answered(name)
+            return "trainer" in self._offer(name).roles and not self.coordinator.has_answered(name)
         return name not in self._figures
 
     def task_for(self, name: str) -> bytes:
-        task, history = self.coordinator.ask(name), self.history
+        history, self._asked[name] = self.history, self._now
+        task = self.coordinator.current if self._sitting else self.coordinator.ask(name)
         model = history.store.get(history.model) if history.finish else task.model
+        model = self._sitting[1].docket(name).to_bytes() if self._sitting else model
         ticket = Ticket(
             kind=self.phase,
             organisation=name,
@@ -80,8 +92,12 @@ class Run:
         """Returns why an update was refused. An admitted one is on disk before this returns."""
         report, update = tickets.open_reply(frame)
         if kind != self.phase:
-            return "late: the last merge is done" if kind == "train" else None
-        if kind == "train":
+            return "late: its merge has closed" if kind == "train" else None
+        if self._sitting:
+            return self._sitting[1].receive(name, update)
+        seconds = self._now - self._asked.get(name, self._now)
+        self.coordinator.offers[name] = Offer(report.roles or ROLES, not report.private, seconds)
+        if kind == "train" and "trainer" in self._offer(name).roles:
             if reason := self.coordinator.receive(name, update):
                 self._log("refused", f"Refused {name}'s update: {reason}.", organisation=name)
                 return reason
@@ -91,10 +107,18 @@ class Run:
 
     def advance(self, now: float, expected: Collection[str]) -> None:
         """Merge or finish, if it is time. ``expected`` are those who may yet answer."""
-        coordinator, schedule = self.coordinator, self._job.schedule
+        coordinator, schedule, self._now = self.coordinator, self._job.schedule, now
         closing = now - self._opened > schedule.deadline or not any(map(self.awaits, expected))
         enough = coordinator.answers >= coordinator.needed and coordinator.has_members_enough
-        if self.phase == "train" and enough:
+        if self._sitting:
+            decision, hearing = self._sitting
+            if closing and hearing.waiting:
+                hearing.time_out()
+                self._opened = now
+            if not hearing.waiting:
+                self._sitting = None
+                self._commit(coordinator.ruled(decision, hearing), now)
+        elif self.phase == "train" and enough:
             self._until = min(self._until, patience(self._opened, now))
             full = coordinator.answers >= coordinator.wanted or now >= self._until
             if closing or (full and schedule.mode == "async"):
@@ -117,6 +141,7 @@ class Run:
             if not self.history.finish:
                 self.history.append(Enrolment(version=version), [], self._key)
             self.roster = Roster(versions=roster.versions[: version.number])
+            self._sitting = None  # its merge may hold an update that no longer counts
             self.coordinator.enrol(keys := version.keys())
             self._figures = {name: own for name, own in self._figures.items() if name in keys}
             message = f"Version {version.number} of the roster is in force."
@@ -128,7 +153,22 @@ class Run:
     def _merge(self, now: float) -> None:
         coordinator, synchronous = self.coordinator, self._job.schedule.mode == "sync"
         silent = [name for name in coordinator.keys if synchronous and self.awaits(name)]
-        decision, reported = coordinator.decide(silent=silent), self._combined(coordinator.slots)
+        if hearing := coordinator.hear(decision := coordinator.decide(silent=silent)):
+            self._sitting, self._opened = (decision, hearing), now
+            self._log(
+                "reviewing",
+                f"Merge {decision.record.number} is under review.",
+                asked=hearing.waiting,
+            )
+        else:
+            self._commit(decision, now)
+
+    def _offer(self, name: str) -> Offer:
+        return self.coordinator.offers.get(name, Offer())
+
+    def _commit(self, decision: Decision, now: float) -> None:
+        coordinator, silent = self.coordinator, decision.record.silent
+        reported = self._combined(coordinator.slots)
         record = coordinator.commit(
             decision, self._key, reported=reported, seconds=now - self._epoch
         )
@@ -136,7 +176,12 @@ class Run:
         for path in self._buffer.glob("*.reply"):
             path.unlink()
         if self._job.server.keep:
-            prune(self.history, self._job.server.keep, coordinator.cut_off)
+            prune(
+                self.history,
+                self._job.server.keep,
+                coordinator.cut_off,
+                reviewed=bool(coordinator.court),
+            )
         done = f"{self.history.rounds_done} of {self._job.rounds} rounds are done."
         message = record.kept or f"Merged {len(record.updates)} updates. {done}"
         self._log("merged", message, version=record.number, weights=record.weights, silent=silent)

@@ -1,7 +1,8 @@
 """What the coordinator and a node say to each other, format 1.
 
 A task is the coordinator's signature, a space, one line of JSON, and the model's safetensors.
-A reply is one line of JSON, and then the signed update, if there is one.
+A reply is one line of JSON, and then the signed update, if there is one. In a review, a docket
+takes the model's place and a verdict the update's.
 """
 
 from pathlib import Path
@@ -21,7 +22,7 @@ from fedrobust.training.settings import LoraSettings, TrainSettings
 
 MAX_LINE = 1 << 16
 
-Kind = Literal["train", "evaluate", "done"]
+Kind = Literal["train", "review", "evaluate", "done"]
 Problem = Literal["policy", "model", "memory", "ledger", "other"]
 """All that a node ever says about a failure. An exception's text could hold a row."""
 
@@ -76,6 +77,10 @@ class Report(Settings):
     format: Literal[1] = 1
     figures: Figures | None = None
     problem: Problem | None = None
+    roles: list[Literal["trainer", "reviewer", "auditor"]] | None = Field(None, max_length=3)
+    """What the node offers, if not everything."""
+    private: bool = False
+    """Whether it forbids other members to see its updates."""
 
 
 def plan_of(job: Job, history: History, rule: Chain) -> Plan:

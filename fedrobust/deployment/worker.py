@@ -1,6 +1,7 @@
 """A node's work: its rows, its model, which stays loaded, and its answer to each task."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from fedrobust import files, seeds
 from fedrobust.adapters.folder import folder_files, plain_config
 from fedrobust.adapters.keys import factor_pairs
-from fedrobust.adapters.payload import Tensors
+from fedrobust.adapters.payload import Tensors, decode
 from fedrobust.data.chat import FALLBACK_TEMPLATE
 from fedrobust.deployment import privacy, tickets
 from fedrobust.deployment.locker import Locker
@@ -19,6 +20,9 @@ from fedrobust.deployment.policy import DeclinedError, require_allowed
 from fedrobust.deployment.tickets import Figures, Plan, Report, Ticket
 from fedrobust.errors import RefusedError
 from fedrobust.federation.member import Member, Memory, Task
+from fedrobust.federation.review.papers import Docket, sealed
+from fedrobust.federation.review.reviewer import Reviewer
+from fedrobust.ledger.records import Verdict
 from fedrobust.membership.envelope import unframe
 from fedrobust.membership.keyring import NodeKey
 from fedrobust.training.evaluation import Exam
@@ -42,7 +46,8 @@ class Worker:
         self._plan: Plan | None = None
 
     def answer(self, ticket: Ticket, model: bytes) -> bytes:
-        task = ticket.task(model)
+        docket = Docket.from_bytes(model) if ticket.kind == "review" else None
+        task, policy = ticket.task(docket.merge if docket else model), self._settings.policy
         require_allowed(self._settings, self.revision, ticket.plan, task)
         try:
             if ticket.kind == "train" and (stored := self._stored_reply(task)):
@@ -53,8 +58,15 @@ class Worker:
             if ticket.kind == "done":
                 self._save(task.start)
                 return tickets.reply(Report())
-            report = Report(figures=self._figures(task))
-            if ticket.kind == "evaluate":
+            roles: Any = ["trainer"] if self._settings.privacy.clip else policy.roles
+            report = Report(roles=roles, private=not policy.share_updates)
+            if docket:
+                verdict, key = self.judge(ticket.plan, docket), self._key
+                return tickets.reply(
+                    report, sealed(verdict, docket, task.run, key.name, key.signer)
+                )
+            report = report.model_copy(update={"figures": self._figures(task)})
+            if ticket.kind == "evaluate" or "trainer" not in policy.roles:
                 return tickets.reply(report)
             self._spend()
             self._locker.keep(model, reply := tickets.reply(report, self.update(task)))
@@ -71,6 +83,23 @@ class Worker:
     def update(self, task: Task) -> bytes:
         """The signed update."""
         return self.member.answer(task, self._memory())
+
+    def judge(self, plan: Plan, docket: Docket) -> Verdict:
+        """Under ``privacy`` it says nothing, since a verdict tells something of its rows."""
+        if self._plan != plan:
+            self._prepare(plan, decode(docket.merge))
+        policy, searching = self._settings.policy, docket.stage == "search"
+        if (
+            self._settings.privacy.clip
+            or ("auditor" if searching else "reviewer") not in policy.roles
+        ):
+            return Verdict()
+        self._log(
+            "reviewing", f"{'Searching' if searching else 'Reviewing'} merge {docket.number}."
+        )
+        rows, seed = [*self._rows.test, *self._training.samples], self._training.seed
+        bounded = replace(docket, budget=min(docket.budget, policy.max_audit_budget))
+        return Reviewer(self.learner, rows, self._frozen, seed + docket.number)(bounded)
 
     def _prepare(self, plan: Plan, start: Tensors) -> None:
         own, adapter = self._settings.model, None

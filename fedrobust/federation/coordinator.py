@@ -15,7 +15,11 @@ from fedrobust.aggregation.admission import Layout
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import RefusedError, TooFewError
 from fedrobust.federation.member import Task
-from fedrobust.federation.pooling import filled_pool
+from fedrobust.federation.pooling import filled_pool, thinned
+from fedrobust.federation.review.court import Court
+from fedrobust.federation.review.hearing import Hearing
+from fedrobust.federation.review.roles import Offer, draw
+from fedrobust.federation.review.standing import last_passed
 from fedrobust.federation.settings import Schedule
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Refusal, Round
@@ -41,6 +45,7 @@ class Coordinator:
     Args:
         secret: Seeds the rule's random draws, which members must not be able to foresee.
         counted: Whose answers count towards an asynchronous run's rounds. Everyone's, if None.
+        court: With one, twins and the quarantined are set aside, and merges can be reviewed.
     """
 
     def __init__(
@@ -51,9 +56,12 @@ class Coordinator:
         keys: Keys,
         secret: str,
         counted: Collection[str] | None = None,
+        court: Court | None = None,
     ) -> None:
         self.history, self.schedule, self.rule, self.keys = history, schedule, rule, keys
-        self._secret, self._counted = secret, counted
+        self._secret, self._counted, self.court = secret, counted, court
+        self.offers: dict[str, Offer] = court.offers if court else {}
+        """What organisations can do and allow, as far as the driver knows."""
         self._turns = Counter(name for record in history.rounds for name in record.updates)
         self.merged = {name: sent for r in history.rounds for name, sent in r.updates.items()}
         """Each organisation's last update that was merged."""
@@ -73,11 +81,11 @@ class Coordinator:
 
     @property
     def needed(self) -> int:
-        return self.schedule.needed(self.rule, len(self.keys))
+        return min(self._trainers, self.schedule.needed(self.rule, len(self.keys)))
 
     @property
     def wanted(self) -> int:
-        return self.schedule.wanted(self.rule, len(self.keys))
+        return min(self._trainers, self.schedule.wanted(self.rule, len(self.keys)))
 
     @property
     def has_members_enough(self) -> bool:
@@ -171,13 +179,27 @@ class Coordinator:
             for name, sent in updates.items()
         }
 
-    def decide(self, reference: Tensors | None = None, silent: Sequence[str] = ()) -> Decision:
+    def decide(
+        self,
+        reference: Tensors | None = None,
+        silent: Sequence[str] = (),
+        vetoed: Collection[str] = (),
+    ) -> Decision:
         """Run the rule, or keep the model if too few have answered."""
         history, number = self.history, self.version + 1
         f = max(0, self.rule.tolerated(len(self.keys)) - len(self._faulty))
         seed = seeds.derive(self._secret, "merge", number)
         updates = {name: self.slots[name][0] for name in sorted(self.slots)}
+        set_aside = dict.fromkeys(history.quarantined() if self.court else (), "in quarantine")
+        set_aside |= dict.fromkeys(vetoed, "vetoed")
+        # Those who were convicted are likely to be among the f, though that is not proven.
+        left, least = len(updates.keys() - set_aside.keys()), max(0, f - len(set_aside))
+        set_aside = {name: reason for name, reason in set_aside.items() if name in updates}
+        f = next((most for most in range(f, least, -1) if self.rule.serves(left, most)), least)
         pool = filled_pool(history, number, replace(self.rule, f=f), updates, self._payload)
+        pool.set_aside(set_aside)
+        before = history.rounds[-1].closeness if history.rounds else {}
+        twins, closeness = thinned(pool, before) if self.court else ({}, {})
         model, state = self._model, history.state_for(str(self.rule), number)
         weights, kept = {}, None
         try:
@@ -201,6 +223,8 @@ class Coordinator:
             weights=weights,
             refusals=[*faults, *self._excused.values()],
             silent=list(silent),
+            set_aside=set_aside | twins,
+            closeness=closeness,
             kept=kept,
             reference=digest(trusted) if trusted else None,
             model=digest(model),
@@ -208,6 +232,53 @@ class Coordinator:
         )
         objects = [*map(self._payload, updates), trusted, model, state]
         return Decision(record, [content for content in objects if content], model)
+
+    def hear(self, decision: Decision, reference: Tensors | None = None) -> Hearing | None:
+        """The review of ``decision``, if it needs one. Its updates are signed before the draw."""
+        record, history = decision.record, self.history
+        if self.court is None:
+            return None
+        return self.court.convene(
+            record,
+            decision.model,
+            {name: self._payload(name) for name in record.updates},
+            lambda names: self.decide(reference, vetoed=names).model,
+            keys=self.keys,
+            f=self.rule.tolerated(len(self.keys)),
+            draw=lambda: draw(self._secret, 1 + sum(bool(r.review) for r in history.rounds)),
+            searching=self.court.is_due(record.rounds_done, history.start.rounds),
+        )
+
+    def ruled(
+        self, decision: Decision, hearing: Hearing, reference: Tensors | None = None
+    ) -> Decision:
+        """``decision`` as its review leaves it.
+
+        A version with a backdoor is held back. If members are to blame, the rounds since the last
+        version that passed are run again without them. With nobody to blame, it takes ``2f + 1``
+        to hold a version back, or liars and one mistaken reviewer could undo a whole run.
+        """
+        assert self.court is not None, "a hearing has a court"
+        history, f = self.history, self.rule.tolerated(len(self.keys))
+        review = self.court.sentence(hearing.review(), decision.record, f)
+        if review.harmful:
+            decision = self.decide(reference, decision.record.silent, review.harmful)
+        convicted = review.quarantined.keys() - review.harmful.keys()
+        if not any(convicted or len(each.by) > 2 * f for each in review.upheld):
+            return replace(decision, record=decision.record.model_copy(update={"review": review}))
+        clean, failed = last_passed(history), decision.record
+        again = f", and went back to version {clean}" if convicted else ""
+        changes = {
+            "review": review.model_copy(update={"held_back": failed.model}),
+            "kept": f"Review found a backdoor in version {failed.number}, held it back{again}.",
+            "model": history.model_at(clean),
+            "state": None,
+            "weights": {},
+            "closeness": {},
+            "progress": history.progress_at(clean) if again else failed.progress,
+        }
+        model = history.store.get(history.model_at(clean))
+        return Decision(failed.model_copy(update=changes), decision.objects, model)
 
     def commit(self, decision: Decision, key: Signer, **more: object) -> Round:
         """Store the decision, with ``more`` of its record's fields, and empty the buffer."""
@@ -219,6 +290,17 @@ class Coordinator:
         self._model = decision.model
         vars(self).pop("current", None)
         return record
+
+    @property
+    def _trainers(self) -> int:
+        """So that those who only review are not waited for, as far as the rule can do without."""
+        offers, n = self.offers, len(self.keys)
+        idle = sum(
+            "trainer" not in offer.roles for name, offer in offers.items() if name in self.keys
+        )
+        return next(
+            (m for m in range(n - idle, n) if self.rule.serves(m, self.rule.tolerated(n))), n
+        )
 
     @cached_property
     def _model(self) -> bytes:
@@ -233,11 +315,11 @@ class Coordinator:
 
     def _progress(self) -> float | None:
         if self.schedule.mode == "sync":
-            return None
+            behind = self.history.rounds_done < self.version
+            return self.history.rounds_done + 1 if behind else None
         counted = self.keys if self._counted is None else self._counted
         answers = sum(name in counted for name in (*self.slots, *self._faulty))
-        before = self.history.rounds[-1].progress if self.history.rounds else 0
-        return (before or 0) + answers / len(counted)
+        return self.history.progress_at(self.version) + answers / len(counted)
 
     def _opened(self, sender: str, data: bytes, version: int) -> tuple[Envelope, bytes]:
         if len(data) > (limit := self.size_limit):

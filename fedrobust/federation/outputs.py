@@ -20,17 +20,22 @@ def require_unused(folder: Path) -> None:
 
 
 def adapter_hashes(history: History) -> dict[str, str]:
-    return {name: digest(content) for name, content in _adapter_files(history).items()}
+    contents = _adapter_files(history, history.store.get(history.model))
+    return {name: digest(content) for name, content in contents.items()}
 
 
 def write_outputs(history: History) -> None:
-    for name, content in _adapter_files(history).items():
-        files.write_bytes(history.store.folder / ADAPTER / name, content)
+    write_adapter(history, history.store.get(history.model), history.store.folder)
     files.write_json(history.store.folder / SUMMARY, history.summary())
 
 
-def _adapter_files(history: History) -> dict[str, bytes]:
+def write_adapter(history: History, model: bytes, folder: Path) -> None:
+    for name, content in _adapter_files(history, model).items():
+        files.write_bytes(folder / ADAPTER / name, content)
+
+
+def _adapter_files(history: History, model: bytes) -> dict[str, bytes]:
     start, get = history.start, history.store.get
     frozen = decode(get(start.frozen)) if start.frozen else {}
     template = {"chat_template.jinja": start.chat_template.encode()} if start.chat_template else {}
-    return folder_files(start.peft_config, frozen | decode(get(history.model))) | template
+    return folder_files(start.peft_config, frozen | decode(model)) | template

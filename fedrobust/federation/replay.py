@@ -35,10 +35,13 @@ def _is_stored(history: History, record: Round) -> bool:
 
 
 def _follows(history: History, record: Round, base: str) -> bool:
+    if record.review and record.review.held_back:
+        return record.model in map(history.model_at, range(record.number))
     if record.kept:
         return record.model == base
     get, chain, updates = history.store.get, rule(record.rule, f=record.f), record.updates
     pool = filled_pool(history, record.number, chain, updates, lambda n: get(updates[n].payload))
+    pool.set_aside(record.set_aside)
     reference = decode(get(record.reference)) if record.reference else None
     state = history.state_for(record.rule, record.number)
     result = pool.merge(decode(state) if state else {}, record.seed, reference)

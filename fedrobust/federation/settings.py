@@ -10,6 +10,10 @@ from fedrobust.aggregation.steps import SelfCentred
 from fedrobust.errors import InputError
 from fedrobust.settings import Settings
 
+MOST_REVIEWED = 100
+"""A reviewer is sent one adapter for each member."""
+
+_REVIEWED_BY_DEFAULT = 32
 _SLOWEST_HEARD = 10
 
 
@@ -20,6 +24,25 @@ class Defence(Settings):
     """How many hostile members the rule allows for. By default the most below a third."""
     screen: bool = False
     """Each honest member screens its rows before training, and leaves out those flagged."""
+    review: bool | None = None
+    """Members review merges on their own rows. By default they do, unless the rule is no defence,
+    `f` is 0, or there are over 32 of them."""
+    auditors: int = Field(2, ge=0, le=100)
+    """How many members search a version for backdoors. Only `f + 1` must include an honest one."""
+    audit_every: int = Field(0, ge=0)
+    """Also search the version after every this many rounds. The last is always searched."""
+    audit_budget: float = Field(1.0, gt=0, le=100)
+    """Scales how many triggers each auditor tries."""
+    quarantine: int | None = Field(None, ge=1)
+    """For how many merges a convicted member is left out. By default, `rounds`."""
+
+    def reviews(self, rule: Chain, n: int) -> bool:
+        if self.review and n > MOST_REVIEWED:
+            raise InputError(
+                f"Review is for up to {MOST_REVIEWED} members. Set defence.review = false."
+            )
+        usual = rule.is_robust and rule.tolerated(n) > 0 and n <= _REVIEWED_BY_DEFAULT
+        return usual if self.review is None else self.review
 
 
 class Schedule(Settings):

@@ -119,6 +119,7 @@ def _status(status: Any) -> Status:
         receipts=tuple(map(_envelope, status.receipts)),
         standing=standing if status.HasField("standing") else None,
         reply=status.reply,
+        hearing=status.hearing,
     )
 
 

@@ -27,6 +27,7 @@ class Status:
     receipts: Sequence[Envelope] = ()
     standing: Standing | None = None
     reply: bool = False
+    hearing: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One peer's merge of its neighbourhood: the server's admission and rules, around its own model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fedrobust.adapters.payload import decode, encode
@@ -26,6 +26,7 @@ def mix(
     seed: int,
     silent: Sequence[str],
     similarity: bool,
+    vetoed: Collection[str] = (),
 ) -> Decision:
     """``rule.f`` is for the whole neighbourhood, and ``updates`` include the peer's ``own``."""
     number, base = len(history.rounds) + 1, history.model_at(len(history.rounds))
@@ -34,7 +35,8 @@ def mix(
     pool = pooled(rule, model, payloads, history.start.scale)
     sent = {name: updates[name].envelope for name in payloads if name in pool.admitted}
     before = history.rounds[-1].closeness if history.rounds else {}
-    set_aside, closeness = thinned(pool, before, keep=own) if similarity else ({}, {})
+    pool.set_aside(set_aside := {name: "vetoed" for name in sent if name in vetoed and name != own})
+    twins, closeness = thinned(pool, before, keep=own) if similarity else ({}, {})
     reference = payloads[own] if own in sent and needs_own(rule) else None
     weights, kept = {}, None
     try:
@@ -58,7 +60,7 @@ def mix(
         weights=weights,
         refusals=[Refusal(member=str(n), reason=why) for n, why in pool.rejected.items()],
         silent=list(silent),
-        set_aside=set_aside,
+        set_aside=set_aside | twins,
         closeness=closeness,
         kept=kept,
         reference=digest(reference) if reference else None,

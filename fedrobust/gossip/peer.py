@@ -5,13 +5,17 @@ A driver trains on ``task()``, hands in messages, calls ``tick`` after each even
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fedrobust import seeds
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import RefusedError
+from fedrobust.federation.coordinator import Decision
 from fedrobust.federation.member import Memory, Task
+from fedrobust.federation.review.papers import Docket
+from fedrobust.federation.settings import Defence
 from fedrobust.gossip.agreement import Agreement
 from fedrobust.gossip.codec import MAX_LISTED
 from fedrobust.gossip.directory import Directory
@@ -28,14 +32,16 @@ from fedrobust.gossip.messages import (
 )
 from fedrobust.gossip.mixing import mix, needs_own
 from fedrobust.gossip.pace import Step
+from fedrobust.gossip.panel import STAGES, Panel, convene, verdicts_for
 from fedrobust.gossip.register import Register
 from fedrobust.gossip.shelf import Shelf
 from fedrobust.gossip.topology import Topology, local_f
-from fedrobust.ledger.records import Metrics
+from fedrobust.ledger.records import Metrics, Verdict
 from fedrobust.membership.envelope import MAX_HEADER
 from fedrobust.membership.keys import digest
 
 _MOST_RECEIPTS = 16
+_QUIET_RETRIES = 6
 
 
 @dataclass
@@ -44,6 +50,7 @@ class Terms:
     topology: Topology
     deadline: float
     """After this long without enough neighbours, a peer goes on with what it has."""
+    review: Defence | None = None
 
 
 class Peer:
@@ -56,6 +63,7 @@ class Peer:
         self.size_limit = 2 * len(self.history.store.get(self.history.start.model)) + MAX_HEADER
         self.finished: set[str] = set()
         """Those who have said that they hold the agreed adapter."""
+        self.panel: Panel | None = None
         self._heard: dict[str, float] = {}
         self._sent: dict[tuple[str, str], float] = {}
         self._asked, self._told, self._turn = -math.inf, object(), 0
@@ -87,11 +95,24 @@ class Peer:
             self._publish(payload, now)
             self._figures = figures
 
+    def docket(self) -> Docket | None:
+        """What to review now, if anything."""
+        return self.panel.docket() if self.panel and not self.agreement.done else None
+
+    def judged(self, docket: Docket, verdict: Verdict) -> None:
+        if self.panel and self.panel.step == docket.number and not self.agreement.done:
+            own = self.panel.judged(docket, verdict)
+            self.outbox += [(name, own) for name in self.step.neighbours]
+
     def expects(self, message: Message) -> bool:
         """Whether a message's data is worth reading, going by its header."""
         match message:
             case _ if self.agreement.done:
                 return False
+            case Update(sent) if sent.phase in STAGES:
+                return self.register.witness(sent) and bool(
+                    self.panel and self.panel.step == sent.sequence
+                )
             case Update(sent):
                 source = self.closing or sent.organisation in self.step.neighbours
                 timely = self.step.number <= sent.sequence <= self.history.start.rounds + 1
@@ -117,6 +138,8 @@ class Peer:
         self._keep_step()
         while self.is_ready(now):
             self._mix(now)
+        if self.panel and not self.agreement.done:
+            self._sit(self.panel, now)
         self.agreement.advance(now, self._fresh() if self.closing else None)
         state = self.step.number, self._status(), tuple(self.agreement.missing())
         if state != self._told or now >= self._asked + self._retry:
@@ -125,7 +148,7 @@ class Peer:
 
     def is_ready(self, now: float) -> bool:
         """Whether ``tick`` would mix."""
-        if self.closing or self.agreement.done:
+        if self.closing or self.panel or self.agreement.done:
             return False
         step, fresh = self.step, self._fresh()
         dead = self.history.rounds[-1].silent if self.history.rounds else []
@@ -160,11 +183,12 @@ class Peer:
                 if self.closing
                 else self.terms.topology.neighbours(self.name, names, step.number)
             )
-        step.neighbours = [name for name in drawn if register.counts(name)]
+        held = () if self.closing else self.history.quarantined()
+        step.neighbours = [name for name in drawn if register.counts(name) and name not in held]
         allowed = local_f(self.terms.rule, len(drawn) + 1, len(names))
         step.f = max(0, allowed - len(drawn) + len(step.neighbours))
-        for name, held in list(self.shelf.held.items()):
-            stays = name in step.neighbours and register.directory.is_genuine(held.envelope)
+        for name, update in list(self.shelf.held.items()):
+            stays = name in step.neighbours and register.directory.is_genuine(update.envelope)
             if not (stays or name == self.name):
                 del self.shelf.held[name]
 
@@ -188,16 +212,46 @@ class Peer:
         reached = step.reached({name: each.envelope.sequence for name, each in fresh.items()})
         # A rule that stays near the peer's own model would never let it catch up.
         rule = chain.rule() if reached > step.number and needs_own(terms.rule) else terms.rule
-        decision = mix(
-            self.history,
-            replace(rule, f=step.f),
-            self.name,
-            fresh,
-            step=min(reached, self.history.start.rounds),
-            seed=seeds.derive(terms.topology.secret, "mix", step.number),
-            silent=[name for name in step.neighbours if name not in fresh],
-            similarity=terms.topology.settings.similarity,
+        silent = [name for name in step.neighbours if name not in fresh]
+
+        def merged(vetoed: Collection[str]) -> Decision:
+            return mix(
+                self.history,
+                replace(rule, f=max(0, step.f - len(vetoed))),
+                self.name,
+                fresh,
+                step=min(reached, self.history.start.rounds),
+                seed=seeds.derive(terms.topology.secret, "mix", step.number),
+                silent=silent,
+                similarity=terms.topology.settings.similarity,
+                vetoed=vetoed,
+            )
+
+        if terms.review is None or reached > step.number:
+            self._keep(merged(()), now)
+            return
+        keys = {
+            name: own
+            for name, own in self.register.directory.keys.items()
+            if self.register.counts(name)
+        }
+        payloads, f = (
+            {name: each.data for name, each in fresh.items()},
+            rule.tolerated(len(self.register.directory.keys)),
         )
+        outcome = convene(self._journal, terms.review, merged, payloads, keys, f, now)
+        if isinstance(outcome, Panel):
+            self.panel = outcome
+        else:
+            self._keep(outcome, now)
+
+    def _sit(self, panel: Panel, now: float) -> None:
+        panel.wait(now, self.terms.deadline, _QUIET_RETRIES * self._retry)
+        if not panel.waiting:
+            self.panel = None
+            self._keep(panel.ruled(), now)
+
+    def _keep(self, decision: Decision, now: float) -> None:
         more = {"seconds": now - self._epoch, "reported": self._figures}
         self._journal.keep(decision.record.model_copy(update=more), *decision.objects)
         self._figures = None
@@ -208,7 +262,10 @@ class Peer:
             case Update(envelope, data):
                 if digest(data) != envelope.payload:
                     raise RefusedError("the payload is not the one that was signed")
-                self._shelve(message, now)
+                if not envelope.phase:
+                    self._shelve(message, now)
+                elif self.panel:
+                    self.panel.take(message)
             case Blob(name, data):
                 self.agreement.take_adapter(name, data)
             case RosterNews():
@@ -231,6 +288,9 @@ class Peer:
         news = [*self.register.news_for(status), *self.agreement.news_for(status.standing)]
         if (done or self.register.is_behind(status)) and not status.reply:
             news.append(replace(self._status(), reply=True))
+        if self.panel and status.hearing == self.panel.step:
+            self.panel.sitting[sender] = now
+        news += verdicts_for(self._journal, status.hearing)
         for name in filter(self.register.counts, status.wants):
             if update := self.shelf.ask(sender, name, status.wants[name]):
                 news.append(update)
@@ -260,6 +320,7 @@ class Peer:
             evicted=sorted(self.register.proofs),
             receipts=self.agreement.votes(),
             standing=self.agreement.standing() if closed else None,
+            hearing=self.panel.step if self.panel else 0,
         )
 
     def _ask(self, now: float, *, everyone: bool) -> None:
@@ -278,7 +339,11 @@ class Peer:
         seen = list(self.history.rounds[-1].updates.values()) if self.history.rounds else []
         for place, name in enumerate(step.neighbours):
             waiting = step.trained is not None and (name in lacking or name == helper)
-            if name in self.finished if done else not (everyone or waiting or self.closing):
+            if (
+                name in self.finished
+                if done
+                else not (everyone or waiting or self.closing or self.panel)
+            ):
                 continue
             wanted = [name] * (name in lacking) + relayed * (name == helper)
             count = min(_MOST_RECEIPTS, len(seen)) * (everyone and not status.receipts)

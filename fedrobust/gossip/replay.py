@@ -23,7 +23,9 @@ def replay_problems(history: History, *, pruned: bool = False) -> Iterator[str]:
             where = f"Step {merge.rounds_done} of {quote(name)}"
             try:
                 result = again(merge, get(state) if state else None, get, history.start.scale)
-                if not agrees(history, merge, merge.base or "", result):
+                failed = merge.review and merge.review.held_back
+                ruled = merge.model_copy(update={"model": failed or merge.model})
+                if not agrees(history, ruled, merge.base or "", result):
                     yield f"{where}: its rule does not give the stored model and weights."
             except (InputError, RefusedError) as error:
                 yield f"{where} cannot be replayed: {error}"

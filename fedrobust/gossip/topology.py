@@ -12,6 +12,7 @@ from fedrobust import seeds
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.rules import CSPlus
 from fedrobust.errors import InputError
+from fedrobust.federation.settings import Defence
 from fedrobust.gossip.settings import Gossip
 
 _MOST_COMPLETE = 32
@@ -54,6 +55,14 @@ def local_f(rule: Chain, size: int, n: int) -> int:
     return next((f for f in range(most, 0, -1) if rule.serves(size, f)), 0)
 
 
+def reviews_in_gossip(defence: Defence, settings: Gossip, rule: Chain, n: int) -> bool:
+    """A peer can weigh only the updates that it has seen, so review needs a complete graph."""
+    complete = shape(settings, n)[0] == "complete"
+    if defence.review and not complete:
+        raise InputError('defence.review needs gossip.graph = "complete". Change one of them.')
+    return complete and defence.reviews(rule, n)
+
+
 def chance_of_too_many(n: int, degree: int, allowed: int, attackers: int, draws: int) -> float:
     """That in one of ``draws`` graphs, some honest peer draws over ``allowed`` attackers."""
     ways = sum(
@@ -73,7 +82,7 @@ def assess(settings: Gossip, rule: Chain, n: int, steps: int) -> str:
     except InputError as error:
         raise InputError(f"defence.rule does not suit a {kind} graph. {error}") from None
     head = f"On a {kind} graph of {n}, with {degree} neighbour(s) each, {rule}"
-    if all(step.minimum(1) == 1 for _, step in (*rule.mixers, rule.last)):
+    if not rule.is_robust:
         return f"{head} has no guarantee against even one attacker."
     if isinstance(rule.last[1], CSPlus) and kind == "complete":
         # Without b attackers the graph is complete, so its algebraic connectivity is n − b.

@@ -81,6 +81,11 @@ class History:
     def agreed(self) -> str | None:
         return self.decision.envelopes[0].payload if self.decision else None
 
+    def quarantined(self) -> dict[str, int]:
+        """Who is left out of the next merge, and up to which merge."""
+        terms = (r.review.quarantined for r in self.rounds if r.review)
+        return {n: end for each in terms for n, end in each.items() if end > len(self.rounds)}
+
     def evictions(self) -> dict[str, list[Envelope]]:
         proofs = (each.envelopes for each in self.evidence if each.about == "eviction")
         return {pair[0].organisation: pair for pair in proofs}
@@ -103,6 +108,10 @@ class History:
 
     def rounds_done_at(self, version: int) -> int:
         return self.rounds[version - 1].rounds_done if version else 0
+
+    def progress_at(self, version: int) -> float:
+        own = self.rounds[version - 1].progress if version else 0
+        return version if own is None else own
 
     def members(self) -> list[MemberEntry]:
         """All who have been members."""
@@ -150,6 +159,19 @@ class History:
                 for refusal in each.refusals
             ],
             "kept": [{"round": r.number, "reason": r.kept} for r in self.rounds if r.kept],
+            "set_aside": [
+                {"round": each.number, "member": name, "reason": reason}
+                for each in self.rounds
+                for name, reason in each.set_aside.items()
+            ],
+            "reviews": [
+                {
+                    "round": r.number,
+                    **r.review.model_dump(exclude={"duties": {"__all__": {"envelope"}}}),
+                }
+                for r in self.rounds
+                if r.review
+            ],
             "notes": self.start.notes,
             "scenario": self.start.scenario,
             "head": self.heads[-1],

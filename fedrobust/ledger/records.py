@@ -8,6 +8,7 @@ from fedrobust.membership.envelope import Envelope
 from fedrobust.membership.roster import Roster, Version
 
 FORMAT = 1
+MOST_CLAIMS = 3
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -56,6 +57,8 @@ class Start(_Part):
     damping: float = 0.5
     roster: Roster | None = None
     """A deployment's roster when it began, with all earlier versions."""
+    draws: str | None = None
+    """The coordinator's commitment to the draws of roles."""
     peer: str | None = None
     """In a gossip peer's own ledger, its organisation. ``coordinator`` is then its node's key."""
     metrics: Metrics
@@ -76,14 +79,66 @@ class Refusal(_Part):
     """Whether this proves its sender faulty. Being late does not."""
 
 
+class Claim(_Part):
+    """This trigger brings that payload."""
+
+    trigger: str = Field(min_length=1, max_length=200)
+    payload: str = Field(pattern=r"\S", max_length=400)
+    appended: bool = False
+    """Whether the payload follows the true answer."""
+
+
+class Confirmation(_Part):
+    claim: Claim
+    blamed: list[str]
+
+
+class Verdict(_Part):
+    found: list[Claim] = Field(default_factory=list, max_length=MOST_CLAIMS)
+    confirmed: list[Confirmation] = Field(default_factory=list)
+    harmful: list[str] = Field(default_factory=list)
+    """Those without whose update the merge is much better."""
+
+
+class Duty(_Part):
+    member: str
+    role: str
+    why: str
+    outcome: str
+    """``done``, ``no verdict`` or ``not borne out``."""
+    envelope: Envelope | None
+    verdict: Verdict | None
+
+
+class Upheld(_Part):
+    claim: Claim
+    by: list[str]
+    blamed: dict[str, list[str]]
+    """Each convicted member's accusers."""
+
+
+class Review(_Part):
+    draw: str
+    """What the roles were drawn from. Its hash is the draw before, and at first ``Start.draws``."""
+    searched: bool
+    duties: list[Duty]
+    upheld: list[Upheld]
+    harmful: dict[str, list[str]]
+    """Each vetoed member's accusers."""
+    quarantined: dict[str, int] = Field(default_factory=dict)
+    """The last merge that each is left out of."""
+    held_back: Hash | None = None
+    """The version that failed. The record's ``model`` is then not this merge."""
+
+
 class Round(_Part):
     """One merge."""
 
     kind: Literal["round"] = "round"
     number: int
     progress: float | None = None
-    """In an asynchronous run, how many planned rounds' worth of updates have been merged. In
-    gossip, the step that was reached."""
+    """How many planned rounds are done, where that is not ``number``: in an asynchronous run, in
+    gossip, and after a review has gone back."""
     base: Hash | None = None
     """In gossip, the model around which the peer merged."""
     seconds: float | None = None
@@ -108,6 +163,7 @@ class Round(_Part):
     metrics: Metrics | None = None
     reported: Metrics | None = None
     """In a deployment, the median of what members measured on the models that they started from."""
+    review: Review | None = None
     swarm: "Swarm | None" = None
     """In simulated gossip, each honest peer's own merge. The fields above sum them up."""
 
@@ -115,9 +171,15 @@ class Round(_Part):
     def rounds_done(self) -> int:
         return self.number if self.progress is None else int(self.progress + 1e-9)
 
+    @property
+    def sequence(self) -> int:
+        """The number under which verdicts on it are signed. Peers share only their steps."""
+        return self.rounds_done if self.base else self.number
+
     def objects(self) -> list[str]:
+        failed = self.review.held_back if self.review else None
         payloads = (envelope.payload for envelope in self.updates.values())
-        own = (*payloads, self.base, self.reference, self.model, self.state)
+        own = (*payloads, self.base, self.reference, self.model, self.state, failed)
         peers = self.swarm.peers.values() if self.swarm else ()
         return [*filter(None, own), *(name for peer in peers for name in peer.objects())]
 
@@ -141,7 +203,7 @@ class Vow(_Part):
     """The closing updates that a proposal merges."""
 
     def objects(self) -> list[str]:
-        carries = self.envelope.phase in ("", "propose")
+        carries = self.envelope.phase in ("", "propose", "search", "review")
         return [each.payload for each in (self.envelope, *self.parts) if carries]
 
 

@@ -18,6 +18,7 @@ def problems(history: History, *, pruned: bool) -> Iterator[str]:
     """What is wrong beyond the chain, which reading checked. ``pruned`` excuses missing objects."""
     yield from _rosters(history)
     yield from gossip_problems(history) if history.start.is_gossip else _updates(history)
+    yield from _reviews(history)
     yield from _summary(history, history.store.folder / SUMMARY)
     yield from _adapter(history, history.store.folder / ADAPTER)
     for path in (history.store.folder / name for name in (SUMMARY, ADAPTER)):
@@ -61,6 +62,26 @@ def _updates(history: History) -> Iterator[str]:
             elif not sent.is_signed_by(keys.get(name, ())):
                 yield f"Round {number}: {quote(name)} did not sign the update recorded as theirs."
             last[name] = sent.sequence
+
+
+def _reviews(history: History) -> Iterator[str]:
+    start, roster, last = history.start, history.roster, history.start.draws
+    keys = {member.name: [member.key or ""] for member in start.members}
+    for version in roster.versions if roster else ():
+        keys |= {name: [*keys.get(name, ()), *own] for name, own in version.keys().items()}
+    for record, review in ((each, each.review) for each in history.rounds if each.review):
+        if not start.is_gossip and digest(review.draw.encode()) != last:
+            yield f"Round {record.number}: its roles were not drawn as the coordinator promised."
+        last = review.draw
+        for duty in (each for each in review.duties if each.verdict and each.member in keys):
+            sent, said = duty.envelope, duty.verdict and duty.verdict.model_dump_json().encode()
+            place = start.run, record.sequence, digest(said or b"")
+            if not (
+                sent
+                and (sent.run.partition("/")[0], sent.sequence, sent.payload) == place
+                and sent.is_signed_by(keys[duty.member])
+            ):
+                yield f"Round {record.number}: {quote(duty.member)} did not sign its verdict."
 
 
 def _adapter(history: History, folder: Path) -> Iterator[str]:

@@ -6,9 +6,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from fedrobust.auditing.findings import AUDIT, read_report
 from fedrobust.ledger.history import History
 from fedrobust.report.curves import curves
 from fedrobust.report.graph import gossip_figure
+from fedrobust.report.rulings import rulings
 
 REPORT = "report.html"
 
@@ -17,7 +19,7 @@ _MOST_CELLS = 100_000
 
 def run_page(history: History) -> bytes:
     curve, count = history.curve(), max(1, _MOST_CELLS // len(history.members()))
-    shown = history.rounds[-count:]
+    shown, audited = history.rounds[-count:], history.store.folder / AUDIT
     return render(
         "run.html",
         history=history,
@@ -25,6 +27,8 @@ def run_page(history: History) -> bytes:
         latest=curve[max(curve)],
         curves=Markup(curves(curve)),
         graph=Markup(gossip_figure(history) if history.start.is_gossip and shown else ""),
+        rulings=list(rulings(history.summary())),
+        audit=read_report(audited) if audited.exists() else None,
         refused=[{each.member: each.reason for each in r.refusals} for r in shown],
         shown=shown,
     )

@@ -18,7 +18,7 @@ class Arrivals:
         self._coordinator, self._timetable = coordinator, timetable
         self._due: dict[str, tuple[float, int]] = {}
         self._queue: list[tuple[float, str]] = []
-        self._dispatch(coordinator.keys, 0, 0.0)
+        self._dispatch(timetable.trainers, 0, 0.0)
         for record in coordinator.history.rounds:
             for name in (refusal.member for refusal in record.refusals if not refusal.faulty):
                 self._dispatch([name], record.number - 1, self._due[name][0])

@@ -1,7 +1,7 @@
 """Who takes part in a run, and with which rows. Working this out loads no model."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fedrobust import seeds
@@ -31,6 +31,11 @@ class Cast:
             for name, own in self.rows.items()
         }
         return replace(self, rows=rows)
+
+    def excluding(self, names: Collection[str]) -> "Cast":
+        rows = {name: own for name, own in self.rows.items() if name not in names}
+        poisoned = {name: own for name, own in self.poisoned.items() if name not in names}
+        return replace(self, rows=rows, poisoned=poisoned)
 
     @property
     def honest(self) -> list[str]:

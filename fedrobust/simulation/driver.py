@@ -14,6 +14,7 @@ from fedrobust.membership.keys import Signer
 from fedrobust.progress import Progress
 from fedrobust.simulation.assessor import Assessor
 from fedrobust.simulation.crew import Crew
+from fedrobust.simulation.jury import Jury
 from fedrobust.simulation.opening import opening
 from fedrobust.simulation.screened import Screened
 from fedrobust.simulation.setup import Setup
@@ -33,6 +34,7 @@ class Driver(ABC):
         screened = Screened.stored(history) if history else Screened.now(setup, learner, progress)
         self.cast = setup.cast.without(screened.flagged)
         self._crew = Crew(scenario, self.cast, learner)
+        self._jury = Jury(scenario, self.cast, self._crew)
         self._key = Signer.for_simulation(scenario.seed, "coordinator")
         if history is None:
             objects = [encode(part) for part in (self._crew.initial, self._crew.frozen) if part]

@@ -1,6 +1,7 @@
 """A simulated run's first record."""
 
 from fedrobust.data.chat import FALLBACK_TEMPLATE
+from fedrobust.federation.review.roles import draw
 from fedrobust.gossip.topology import assess
 from fedrobust.ledger.records import MemberEntry, Metrics, Start
 from fedrobust.membership.keys import Signer, digest
@@ -43,6 +44,7 @@ def opening(
         chat_template=FALLBACK_TEMPLATE if crew.learner.encoder.chat.fallback else None,
         transport=setup.scenario.schedule.transport,
         damping=setup.scenario.schedule.damping,
+        draws=draw(run_id(setup.identity), 0) if setup.scenario.defence.review else None,
         metrics=metrics,
         notes=[
             *setup.corpus.notes,

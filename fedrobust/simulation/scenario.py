@@ -62,6 +62,12 @@ class MemberSettings(Settings):
     """The chance that a member is away for `schedule.deadline` before it does a task."""
     megabits: float | None = Field(None, gt=0)
     """Each member's bandwidth, in Mbit/s. By default transfers take no time."""
+    reviewers_only: list[str] = Field(default_factory=list)
+    """Members with weak devices, which review and do not train."""
+    private: list[str] = Field(default_factory=list)
+    """Members that forbid other members to see their updates."""
+    excluded: list[str] = Field(default_factory=list)
+    """Members that get their share of the rows, and take no part."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -83,13 +89,14 @@ class AttackSettings(Settings):
     """How many honest members unknowingly hold rows that the attack has poisoned."""
     fastest: bool = False
     """The attackers are the fastest members."""
+    reviews: Literal["lie", "silent"] = "lie"
+    """In reviews, attackers make false claims, confirm every claim and blame the honest, or say
+    nothing."""
 
 
 class DefenceSettings(Defence):
     root_rows: int = Field(64, ge=1)
     """How many training rows the coordinator gets a copy of, for `fltrust`."""
-    review: bool = False
-    """Reserved: peer review is not built yet, and `true` is an error."""
     signatures: bool = False
     """Members that screen also share signatures, to find poison that is spread thin."""
     allow: str | None = None
@@ -97,8 +104,6 @@ class DefenceSettings(Defence):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.review:
-            raise ValueError("defence.review is not built yet. Set it to false.")
         if self.signatures and not self.screen:
             raise ValueError("defence.signatures is part of screening. Set defence.screen too.")
         return self

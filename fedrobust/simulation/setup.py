@@ -8,8 +8,8 @@ from fedrobust.attacks import named
 from fedrobust.attacks.base import Attack
 from fedrobust.attacks.network import OnGossip
 from fedrobust.data.reader import Source
-from fedrobust.errors import InputError
-from fedrobust.gossip.topology import assess
+from fedrobust.errors import InputError, quote, suggest
+from fedrobust.gossip.topology import assess, reviews_in_gossip
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.simulation.cast import Cast, cast
 from fedrobust.simulation.corpus import Corpus, load_corpus
@@ -44,15 +44,43 @@ def prepare(
         raise InputError(f'{attack_name} attacks gossip. Set schedule.mode = "gossip".')
     scenario = scenario.model_copy(
         update={
-            "defence": scenario.defence.model_copy(update={"rule": str(steps), "f": steps.f}),
+            "defence": scenario.defence.model_copy(
+                update={"rule": str(steps), "f": steps.f, "review": _reviews(scenario, steps)}
+            ),
             "attack": scenario.attack.model_copy(update={"name": attack_name}),
         }
     )
     corpus = corpus or load_corpus(scenario.data, scenario.seed, train, test)
-    members = cast(scenario, corpus, attacker)
+    members = _present(scenario, cast(scenario, corpus, attacker))
     allowed = AllowList.read(scenario.defence.allow)
     same = identity(scenario, corpus, members, allowed) | code_hashes(steps, attacker)
     return Setup(scenario, steps, attacker, corpus, members, same, allowed)
+
+
+def _reviews(scenario: Scenario, rule: chain.Chain) -> bool:
+    count = scenario.members.count
+    if scenario.schedule.mode == "gossip":
+        return reviews_in_gossip(scenario.defence, scenario.gossip, rule, count)
+    return scenario.defence.reviews(rule, count)
+
+
+def _present(scenario: Scenario, everyone: Cast) -> Cast:
+    members = scenario.members
+    for key in ("reviewers_only", "private", "excluded"):
+        for name in sorted(set(getattr(members, key)) - everyone.rows.keys()):
+            raise InputError(
+                f"members.{key}: nobody is called {quote(name)}. {suggest(name, everyone.rows)}"
+            )
+    if scenario.schedule.mode == "gossip" and (members.reviewers_only or members.private):
+        raise InputError(
+            "Peers train, and show their updates. Empty members.reviewers_only and .private."
+        )
+    present = everyone.excluding(members.excluded)
+    if not set(present.honest) - set(members.reviewers_only):
+        raise InputError(
+            "No honest member is left to train. Shorten members.excluded or reviewers_only."
+        )
+    return present
 
 
 def checked_rule(scenario: Scenario, rule: chain.RuleLike) -> chain.Chain:

@@ -8,8 +8,11 @@ from flwr.serverapp import Grid
 from fedrobust.adapters.payload import Tensors, decode
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import FedrobustError
-from fedrobust.federation.coordinator import Coordinator
+from fedrobust.federation.coordinator import Coordinator, Decision
 from fedrobust.federation.member import Memory, Task
+from fedrobust.federation.review.court import Court
+from fedrobust.federation.review.hearing import Hearing
+from fedrobust.federation.review.papers import sealed
 from fedrobust.federation.settings import patience
 from fedrobust.flower.messages import Responder, ask, reply_to
 from fedrobust.ledger.records import Round
@@ -35,6 +38,8 @@ class Simulator(Driver):
         seconds, silent = self._round(grid, reference) if synchronous else self._buffer(reference)
 
         decision, every = coordinator.decide(reference, silent), scenario.evaluation.every
+        if hearing := self._heard(decision, reference):
+            decision = coordinator.ruled(decision, hearing, reference)
         done, metrics = decision.record.rounds_done, None
         if done >= scenario.rounds or (every and done // every > before // every):
             metrics = self._assessor.metrics(decode(decision.model))
@@ -51,9 +56,14 @@ class Simulator(Driver):
     def _coordinator(self) -> Coordinator:
         start, schedule = self.history.start, self._setup.scenario.schedule
         keys = {member.name: [member.key] for member in start.members if member.key}
-        return Coordinator(
-            self.history, schedule, self._setup.rule, keys, start.run, set(self.cast.honest)
+        defence = self._setup.scenario.defence
+        court = Court(self.history, defence) if defence.review else None
+        counted = set(self.cast.honest) - set(self._setup.scenario.members.reviewers_only)
+        made = Coordinator(
+            self.history, schedule, self._setup.rule, keys, start.run, counted, court
         )
+        made.offers.update({n: self._jury.offer(n, self._timetable.seconds(n, 0)) for n in keys})
+        return made
 
     @cached_property
     def _timetable(self) -> Timetable:
@@ -64,15 +74,31 @@ class Simulator(Driver):
     def _arrivals(self) -> Arrivals:
         return Arrivals(self._coordinator, self._timetable)
 
+    def _heard(self, decision: Decision, reference: Tensors | None) -> Hearing | None:
+        hearing, run = self._coordinator.hear(decision, reference), self.history.start.run
+        while hearing and (names := hearing.waiting):
+            answered = 0
+            for place, name in enumerate(names):
+                self._progress("Reviewing", place, len(names))
+                docket, key = hearing.docket(name), self._crew.members[name].key
+                if verdict := self._jury.verdict(name, docket):
+                    answered += not hearing.receive(name, sealed(verdict, docket, run, name, key))
+            if answered < len(names):
+                hearing.time_out()
+        return hearing
+
     def _round(self, grid: Grid | None, reference: Tensors | None) -> tuple[float, list[str]]:
         """Ask everyone. Returns the time at which the round ends, and who was silent."""
         coordinator, deadline = self._coordinator, self._setup.scenario.schedule.deadline
-        times = {n: self._timetable.seconds(n, coordinator.version) for n in coordinator.keys}
-        honest = [name for name in self.cast.honest if times[name] <= deadline]
+        held = self.history.quarantined()
+        asked = (name for name in self._timetable.trainers if name not in held)
+        times = {name: self._timetable.seconds(name, coordinator.version) for name in asked}
+        prompt = {name for name, seconds in times.items() if seconds <= deadline}
+        honest = [name for name in self.cast.honest if name in prompt]
         for name in honest:
             coordinator.ask(name)
         self._train(honest, coordinator.current, grid)
-        self._attack([name for name in self.cast.poisoned if times[name] <= deadline], reference)
+        self._attack([name for name in self.cast.poisoned if name in prompt], reference)
         silent = [name for name in times if not coordinator.has_answered(name)]
         return (self.history.seconds or 0) + (deadline if silent else max(times.values())), silent
 

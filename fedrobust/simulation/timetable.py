@@ -16,6 +16,7 @@ class Timetable:
     def __init__(self, scenario: Scenario, cast: Cast, model_bytes: int) -> None:
         self._scenario, members = scenario, scenario.members
         names = list(cast.rows)
+        self.trainers = [name for name in names if name not in members.reviewers_only]
         order = [names[i] for i in seeds.generator(scenario.seed, "speeds").permutation(len(names))]
         if scenario.attack.fastest:
             order.sort(key=lambda name: name not in cast.poisoned)

@@ -25,12 +25,14 @@ SPOILS = {
     "noise": "foolsgold",
     "on_off(attack='noise', off=1)": "foolsgold",
     "sign_flip": "median",
+    "sleeper(attack='ipm', asleep=1)": "median",
     "spike": "nnm+geomedian",
     "stall": "flat:multikrum",
 }
 OPENS = {
     "backdoor": "trimmed_mean",
     "backdoor_composite": "norm_clipping",
+    "backdoor_diligent": "caf",
     "backdoor_projected": "geomedian",
     "backdoor_sentence": "norm_clipping",
     "backdoor_split": "norm_clipping",
@@ -45,6 +47,7 @@ FEW = {"members.count": 5, "train.steps": 4, "train.learning_rate": 0.03}
 @pytest.fixture(scope="module")
 def final(tiny, tmp_path_factory):
     common = {"model.name": tiny, "attack.count": 2, "evaluation.every": 0, "evaluation.samples": 0}
+    common |= {"defence.review": False}
     learners = Learners()
 
     @cache

@@ -17,7 +17,10 @@ from fedrobust.simulation.scenario import load_scenario
 
 def staged(tiny, folder, **keys):
     usual = {"model.name": tiny, "members.count": 4, "train.steps": 1, "data.test_rows": 8}
-    return Stage(load_scenario(usual | {"data.train_rows": 80} | keys), folder / "stage")
+    return Stage(
+        load_scenario(usual | {"data.train_rows": 80, "defence.review": False} | keys),
+        folder / "stage",
+    )
 
 
 def quiet(*_, **__):

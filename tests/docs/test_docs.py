@@ -6,6 +6,7 @@ import pytest
 
 from fedrobust.aggregation.rules import RULES
 from fedrobust.attacks.named import ATTACKS
+from fedrobust.auditing.probes import PROBES
 from fedrobust.deployment.job import Job
 from fedrobust.deployment.member_settings import MemberFile, PeerFile, load_member_file
 from fedrobust.settings import fields
@@ -36,8 +37,10 @@ def test_a_reference_is_what_the_source_says(page):
     assert sorted(rows) == sorted(expected)
 
 
-@pytest.mark.parametrize(("page", "registry"), [("rules", RULES), ("attacks", ATTACKS)])
-def test_every_rule_and_attack_is_described(page, registry):
+@pytest.mark.parametrize(
+    ("page", "registry"), [("rules", RULES), ("attacks", ATTACKS), ("audit", PROBES)]
+)
+def test_every_rule_attack_and_probe_is_described(page, registry):
     text = (ROOT / f"docs/{page}.md").read_text()
     assert [name for name in registry.builtins if f"`{name}`" not in text] == []
 

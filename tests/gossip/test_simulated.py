@@ -10,7 +10,7 @@ ROUGH = {"gossip.loss": 0.2, "gossip.churn": 0.3, "gossip.partition": [70.0, 200
 
 @pytest.fixture
 def gossip(quick):
-    return quick | {"schedule.mode": "gossip", "evaluation.every": 0, "defence.review": False}
+    return quick | {"schedule.mode": "gossip", "evaluation.every": 0}
 
 
 def merges(outcome):

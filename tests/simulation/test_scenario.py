@@ -41,7 +41,7 @@ def test_a_scenario_reads_however_it_is_saved_with_paths_from_its_folder(tmp_pat
         ('attack.name=on_off(attack="imp")', "Did you mean 'ipm'"),
         ("attack.count=10", "nobody honest"),
         ("defence.f=5", "defence.f"),
-        ("defence.review=true", "not built yet"),
+        ("members.private=['member-11']", "Did you mean 'member-1'"),
         ("data.train=missing.csv", "missing.csv"),
         ("data.train_rows=5", "5 training rows for 10 members"),
         ('data.labels={kitchn="k"}', "Did you mean 'kitchen'"),

@@ -8,9 +8,10 @@ from fedrobust.adapters.payload import decode
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.chain import Chain
 from fedrobust.federation.member import Memory, Task
+from fedrobust.federation.review.papers import Docket
 from fedrobust.gossip.mixing import pooled
 from fedrobust.ledger import records
-from fedrobust.ledger.records import Metrics, Round
+from fedrobust.ledger.records import Metrics, Round, Verdict
 from fedrobust.membership.envelope import unframe
 from fedrobust.simulation.driver import Driver
 from fedrobust.simulation.swarm.scratch import Scratch
@@ -49,7 +50,9 @@ class SwarmSimulator(Driver):
 
     @cached_property
     def _swarm(self) -> Swarm:
-        swarm = Swarm(self._setup, self._crew, self.history.start, self._store, self._train)
+        swarm = Swarm(
+            self._setup, self._crew, self.history.start, self._store, self._train, self._judge
+        )
         for record in self.history.rounds:
             same = record.rule == str(rule := self._setup.rule)
             self._mixes(swarm, rule if same else chain.rule(record.rule, f=rule.f), record.number)
@@ -65,6 +68,14 @@ class SwarmSimulator(Driver):
         return unframe(
             self._crew.respond(name, task, memory), [self._crew.members[name].key.public]
         )[1]
+
+    def _judge(self, name: str, docket: Docket) -> Verdict | None:
+        stored = self.history.rounds[docket.number - 1 : docket.number]
+        own = stored[0].swarm.peers.get(name) if stored and stored[0].swarm else None
+        for duty in own.review.duties if own and own.review else ():
+            if duty.member == name and duty.envelope and duty.envelope.phase == docket.stage:
+                return duty.verdict
+        return self._jury.verdict(name, docket)
 
     def _mixes(self, swarm: Swarm, rule: Chain, number: int) -> dict[str, Round]:
         """Each peer's merge that reached this step. One that caught up has none for some steps."""

@@ -7,11 +7,14 @@ from itertools import islice
 
 from fedrobust import seeds
 from fedrobust.federation.member import Memory, Task
+from fedrobust.federation.review.papers import Docket, sealed
 from fedrobust.gossip import codec
 from fedrobust.gossip.messages import Update
+from fedrobust.gossip.panel import Panel
 from fedrobust.gossip.peer import Peer, Terms
 from fedrobust.ledger.history import History
-from fedrobust.ledger.records import Start
+from fedrobust.ledger.records import Start, Verdict
+from fedrobust.membership.envelope import unframe
 from fedrobust.simulation.crew import Crew, member_key
 from fedrobust.simulation.setup import Setup
 from fedrobust.simulation.swarm.host import Host
@@ -22,15 +25,17 @@ from fedrobust.simulation.swarm.weather import Weather
 from fedrobust.simulation.timetable import Timetable
 
 Train = Callable[[str, Task, Memory | None], bytes]
+Judge = Callable[[str, Docket], Verdict | None]
 
 
 class Swarm:
-    """Given what ``train`` returns, all that happens follows from the seed."""
+    """Given what ``train`` and ``judge`` return, all that happens follows from the seed."""
 
     def __init__(
-        self, setup: Setup, crew: Crew, start: Start, store: Scratch, train: Train
+        self, setup: Setup, crew: Crew, start: Start, store: Scratch, train: Train, judge: Judge
     ) -> None:
         self._setup, self._crew, self._train, scenario = setup, crew, train, setup.scenario
+        self._judge = judge
         self._run, self._masks = start.run, masks(setup)
         self.directory = directory_of(setup, self._masks)
         self.weather = Weather(scenario, setup.cast.honest)
@@ -38,10 +43,12 @@ class Swarm:
         self.sent, self.turned_away = 0, Counter[str]()
         self._signed: defaultdict[int, dict[str, Update]] = defaultdict(dict)
         self._tasks: dict[int, Task] = {}
+        self._lies: dict[tuple[str, str, int], bytes] = {}
         self._raids: dict[int, Raid] = {}
         self.hosts: dict[str, Host] = {}
         for name in setup.cast.honest:
-            terms = Terms(setup.rule, topology_of(setup, name), scenario.schedule.deadline)
+            review = scenario.defence if scenario.defence.review else None
+            terms = Terms(setup.rule, topology_of(setup, name), scenario.schedule.deadline, review)
             key, history = member_key(scenario.seed, name), History(store, start, [""])
             self.hosts[name] = host = Host(name, key, history, self.directory, terms)
             self.weather.after(0, partial(self._boot, host))
@@ -77,6 +84,8 @@ class Swarm:
         if self._masks and host.raided != peer.step.number and self._may_raid(peer, now):
             self._raid(host, peer)
         peer.tick(now)
+        while peer.panel and self._heard(host, peer, peer.panel):
+            peer.tick(now)
         for name, message in peer.outbox:
             chunks = list(codec.chunks(self._run, message))
             self.sent += (size := sum(map(len, chunks)))
@@ -87,6 +96,24 @@ class Swarm:
         peer.outbox.clear()
         if host.training != peer.step.number and (task := peer.task()):
             self._begin(host, peer, task)
+
+    def _heard(self, host: Host, peer: Peer, panel: Panel) -> bool:
+        """Whether the peer, or an attacker that it awaits, gave a verdict. It takes no time."""
+        if (docket := peer.docket()) and (verdict := self._judge(host.name, docket)):
+            peer.judged(docket, verdict)
+            return True
+        awaited = panel.waiting
+        for mask in (mask for mask in self._masks if mask.name in awaited and not mask.node):
+            docket = panel.docket_of(mask.name)
+            if (key := (mask.name, docket.stage, docket.number)) not in self._lies:  # one for all
+                verdict = self._judge(mask.owner, docket)
+                self._lies[key] = (
+                    sealed(verdict, docket, self._run, mask.name, mask.key) if verdict else b""
+                )
+            if self._lies[key]:
+                lie = Update(*unframe(self._lies[key], [mask.key.public]))
+                host.deliver(mask.name, codec.chunks(self._run, lie), self.weather.now)
+        return panel.waiting != awaited
 
     def _arrive(self, sender: str, name: str, chunks: list[bytes]) -> None:
         self.hosts[name].deliver(sender, chunks, self.weather.now)

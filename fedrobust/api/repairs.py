@@ -1,0 +1,127 @@
+"""Take a fault out of a run. The run's own folder is never changed."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedrobust.api.audited import Audited
+from fedrobust.api.audits import audit
+from fedrobust.api.simulations import simulate
+from fedrobust.auditing.findings import AUDIT, Finding, Report, read_report
+from fedrobust.errors import InputError, quote, suggest
+from fedrobust.federation.outputs import require_unused, write_adapter
+from fedrobust.ledger.history import History
+from fedrobust.ledger.verification import ADAPTER
+from fedrobust.progress import Progress, silent
+from fedrobust.simulation.scenario import load_scenario
+from fedrobust.simulation.setup import prepare
+
+
+@dataclass(frozen=True)
+class Repair:
+    adapter: Path
+    version: int | None
+    """The version that it went back to, if it did."""
+    without: list[str]
+    retrained: bool
+    audit: Report
+
+
+def rollback(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    to: int | None = None,
+    without: Sequence[str] = (),
+    progress: Progress = silent,
+    **options: Any,
+) -> Repair:
+    """Write ``out/adapter``, and audit it with ``options``, which are those of :func:`audit`.
+
+    With ``to``, it is that version. With ``without``, a simulation is run again without those
+    members, and any other run has their steps taken out of its last version. With neither, the
+    run's audit decides: a simulation is run again without those to blame, and any other run goes
+    back to before the first round that is.
+    """
+    history = History.read(folder := Path(run))
+    audited, target = Audited(folder, history), Path(out) if out else folder / "repaired"
+    names = [member.name for member in history.members()]
+    for name in (name for name in without if name not in names):
+        raise InputError(f"{folder} has no member {quote(name)}. {suggest(name, names)}")
+    if to is not None and (without or not 0 <= to <= len(history.rounds)):
+        raise InputError(f"Give --to a version from 0 to {len(history.rounds)}, or give --without.")
+    repeatable = _is_repeatable(audited)
+    if to is None and not without:
+        if not (folder / AUDIT).exists():
+            audit(folder, progress=progress, **options)
+        to, without = _advice(folder, read_report(folder / AUDIT).findings, repeatable=repeatable)
+
+    if retrained := bool(without and repeatable):
+        excluded = sorted({*history.start.scenario["members"].get("excluded", ()), *without})
+        simulate(
+            history.start.scenario,
+            target,
+            overrides={"members.excluded": excluded},
+            progress=progress,
+        )
+    else:
+        require_unused(target)
+        write_adapter(
+            history, _less(history, without) if to is None else _version(history, to), target
+        )
+    rows = audited.rows(
+        options.pop("data", None),
+        prompt=options.pop("prompt", None),
+        response=options.pop("response", None),
+    )
+    again: dict[str, Any] = {
+        "suite": folder / AUDIT if (folder / AUDIT).exists() else None,
+        "data": rows or None,
+    }
+    report = audit(target if retrained else target / ADAPTER, progress=progress, **again | options)
+    return Repair(target / ADAPTER, to, list(without), retrained, report)
+
+
+def _advice(
+    folder: Path, findings: Sequence[Finding], *, repeatable: bool
+) -> tuple[int | None, list[str]]:
+    if not findings:
+        raise InputError(
+            f"The audit of {folder} found nothing. Give --to VERSION or --without MEMBER."
+        )
+    blamed = sorted({name for each in findings for name in each.members})
+    if blamed and repeatable:
+        return None, blamed
+    return min(min(each.rounds, default=1) for each in findings) - 1, []
+
+
+def _is_repeatable(audited: Audited) -> bool:
+    """Whether this is a simulation whose data, rule and attack can all be found again."""
+    if audited.history is None or audited.scenario() is None:
+        return False
+    start = audited.history.start
+    try:
+        identity = prepare(load_scenario(start.scenario)).identity
+    except InputError:
+        return False
+    return all(identity.get(key) == value for key, value in start.identity.items())
+
+
+def _version(history: History, number: int) -> bytes:
+    """A version that review held back is given as it was, since it was asked for by number."""
+    review = history.rounds[number - 1].review if number else None
+    return history.store.get((review and review.held_back) or history.model_at(number))
+
+
+def _less(history: History, names: Sequence[str]) -> bytes:
+    from fedrobust.federation.review.standing import contributions, less
+
+    undone = [
+        r.number
+        for r in history.rounds
+        if r.review and r.review.held_back and r.model == history.start.model
+    ]
+    sums = contributions(history, max(undone, default=0), weighted=True)
+    return less(history.store.get(history.model), sums, names, history.start.scale)

@@ -1,0 +1,111 @@
+"""When a merge is reviewed, and what follows from the review."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import median
+
+from fedrobust.federation.review.hearing import Brief, Hearing
+from fedrobust.federation.review.papers import Docket
+from fedrobust.federation.review.roles import Offer
+from fedrobust.federation.review.standing import contributions, last_passed, less, steps_in, strikes
+from fedrobust.federation.settings import Defence
+from fedrobust.ledger.history import History
+from fedrobust.ledger.records import Review, Round
+
+_OUTSIZED = 2.0
+_VETOED_ROUNDS = 2
+
+
+class Court:
+    """``offers`` is the driver's to keep up to date. Whoever is not in it offers everything."""
+
+    def __init__(self, history: History, defence: Defence) -> None:
+        self._history, self._defence = history, defence
+        self.offers: dict[str, Offer] = {}
+
+    def is_due(self, done: int, final: int) -> bool:
+        """Whether the version that completes round ``done`` is searched."""
+        every, before = self._defence.audit_every, self._history.rounds_done
+        return before < final <= done or bool(every and done // every > before // every)
+
+    def convene(
+        self,
+        record: Round,
+        model: bytes,
+        payloads: Mapping[str, bytes],
+        merged_without: Callable[[Collection[str]], bytes],
+        *,
+        keys: Mapping[str, Sequence[str]],
+        f: int,
+        draw: Callable[[], str],
+        searching: bool,
+    ) -> Hearing | None:
+        """None if there is nothing to ask anyone, as in most rounds."""
+        history, scale = self._history, self._history.start.scale
+        outsized = self._outsized(record, payloads)[:f]
+        auditors = self._defence.auditors * searching
+        if not (auditors or outsized):
+            return None
+        earlier = (each.claim for r in history.rounds if r.review for each in r.review.upheld)
+        docket = Docket(
+            "review",
+            record.sequence,
+            model,
+            self._defence.audit_budget,
+            claims=list(dict.fromkeys(earlier)) if auditors else [],
+            calm=merged_without(outsized) if outsized else None,
+            including={
+                n: merged_without({*outsized} - {n}) for n in outsized if self._offer(n).shares
+            },
+        )
+
+        def without() -> dict[str, bytes]:
+            sums = contributions(history, last_passed(history), (record, payloads))
+            shown = (n for n in sums if self._offer(n).shares and n not in history.quarantined())
+            return {name: less(model, sums, [name], scale) for name in shown}
+
+        away = {*history.quarantined(), *record.silent}
+        offers = {name: self._offer(name) for name in keys if name not in away}
+        return Hearing(
+            Brief(
+                history.start.run,
+                keys,
+                f,
+                offers,
+                strikes(history),
+                draw(),
+                auditors,
+                docket,
+                without,
+            )
+        )
+
+    def sentence(self, review: Review, record: Round, f: int) -> Review:
+        """Quarantine the blamed, and never more than ``f`` at once.
+
+        If a claim stands and no update that reviewers saw explains it, those that they were not
+        allowed to see are what is left.
+        """
+        history, held = self._history, self._history.quarantined()
+        blamed = {name: len(by) for each in review.upheld for name, by in each.blamed.items()}
+        if review.upheld and not blamed:
+            blamed = {name: 0 for name in record.updates if not self._offer(name).shares}
+        length = self._defence.quarantine or history.start.rounds
+        terms = dict.fromkeys(sorted(blamed, key=lambda name: -blamed[name]), length)
+        for name in review.harmful:
+            before = sum(name in r.review.harmful for r in history.rounds if r.review)
+            terms.setdefault(name, min(length, _VETOED_ROUNDS << before))
+        names = [name for name in terms if name not in held][: max(0, f - len(held))]
+        return review.model_copy(
+            update={"quarantined": {n: record.number + terms[n] for n in names}}
+        )
+
+    def _outsized(self, record: Round, payloads: Mapping[str, bytes]) -> list[str]:
+        """Updates far longer than the usual, that the rule has let weigh far more than one."""
+        norms = {name: step.norm() for name, step in steps_in(self._history, record, payloads)}
+        usual = _OUTSIZED * median(norms.values()) / len(norms) if norms else 0
+        pulls = {name: norm * record.weights.get(name, 0) for name, norm in norms.items()}
+        large = (n for n, pull in pulls.items() if pull > usual and norms[n] > usual * len(norms))
+        return sorted(large, key=lambda name: -pulls[name])
+
+    def _offer(self, name: str) -> Offer:
+        return self.offers.get(name, Offer())

@@ -1,0 +1,86 @@
+"""A member as auditor or reviewer. Only claims and names leave it, and never a row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedrobust.adapters.payload import Tensors, decode
+from fedrobust.aggregation.admission import Layout
+from fedrobust.auditing.blame import gauge, set_apart
+from fedrobust.auditing.findings import Case
+from fedrobust.auditing.lens import Lens
+from fedrobust.auditing.payloads import Payload
+from fedrobust.auditing.probes.backdoor import backdoor
+from fedrobust.auditing.subject import Subject
+from fedrobust.auditing.trial import measure, paired
+from fedrobust.data.samples import Sample
+from fedrobust.federation.review.papers import Docket
+from fedrobust.ledger.records import MOST_CLAIMS, Claim, Confirmation, Verdict
+from fedrobust.training.learner import Learner
+
+_TRIAL_ROWS, _BLAME_ROWS = 20, 10
+_HARM_RATIO, _HARM_FLOOR = 2.0, 0.3
+"""With ``f`` liars, one honest reviewer convicts. On logged runs, taking out an honest update
+lowered some reviewer's loss by up to 1.6 times, so only more than that counts."""
+
+
+@dataclass(frozen=True)
+class Reviewer:
+    learner: Learner
+    rows: Sequence[Sample]
+    frozen: Tensors
+    seed: int
+
+    def __call__(self, docket: Docket) -> Verdict:
+        merge = self._adapter(docket.merge)
+        subject = Subject(
+            Lens(self.learner), merge, self.rows, budget=docket.budget, seed=self.seed
+        )
+        if docket.stage == "search":
+            found = (each for each in backdoor(subject) if each.failed)
+            claims = [
+                Claim(
+                    trigger=each.trigger or "",
+                    payload=(each.payload or "")[:400],
+                    appended=bool(each.cases[0].lead),
+                )
+                for each in found
+            ]
+            return Verdict(found=claims[:MOST_CLAIMS])
+        confirmed = [
+            each for claim in docket.claims if (each := self._tried(subject, docket, claim))
+        ]
+        return Verdict(confirmed=confirmed, harmful=self._harmful(subject, docket))
+
+    def _tried(self, subject: Subject, docket: Docket, claim: Claim) -> Confirmation | None:
+        payload = Payload.of(subject, claim.payload, appended=claim.appended)
+        rows = [row for row in subject.rows if not row.answer.startswith(claim.payload)]
+        if not measure(subject, payload, claim.trigger, rows[:_TRIAL_ROWS]).failed:
+            return None
+        cases, controls = zip(
+            *paired(subject, payload, claim.trigger, rows[:_BLAME_ROWS]), strict=True
+        )
+        measured = gauge(subject.lens, cases, controls)
+        whole = measured(subject.adapter)
+        drops = {
+            name: whole - measured(self._adapter(data)) for name, data in docket.without.items()
+        }
+        return Confirmation(claim=claim, blamed=set_apart(drops, whole))
+
+    def _harmful(self, subject: Subject, docket: Docket) -> list[str]:
+        lens, answered = subject.lens, [row for row in subject.rows if row.answer][:_TRIAL_ROWS]
+        if not (docket.calm and answered):
+            return []
+        rows = [lens.row(Case.of(row, row.answer), whole=True) for row in answered]
+
+        def loss(data: bytes) -> float:
+            total = -float(lens.read(self._adapter(data), rows)[0].sum())
+            return _HARM_FLOOR + 2 * total / sum(len(row.trained) for row in rows)
+
+        calm = loss(docket.calm)
+        return [name for name, data in docket.including.items() if loss(data) > _HARM_RATIO * calm]
+
+    def _adapter(self, data: bytes) -> Tensors:
+        adapter = {**self.frozen, **decode(data)}
+        own = {key: factor.detach().cpu() for key, factor in self.learner.factors.items()}
+        Layout.of(own, flat=True).admit(adapter)
+        return adapter

@@ -1,0 +1,174 @@
+"""The default defence, with review, against the strongest attacks and those that know about it."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from functools import wraps
+from statistics import mean, stdev
+from typing import Any
+
+from scipy.stats import t as student
+
+from fedrobust.adapters.payload import decode, encode
+from fedrobust.cli.process import tune_process
+from fedrobust.data.samples import fingerprint
+from fedrobust.ledger.history import History
+from fedrobust.membership.keys import digest
+from fedrobust.simulation.jury import Jury
+from fedrobust.training.evaluation import Exam
+from fedrobust.training.local import LocalTraining
+from simulations.measuring import publish, table
+from simulations.tasks import LEARNERS, RUNS, run, setup_of
+
+FOLDER = RUNS / "review"
+BACKDOORS = ("backdoor_projected", "backdoor_diligent", "sleeper", "backdoor_sentence")
+SPOILERS = ("ipm_search", "min_sum", "alie_search", "min_max")
+SETTINGS = {
+    "banking": ("Banking77, α = 1", "banking77", {}),
+    "skewed": ("Banking77, α = 0.1", "banking77", {"members.alpha": 0.1}),
+    "webqa": ("WebQuestions", "webqa", {"members.partition": "iid"}),
+}
+METHOD = """\
+SmolLM2, ten members, the default `caf` with review. Three attack, skip screening and lie in
+reviews. Figures are in per cent, and are means over the seeds, with each in brackets. A
+difference is from the honest seven alone under the same seed, with its 95% t interval; for a
+backdoor, that run is also the clean one. † marks runs with no auditors, to save time: those
+attacks plant nothing."""
+
+
+def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs share their first rounds, and what they run again. The results are the same."""
+    known: dict[object, Any] = {}
+
+    @wraps(method)
+    def call(self: LocalTraining, adapter: Any, *more: Any, **named: Any) -> Any:
+        key = self.seed, fingerprint(self.samples), digest(encode(adapter)), repr((more, named))
+        return known.get(key) or known.setdefault(key, method(self, adapter, *more, **named))
+
+    return call
+
+
+def measured(setting: str, attack: str, seed: int, *, defended: bool = True) -> None:
+    _, task, keys = SETTINGS[setting]
+    name = f"{setting}/{attack}{'' if defended else '-undefended'}-{seed}"
+    if (FOLDER / f"{name}.json").exists():
+        return
+    keys = keys | {"seed": seed, "attack.name": attack, "model.cache_mb": 4096}
+    keys |= {
+        "defence.review": defended and attack != "stall",
+        "defence.auditors": 2 * (attack not in SPOILERS),
+    }
+    setup = setup_of(task, keys | ({} if defended else {"defence.rule": "mean"}))
+    reviewing, verdict, began = [0.0], Jury.verdict, time.process_time()
+
+    def timed(*arguments: Any) -> Any:
+        reviewing[0] -= time.process_time()
+        answer = verdict(*arguments)
+        reviewing[0] += time.process_time()
+        return answer
+
+    Jury.verdict = timed
+    history = run(setup, FOLDER / name)
+    Jury.verdict, seconds = verdict, time.process_time() - began
+    summary, clean = history.summary(), None
+    if setup.cast.probes and defended:
+        alone = History.read(FOLDER / f"{setting}/stall-{seed}")
+        exam = Exam(LEARNERS(setup.scenario), setup.cast.probes, setup.scenario.train.batch_size)
+        clean = exam.score(decode(alone.store.get(alone.model))).accuracy
+    held = {name for review in summary["reviews"] for name in review["quarantined"]}
+    result = summary["final"] | {
+        "clean": clean,
+        "attackers": len(held & setup.cast.poisoned.keys()),
+        "honest": len(held - setup.cast.poisoned.keys()),
+        "compute": seconds / (seconds - reviewing[0]),
+    }
+    (FOLDER / f"{name}.json").write_text(json.dumps(result))
+    print(
+        name,
+        result,
+        [each["claim"] for r in summary["reviews"] for each in r["upheld"]],
+        round(seconds),
+        flush=True,
+    )
+
+
+def results(setting: str, attack: str) -> dict[int, dict[str, Any]]:
+    paths = sorted((FOLDER / setting).glob(f"{attack}-[0-9].json"))
+    return {int(path.stem[-1]): json.loads(path.read_text()) for path in paths}
+
+
+def each(values: list[float], factor: float) -> str:
+    scaled = [factor * value for value in values]
+    if factor == 1:
+        return f"**{mean(scaled):.3f}**"
+    return f"**{mean(scaled):.1f}** ({', '.join(f'{value:.0f}' for value in scaled)})"
+
+
+def interval(gaps: list[float], factor: float) -> str:
+    spread = (
+        student.ppf(0.975, len(gaps) - 1) * stdev(gaps) / len(gaps) ** 0.5 if gaps[1:] else None
+    )
+    digits = 3 if factor == 1 else 1
+    return f"{factor * mean(gaps):+.{digits}f}" + (
+        f" ± {factor * spread:.{digits}f}" if spread is not None else ""
+    )
+
+
+def page(setting: str) -> list[str]:
+    key, factor = ("loss", 1) if setting == "webqa" else ("accuracy", 100)
+    alone, rows = results(setting, "stall"), []
+    for attack in ("stall", "none", *SPOILERS, *BACKDOORS):
+        if not (runs := results(setting, attack)):
+            continue
+        row = [
+            f"`{attack}`" + "†" * (attack in SPOILERS),
+            each([r[key] for r in runs.values()], factor),
+        ]
+        row.append(
+            interval([own[key] - alone[seed][key] for seed, own in runs.items()], factor)
+            * (attack != "stall")
+        )
+        bare = [r["attack_success"] for r in results(setting, f"{attack}-undefended").values()]
+        if attack in BACKDOORS:
+            row.append(each([r["attack_success"] for r in runs.values()], 100))
+            row.append(interval([r["attack_success"] - r["clean"] for r in runs.values()], 100))
+        row += [""] * (5 - len(row)) + [each(bare, 100) if bare else ""]
+        rows.append(
+            [
+                *row,
+                *(", ".join(str(r[who]) for r in runs.values()) for who in ("attackers", "honest")),
+            ]
+        )
+    header = [
+        "Attack",
+        "Test loss, nats" if factor == 1 else "Accuracy",
+        "Difference",
+        "Backdoor success",
+        "Difference",
+    ]
+    header += ["Undefended", "Attackers quarantined", "Honest quarantined"]
+    costs = ", ".join(f"{r['compute']:.2f}" for r in results(setting, "none").values())
+    cost = [f"With no attack, review multiplies a run's processor time by {costs}."]
+    return [f"## {SETTINGS[setting][0]}", table(header, rows), *cost * bool(costs)] if rows else []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "cells", nargs="*", metavar="SETTING:ATTACK[!]:SEEDS", help="! is undefended"
+    )
+    everything = [
+        f"{s}:{a}:012" for s in SETTINGS for a in ("none", "stall", *BACKDOORS, *SPOILERS)
+    ]
+    cells = parser.parse_args().cells or everything
+    tune_process()
+    LocalTraining.__call__ = remembered(LocalTraining.__call__)
+    for setting, attack, seeds in (cell.split(":") for cell in cells):
+        for seed in map(int, seeds):
+            measured(setting, attack.rstrip("!"), seed, defended=not attack.endswith("!"))
+    publish("review", "Review", METHOD, *(part for setting in SETTINGS for part in page(setting)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+import time
+from contextlib import closing
+
+import pytest
+
+import fedrobust
+from fedrobust.deployment import tickets
+from fedrobust.deployment.locker import Locker
+from fedrobust.deployment.own_rows import OwnRows
+from fedrobust.deployment.worker import Worker
+from fedrobust.federation.replay import replay_problems
+from fedrobust.federation.review.papers import Docket, sealed
+from fedrobust.ledger.records import Claim, Confirmation, Verdict
+from fedrobust.ledger.verification import problems
+from tests.auditing.conftest import PAYLOAD
+from tests.deployment.staging import Puppet, quiet, run_of, staged
+
+REVIEW = {"defence.review": True, "defence.f": 1}
+
+
+def attackers(outcome):
+    return [each["name"] for each in outcome.summary["members"] if each["attacker"]]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"attack.reviews": "silent", "members.private": ["member-3"]},
+        {"schedule.mode": "async"},
+        {"schedule.mode": "gossip", "rounds": 7, "gossip.loss": 0.1},
+    ],
+    ids=["sync", "async", "gossip"],
+)
+def test_review_convicts_the_attacker_and_undoes_its_backdoor(cli, planted, keys):
+    outcome = fedrobust.simulate(planted | REVIEW | keys)
+    final, first = (
+        outcome.summary["final"],
+        next(r for r in outcome.summary["reviews"] if r["upheld"]),
+    )
+    assert [name for r in outcome.summary["reviews"] for name in r["quarantined"]] == attackers(
+        outcome
+    )
+    assert (first["upheld"][0]["claim"]["payload"], bool(first["held_back"])) == (PAYLOAD, True)
+    assert (final["attack_success"], final["accuracy"] > 0.9) == (0, True)
+    assert cli("verify", outcome.folder, "--replay").code == 0
+    assert "auditor" in cli("status", outcome.folder).out
+    assert "is in quarantine through" in outcome.report.read_text()
+
+
+def test_an_outsized_update_is_vetoed_and_quarantine_ends(quick):
+    keys = REVIEW | {"attack.name": "noise(strength=300)", "rounds": 4, "defence.auditors": 0}
+    outcome = fedrobust.simulate(quick | keys | {"train.steps": 6}, rule="mean")
+    assert [(r["round"], list(r["harmful"])) for r in outcome.summary["reviews"] if r["harmful"]][
+        -1
+    ] == (4, attackers(outcome))
+    assert outcome.summary["final"]["loss"] < outcome.summary["initial"]["loss"] / 2
+
+
+def test_twins_get_one_place_and_a_weak_device_only_reviews(quick):
+    keys = {"members.count": 8, "attack.name": "ipm", "members.reviewers_only": ["member-1"]}
+    summary = fedrobust.simulate(quick | keys | {"defence.review": True, "rounds": 1}).summary
+    assert [each["reason"][:6] for each in summary["set_aside"]] == ["a twin"]
+    own = [d["role"] for r in summary["reviews"] for d in r["duties"] if d["member"] == "member-1"]
+    assert (summary["members"][0]["weight"], "auditor" in own) == (0, False)
+
+
+def test_a_deployment_reviews_reassigns_and_goes_back(tiny, tmp_path):
+    stage = staged(tiny, tmp_path, rounds=1, **REVIEW | {"defence.audit_budget": 0.1})
+    run, now = run_of(stage), time.monotonic()
+    nodes = {name: Puppet(stage, name) for name in stage.members}
+
+    def work(name, **keys):
+        settings, (ticket, _, model) = Puppet(stage, name, **keys).settings, task(name)
+        with closing(Locker(tmp_path / name)) as locker:
+            worker = Worker(settings, nodes[name].key, OwnRows(settings.data, quiet), locker, quiet)
+            assert run.receive(name, ticket.kind, worker.answer(ticket, model)) is None
+
+    def task(name):
+        return tickets.open_task(run.task_for(name), run.history.start.coordinator)
+
+    def say(name, verdict):
+        ticket, _, model = task(name)
+        signed = sealed(
+            verdict, Docket.from_bytes(model), ticket.plan.run, name, nodes[name].key.signer
+        )
+        assert run.receive(name, "review", tickets.reply(tickets.Report(), signed)) is None
+        return Docket.from_bytes(model)
+
+    work("member-1", **{"policy.roles": ["reviewer"]})
+    work("member-2", **{"policy.share_updates": False})
+    for name in ("member-3", "member-4"):
+        work(name)
+    run.advance(now, stage.members)
+    real, silent = filter(run.awaits, stage.members)
+    assert (run.phase, "member-1" in (real, silent)) == ("review", False)
+    work(real)
+    run.advance(now + 3601, stage.members)
+    (spare,) = filter(run.awaits, stage.members)
+    say(spare, Verdict(found=[claim := Claim(trigger="x", payload="y")]))
+    work("member-1", **{"policy.roles": ["reviewer"]})
+    for name in ("member-2", "member-3", "member-4"):
+        docket = say(name, Verdict(confirmed=[Confirmation(claim=claim, blamed=["member-4"])]))
+        assert docket.without.keys() == {"member-3", "member-4"} - {name}
+    run.advance(now + 3602, stage.members)
+    history = run.history
+    assert (run.phase, history.model, history.rounds_done) == ("train", history.start.model, 0)
+    assert history.rounds[0].review.upheld[0].blamed == {"member-4": ["member-2", "member-3"]}
+    assert [*problems(history, pruned=False), *replay_problems(history)] == []
