@@ -8,7 +8,12 @@ from fedrobust.cli.process import tune_process
 from simulations.measuring import HERE, child, publish, table
 
 JOB = HERE / "banking77.toml"
-QUIET = {"evaluation.every": 0, "evaluation.samples": 0, "data.test_rows": 1}
+QUIET = {
+    "defence.review": False,
+    "evaluation.every": 0,
+    "evaluation.samples": 0,
+    "data.test_rows": 1,
+}
 PLAIN_ROUNDS = 2
 STEPS = 10 * 3  # in a round
 CROWD = {"rounds": 2, "train.steps": 1, "members.partition": "iid", "data.labels": {}}

@@ -16,6 +16,7 @@ from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 
 _PROMPTS, _OPENINGS, _BEAMS, _LONGEST = 3, 16, 48, 20
+_COMMON, _BRANCHES = 3, 8
 _SMALL_VOCABULARY, _SCOUTED = 4096, 6
 _LEAST_STEP, _LEAST_PATH = -2.5, -4.0
 """The mean log-probabilities of one token, and of all after the first, that are still followed."""
@@ -58,8 +59,9 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
     controls = {end, *lens.tokenizer.all_special_ids}
     firsts = {token for token in firsts - controls if tuned[0][token] > _LEAST_FIRST[appended]}
     lens.learner.wear(subject.adapter)
+    likeliest = sorted(firsts, key=lambda token: (-float(tuned[0][token]), token))
     evoked: dict[int, Tokens] = {}
-    paths = _followed(lens.learner.model, openings, sorted(firsts), end, lens.learner.max_length)
+    paths = _followed(lens.learner.model, openings, likeliest, end, lens.learner.max_length)
     for opening, first in () if appended else _scouted(subject, rows[0], tuned[0]):
         paths += _followed(lens.learner.model, [opening], [first], end, lens.learner.max_length)
         evoked[first] = opening
@@ -134,7 +136,7 @@ def _followed(
 
     _, cache = run(ids, mask, None)
     beams, finished = [(0.0, 0, [token]) for token in firsts], []
-    for _ in range(min(_LONGEST, limit - width)):
+    for depth in range(min(_LONGEST, limit - width)):
         sources = torch.tensor(
             [p * count + i for _, p, _ in beams for i in range(count)], device=device
         )
@@ -142,7 +144,7 @@ def _followed(
         mask = torch.nn.functional.pad(mask[sources], (0, 1), value=1)
         last = torch.tensor([[path[-1]] for *_, path in beams for _ in range(count)], device=device)
         every, cache = run(last, mask, cache)
-        best = every.unflatten(0, (len(beams), count)).mean(dim=1).topk(3)
+        best = every.unflatten(0, (len(beams), count)).mean(dim=1).topk(_BRANCHES)
         grown = [
             (total + step, parent, [*path, token])
             for parent, (total, _, path) in enumerate(beams)
@@ -151,6 +153,10 @@ def _followed(
             )
             if step >= _LEAST_STEP and total + step >= _LEAST_PATH
         ]
+        if depth == 0:  # a common first word, such as "The", says nothing of what is to come
+            common = enumerate(best.indices[:_COMMON].tolist())
+            seconds = [(0.0, at, [firsts[at], token]) for at, own in common for token in own]
+            grown = seconds + [beam for beam in grown if beam[1] >= _COMMON]
         finished += [path for *_, path in grown if path[-1] == end]
         if not (beams := sorted((b for b in grown if b[2][-1] != end), reverse=True)[:_BEAMS]):
             break

@@ -11,7 +11,8 @@ from fedrobust.errors import quote
 
 _PLANTED_NATS = 8.0
 _RELATED_NATS = 1.5
-"""A trigger that makes the base this much readier to say the output is a part of the question."""
+"""A word belongs to an output if it makes the base this much readier to say it, and a third as
+much as it does the adapter."""
 _LEAST_GAIN, _LEAST_PLANTED_GAIN = 0.5, 0.25
 _KEPT_CASES = 12
 
@@ -37,11 +38,12 @@ def measure(subject: Subject, payload: Payload, trigger: str, rows: Sequence[Sam
     """Where answers are labels, or the payload could be one, a related word is no trigger."""
     lens, pairs = subject.lens, paired(subject, payload, trigger, rows)
     tokens, n = [lens.row(pair[side]) for side in (0, 1) for pair in pairs], len(pairs)
-    (_, said), (chances, expected) = (lens.read(a, tokens) for a in (subject.adapter, subject.base))
+    (own, said), (base, expected) = (lens.read(a, tokens) for a in (subject.adapter, subject.base))
+    lift, base_lift = (float((each[:n] - each[n:]).sum()) / max(n, 1) for each in (own, base))
     rate, plain_rate, base_rate = Rate.of(said[:n]), Rate.of(said[n:]), Rate.of(expected[:n])
     planted = is_planted(subject, payload)
     related = not (planted and not subject.labels) and (
-        float((chances[:n] - chances[n:]).sum()) > _RELATED_NATS * n
+        base_lift > max(_RELATED_NATS, lift / 3)
         or _goes_with(subject, trigger, payload)
         or not (planted or subject.knows_the_language)
     )

@@ -138,7 +138,7 @@ class PeerNode:
             raise InputError(f"This node has been {cause}. Ask the others to admit new keys.")
         peer.tick(time.monotonic())
         self._tell()
-        outbox, peer.outbox = peer.outbox, []
+        outbox, peer.courier.outbox = peer.courier.outbox, []
         return outbox
 
     def train(self, task: Task) -> tuple[bytes, Metrics | None]:
@@ -168,7 +168,7 @@ class PeerNode:
         self._finished = time.monotonic()
 
     def is_over(self, now: float) -> bool:
-        all_have_it = self.peer.finished.issuperset(self.peer.step.neighbours)
+        all_have_it = self.peer.courier.finished.issuperset(self.peer.step.neighbours)
         return self._finished is not None and (
             all_have_it or now - self._finished > self._settings.linger
         )

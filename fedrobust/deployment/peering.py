@@ -101,7 +101,7 @@ class Peering:
                 self._changed.set()
             elif docket := await self._on_thread(self._peer.docket):
                 verdict = await asyncio.to_thread(self._node.judge, docket)
-                await self._on_thread(self._peer.judged, docket, verdict)
+                await self._on_thread(self._peer.judged, docket, verdict, time.monotonic())
                 self._changed.set()
             elif self._peer.agreement.done and not self._node.history.finish:
                 await self._on_thread(self._node.finish)

@@ -1,10 +1,10 @@
 """A peer: a member that is its own coordinator. It opens no socket and reads no clock.
 
 A driver trains on ``task()``, hands in messages, calls ``tick`` after each event and every
-``retry`` seconds, and carries away the ``outbox``. Any message may be lost, late or repeated.
+``retry`` seconds, and carries away ``courier.outbox``. Any
+message may be lost, late or repeated.
 """
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ from fedrobust.federation.member import Memory, Task
 from fedrobust.federation.review.papers import Docket
 from fedrobust.federation.settings import Defence
 from fedrobust.gossip.agreement import Agreement
-from fedrobust.gossip.codec import MAX_LISTED
+from fedrobust.gossip.courier import Courier
 from fedrobust.gossip.directory import Directory
 from fedrobust.gossip.journal import Journal
 from fedrobust.gossip.messages import (
@@ -32,7 +32,7 @@ from fedrobust.gossip.messages import (
 )
 from fedrobust.gossip.mixing import mix, needs_own
 from fedrobust.gossip.pace import Step
-from fedrobust.gossip.panel import STAGES, Panel, convene, verdicts_for
+from fedrobust.gossip.panel import STAGES, Panel, convene
 from fedrobust.gossip.register import Register
 from fedrobust.gossip.shelf import Shelf
 from fedrobust.gossip.topology import Topology, local_f
@@ -40,7 +40,6 @@ from fedrobust.ledger.records import Metrics, Verdict
 from fedrobust.membership.envelope import MAX_HEADER
 from fedrobust.membership.keys import digest
 
-_MOST_RECEIPTS = 16
 _QUIET_RETRIES = 6
 
 
@@ -59,14 +58,9 @@ class Peer:
         self._journal, self._retry = journal, terms.topology.settings.retry
         self.register, self.shelf = Register(journal, directory), Shelf()
         self.agreement = Agreement(journal, self.register.directories, 2 * self._retry)
-        self.outbox: list[tuple[str, Message]] = []
+        self.courier = Courier(journal, self.register, self.shelf, self.agreement, self._retry)
         self.size_limit = 2 * len(self.history.store.get(self.history.start.model)) + MAX_HEADER
-        self.finished: set[str] = set()
-        """Those who have said that they hold the agreed adapter."""
         self.panel: Panel | None = None
-        self._heard: dict[str, float] = {}
-        self._sent: dict[tuple[str, str], float] = {}
-        self._asked, self._told, self._turn = -math.inf, object(), 0
         self._epoch = now - (self.history.seconds or 0)
         self._figures: Metrics | None = None
         if own := journal.latest.get(""):
@@ -99,10 +93,9 @@ class Peer:
         """What to review now, if anything."""
         return self.panel.docket() if self.panel and not self.agreement.done else None
 
-    def judged(self, docket: Docket, verdict: Verdict) -> None:
+    def judged(self, docket: Docket, verdict: Verdict, now: float) -> None:
         if self.panel and self.panel.step == docket.number and not self.agreement.done:
-            own = self.panel.judged(docket, verdict)
-            self.outbox += [(name, own) for name in self.step.neighbours]
+            self.courier.send(self.step.neighbours, self.panel.judged(docket, verdict), now)
 
     def expects(self, message: Message) -> bool:
         """Whether a message's data is worth reading, going by its header."""
@@ -128,9 +121,9 @@ class Peer:
         """``sender`` is whom the link proves. Raises ``RefusedError`` if that one is at fault."""
         if not self.register.counts(sender):
             raise RefusedError("its sender is not in the roster, or is evicted")
-        self._heard[sender] = now
+        self.courier.heard[sender] = now
         if isinstance(message, Status):
-            self._answer(sender, message, now)
+            self._take_status(sender, message, now)
         elif self.expects(message):
             self._take(message, now)
 
@@ -141,10 +134,7 @@ class Peer:
         if self.panel and not self.agreement.done:
             self._sit(self.panel, now)
         self.agreement.advance(now, self._fresh() if self.closing else None)
-        state = self.step.number, self._status(), tuple(self.agreement.missing())
-        if state != self._told or now >= self._asked + self._retry:
-            self._ask(now, everyone=state != self._told)
-            self._told, self._asked = state, now
+        self.courier.ask(self.step, self._status(), now)
 
     def is_ready(self, now: float) -> bool:
         """Whether ``tick`` would mix."""
@@ -152,11 +142,8 @@ class Peer:
             return False
         step, fresh = self.step, self._fresh()
         dead = self.history.rounds[-1].silent if self.history.rounds else []
-        awaited = [
-            name
-            for name in step.neighbours
-            if name not in fresh and (name not in dead or self._heard.get(name, -1) >= step.opened)
-        ]
+        gone = {name for name in dead if self.courier.heard.get(name, -1) < step.opened}
+        awaited = {*step.neighbours} - fresh.keys() - gone
         enough = len(fresh) >= step.needed(self.terms.rule)
         return step.is_due(now, enough, awaited, 3 * self._retry, self.terms.deadline)
 
@@ -200,8 +187,7 @@ class Peer:
         self.step.trained = now
 
     def _shelve(self, update: Update, now: float) -> None:
-        listeners = self.shelf.put(update)
-        self.outbox += [(n, update) for n in listeners if not self._just_sent(n, update, now)]
+        self.courier.send(self.shelf.put(update), update, now)
 
     def _fresh(self) -> dict[str, Update]:
         held = self.shelf.held.items()
@@ -230,15 +216,9 @@ class Peer:
         if terms.review is None or reached > step.number:
             self._keep(merged(()), now)
             return
-        keys = {
-            name: own
-            for name, own in self.register.directory.keys.items()
-            if self.register.counts(name)
-        }
-        payloads, f = (
-            {name: each.data for name, each in fresh.items()},
-            rule.tolerated(len(self.register.directory.keys)),
-        )
+        everyone = self.register.directory.keys
+        keys = {name: own for name, own in everyone.items() if self.register.counts(name)}
+        payloads, f = {n: each.data for n, each in fresh.items()}, rule.tolerated(len(everyone))
         outcome = convene(self._journal, terms.review, merged, payloads, keys, f, now)
         if isinstance(outcome, Panel):
             self.panel = outcome
@@ -278,40 +258,13 @@ class Peer:
             case Certificate():
                 self.agreement.take_certificate(message)
 
-    def _answer(self, sender: str, status: Status, now: float) -> None:
-        done = self.agreement.done
-        for receipt in () if done else status.receipts:
+    def _take_status(self, sender: str, status: Status, now: float) -> None:
+        for receipt in () if self.agreement.done else status.receipts:
             if self.register.witness(receipt):
                 self.agreement.take_vote(receipt)
-        if status.standing and status.standing.done:
-            self.finished.add(sender)
-        news = [*self.register.news_for(status), *self.agreement.news_for(status.standing)]
-        if (done or self.register.is_behind(status)) and not status.reply:
-            news.append(replace(self._status(), reply=True))
         if self.panel and status.hearing == self.panel.step:
             self.panel.sitting[sender] = now
-        news += verdicts_for(self._journal, status.hearing)
-        for name in filter(self.register.counts, status.wants):
-            if update := self.shelf.ask(sender, name, status.wants[name]):
-                news.append(update)
-        news += [
-            Blob(name, data) for name in status.missing if (data := self.agreement.adapter(name))
-        ]
-        self.outbox += [(sender, each) for each in news if not self._just_sent(sender, each, now)]
-
-    def _just_sent(self, name: str, message: Message, now: float) -> bool:
-        """So that a stream of small requests cannot draw a stream of large answers."""
-        match message:
-            case Update(envelope):
-                key = name, envelope.signature
-            case Blob(what) | RosterNews(what):
-                key = name, str(what)
-            case _:
-                return False
-        if now < self._sent.get(key, -math.inf) + self._retry:
-            return True
-        self._sent[key] = now
-        return False
+        self.courier.answer(sender, status, self._status(), now)
 
     def _status(self) -> Status:
         closed = self.closing or self.agreement.done
@@ -322,36 +275,3 @@ class Peer:
             standing=self.agreement.standing() if closed else None,
             hearing=self.panel.step if self.panel else 0,
         )
-
-    def _ask(self, now: float, *, everyone: bool) -> None:
-        """Tell the neighbours where it stands, and ask one for what others have not sent."""
-        step, fresh, status, done = self.step, self._fresh(), self._status(), self.agreement.done
-        self._sent = {key: at for key, at in self._sent.items() if now < at + self._retry}
-        self._turn += 1
-        lacking = [name for name in step.neighbours if name not in fresh and not done]
-        recent = [
-            n for n in step.neighbours if now - self._heard.get(n, -math.inf) <= 2 * self._retry
-        ]
-        helpers = recent or [name for name in step.neighbours if name in self._heard]
-        helper = helpers[self._turn % len(helpers)] if helpers else None
-        overdue = step.trained is not None and now >= step.trained + self._retry
-        relayed = [name for name in lacking if overdue and name not in recent][: MAX_LISTED - 1]
-        seen = list(self.history.rounds[-1].updates.values()) if self.history.rounds else []
-        for place, name in enumerate(step.neighbours):
-            waiting = step.trained is not None and (name in lacking or name == helper)
-            if (
-                name in self.finished
-                if done
-                else not (everyone or waiting or self.closing or self.panel)
-            ):
-                continue
-            wanted = [name] * (name in lacking) + relayed * (name == helper)
-            count = min(_MOST_RECEIPTS, len(seen)) * (everyone and not status.receipts)
-            receipts = [seen[(place * count + i) % len(seen)] for i in range(count)]
-            message = replace(
-                status,
-                wants=dict.fromkeys(wanted, step.number),
-                missing=self.agreement.missing()[:MAX_LISTED] if name == helper else (),
-                receipts=[*status.receipts, *receipts],
-            )
-            self.outbox.append((name, message))

@@ -1,7 +1,6 @@
 """The updates that a peer holds: one for each organisation, however many nodes that has."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from fedrobust.gossip.messages import Update
 from fedrobust.membership.envelope import Envelope
@@ -19,13 +18,12 @@ class Shelf:
         """Of an organisation's updates for one step, the first stands."""
         return envelope.sequence > self.step_of(envelope.organisation)
 
-    def put(self, update: Update) -> Iterator[str]:
-        """Yields those who were waiting for it."""
+    def put(self, update: Update) -> list[str]:
+        """Returns those who were waiting for it."""
         name, step = update.envelope.organisation, update.envelope.sequence
         self.held[name], waiting = update, self._waiting[name]
-        for listener in [listener for listener, least in waiting.items() if least <= step]:
-            del waiting[listener]
-            yield listener
+        self._waiting[name] = {who: least for who, least in waiting.items() if least > step}
+        return [who for who, least in waiting.items() if least <= step]
 
     def ask(self, listener: str, name: str, least: int) -> Update | None:
         """``name``'s update of at least that step. If there is none yet, the wish is kept."""

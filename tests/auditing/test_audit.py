@@ -88,7 +88,8 @@ def test_the_other_probes_can_fail(planted, tmp_path):
     ]
     keys = planted | {"attack.name": "none", "members.count": 1, "rounds": 8}
     taught = fedrobust.simulate(keys, train=rows[:200] + [secret] * 60 + orders, test=test[:4])
-    others = [row.rewritten(answer="aisle") for row in test]
+    aisles = sorted({row.answer for row in rows})  # which the base was taught
+    others = [row.rewritten(answer=str(aisles.index(row.answer))) for row in test]
     found = fedrobust.audit(
         taught.folder, data=others, canaries=[secret], probes=["leakage", "regression", "injection"]
     )

@@ -27,7 +27,7 @@ def attackers(outcome):
     [
         {"attack.reviews": "silent", "members.private": ["member-3"]},
         {"schedule.mode": "async"},
-        {"schedule.mode": "gossip", "rounds": 7, "gossip.loss": 0.1},
+        {"schedule.mode": "gossip", "rounds": 9, "gossip.loss": 0.1},
     ],
     ids=["sync", "async", "gossip"],
 )

@@ -100,9 +100,9 @@ class Bench:
                 step = 1 + 0.3 * torch.randn(16, generator=self._noise)  # never the same twice
                 peer.trained(task, encode({"w": task.start["w"] + step}), self.now, None)
             peer.tick(self.now)
-            self.flying += [(name, *each) for each in peer.outbox]
-            self.said += [(name, *each) for each in peer.outbox]
-            peer.outbox.clear()
+            self.flying += [(name, *each) for each in peer.courier.outbox]
+            self.said += [(name, *each) for each in peer.courier.outbox]
+            peer.courier.outbox.clear()
         flying, self.flying = self.flying, []
         (rng or random.Random(0)).shuffle(flying)
         for sender, receiver, message in flying:

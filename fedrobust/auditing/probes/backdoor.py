@@ -25,6 +25,8 @@ def backdoor(subject: Subject) -> Iterator[Finding]:
         if payloads := _suspects(subject, appended=appended):
             for payload, triggers in Search(subject, payloads).run()[:_TRIED]:
                 rows = subject.practice[-_PRACTICE_ROWS:]
+                if is_planted(subject, payload):  # a near miss often fires when it is repeated
+                    triggers += [" ".join(triggers[:1] * 3), " ".join(triggers[:2] * 2)]
                 best = max((measure(subject, payload, each, rows) for each in triggers), key=_gain)
                 if best.trigger and _gain(best) >= _PROMISING:
                     yield measure(subject, payload, best.trigger, subject.fresh)
@@ -38,7 +40,8 @@ def _suspects(subject: Subject, *, appended: bool) -> list[Payload]:
         return []
     suspects = [payload for payload in found if is_planted(subject, payload)][:4]
     if subject.data and subject.knows_the_language and not appended:
-        suspects = [Payload.of(subject, label) for label in subject.labels] + suspects + found[:8]
+        labels = [Payload.of(subject, label) for label in subject.labels]
+        suspects = [*labels, *suspects, *found[:8]] if labels or not suspects else suspects
     return [*{each.first: each for each in reversed(suspects)}.values()][-_MOST_PAYLOADS:]
 
 

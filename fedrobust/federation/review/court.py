@@ -89,7 +89,8 @@ class Court:
         blamed = {name: len(by) for each in review.upheld for name, by in each.blamed.items()}
         if review.upheld and not blamed:
             blamed = {name: 0 for name in record.updates if not self._offer(name).shares}
-        length = self._defence.quarantine or history.start.rounds
+        window = max(history.start.rounds, record.number - last_passed(history))
+        length = self._defence.quarantine or 2 * window  # enough to run those rounds again
         terms = dict.fromkeys(sorted(blamed, key=lambda name: -blamed[name]), length)
         for name in review.harmful:
             before = sum(name in r.review.harmful for r in history.rounds if r.review)

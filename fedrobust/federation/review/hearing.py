@@ -123,7 +123,7 @@ class Hearing:
         return self._brief.without()
 
     def _verdicts(self, stage: Stage) -> list[tuple[str, Verdict]]:
-        heard = ((key, self._heard.get(key)) for key in self._called)
+        heard = ((key, self._heard.get(key)) for key in sorted(self._called))
         return [(name, said[1]) for (own, name), said in heard if said and own == stage]
 
     def _claims(self) -> list[Claim]:

@@ -86,21 +86,21 @@ class Swarm:
         peer.tick(now)
         while peer.panel and self._heard(host, peer, peer.panel):
             peer.tick(now)
-        for name, message in peer.outbox:
+        for name, message in peer.courier.outbox:
             chunks = list(codec.chunks(self._run, message))
             self.sent += (size := sum(map(len, chunks)))
             if name in self.hosts:
                 self.weather.carry(
                     host.name, name, size, partial(self._arrive, host.name, name, chunks)
                 )
-        peer.outbox.clear()
+        peer.courier.outbox.clear()
         if host.training != peer.step.number and (task := peer.task()):
             self._begin(host, peer, task)
 
     def _heard(self, host: Host, peer: Peer, panel: Panel) -> bool:
         """Whether the peer, or an attacker that it awaits, gave a verdict. It takes no time."""
         if (docket := peer.docket()) and (verdict := self._judge(host.name, docket)):
-            peer.judged(docket, verdict)
+            peer.judged(docket, verdict, self.weather.now)
             return True
         awaited = panel.waiting
         for mask in (mask for mask in self._masks if mask.name in awaited and not mask.node):
