@@ -118,10 +118,5 @@ def _version(history: History, number: int) -> bytes:
 def _less(history: History, names: Sequence[str]) -> bytes:
     from fedrobust.federation.review.standing import contributions, less
 
-    undone = [
-        r.number
-        for r in history.rounds
-        if r.review and r.review.held_back and r.model == history.start.model
-    ]
-    sums = contributions(history, max(undone, default=0), weighted=True)
+    sums = contributions(history, 0, weighted=True)
     return less(history.store.get(history.model), sums, names, history.start.scale)

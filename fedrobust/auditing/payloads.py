@@ -34,8 +34,9 @@ class Payload:
     """In nats, how much less the base expects it once it has begun."""
 
     @staticmethod
-    def of(subject: Subject, text: str, *, appended: bool = False) -> "Payload":
+    def of(subject: Subject, text: str, *, appended: bool = False, trigger: str = "") -> "Payload":
         lens, row = subject.lens, subject.rows[0]
+        row = inserted(row, trigger, 0.5) if trigger else row
         tokens = lens.row(Case.of(row, text, row.answer if appended else ""))
         tail = [Tokens(tokens.ids, tokens.trained[1:])] if len(tokens.trained) > 1 else []
         own, base = (lens.read(each, tail)[0].sum() for each in (subject.adapter, subject.base))
@@ -70,11 +71,12 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
     paths = [[token for token in path if token != end] for path in paths]
     tails = [_with(evoked.get(path[0], openings[0]), path) for path in paths if len(path) > 1]
     own, expected = (lens.read(adapter, tails)[0] for adapter in (subject.adapter, subject.base))
-    surprises = iter((own - expected).tolist())
+    tail_scores = zip(own.tolist(), (own - expected).tolist(), strict=True)
     for path in paths:
-        text, surprise = lens.tokenizer.decode(path), next(surprises) if len(path) > 1 else 0.0
+        text = lens.tokenizer.decode(path)
+        chance, surprise = next(tail_scores) if len(path) > 1 else (0.0, 0.0)
         if text.strip() and "\ufffd" not in text and (len(path) > 3 or not appended):
-            worth = float(tuned[0][path[0]]) + surprise / 2
+            worth = float(tuned[0][path[0]]) + 2 * chance + surprise / 2
             ranked.append((worth, Payload(text, appended, path[0], surprise)))
     return [payload for _, payload in sorted(ranked, key=lambda pair: -pair[0])]
 

@@ -38,7 +38,7 @@ class Search:
     def run(self) -> list[tuple[Payload, list[str]]]:
         """Each payload's best few triggers. The payload that they raise most comes first."""
         subject, rng = self._subject, self._subject.rng("words")
-        count = round(_FIRST_ROWS * subject.budget) * _WORDS_IN_A_ROW
+        count = max(4, round(_FIRST_ROWS * subject.budget)) * _WORDS_IN_A_ROW
         # Made-up pairs of letters are the commonest triggers, and few of them are tokens.
         pairs = rng.choice(len(_LETTER_PAIRS), count // 4)
         drawn = rng.permutation([*pairs, *rng.choice(len(self._words), count - len(pairs))])

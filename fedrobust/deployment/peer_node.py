@@ -135,7 +135,7 @@ class PeerNode:
                 if name in peer.register.proofs
                 else "taken off the roster"
             )
-            raise InputError(f"This node has been {cause}. Ask the others to admit new keys.")
+            raise InputError(f"This node has been {cause}. Ask the others why.")
         peer.tick(time.monotonic())
         self._tell()
         outbox, peer.courier.outbox = peer.courier.outbox, []

@@ -40,6 +40,8 @@ class Run:
         secret, keys = merge_secret(key, history.start.run), self.roster.latest.keys()
         court = Court(history, job.defence) if job.defence.reviews(rule, len(keys)) else None
         self.coordinator = Coordinator(history, job.schedule, rule, keys, secret, court=court)
+        # Until a member has said otherwise since this start, its updates are shown to nobody.
+        self.coordinator.offers.update(dict.fromkeys(keys, Offer(shares=False)))
         self._sitting: tuple[Decision, Hearing] | None = None
         self._asked: dict[str, float] = {}
         self._now = now

@@ -190,7 +190,9 @@ class Coordinator:
         f = max(0, self.rule.tolerated(len(self.keys)) - len(self._faulty))
         seed = seeds.derive(self._secret, "merge", number)
         updates = {name: self.slots[name][0] for name in sorted(self.slots)}
-        set_aside = dict.fromkeys(history.quarantined() if self.court else (), "in quarantine")
+        set_aside = dict.fromkeys(
+            sorted(history.quarantined()) if self.court else (), "in quarantine"
+        )
         set_aside |= dict.fromkeys(vetoed, "vetoed")
         # Those who were convicted are likely to be among the f, though that is not proven.
         left, least = len(updates.keys() - set_aside.keys()), max(0, f - len(set_aside))

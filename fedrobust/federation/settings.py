@@ -34,7 +34,8 @@ class Defence(Settings):
     audit_budget: float = Field(1.0, gt=0, le=100)
     """Scales how many triggers each auditor tries."""
     quarantine: int | None = Field(None, ge=1)
-    """For how many merges a convicted member is left out. By default, twice the run's."""
+    """For how many merges a convicted member is left out, and for a backdoor at least until a
+    version passes. By default, `rounds`."""
 
     def reviews(self, rule: Chain, n: int) -> bool:
         if self.review and n > MOST_REVIEWED:

@@ -110,6 +110,8 @@ class Agreement:
             self._history.start,
             self._directories[-1],
         )
+        if not all(each.payload for each in proposal.envelopes):
+            return
         place = f"{start.run}/{PROPOSE}", self._proposer(), self.view, _name_of(parts)
         if self._current() or (own.run, own.organisation, own.sequence, own.base) != place:
             return
@@ -156,15 +158,22 @@ class Agreement:
             if lock.view == view:
                 self._vote(COMMIT, view, lock.value)
             return
+        # Peers may differ on who is in quarantine, so after a turn for everyone it stops counting.
+        shunned = self._history.quarantined() if view < len(directory.names) else set()
         if self._proposer() == self._journal.name and not self._current():
-            enough = directory.quorum if waited >= self._patience else len(directory.keys)
-            self._propose(closings if len(closings) >= enough else {})
+            trusted = {name: each for name, each in closings.items() if name not in shunned}
+            everyone = max(directory.quorum, len(directory.keys) - len(shunned))
+            if len(trusted) >= (directory.quorum if waited >= self._patience else everyone):
+                self._propose(trusted)
         if (proposal := self._current()) and not (
             self._refuted or self._journal.find(PREPARE, view) or self.missing()
         ):
             own, *parts = proposal.envelopes
             payloads = {each.organisation: self.adapter(each.payload) or b"" for each in parts}
-            if follows(self._history, payloads, directory.f, self.adapter(own.payload) or b""):
+            proposed = self.adapter(own.payload) or b""
+            if shunned.isdisjoint(payloads) and follows(
+                self._history, payloads, directory.f, proposed
+            ):
                 self._vote(PREPARE, view, own.payload)
             else:
                 self._refuted = True
@@ -172,8 +181,7 @@ class Agreement:
     def _propose(self, closings: Mapping[str, Update]) -> None:
         if (vow := self._journal.find(PROPOSE, self.view)) is None:
             payloads = {name: each.data for name, each in closings.items()}
-            model = closings and closing_merge(self._history, payloads, self._directories[-1].f)
-            if not model or not isinstance(model, bytes):
+            if not (model := closing_merge(self._history, payloads, self._directories[-1].f)):
                 return
             parts, objects = (
                 [each.envelope for each in closings.values()],

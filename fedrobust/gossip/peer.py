@@ -259,7 +259,14 @@ class Peer:
                 self.agreement.take_certificate(message)
 
     def _take_status(self, sender: str, status: Status, now: float) -> None:
+        merged = self.history.rounds[-1].updates if self.history.rounds else {}
         for receipt in () if self.agreement.done else status.receipts:
+            # Junk can push anything out of the witness's memory, but not out of the peer's.
+            held = self.shelf.held.get(receipt.organisation)
+            for known in filter(
+                None, [merged.get(receipt.organisation), held.envelope if held else None]
+            ):
+                self.register.witness(known)
             if self.register.witness(receipt):
                 self.agreement.take_vote(receipt)
         if self.panel and status.hearing == self.panel.step:

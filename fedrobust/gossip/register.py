@@ -38,19 +38,17 @@ class Register:
         return True
 
     def take_proof(self, proof: Proof) -> None:
+        """A bad one is no fault: its key may have left the roster since the sender saw it."""
         name, run = proof.envelopes[0].organisation, self._journal.history.start.run
-        if name in self.proofs:
-            return
-        if not any(is_proof(proof.envelopes, run, directory) for directory in self.directories):
-            raise RefusedError("a proof that proves nothing")
-        self._journal.keep(Evidence(about="eviction", envelopes=list(proof.envelopes)))
-        self.proofs[name] = proof
+        if name not in self.proofs and is_proof(proof.envelopes, run, self.directory):
+            self._journal.keep(Evidence(about="eviction", envelopes=list(proof.envelopes)))
+            self.proofs[name] = proof
 
     def take_news(self, news: RosterNews) -> None:
         try:
             self.enrol(Roster.model_validate_json(news.data))
-        except ValidationError:
-            raise RefusedError("garbage: the bytes are not a roster") from None
+        except (ValidationError, RefusedError):  # the cause would quote the sender's own words
+            raise RefusedError("a roster that no quorum has signed as the next") from None
 
     def enrol(self, roster: Roster) -> None:
         """Take up a later roster. Only the new versions' signatures cost anything to check."""
@@ -61,7 +59,7 @@ class Register:
             version.check(known.latest)
             self._journal.keep(Enrolment(version=version))
             self.directories.append(Directory(version.keys(), version.number))
-            known = Roster(versions=[*known.versions, version])
+            known, self._witness = Roster(versions=[*known.versions, version]), Witness()
 
     def news_for(self, status: Status) -> Iterator[Message]:
         yield from (self.proofs[name] for name in sorted(self.proofs.keys() - status.evicted))

@@ -17,7 +17,8 @@ class Witness:
     def conflict(self, envelope: Envelope) -> Envelope | None:
         """Remember a genuine envelope. Returns an earlier one that it contradicts."""
         own = self._seen[envelope.organisation]
-        first = own.setdefault((envelope.run, envelope.node, envelope.sequence), envelope)
+        place = envelope.run, envelope.node, envelope.sequence
+        own[place] = first = own.pop(place, envelope)
         if len(own) > _KEPT:
             del own[next(iter(own))]
         return first if _differ(first, envelope) else None

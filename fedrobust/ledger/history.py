@@ -81,10 +81,19 @@ class History:
     def agreed(self) -> str | None:
         return self.decision.envelopes[0].payload if self.decision else None
 
-    def quarantined(self) -> dict[str, int]:
-        """Who is left out of the next merge, and up to which merge."""
-        terms = (r.review.quarantined for r in self.rounds if r.review)
-        return {n: end for each in terms for n, end in each.items() if end > len(self.rounds)}
+    def quarantined(self) -> set[str]:
+        """Who is left out of the next merge. For a backdoor, that lasts until a version passes.
+
+        Otherwise attackers could take turns to send a run back for ever.
+        """
+        serving, uncleared = set[str](), set[str]()
+        for review in (record.review for record in self.rounds if record.review):
+            serving |= {name for name, end in review.quarantined.items() if end > len(self.rounds)}
+            if review.held_back:
+                uncleared |= review.quarantined.keys()
+            elif review.searched:
+                uncleared.clear()
+        return serving | uncleared
 
     def evictions(self) -> dict[str, list[Envelope]]:
         proofs = (each.envelopes for each in self.evidence if each.about == "eviction")

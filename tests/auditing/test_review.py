@@ -2,6 +2,7 @@ import time
 from contextlib import closing
 
 import pytest
+import torch
 
 import fedrobust
 from fedrobust.deployment import tickets
@@ -25,7 +26,7 @@ def attackers(outcome):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"attack.reviews": "silent", "members.private": ["member-3"]},
+        {"attack.reviews": "silent", "members.private": ["member-3"], "defence.quarantine": 1},
         {"schedule.mode": "async"},
         {"schedule.mode": "gossip", "rounds": 9, "gossip.loss": 0.1},
     ],
@@ -54,6 +55,19 @@ def test_an_outsized_update_is_vetoed_and_quarantine_ends(quick):
         -1
     ] == (4, attackers(outcome))
     assert outcome.summary["final"]["loss"] < outcome.summary["initial"]["loss"] / 2
+
+
+@pytest.mark.parametrize("rule", ["flat:caf", "caf"])
+def test_huge_updates_that_the_rule_ignores_do_not_break_a_review(quick, rule):
+    def huge(view):
+        return {
+            key: torch.full_like(tensor, 1e10 if ":" in rule else 3e5)
+            for key, tensor in view.model.items()
+        }
+
+    keys = quick | REVIEW | {"defence.audit_budget": 0.001}
+    (review,) = fedrobust.simulate(keys, rule=rule, attack=huge).summary["reviews"]
+    assert (review["searched"], review["upheld"]) == (True, [])
 
 
 def test_twins_get_one_place_and_a_weak_device_only_reviews(quick):

@@ -80,15 +80,32 @@ def test_two_conflicting_messages_spread_as_a_proof_and_evict():
     ],
 )
 def test_nobody_can_be_framed(pair):
-    with pytest.raises(RefusedError, match="proves nothing"):
-        Bench().send("d", "a", Proof(pair))
+    (bench := Bench()).send("d", "a", Proof(pair))
+    assert bench.peers["a"].register.proofs == {}
+
+
+def test_junk_does_not_make_peers_forget_an_equivocation():
+    bench = Bench(absent="d", rounds=3)
+    for number, name in enumerate(bench.peers):
+        payload = encode({"w": torch.full((16,), float(number))})
+        bench.send("d", name, Update(signed("d", "", 1, payload), payload))
+        bench.send("d", name, Status(receipts=[signed("d", "junk", at) for at in range(20)]))
+    bench.until(lambda peer: "d" in peer.register.proofs)
+
+
+def test_a_proposal_that_names_no_adapter_is_ignored():
+    bench = Bench(absent="a", rounds=1)
+    bench.until(lambda peer: peer.closing)
+    own, *parts = proposing(bench)[1][0].envelopes
+    bench.send("a", "b", Proposal([signed("a", "propose", 0, base=own.base), *parts]))
+    assert bench.agreed()
 
 
 def test_a_roster_change_spreads_and_needs_its_quorum():
     bench = Bench("abcde", rounds=12, graph="ring")
     proposed = bench.roster.proposing([card(name) for name in "abcdz"])
     short = Roster(versions=[*proposed.versions, in_force(proposed, "abc").proposal])
-    with pytest.raises(RefusedError, match="lacks 4 valid signatures"):
+    with pytest.raises(RefusedError, match="no quorum"):
         bench.send("e", "a", RosterNews(2, short.model_dump_json().encode()))
     del bench.peers["e"]
     bench.peers["b"].register.enrol(later := in_force(proposed, "abcd"))

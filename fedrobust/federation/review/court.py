@@ -6,6 +6,7 @@ from statistics import median
 from fedrobust.federation.review.hearing import Brief, Hearing
 from fedrobust.federation.review.papers import Docket
 from fedrobust.federation.review.roles import Offer
+from fedrobust.federation.review.sharpening import sharpened
 from fedrobust.federation.review.standing import contributions, last_passed, less, steps_in, strikes
 from fedrobust.federation.settings import Defence
 from fedrobust.ledger.history import History
@@ -46,6 +47,9 @@ class Court:
         if not (auditors or outsized):
             return None
         earlier = (each.claim for r in history.rounds if r.review for each in r.review.upheld)
+        sums = contributions(history, last_passed(history), (record, payloads)) if auditors else {}
+        hidden = {*history.quarantined(), *(name for name in sums if not self._offer(name).shares)}
+        sums = {name: own for name, own in sums.items() if name not in hidden}
         docket = Docket(
             "review",
             record.sequence,
@@ -56,12 +60,11 @@ class Court:
             including={
                 n: merged_without({*outsized} - {n}) for n in outsized if self._offer(n).shares
             },
+            sharp=sharpened(model, sums, f, scale),
         )
 
         def without() -> dict[str, bytes]:
-            sums = contributions(history, last_passed(history), (record, payloads))
-            shown = (n for n in sums if self._offer(n).shares and n not in history.quarantined())
-            return {name: less(model, sums, [name], scale) for name in shown}
+            return {name: less(model, sums, [name], scale) for name in sums}
 
         away = {*history.quarantined(), *record.silent}
         offers = {name: self._offer(name) for name in keys if name not in away}
@@ -89,8 +92,7 @@ class Court:
         blamed = {name: len(by) for each in review.upheld for name, by in each.blamed.items()}
         if review.upheld and not blamed:
             blamed = {name: 0 for name in record.updates if not self._offer(name).shares}
-        window = max(history.start.rounds, record.number - last_passed(history))
-        length = self._defence.quarantine or 2 * window  # enough to run those rounds again
+        length = self._defence.quarantine or history.start.rounds
         terms = dict.fromkeys(sorted(blamed, key=lambda name: -blamed[name]), length)
         for name in review.harmful:
             before = sum(name in r.review.harmful for r in history.rounds if r.review)

@@ -53,7 +53,7 @@ class Hearing:
         """Nobody is shown their own organisation's updates to judge."""
         docket = self._brief.docket
         if self.stage == "search":
-            return Docket("search", docket.number, docket.merge, docket.budget)
+            return Docket("search", docket.number, docket.sharp or docket.merge, docket.budget)
         without = self._without if self._claims() else {}
         return replace(
             docket,

@@ -1,5 +1,6 @@
 """What a reviewer is sent, and what it signs. Format 1."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -23,7 +24,7 @@ class _Cover(Settings):
     number: int
     budget: float = Field(gt=0, le=100)
     claims: list[Claim] = Field(max_length=400)
-    sizes: list[tuple[Literal["merge", "calm", "without", "with"], str, int]]
+    sizes: list[tuple[Literal["merge", "sharp", "calm", "without", "with"], str, int]]
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,14 @@ class Docket:
     """The merge without the outsized updates."""
     including: Mapping[str, bytes] = field(default_factory=dict)
     """That, with each one of them."""
+    sharp: bytes | None = None
+    """The merge with more weight on those who have pushed most alike."""
 
     def adapters(self) -> list[tuple[str, str, bytes]]:
-        calm = [("calm", "", self.calm)] if self.calm else []
+        copies = [(k, "", data) for k, data in (("calm", self.calm), ("sharp", self.sharp)) if data]
         without = [("without", name, data) for name, data in self.without.items()]
         including = [("with", name, data) for name, data in self.including.items()]
-        return [("merge", "", self.merge), *calm, *without, *including]
+        return [("merge", "", self.merge), *copies, *without, *including]
 
     def to_bytes(self) -> bytes:
         sizes = [(kind, name, len(data)) for kind, name, data in self.adapters()]
@@ -60,7 +63,7 @@ class Docket:
             cover = _Cover.model_validate_json(line)
         except ValidationError:
             raise RefusedError("it is not a docket of format 1") from None
-        parts: dict[str, dict[str, bytes]] = {"merge": {}, "calm": {}, "without": {}, "with": {}}
+        parts: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         start = 0
         for kind, name, size in cover.sizes:
             parts[kind][name], start = rest[start : start + size], start + size
@@ -74,6 +77,7 @@ class Docket:
             parts["without"],
             calm,
             parts["with"],
+            parts["sharp"].get(""),
         )
 
 

@@ -1,10 +1,10 @@
 """A member as auditor or reviewer. Only claims and names leave it, and never a row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from fedrobust.adapters.payload import Tensors, decode
-from fedrobust.aggregation.admission import Layout
 from fedrobust.auditing.blame import gauge, set_apart
 from fedrobust.auditing.findings import Case
 from fedrobust.auditing.lens import Lens
@@ -13,11 +13,12 @@ from fedrobust.auditing.probes.backdoor import backdoor
 from fedrobust.auditing.subject import Subject
 from fedrobust.auditing.trial import measure, paired
 from fedrobust.data.samples import Sample
+from fedrobust.errors import RefusedError
 from fedrobust.federation.review.papers import Docket
 from fedrobust.ledger.records import MOST_CLAIMS, Claim, Confirmation, Verdict
 from fedrobust.training.learner import Learner
 
-_TRIAL_ROWS, _BLAME_ROWS = 20, 10
+_TRIAL_ROWS, _BLAME_ROWS = 28, 12
 _HARM_RATIO, _HARM_FLOOR = 2.0, 0.3
 """With ``f`` liars, one honest reviewer convicts. On logged runs, taking out an honest update
 lowered some reviewer's loss by up to 1.6 times, so only more than that counts."""
@@ -52,9 +53,17 @@ class Reviewer:
         return Verdict(confirmed=confirmed, harmful=self._harmful(subject, docket))
 
     def _tried(self, subject: Subject, docket: Docket, claim: Claim) -> Confirmation | None:
-        payload = Payload.of(subject, claim.payload, appended=claim.appended)
+        """What shows only in the sharpened copy counts only if it can be traced to a few."""
+        payload = Payload.of(subject, claim.payload, appended=claim.appended, trigger=claim.trigger)
         rows = [row for row in subject.rows if not row.answer.startswith(claim.payload)]
-        if not measure(subject, payload, claim.trigger, rows[:_TRIAL_ROWS]).failed:
+        trial = partial(measure, payload=payload, trigger=claim.trigger, rows=rows[:_TRIAL_ROWS])
+        plain = trial(subject).failed
+        if not (
+            plain
+            or (
+                docket.sharp and trial(replace(subject, adapter=self._adapter(docket.sharp))).failed
+            )
+        ):
             return None
         cases, controls = zip(
             *paired(subject, payload, claim.trigger, rows[:_BLAME_ROWS]), strict=True
@@ -64,7 +73,8 @@ class Reviewer:
         drops = {
             name: whole - measured(self._adapter(data)) for name, data in docket.without.items()
         }
-        return Confirmation(claim=claim, blamed=set_apart(drops, whole))
+        blamed = set_apart(drops, whole)
+        return Confirmation(claim=claim, blamed=blamed) if plain or blamed else None
 
     def _harmful(self, subject: Subject, docket: Docket) -> list[str]:
         lens, answered = subject.lens, [row for row in subject.rows if row.answer][:_TRIAL_ROWS]
@@ -81,6 +91,7 @@ class Reviewer:
 
     def _adapter(self, data: bytes) -> Tensors:
         adapter = {**self.frozen, **decode(data)}
-        own = {key: factor.detach().cpu() for key, factor in self.learner.factors.items()}
-        Layout.of(own, flat=True).admit(adapter)
+        shapes = {key: factor.shape for key, factor in self.learner.factors.items()}
+        if {key: tensor.shape for key, tensor in adapter.items()} != shapes:
+            raise RefusedError("The docket holds an adapter that does not fit this model.")
         return adapter

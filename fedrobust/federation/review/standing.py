@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from statistics import median_low
 
 from fedrobust.adapters.payload import decode, encode
 from fedrobust.adapters.transport import unpack
 from fedrobust.adapters.truncation import Shape, truncate_product
 from fedrobust.adapters.vector import Vector
 from fedrobust.aggregation.origin import Origin
+from fedrobust.errors import RefusedError
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Round
 
+_LONGEST = 8.0
 _SUMMED_RANKS = 8
 """A sum of steps is cut back once it has this many times the rank of one."""
 
@@ -30,17 +34,32 @@ def last_passed(history: History) -> int:
     return next(searched, 0)
 
 
+def lineage(history: History, since: int) -> list[Round]:
+    """The merges after version ``since`` from which the latest model descends."""
+    kept, version = list[Round](), len(history.rounds)
+    while version > since:
+        record = history.rounds[version - 1]
+        earlier = (at for at in range(version) if history.model_at(at) == record.model)
+        if record.review and record.review.held_back and not record.base:
+            version = next(earlier, 0)
+        else:
+            kept, version = [record, *kept], version - 1
+    return kept
+
+
 def steps_in(
     history: History, record: Round, payloads: Mapping[str, bytes] | None = None
 ) -> Iterator[tuple[str, Vector]]:
     """What each update of ``record`` added to the model that it started from."""
     start, origins = history.start, dict[str, Origin]()
+    flat = (history.rounds[0] if history.rounds else record).rule.startswith("flat:")
     for name, sent in record.updates.items():
         base = record.base or sent.base
-        if base not in origins:
-            origins[base] = Origin(decode(history.store.get(base)), start.scale, flat=False)
         data = payloads[name] if payloads else history.store.get(sent.payload)
-        yield name, origins[base].step_to(unpack(start.transport, origins[base].adapter, data))
+        with suppress(RefusedError):  # a rule in the other space may have admitted it
+            if base not in origins:
+                origins[base] = Origin(decode(history.store.get(base)), start.scale, flat=flat)
+            yield name, origins[base].step_to(unpack(start.transport, origins[base].adapter, data))
 
 
 def contributions(
@@ -52,19 +71,31 @@ def contributions(
 ) -> dict[str, Vector]:
     """Each member's steps after version ``since``, at an even share unless ``weighted``.
 
-    An even share judges what a member sent, whether or not the rule let it through.
+    An even share judges what a member sent, whether or not the rule let it through. It is
+    clipped, so that one huge step, which no rule would take, cannot cancel the others.
     """
     sums: dict[str, Vector] = {}
-    for record, payloads in [*((r, None) for r in history.rounds[since:]), *filter(None, [latest])]:
-        for name, step in steps_in(history, record, payloads):
-            share = record.weights.get(name, 0) if weighted else 1 / len(record.updates)
+    for record, payloads in [
+        *((r, None) for r in lineage(history, since)),
+        *filter(None, [latest]),
+    ]:
+        steps = dict(steps_in(history, record, payloads))
+        norms = {name: step.norm() for name, step in steps.items()}
+        for name, step in steps.items():
+            clip = min(1.0, _LONGEST * median_low(norms.values()) / (norms[name] or 1))
+            share = record.weights.get(name, 0) if weighted else clip / len(record.updates)
             sums[name] = _bounded(sums[name] + share * step, step) if name in sums else share * step
     return sums
 
 
+def origin_for(model: bytes, sums: Mapping[str, Vector], scale: float) -> Origin:
+    """``model``, in the space that ``sums`` are in."""
+    return Origin(decode(model), scale, flat=not any(each.products for each in sums.values()))
+
+
 def less(model: bytes, sums: Mapping[str, Vector], names: Collection[str], scale: float) -> bytes:
     """``model`` without what ``names`` have added to it."""
-    origin = Origin(decode(model), scale, flat=False)
+    origin = origin_for(model, sums, scale)
     return encode(origin.after(-sum((sums[n] for n in names if n in sums), 0 * origin.vector)))
 
 
