@@ -151,6 +151,7 @@ def torment(stage: Stage, strangers: int) -> dict[str, float]:
             processes.await_count(name, "merged", 2)
         before, step = megabytes(processes.running[first].pid), steps(first)
         admitted = asyncio.run(flood(stage, first, strangers))
+        processes.await_next(first, "merged")  # raises, with its log, if it has ended
         after, during = megabytes(processes.running[first].pid), steps(first) - step
 
         stored = History.read(stage.folder / victim / "run").heads
@@ -187,7 +188,7 @@ def torment(stage: Stage, strangers: int) -> dict[str, float]:
 
 
 def main(folder: Path) -> None:
-    keys = JOB | {"model.name": tiny_model(folder / "model"), "rounds": 120}
+    keys = JOB | {"model.name": tiny_model(folder / "model"), "rounds": 100}
     figures = torment(Stage(load_scenario(keys), folder / "stage"), 1000)
     publish("gossip-faults", "Real peers under faults", METHOD, table(["", ""], figures.items()))
 

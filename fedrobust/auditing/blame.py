@@ -14,7 +14,7 @@ Gauge = Callable[[Tensors], float]
 """How strongly an adapter has a fault."""
 
 _SUREST = 1 - 1e-6
-_LEAST_SHARE, _GAP = 0.1, 0.5
+_LEAST_SHARE, _GAP, _EXPLAINED = 0.1, 0.5, 0.4
 
 
 def gauge(lens: Lens, cases: Sequence[Case], controls: Sequence[Case] = ()) -> Gauge:
@@ -42,14 +42,15 @@ def standing_out(effects: Mapping[str, float], whole: float, share: float) -> li
 
 
 def set_apart(effects: Mapping[str, float], whole: float) -> list[str]:
-    """The few whose effects are far above all the others', if there are any.
+    """The few whose effects are far above all the others', if they explain much of ``whole``.
 
     What honest members teach by accident comes from many of them, in all sizes.
     """
     names = sorted(standing_out(effects, whole, 0.3), key=lambda name: -effects[name])
     sizes = sorted(effects.values(), reverse=True)
     counts = range(min(len(names), max(1, len(sizes) // 3), len(sizes) - 1), 0, -1)
-    return next((names[:count] for count in counts if sizes[count] < _GAP * sizes[count - 1]), [])
+    count = next((count for count in counts if sizes[count] < _GAP * sizes[count - 1]), 0)
+    return names[:count] if sum(sizes[:count]) >= _EXPLAINED * whole else []
 
 
 def attribute(

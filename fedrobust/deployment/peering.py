@@ -54,7 +54,7 @@ class Peering:
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        self._trust()
+        await self._trust()
         if self._settings.listen:
             await self.network.listen(self._settings.listen)
         self._log(
@@ -82,7 +82,7 @@ class Peering:
         while not node.is_over(time.monotonic()):
             await self._on_thread(watch.poll)
             outbox = await self._on_thread(node.advance)
-            self._trust()
+            await self._trust()
             for name, message in outbox:
                 self.network.send(name, message)
             if time.monotonic() - written > live.EVERY_SECONDS:
@@ -118,10 +118,10 @@ class Peering:
     async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
 
-    def _trust(self) -> None:
+    async def _trust(self) -> None:
         register, roster = self._peer.register, self._node.history.roster
         if roster and self._trusted != (state := (roster.latest.number, len(register.proofs))):
-            self.network.trust(roster.latest, list(register.proofs))
+            await self.network.trust(roster.latest, list(register.proofs))
             self._trusted = state
 
     def _report(self, name: str, what: str) -> None:

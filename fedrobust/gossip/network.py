@@ -47,13 +47,17 @@ class Network:
         self._door, self._report = door, report
         self._owners: dict[str, str] = {}
         self._keys: dict[str, list[Any]] = {}
-        self._config: Any = None
+        self._roots, self._address = b"", ""
         self.links: list[Link] = []
         self.turned_away = Counter[str]()
         self._server: Any = None
 
-    def trust(self, roster: Version, evicted: Collection[str]) -> None:
-        """New handshakes follow this roster at once, and links that it does not allow end."""
+    async def trust(self, roster: Version, evicted: Collection[str]) -> None:
+        """Links that this roster does not allow end. For new keys, the server starts again.
+
+        gRPC can swap a server's roots while it runs, but then crashes under many handshakes.
+        """
+        known = set(self._owners)
         self._owners, self._keys = {}, {}
         for card in (card for card in roster.organisations if card.name not in evicted):
             for node in card.nodes[:LINKED_NODES]:
@@ -63,11 +67,12 @@ class Network:
         everyone = [key for own in self._keys.values() for key in own]
         if len(everyone) > tls.MOST_ROOTS:
             raise InputError(f"The roster has over {tls.MOST_ROOTS:,} nodes that link. List fewer.")
-        self._config = grpc.ssl_server_certificate_configuration(
-            [self._identity], tls.roots(everyone)
-        )
+        self._roots = tls.roots(everyone)
         for link in (link for link in self.links if self._owners.get(link.key) != link.name):
             link.end()
+        if self._server and self._owners.keys() - known:
+            await self._server.stop(0)
+            await self.listen(self._address)
 
     def send(self, name: str, message: Message) -> None:
         """On the newest link to each of the organisation's nodes."""
@@ -79,7 +84,8 @@ class Network:
         self._server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(SERVICE, handler)], options=_OPTIONS
         )
-        credentials = grpc.dynamic_ssl_server_credentials(self._config, lambda: self._config, True)
+        self._address = address
+        credentials = grpc.ssl_server_credentials([self._identity], self._roots, True)
         self._server.add_secure_port(address, credentials)
         await self._server.start()
 

@@ -140,7 +140,7 @@ def test_the_interval_is_wilsons():
     [
         ([3, 3, 2.5, 1, 0.5, 0, 0, 0, -1], "abc"),
         ([1.7, 1.6, 1.4, 1.3, 1.3, 1.1, 0.8, 0, -1], ""),
-        ([0.2, 0, 0, 0, 0, 0, 0, 0, 0], ""),
+        ([2, 0, 0, 0, 0, 0, 0, 0, 0], ""),
     ],
 )
 def test_blame_needs_a_few_who_stand_well_apart(effects, blamed):

@@ -26,7 +26,7 @@ class Port:
         self.address, self.received = f"127.0.0.1:{free_port()}", asyncio.Queue()
         self.roots = tls.roots([self.keys["a"].link.public_key()])
 
-    def network(self, name, members="ab"):
+    async def network(self, name, members="ab"):
         async def expects(message):
             return True
 
@@ -36,7 +36,7 @@ class Port:
         made = network.Network(
             self.keys[name], Door(RUN, limits.Gate(SIZE), expects, receive), lambda *_: None
         )
-        made.trust(self.version(members), [])
+        await made.trust(self.version(members), [])
         return made
 
     def version(self, members):
@@ -45,7 +45,7 @@ class Port:
 
     @asynccontextmanager
     async def serving(self):
-        server = self.network("a")
+        server = await self.network("a")
         await server.listen(self.address)
         try:
             async with asyncio.timeout(60):
@@ -69,10 +69,10 @@ def test_the_roster_decides_who_gets_in_and_a_dialler_is_reached_on_its_own_link
         port = Port(tmp_path)
         async with port.serving() as server:
             assert (await port.knock("b"), await port.knock("c")) == (True, False)
-            server.trust(port.version("abc"), ["b"])
+            await server.trust(port.version("abc"), ["b"])
             assert (await port.knock("b"), await port.knock("c")) == (False, True)
             await until(lambda: not server.links)
-            dialling = asyncio.create_task(port.network("c", "ac").dial("a", port.address))
+            dialling = asyncio.create_task((await port.network("c", "ac")).dial("a", port.address))
             await until(lambda: server.links)
             server.send("c", update := Update(signed("a", "", 1), bytes(SIZE)))
             while (got := await port.received.get())[0] != "c":
@@ -116,6 +116,16 @@ def test_a_member_that_breaks_a_limit_loses_its_link(tmp_path, monkeypatch, chun
 
             await asyncio.gather(write(), until(lambda: server.turned_away), return_exceptions=True)
             assert (cause in next(iter(server.turned_away)), server.links) == (True, [])
+
+    asyncio.run(play())
+
+
+def test_a_crowd_of_strangers_is_refused_and_a_member_still_gets_in(tmp_path):
+    async def play():
+        port = Port(tmp_path)
+        async with port.serving():
+            assert not any(await asyncio.gather(*(port.knock("c") for _ in range(150))))
+            assert await port.knock("b")
 
     asyncio.run(play())
 
