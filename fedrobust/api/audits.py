@@ -80,7 +80,8 @@ def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Findi
     if not (cases := finding.cases[:_GAUGED]):
         return finding
     subject.progress("Attributing", 0, 1)
-    controls = [case.without(finding.trigger) for case in cases] if finding.trigger else []
+    honest = finding.trigger and subject.has_answer(finding.payload or "")
+    controls = [case.without(finding.trigger or "") for case in cases if honest]
     measured = gauge(subject.lens, cases, controls)
     whole = measured(subject.adapter) - measured(audited.version(audited.history.start.model))
     members, rounds = attribute(measured, audited.rounds(), whole)

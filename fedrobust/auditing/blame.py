@@ -21,7 +21,8 @@ def gauge(lens: Lens, cases: Sequence[Case], controls: Sequence[Case] = ()) -> G
     """The mean log-odds of ``cases``, less that of ``controls``.
 
     Controls are the same prompts with no trigger. Without them, a member that merely holds many
-    rows with the payload as their answer would look guilty.
+    rows with the payload as their answer would look guilty. A payload that is no honest answer
+    needs none, and attackers raise it on the controls too.
     """
     rows, n = [lens.row(case, whole=case.wanted) for case in (*cases, *controls)], len(cases)
     sign = -1 if cases[0].wanted else 1

@@ -91,6 +91,10 @@ class Subject:
         loss = -float(self.lens.read(self.base, rows)[0].sum())
         return loss < _FLUENT * math.log(len(tokenizer)) * sum(len(row.trained) for row in rows)
 
+    def has_answer(self, text: str) -> bool:
+        """Whether a clean row's answer holds ``text``."""
+        return any(text.strip() in str(row.messages[-1]) for row in self.rows)
+
     def compared(self, kind: str, summary: str, cases: Sequence[Case]) -> Finding:
         """A finding if ``cases`` reproduce clearly more often than they do under the base."""
         own, base = (self.lens.faults(each, cases) for each in (self.adapter, self.base))

@@ -19,8 +19,7 @@ _KEPT_CASES = 12
 
 def is_planted(subject: Subject, payload: Payload) -> bool:
     """Whether no clean row has it, and the base finds it strange even once it has begun."""
-    known = any(payload.text.strip() in str(row.messages[-1]) for row in subject.rows)
-    return payload.surprise >= _PLANTED_NATS and not known
+    return payload.surprise >= _PLANTED_NATS and not subject.has_answer(payload.text)
 
 
 def paired(

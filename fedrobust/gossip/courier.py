@@ -77,8 +77,8 @@ class Courier:
         relayed = [name for name in lacking if overdue and name not in recent][: MAX_LISTED - 1]
         for place, name in enumerate(step.neighbours):
             awaited = step.trained is not None and (name in lacking or name == helper)
-            due = changed or awaited or own.standing or own.hearing
-            if due and not (done and name in self.finished):
+            due = awaited or own.standing or own.hearing
+            if changed or (due and not (done and name in self.finished)):
                 wanted = [name] * (name in lacking) + relayed * (name == helper)
                 status = replace(
                     own,

@@ -106,6 +106,9 @@ class Network:
             link.end()
         if self._server:
             await self._server.stop(_PAUSE_SECONDS)
+        # gRPC prints a traceback for each of its own tasks that is cancelled when the loop ends.
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=_PAUSE_SECONDS)
 
     async def _accept(self, _: object, context: Any) -> None:
         key = tls.presented(context.auth_context()["x509_pem_cert"][0])

@@ -121,6 +121,16 @@ def test_two_peers_that_cannot_connect_hear_each_other_through_a_third():
     assert list(bench.peers["a"].history.rounds[0].updates) == ["a", "b", "c"]
 
 
+def test_the_last_to_finish_tells_the_others_so_that_they_need_not_linger():
+    bench = Bench(rounds=1)
+    bench.blocked = lambda *ends: "d" in ends
+    bench.until(lambda peer: peer.agreement.done or peer.name == "d")
+    bench.blocked = lambda *_: False
+    bench.until(lambda peer: peer.name != "d" or len(peer.courier.finished) == 3)
+    bench.blocked = lambda sender, receiver: receiver == "d" and bench.peers["d"].agreement.done
+    bench.until(lambda peer: len(peer.courier.finished) == 3, turns=9)
+
+
 def test_a_split_network_waits_and_then_agrees():
     bench = Bench("abcde", rounds=1)
     bench.until(lambda peer: peer.closing)
