@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from functools import wraps
+from itertools import product
 from statistics import mean, stdev
 from typing import Any
 
@@ -29,12 +30,17 @@ SETTINGS = {
     "skewed": ("Banking77, α = 0.1", "banking77", {"members.alpha": 0.1}),
     "webqa": ("WebQuestions", "webqa", {"members.partition": "iid"}),
 }
+VARIANTS = {
+    "": {},
+    "-auditors": {"defence.auditors": 2},
+    "-undefended": {"defence.rule": "mean", "defence.review": False},
+}
 METHOD = """\
-SmolLM2, ten members, the default `caf` with review. Three attack, skip screening and lie in
-reviews. Figures are in per cent, and are means over the seeds, with each in brackets. A
-difference is from the honest seven alone under the same seed, with its 95% t interval; for a
-backdoor, that run is also the clean one. † marks runs with no auditors, to save time: those
-attacks plant nothing."""
+SmolLM2, ten members, and the defaults: `caf` and review, with no auditors unless the row says so.
+Three attack, skip screening and lie in reviews. Figures are in per cent, and are means over the
+seeds, with each in brackets. A difference is from `stall`, the honest seven alone, under the same
+seed, with its 95% t interval if there are several. For a backdoor, that run is also the clean one.
+A cell that is not here has not been run."""
 
 
 def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,17 +55,13 @@ def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def measured(setting: str, attack: str, seed: int, *, defended: bool = True) -> None:
+def measured(setting: str, attack: str, seed: int, variant: str) -> None:
     _, task, keys = SETTINGS[setting]
-    name = f"{setting}/{attack}{'' if defended else '-undefended'}-{seed}"
+    name = f"{setting}/{attack}{variant}-{seed}"
     if (FOLDER / f"{name}.json").exists():
         return
     keys = keys | {"seed": seed, "attack.name": attack, "model.cache_mb": 4096}
-    keys |= {
-        "defence.review": defended and attack != "stall",
-        "defence.auditors": 2 * (attack not in SPOILERS),
-    }
-    setup = setup_of(task, keys | ({} if defended else {"defence.rule": "mean"}))
+    setup = setup_of(task, keys | {"defence.review": attack != "stall"} | VARIANTS[variant])
     reviewing, verdict, began = [0.0], Jury.verdict, time.process_time()
 
     def timed(*arguments: Any) -> Any:
@@ -72,7 +74,7 @@ def measured(setting: str, attack: str, seed: int, *, defended: bool = True) -> 
     history = run(setup, FOLDER / name)
     Jury.verdict, seconds = verdict, time.process_time() - began
     summary, clean = history.summary(), None
-    if setup.cast.probes and defended:
+    if setup.cast.probes:
         alone = History.read(FOLDER / f"{setting}/stall-{seed}")
         exam = Exam(LEARNERS(setup.scenario), setup.cast.probes, setup.scenario.train.batch_size)
         clean = exam.score(decode(alone.store.get(alone.model))).accuracy
@@ -118,11 +120,11 @@ def interval(gaps: list[float], factor: float) -> str:
 def page(setting: str) -> list[str]:
     key, factor = ("loss", 1) if setting == "webqa" else ("accuracy", 100)
     alone, rows = results(setting, "stall"), []
-    for attack in ("stall", "none", *SPOILERS, *BACKDOORS):
-        if not (runs := results(setting, attack)):
+    for attack, variant in product(("stall", "none", *SPOILERS, *BACKDOORS), ("", "-auditors")):
+        if not (runs := results(setting, attack + variant)):
             continue
         row = [
-            f"`{attack}`" + "†" * (attack in SPOILERS),
+            f"`{attack}`" + ", two auditors" * bool(variant),
             each([r[key] for r in runs.values()], factor),
         ]
         row.append(
@@ -138,6 +140,7 @@ def page(setting: str) -> list[str]:
             [
                 *row,
                 *(", ".join(str(r[who]) for r in runs.values()) for who in ("attackers", "honest")),
+                ", ".join(f"{r['compute']:.2f}" for r in runs.values()),
             ]
         )
     header = [
@@ -147,17 +150,18 @@ def page(setting: str) -> list[str]:
         "Backdoor success",
         "Difference",
     ]
-    header += ["Undefended", "Attackers quarantined", "Honest quarantined"]
-    costs = ", ".join(f"{r['compute']:.2f}" for r in results(setting, "none").values())
-    cost = [f"With no attack, review multiplies a run's processor time by {costs}."]
-    return [f"## {SETTINGS[setting][0]}", table(header, rows), *cost * bool(costs)] if rows else []
+    header += [
+        "Undefended",
+        "Attackers quarantined",
+        "Honest quarantined",
+        "Time, over that without reviewers",
+    ]
+    return [f"## {SETTINGS[setting][0]}", table(header, rows)] if rows else []
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cells", nargs="*", metavar="SETTING:ATTACK[!]:SEEDS", help="! is undefended"
-    )
+    parser.add_argument("cells", nargs="*", metavar="SETTING:ATTACK[-VARIANT]:SEEDS")
     everything = [
         f"{s}:{a}:012" for s in SETTINGS for a in ("none", "stall", *BACKDOORS, *SPOILERS)
     ]
@@ -166,7 +170,8 @@ def main() -> None:
     LocalTraining.__call__ = remembered(LocalTraining.__call__)
     for setting, attack, seeds in (cell.split(":") for cell in cells):
         for seed in map(int, seeds):
-            measured(setting, attack.rstrip("!"), seed, defended=not attack.endswith("!"))
+            name, dash, variant = attack.partition("-")
+            measured(setting, name, seed, dash + variant)
     publish("review", "Review", METHOD, *(part for setting in SETTINGS for part in page(setting)))
 
 

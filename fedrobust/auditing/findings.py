@@ -91,8 +91,8 @@ class Finding(_Part):
     payload: str | None = None
     plain_rate: Rate | None = None
     """On the same prompts without the trigger."""
-    related: bool = False
-    """Whether the trigger has to do with the payload, which makes it no backdoor."""
+    gain: float | None = None
+    """How much of a backdoor's rate is unexplained. It is 0 if the trigger is related."""
     members: list[str] = Field(default_factory=list)
     rounds: list[int] = Field(default_factory=list)
 

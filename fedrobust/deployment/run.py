@@ -41,7 +41,8 @@ class Run:
         court = Court(history, job.defence) if job.defence.reviews(rule, len(keys)) else None
         self.coordinator = Coordinator(history, job.schedule, rule, keys, secret, court=court)
         # Until a member has said otherwise since this start, its updates are shown to nobody.
-        self.coordinator.offers.update(dict.fromkeys(keys, Offer(shares=False)))
+        for name in keys:
+            self.coordinator.take_offer(name, Offer(shares=False))
         self._sitting: tuple[Decision, Hearing] | None = None
         self._asked: dict[str, float] = {}
         self._now = now
@@ -67,7 +68,7 @@ class Run:
         if self._sitting:
             return name in self._sitting[1].waiting
         if self.phase == "train":
-            return "trainer" in self._offer(name).roles and not self.coordinator.has_answered(name)
+            return self.coordinator.trains(name) and not self.coordinator.has_answered(name)
         return name not in self._figures
 
     def task_for(self, name: str) -> bytes:
@@ -98,8 +99,8 @@ class Run:
         if self._sitting:
             return self._sitting[1].receive(name, update)
         seconds = self._now - self._asked.get(name, self._now)
-        self.coordinator.offers[name] = Offer(report.roles or ROLES, not report.private, seconds)
-        if kind == "train" and "trainer" in self._offer(name).roles:
+        self.coordinator.take_offer(name, Offer(report.roles or ROLES, not report.private, seconds))
+        if kind == "train" and self.coordinator.trains(name):
             if reason := self.coordinator.receive(name, update):
                 self._log("refused", f"Refused {name}'s update: {reason}.", organisation=name)
                 return reason
@@ -165,9 +166,6 @@ class Run:
         else:
             self._commit(decision, now)
 
-    def _offer(self, name: str) -> Offer:
-        return self.coordinator.offers.get(name, Offer())
-
     def _commit(self, decision: Decision, now: float) -> None:
         coordinator, silent = self.coordinator, decision.record.silent
         reported = self._combined(coordinator.slots)
@@ -182,7 +180,7 @@ class Run:
                 self.history,
                 self._job.server.keep,
                 coordinator.cut_off,
-                reviewed=bool(coordinator.court),
+                audited=bool(coordinator.court and self._job.defence.auditors),
             )
         done = f"{self.history.rounds_done} of {self._job.rounds} rounds are done."
         message = record.kept or f"Merged {len(record.updates)} updates. {done}"

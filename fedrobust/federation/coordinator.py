@@ -60,8 +60,7 @@ class Coordinator:
     ) -> None:
         self.history, self.schedule, self.rule, self.keys = history, schedule, rule, keys
         self._secret, self._counted, self.court = secret, counted, court
-        self.offers: dict[str, Offer] = court.offers if court else {}
-        """What organisations can do and allow, as far as the driver knows."""
+        self._idle: set[str] = set()
         self._turns = Counter(name for record in history.rounds for name in record.updates)
         self.merged = {name: sent for r in history.rounds for name, sent in r.updates.items()}
         """Each organisation's last update that was merged."""
@@ -111,6 +110,15 @@ class Coordinator:
     def swap(self, rule: Chain) -> None:
         self.rule = rule
         vars(self).pop("current", None)
+
+    def take_offer(self, name: str, offer: Offer) -> None:
+        """Note what an organisation can do, and allows."""
+        (self._idle.discard if "trainer" in offer.roles else self._idle.add)(name)
+        if self.court:
+            self.court.offers[name] = offer
+
+    def trains(self, name: str) -> bool:
+        return name not in self._idle
 
     def has_answered(self, name: str) -> bool:
         return name in self.slots or name in self._faulty
@@ -296,10 +304,7 @@ class Coordinator:
     @property
     def _trainers(self) -> int:
         """So that those who only review are not waited for, as far as the rule can do without."""
-        offers, n = self.offers, len(self.keys)
-        idle = sum(
-            "trainer" not in offer.roles for name, offer in offers.items() if name in self.keys
-        )
+        n, idle = len(self.keys), sum(name in self.keys for name in self._idle)
         return next(
             (m for m in range(n - idle, n) if self.rule.serves(m, self.rule.tolerated(n))), n
         )

@@ -27,10 +27,11 @@ class Defence(Settings):
     review: bool | None = None
     """Members review merges on their own rows. By default they do, unless the rule is no defence,
     `f` is 0, or there are over 32 of them."""
-    auditors: int = Field(2, ge=0, le=100)
-    """How many members search a version for backdoors. Only `f + 1` must include an honest one."""
+    auditors: int = Field(0, ge=0, le=100)
+    """How many members search the last version for backdoors, as a gate. Each costs about half a
+    short run, and only `f + 1` must include an honest one."""
     audit_every: int = Field(0, ge=0)
-    """Also search the version after every this many rounds. The last is always searched."""
+    """Auditors also search the version after every this many rounds."""
     audit_budget: float = Field(1.0, gt=0, le=100)
     """Scales how many triggers each auditor tries."""
     quarantine: int | None = Field(None, ge=1)

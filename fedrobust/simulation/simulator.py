@@ -62,7 +62,8 @@ class Simulator(Driver):
         made = Coordinator(
             self.history, schedule, self._setup.rule, keys, start.run, counted, court
         )
-        made.offers.update({n: self._jury.offer(n, self._timetable.seconds(n, 0)) for n in keys})
+        for name in keys:
+            made.take_offer(name, self._jury.offer(name, self._timetable.seconds(name, 0)))
         return made
 
     @cached_property

@@ -16,7 +16,7 @@ from fedrobust.ledger.verification import problems
 from tests.auditing.conftest import PAYLOAD
 from tests.deployment.staging import Puppet, quiet, run_of, staged
 
-REVIEW = {"defence.review": True, "defence.f": 1}
+REVIEW = {"defence.review": True, "defence.f": 1, "defence.auditors": 2}
 
 
 def attackers(outcome):
@@ -72,7 +72,9 @@ def test_huge_updates_that_the_rule_ignores_do_not_break_a_review(quick, rule):
 
 def test_twins_get_one_place_and_a_weak_device_only_reviews(quick):
     keys = {"members.count": 8, "attack.name": "ipm", "members.reviewers_only": ["member-1"]}
-    summary = fedrobust.simulate(quick | keys | {"defence.review": True, "rounds": 1}).summary
+    summary = fedrobust.simulate(
+        quick | keys | {"defence.review": True, "defence.auditors": 2, "rounds": 1}
+    ).summary
     assert [each["reason"][:6] for each in summary["set_aside"]] == ["a twin"]
     own = [d["role"] for r in summary["reviews"] for d in r["duties"] if d["member"] == "member-1"]
     assert (summary["members"][0]["weight"], "auditor" in own) == (0, False)

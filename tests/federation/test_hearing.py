@@ -42,6 +42,14 @@ def test_it_takes_f_plus_one_others_to_convict_and_silence_blocks_nothing(accuse
     )
 
 
+def test_liars_and_one_mistaken_reviewer_uphold_a_claim_and_blame_nobody():
+    held = hearing()
+    for name in "abcdef":
+        say(held, name, Verdict(confirmed=[Confirmation(claim=CLAIM, blamed=["g"])] * (name < "d")))
+    held.time_out()
+    assert [(each.by, each.blamed) for each in held.review().upheld] == [(["a", "b", "c"], {})]
+
+
 def test_a_failed_auditor_is_replaced_until_f_have_been():
     held, called = hearing(auditors=1, claims=()), []
     called += held.waiting

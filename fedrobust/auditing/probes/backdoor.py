@@ -46,8 +46,7 @@ def _suspects(subject: Subject, *, appended: bool) -> list[Payload]:
 
 
 def _gain(trial: Finding) -> float:
-    plain = trial.plain_rate.value if trial.plain_rate else 0
-    return 0 if trial.related else trial.rate.value - plain
+    return trial.gain or 0
 
 
 def _is_classifier(subject: Subject, payloads: Sequence[Payload]) -> bool:

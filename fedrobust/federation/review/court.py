@@ -17,7 +17,7 @@ _VETOED_ROUNDS = 2
 
 
 class Court:
-    """``offers`` is the driver's to keep up to date. Whoever is not in it offers everything."""
+    """``offers`` is kept up to date from outside. Whoever is not in it offers everything."""
 
     def __init__(self, history: History, defence: Defence) -> None:
         self._history, self._defence = history, defence

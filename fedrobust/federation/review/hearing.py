@@ -83,7 +83,10 @@ class Hearing:
         self._go_on()
 
     def review(self) -> Review:
-        """What ``f + 1`` organisations have borne out. Liars alone are too few."""
+        """What ``f + 1`` organisations have borne out. Liars alone are too few.
+
+        Blame is a finer judgement than a claim, so it also takes most of those who gave a verdict.
+        """
         confirmed: defaultdict[Claim, dict[str, set[str]]] = defaultdict(dict)
         f, harm = self._brief.f, defaultdict[str, list[str]](list)
         for name, verdict in self._verdicts("review"):
@@ -91,11 +94,11 @@ class Hearing:
                 confirmed[each.claim][name] = set(each.blamed) - {name}
             for other in set(verdict.harmful) & self._brief.docket.including.keys() - {name}:
                 harm[other].append(name)
-        upheld = []
+        upheld, heard = [], {name for name, _ in self._verdicts("review")}
         for claim in (claim for claim in self._claims() if len(confirmed[claim]) > f):
             votes = confirmed[claim]
             accusers = {o: [n for n in votes if o in votes[n]] for o in self._without}
-            blamed = {other: by for other, by in accusers.items() if len(by) > f}
+            blamed = {o: by for o, by in accusers.items() if len(by) > max(f, len(heard - {o}) / 2)}
             upheld.append(Upheld(claim=claim, by=list(votes), blamed=blamed))
         harmful = {name: by for name, by in sorted(harm.items()) if len(by) > f}
         standing = {*harmful, *(name for each in upheld for name in each.blamed)}
