@@ -3,12 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint proto
+.PHONY: demo test pytest lint proto
 
 demo: .venv/.installed
 	$(BIN)/fedrobust demo --out runs/demo
 
-test: lint
+test: .venv/.installed-for-tests
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/.installed-for-tests
+	.ci/get-chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: .venv/.installed-for-tests
@@ -27,7 +31,6 @@ lint: .venv/.installed-for-tests
 .venv/.installed-for-tests: .venv/.installed strategies/pyproject.toml
 	$(INSTALL) --editable '.[test]'
 	$(INSTALL) --no-deps byzfl --editable strategies
-	.ci/get-chromium
 	@touch $@
 
 proto: .venv/.installed-for-tests

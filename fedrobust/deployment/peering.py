@@ -16,7 +16,7 @@ from fedrobust.deployment.member_settings import PeerFile
 from fedrobust.deployment.peer_node import PeerNode
 from fedrobust.deployment.watch import Watch
 from fedrobust.gossip.limits import Gate
-from fedrobust.gossip.link import Door
+from fedrobust.gossip.link import Door, until_one_ends
 from fedrobust.gossip.messages import Message
 from fedrobust.gossip.network import Network
 
@@ -65,14 +65,9 @@ class Peering:
         )
         others = (pair for pair in self._settings.addresses() if pair[0] != self._peer.name)
         dials = [self.network.dial(name, address) for name, address in others]
-        tasks = [asyncio.create_task(job) for job in (self._drive(), self._train(), *dials)]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            await until_one_ends(self._drive(), self._train(), *dials)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
             await self.network.close()
             self._thread.shutdown()
 

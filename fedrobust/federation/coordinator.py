@@ -19,7 +19,6 @@ from fedrobust.federation.pooling import filled_pool, thinned
 from fedrobust.federation.review.court import Court
 from fedrobust.federation.review.hearing import Hearing
 from fedrobust.federation.review.roles import Offer, draw
-from fedrobust.federation.review.standing import last_passed
 from fedrobust.federation.settings import Schedule
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Refusal, Round
@@ -262,33 +261,19 @@ class Coordinator:
     def ruled(
         self, decision: Decision, hearing: Hearing, reference: Tensors | None = None
     ) -> Decision:
-        """``decision`` as its review leaves it.
-
-        A version with a backdoor is held back. If members are to blame, the rounds since the last
-        version that passed are run again without them. With nobody to blame, it takes ``2f + 1``
-        to hold a version back, or liars and one mistaken reviewer could undo a whole run.
-        """
+        """``decision`` as its review leaves it."""
         assert self.court is not None, "a hearing has a court"
-        history, f = self.history, self.rule.tolerated(len(self.keys))
+        f = self.rule.tolerated(len(self.keys))
         review = self.court.sentence(hearing.review(), decision.record, f)
         if review.harmful:
             decision = self.decide(reference, decision.record.silent, review.harmful)
-        convicted = review.quarantined.keys() - review.harmful.keys()
-        if not any(convicted or len(each.by) > 2 * f for each in review.upheld):
-            return replace(decision, record=decision.record.model_copy(update={"review": review}))
-        clean, failed = last_passed(history), decision.record
-        again = f", and went back to version {clean}" if convicted else ""
-        changes = {
-            "review": review.model_copy(update={"held_back": failed.model}),
-            "kept": f"Review found a backdoor in version {failed.number}, held it back{again}.",
-            "model": history.model_at(clean),
-            "state": None,
-            "weights": {},
-            "closeness": {},
-            "progress": history.progress_at(clean) if again else failed.progress,
-        }
-        model = history.store.get(history.model_at(clean))
-        return Decision(failed.model_copy(update=changes), decision.objects, model)
+        record = self.court.gated(decision.record, review, f)
+        model = (
+            self.history.store.get(record.model)
+            if record.model != decision.record.model
+            else decision.model
+        )
+        return Decision(record, decision.objects, model)
 
     def commit(self, decision: Decision, key: Signer, **more: object) -> Round:
         """Store the decision, with ``more`` of its record's fields, and empty the buffer."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,18 @@ class Door:
     receive: Callable[[str, Message], Awaitable[None]]
 
 
+async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Then cancel the others, and raise what it raised."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Link:
     """``stream`` is a gRPC call or its context, and TLS has shown that ``name`` is at its end."""
 
@@ -43,16 +55,7 @@ class Link:
 
     async def serve(self) -> None:
         """Until the stream ends. Raises ``RefusedError`` if the other end breaks a rule."""
-        tasks = [
-            asyncio.create_task(job) for job in (self._read(), self._write(), self._ended.wait())
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await until_one_ends(self._read(), self._write(), self._ended.wait())
 
     async def _write(self) -> None:
         while await self._waiting.wait():

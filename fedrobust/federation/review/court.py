@@ -102,6 +102,29 @@ class Court:
             update={"quarantined": {n: record.number + terms[n] for n in names}}
         )
 
+    def gated(self, record: Round, review: Review, f: int) -> Round:
+        """A version with a backdoor is held back.
+
+        If members are to blame, the rounds since the last version that passed are run again without
+        them. With nobody to blame it takes ``2f + 1``, or liars and one mistaken reviewer could
+        undo a whole run.
+        """
+        history, convicted = self._history, review.quarantined.keys() - review.harmful.keys()
+        if not any(convicted or len(each.by) > 2 * f for each in review.upheld):
+            return record.model_copy(update={"review": review})
+        clean = last_passed(history)
+        again = f", and went back to version {clean}" if convicted else ""
+        changes = {
+            "review": review.model_copy(update={"held_back": record.model}),
+            "kept": f"Review found a backdoor in version {record.number}, held it back{again}.",
+            "model": history.model_at(clean),
+            "state": None,
+            "weights": {},
+            "closeness": {},
+            "progress": history.progress_at(clean) if convicted else record.progress,
+        }
+        return record.model_copy(update=changes)
+
     def _outsized(self, record: Round, payloads: Mapping[str, bytes]) -> list[str]:
         """Updates far longer than the usual, that the rule has let weigh far more than one."""
         norms = {name: step.norm() for name, step in steps_in(self._history, record, payloads)}
