@@ -13,7 +13,7 @@ test: .venv/.installed-for-tests
 
 pytest: .venv/.installed-for-tests
 	.ci/get-chromium
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
