@@ -1,7 +1,7 @@
 # Each target first builds .venv, if it is missing or older than what it was built from.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test pytest lint proto
 
@@ -13,7 +13,7 @@ test: .venv/.installed-for-tests
 
 pytest: .venv/.installed-for-tests
 	.ci/get-chromium
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
