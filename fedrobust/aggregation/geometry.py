@@ -12,6 +12,11 @@ from fedrobust.aggregation.spaces.flat import Array
 MAX_SUBSETS = 200_000
 
 
+def squares_between(gram: Array) -> Array:
+    """Every pair's squared distance. Rounding can leave one below zero, so they are clipped."""
+    return (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
+
+
 def spread(squared_distances: Array, weights: Array) -> tuple[float, Array]:
     """The weighted covariance's top eigenvalue, and each update's offset along its eigenvector.
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from fedrobust.adapters.payload import Tensors
 from fedrobust.adapters.truncation import Shape, truncate_matrix
 from fedrobust.adapters.vector import Vector, combination
+from fedrobust.aggregation.geometry import squares_between
 from fedrobust.aggregation.origin import Origin
 from fedrobust.aggregation.spaces import space_of
 from fedrobust.aggregation.spaces.flat import Array
@@ -83,7 +84,7 @@ class View:
     @cached_property
     def squared_distances(self) -> Array:
         """Between the honest steps."""
-        return _squared_distances(self._gram(self._models))
+        return squares_between(self._gram(self._models))
 
     @cached_property
     def radius(self) -> float:
@@ -123,7 +124,7 @@ class View:
 
     def distances(self, step: Vector) -> Array:
         """The squared distances from ``step`` to each honest step."""
-        return _squared_distances(self._gram([*self._models, self._origin.vector + step]))[-1, :-1]
+        return squares_between(self._gram([*self._models, self._origin.vector + step]))[-1, :-1]
 
     def farthest(
         self, direction: Vector, allowed: Callable[[Vector], bool] | None = None
@@ -155,7 +156,3 @@ class View:
 
     def _gram(self, models: Sequence[Vector]) -> Array:
         return space_of(models, self._origin.vector).gram()
-
-
-def _squared_distances(gram: Array) -> Array:
-    return (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)

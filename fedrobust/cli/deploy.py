@@ -9,6 +9,7 @@ import typer
 from fedrobust.cli.options import Json, Out, Overrides
 from fedrobust.cli.output import describe_run, emit, json_log, say, text_log
 
+Check = Annotated[bool, typer.Option("--check", help="Make the checks, and stop.")]
 JsonLog = Annotated[bool, typer.Option("--json-log", help="Log one JSON object a line.")]
 
 
@@ -35,7 +36,7 @@ def join(
     file: Annotated[Path, typer.Argument(metavar="MEMBER.toml", help="This node's settings.")],
     out: Out,
     overrides: Overrides = None,
-    check: Annotated[bool, typer.Option("--check", help="Make the checks, and stop.")] = False,
+    check: Check = False,
     as_json_log: JsonLog = False,
     as_json: Json = False,
 ) -> None:
@@ -60,7 +61,7 @@ def peer(
     file: Annotated[Path, typer.Argument(metavar="PEER.toml", help="This peer's settings.")],
     out: Out,
     overrides: Overrides = None,
-    check: Annotated[bool, typer.Option("--check", help="Make the checks, and stop.")] = False,
+    check: Check = False,
     as_json_log: JsonLog = False,
     as_json: Json = False,
 ) -> None:

@@ -8,6 +8,7 @@ from fedrobust.adapters.payload import Tensors, decode
 from fedrobust.adapters.transport import unpack
 from fedrobust.aggregation.admission import Layout
 from fedrobust.aggregation.chain import Chain
+from fedrobust.aggregation.geometry import squares_between
 from fedrobust.aggregation.pool import Pool
 from fedrobust.aggregation.twins import find_twins
 from fedrobust.ledger.history import History
@@ -26,7 +27,7 @@ def thinned(
         return {}, dict(before)
     names, gram = [str(name) for name in pool.admitted], pool.gram()
     order = sorted(range(len(names)), key=lambda at: names[at] != keep)
-    squares = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)[order][:, order]
+    squares = squares_between(gram)[order][:, order]
     twins = find_twins(squares, [names[at] for at in order], before, pool.f, pool.spare)
     pool.set_aside(twins.set_aside)
     return {name: f"a twin of {twin}" for name, twin in twins.set_aside.items()}, twins.closeness

@@ -20,14 +20,15 @@ _MOST_CELLS = 100_000
 def run_page(history: History) -> bytes:
     curve, count = history.curve(), max(1, _MOST_CELLS // len(history.members()))
     shown, audited = history.rounds[-count:], history.store.folder / AUDIT
+    summary = history.summary()
     return render(
         "run.html",
         history=history,
-        summary=history.summary(),
+        summary=summary,
         latest=curve[max(curve)],
         curves=Markup(curves(curve)),
         graph=Markup(gossip_figure(history) if history.start.is_gossip and shown else ""),
-        rulings=list(rulings(history.summary())),
+        rulings=list(rulings(summary)),
         audit=read_report(audited) if audited.exists() else None,
         refused=[{each.member: each.reason for each in r.refusals} for r in shown],
         shown=shown,

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedrobust.adapters.payload import encode
 from fedrobust.adapters.vector import Vector, combination
-from fedrobust.aggregation.geometry import clipping, spread
+from fedrobust.aggregation.geometry import clipping, spread, squares_between
 from fedrobust.aggregation.spaces import space_of
 from fedrobust.federation.review.standing import origin_for
 
@@ -26,7 +26,7 @@ def sharpened(model: bytes, sums: Mapping[str, Vector], f: int, scale: float) ->
     if not 0 < 2 * f < n:
         return None
     gram = space_of(vectors, None).gram()
-    squares = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
+    squares = squares_between(gram)
     _, offsets = spread(squares, np.full(n, 1 / n))
     offsets = offsets if (offsets**3).sum() >= 0 else -offsets  # the side where the few are
     chosen = [at for at in np.argsort(-offsets)[:f] if offsets[at] >= offsets.max() / 2]

@@ -7,6 +7,7 @@ from functools import cached_property
 from fedrobust.adapters.payload import decode
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.chain import Chain
+from fedrobust.aggregation.geometry import squares_between
 from fedrobust.federation.member import Memory, Task
 from fedrobust.federation.review.papers import Docket
 from fedrobust.gossip.mixing import pooled
@@ -129,7 +130,7 @@ class SwarmSimulator(Driver):
         if len(payloads) == 1:
             return 0.0
         gram = pooled(chain.rule(), next(iter(payloads.values())), payloads, scale).gram()
-        return math.sqrt(max(0, (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).max()))
+        return math.sqrt(squares_between(gram).max())
 
     def _agree(self) -> None:
         """Attackers do not vote, so with over ``f`` of them there is no agreement to wait for."""
