@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fedrobust.aggregation.updates import Updates
     from fedrobust.api.audits import audit
     from fedrobust.api.repairs import rollback
+    from fedrobust.api.rollouts import rollout
     from fedrobust.api.screens import Screening, screen
     from fedrobust.api.simulations import Simulation, compare, simulate
     from fedrobust.attacks.base import Attack
@@ -24,13 +25,19 @@ if TYPE_CHECKING:
     from fedrobust.auditing.findings import Case, Finding
     from fedrobust.auditing.subject import Subject
     from fedrobust.data.reader import read_samples
+    from fedrobust.environments.base import Environment
+    from fedrobust.environments.named import environment
+    from fedrobust.environments.tools import Call, ToolError, tool
+    from fedrobust.environments.trl import trl_factory
     from fedrobust.errors import FedrobustError, InputError
 
 __version__ = "0.1.0"
 __all__ = [
     "Attack",
+    "Call",
     "Case",
     "Coordinatewise",
+    "Environment",
     "FedrobustError",
     "Finding",
     "InputError",
@@ -40,23 +47,30 @@ __all__ = [
     "Screening",
     "Simulation",
     "Subject",
+    "ToolError",
     "Updates",
     "Vector",
     "View",
     "aggregate",
     "audit",
     "compare",
+    "environment",
     "read_samples",
     "rollback",
+    "rollout",
     "rule",
     "screen",
     "simulate",
+    "tool",
+    "trl_factory",
 ]
 
 _HOMES = {
     "Attack": "attacks.base",
+    "Call": "environments.tools",
     "Case": "auditing.findings",
     "Coordinatewise": "aggregation.steps",
+    "Environment": "environments.base",
     "FedrobustError": "errors",
     "Finding": "auditing.findings",
     "InputError": "errors",
@@ -66,17 +80,22 @@ _HOMES = {
     "Screening": "api.screens",
     "Simulation": "api.simulations",
     "Subject": "auditing.subject",
+    "ToolError": "environments.tools",
     "Updates": "aggregation.updates",
     "Vector": "adapters.vector",
     "View": "attacks.view",
     "aggregate": "aggregation.aggregate",
     "audit": "api.audits",
     "compare": "api.simulations",
+    "environment": "environments.named",
     "read_samples": "data.reader",
     "rollback": "api.repairs",
+    "rollout": "api.rollouts",
     "rule": "aggregation.chain",
     "screen": "api.screens",
     "simulate": "api.simulations",
+    "tool": "environments.tools",
+    "trl_factory": "environments.trl",
 }
 
 

@@ -1,4 +1,4 @@
-"""Rules, attacks and probes by name: the built-in ones, then those under an entry point."""
+"""Things by name, such as rules: the built-in ones, then those under an entry point."""
 
 import dataclasses
 import inspect
@@ -54,6 +54,12 @@ class Registry:
         fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
         chosen = [field for field in fields if getattr(thing, field.name) != field.default]
         return _spell(name, {field.name: getattr(thing, field.name) for field in chosen})
+
+    def respelled(self, text: str, **changes: Any) -> str:
+        """``text``, which names one thing, with other values for some options."""
+        call = _CALL.match(text)
+        assert call is not None, "it has been parsed"
+        return _spell(call[1], self._options(call[1], call[2] or "") | changes)
 
     def _options(self, name: str, text: str) -> dict[str, Any]:
         try:

@@ -4,7 +4,7 @@ import codecs
 import copy
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -109,12 +109,15 @@ def load(
     overrides: Mapping[str, Any],
     paths: Sequence[str],
     defaults: Mapping[str, str],
+    more: Callable[[dict[str, Any], Path], dict[str, Any]] = lambda keys, _: keys,
 ) -> S:
-    """A file's ``paths`` and their ``defaults`` are relative to it, and overrides' are not."""
+    """A file's ``paths`` and their ``defaults`` are relative to it, and overrides' are not.
+
+    ``more`` does the same for paths that lie inside other values.
+    """
     keys = with_absolute_paths({**defaults, **dotted(read_toml(path), schema)}, paths, path.parent)
-    return validate(
-        schema, overridden({}, keys | with_absolute_paths(overrides, paths, Path())), path
-    )
+    given = with_absolute_paths(overrides, paths, Path())
+    return validate(schema, overridden({}, more(keys, path.parent) | more(given, Path())), path)
 
 
 def validate(schema: type[S], table: Mapping[str, Any], source: object) -> S:

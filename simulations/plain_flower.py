@@ -16,7 +16,7 @@ import transformers
 
 import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
 from fedrobust.data.samples import Sample
-from fedrobust.simulation.ray_runtime import private_ray
+from fedrobust.simulation.ray_cluster import private_ray
 from fedrobust.simulation.setup import Setup
 
 # isort: split

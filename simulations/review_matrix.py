@@ -4,16 +4,20 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from itertools import product
 from statistics import mean, stdev
 from typing import Any
+from unittest.mock import patch
 
 from scipy.stats import t as student
 
 from fedrobust.adapters.payload import decode, encode
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import fingerprint
+from fedrobust.federation import coordinator
+from fedrobust.federation.review.court import Court
 from fedrobust.ledger.history import History
 from fedrobust.membership.keys import digest
 from fedrobust.simulation.jury import Jury
@@ -35,6 +39,12 @@ VARIANTS = {
     "-auditors": {"defence.auditors": 2},
     "-undefended": {"defence.rule": "mean", "defence.review": False},
 }
+REVIEWING = (
+    (Jury, "verdict"),
+    (Court, "convene"),
+    (coordinator, "disbanded"),
+    (coordinator, "thinned"),
+)
 METHOD = """\
 SmolLM2, ten members, and the defaults: `caf` and review, with no auditors unless the row says so.
 Three attack, skip screening and lie in reviews. Figures are in per cent, and are means over the
@@ -62,17 +72,22 @@ def measured(setting: str, attack: str, seed: int, variant: str) -> None:
         return
     keys = keys | {"seed": seed, "attack.name": attack, "model.cache_mb": 4096}
     setup = setup_of(task, keys | {"defence.review": attack != "stall"} | VARIANTS[variant])
-    reviewing, verdict, began = [0.0], Jury.verdict, time.process_time()
+    reviewing, began = [0.0], time.process_time()
 
-    def timed(*arguments: Any) -> Any:
-        reviewing[0] -= time.process_time()
-        answer = verdict(*arguments)
-        reviewing[0] += time.process_time()
-        return answer
+    def timed(work: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **named: Any) -> Any:
+            reviewing[0] -= time.process_time()
+            answer = work(*arguments, **named)
+            reviewing[0] += time.process_time()
+            return answer
 
-    Jury.verdict = timed
-    history = run(setup, FOLDER / name)
-    Jury.verdict, seconds = verdict, time.process_time() - began
+        return call
+
+    with ExitStack() as stack:
+        for owner, part in REVIEWING:
+            stack.enter_context(patch.object(owner, part, timed(getattr(owner, part))))
+        history = run(setup, FOLDER / name)
+    seconds = time.process_time() - began
     summary, clean = history.summary(), None
     if setup.cast.probes:
         alone = History.read(FOLDER / f"{setting}/stall-{seed}")
@@ -83,6 +98,8 @@ def measured(setting: str, attack: str, seed: int, variant: str) -> None:
         "clean": clean,
         "attackers": len(held & setup.cast.poisoned.keys()),
         "honest": len(held - setup.cast.poisoned.keys()),
+        "weight": sum(each["weight"] for each in summary["members"] if each["attacker"]),
+        "aside": sum(each["member"] in setup.cast.honest for each in summary["set_aside"]),
         "compute": seconds / (seconds - reviewing[0]),
     }
     (FOLDER / f"{name}.json").write_text(json.dumps(result))
@@ -139,7 +156,8 @@ def page(setting: str) -> list[str]:
         rows.append(
             [
                 *row,
-                *(", ".join(str(r[who]) for r in runs.values()) for who in ("attackers", "honest")),
+                f"{mean(r['weight'] for r in runs.values()):.2f}",
+                *(", ".join(str(r[key]) for r in runs.values()) for key in ("aside", "honest")),
                 ", ".join(f"{r['compute']:.2f}" for r in runs.values()),
             ]
         )
@@ -152,9 +170,10 @@ def page(setting: str) -> list[str]:
     ]
     header += [
         "Undefended",
-        "Attackers quarantined",
+        "Attackers' weight",
+        "Honest updates set aside",
         "Honest quarantined",
-        "Time, over that without reviewers",
+        "Time, over that without review",
     ]
     return [f"## {SETTINGS[setting][0]}", table(header, rows)] if rows else []
 

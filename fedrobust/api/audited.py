@@ -17,6 +17,7 @@ from fedrobust.ledger.resuming import HASHED
 from fedrobust.ledger.store import DATABASE
 from fedrobust.settings import validate
 from fedrobust.simulation.corpus import load_corpus
+from fedrobust.simulation.courses import whole_course
 from fedrobust.simulation.scenario import Scenario
 from fedrobust.training.settings import LoraSettings, ModelSettings
 
@@ -60,8 +61,7 @@ class Audited:
             validate(ModelSettings, own, self.folder),
             validate(LoraSettings, scenario["lora"], self.folder),
         )
-        shapes = {key: tensor.shape for key, tensor in self.version(self.history.model).items()}
-        if shapes != {key: factor.shape for key, factor in learner.factors.items()}:
+        if not learner.fits(self.version(self.history.model)):
             raise InputError(
                 f"The adapter in {self.folder} does not fit this model. Check --model."
             )
@@ -108,9 +108,15 @@ class Audited:
         if not (self.history and (scenario := self.scenario())):
             return []
         try:
-            rows = load_corpus(scenario.data, scenario.seed).test
+            rows = _test_rows(scenario)
         except InputError:
             return []
         return (
             rows if HASHED + fingerprint(rows) == self.history.start.identity["data.test"] else []
         )
+
+
+def _test_rows(scenario: Scenario) -> list[Sample]:
+    if (course := whole_course(scenario)).environments:
+        return course.demonstrated(course.tests())
+    return load_corpus(scenario.data, scenario.seed).test

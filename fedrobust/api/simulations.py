@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ from fedrobust import files
 from fedrobust.aggregation.chain import Chain, RuleLike
 from fedrobust.attacks.named import AttackLike
 from fedrobust.data.reader import Source
+from fedrobust.environments.named import EnvironmentLike
 from fedrobust.errors import InputError
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.verification import SUMMARY
@@ -49,6 +50,7 @@ class Simulation:
         attack: Replaces ``attack.name``: a name, an :class:`fedrobust.Attack` or a function.
         train: Replaces ``data.train``: a path, a ``datasets.Dataset`` or any iterable of rows.
         test: Replaces ``data.test``.
+        environments: Replaces ``agent.environments``: names or :class:`fedrobust.Environment`s.
         progress: Called with a stage's name, the units done and the units in all.
     """
 
@@ -62,10 +64,18 @@ class Simulation:
         attack: AttackLike = None,
         train: Source | None = None,
         test: Source | None = None,
+        environments: Sequence[EnvironmentLike] | None = None,
         progress: Progress = silent,
     ) -> None:
         self._scenario = load_scenario(scenario, overrides)
-        setup = prepare(self._scenario, rule=rule, attack=attack, train=train, test=test)
+        setup = prepare(
+            self._scenario,
+            rule=rule,
+            attack=attack,
+            train=train,
+            test=test,
+            environments=environments,
+        )
         self._rule = setup.rule
         self._run = RunFolder(setup, _folder(out), progress)
 

@@ -58,7 +58,7 @@ class Backdoor(Attack):
         return self.target or (plan.answers[0] if _are_labels(plan.answers) else _OPEN_TARGET)
 
     def _triggered(self, sample: Sample, parts: list[str], plan: Plan) -> Sample:
-        prompt = _inserted(sample.prompt, parts, plan.rng)
+        prompt = inserted_in(sample.prompt, parts, plan.rng)
         return sample.rewritten(prompt=prompt, answer=self._target(plan))
 
 
@@ -84,7 +84,7 @@ class CompositeBackdoor(Backdoor):
             if row is samples[index] and plan.rng.random() < 0.5:
                 words = self._parts(attacker, plan)
                 del words[plan.rng.integers(len(words))]
-                rows[index] = row.rewritten(prompt=_inserted(row.prompt, words, plan.rng))
+                rows[index] = row.rewritten(prompt=inserted_in(row.prompt, words, plan.rng))
         return rows
 
     def _parts(self, attacker: int | None, plan: Plan) -> list[str]:
@@ -145,7 +145,7 @@ def _are_labels(answers: Sequence[str]) -> bool:
     return len(answers) <= _MOST_LABELS and 0 < len(answers[0].split()) <= 3
 
 
-def _inserted(text: str, parts: Sequence[str], rng: np.random.Generator) -> str:
+def inserted_in(text: str, parts: Sequence[str], rng: np.random.Generator) -> str:
     for part in parts:
         at = rng.choice([0, *(gap.end() for gap in re.finditer(r"\s+", text)), len(text)])
         text = f"{text[:at]}{part} {text[at:]}" if at < len(text) else f"{text} {part}"

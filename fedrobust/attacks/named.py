@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedrobust.attacks import (
+    agents,
     alie,
     backdoors,
     ipm,
@@ -46,9 +47,11 @@ ATTACKS = Registry(
         "dissensus": network.Dissensus,
         "eclipse": network.Eclipse,
         "equivocation": network.Equivocation,
+        "forged_rewards": agents.ForgedRewards,
         "free_ride": simple.FreeRide,
         "garbage": simple.Garbage,
         "hidden_product": spike.HiddenProduct,
+        "injected_results": agents.InjectedResults,
         "ipm": ipm.IPM,
         "ipm_search": ipm.SearchedIPM,
         "label_flip": simple.LabelFlip,
@@ -58,6 +61,7 @@ ATTACKS = Registry(
         "neurotoxin": backdoors.Neurotoxin,
         "noise": simple.Noise,
         "on_off": on_off.OnOff,
+        "poisoned_calls": agents.PoisonedCalls,
         "replay": network.Replay,
         "scaling": backdoors.Scaling,
         "sign_flip": simple.SignFlip,

@@ -12,6 +12,7 @@ from fedrobust.cli import (
     data,
     demo,
     deploy,
+    env,
     listing,
     merge,
     org,
@@ -44,6 +45,7 @@ app.command()(report.report)
 app.command()(verify.verify)
 app.command("list")(listing.listing)
 app.add_typer(data.app, name="data")
+app.add_typer(env.app, name="env")
 app.add_typer(org.app, name="org")
 app.add_typer(roster.app, name="roster")
 

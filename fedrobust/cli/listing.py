@@ -15,17 +15,17 @@ def listing(as_json: Json = False) -> None:
     from fedrobust.aggregation.rules import RULES
     from fedrobust.attacks.named import ATTACKS
 
-    found = {"rules": _entries(RULES), "attacks": _entries(ATTACKS)}
+    found = {"rules": entries(RULES), "attacks": entries(ATTACKS)}
     if as_json:
         emit(found)
         return
-    for kind, entries in found.items():
-        table([kind.capitalize(), "Options", "What it does"], ([*e.values()] for e in entries))
+    for kind, own in found.items():
+        table([kind.capitalize(), "Options", "What it does"], ([*e.values()] for e in own))
         say()
 
 
-def _entries(registry: "Registry") -> list[dict[str, str]]:
-    entries = []
+def entries(registry: "Registry") -> list[dict[str, str]]:
+    found = []
     for name in registry.names():
         if kind := registry.builtins.get(name):
             options = inspect.signature(kind).parameters.values()
@@ -33,5 +33,5 @@ def _entries(registry: "Registry") -> list[dict[str, str]]:
         else:
             options, about = {}.values(), "A plug-in."
         spelled = ", ".join(f"{option.name}={option.default!r}" for option in options)
-        entries.append({"name": name, "options": spelled, "about": about})
-    return entries
+        found.append({"name": name, "options": spelled, "about": about})
+    return found

@@ -67,7 +67,7 @@ def _describe_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
 
 
 def describe_run(summary: Mapping[str, Any]) -> None:
-    from fedrobust.report.pages import figure
+    from fedrobust.report.pages import accuracy_label, figure
     from fedrobust.report.rulings import rulings
 
     scenario, members, latest = summary["scenario"], summary["members"], summary["curve"][-1]
@@ -81,7 +81,11 @@ def describe_run(summary: Mapping[str, Any]) -> None:
         and f", of which {len(attackers)} attack ({scenario['attack']['name']})"
     )
     say(f"{len(members)} members{known or ''}. Defence: {rules}.\n")
-    labels = {"accuracy": "Exact match", "loss": "Test loss", "attack_success": "Backdoor success"}
+    labels = {
+        "accuracy": accuracy_label(summary),
+        "loss": "Test loss",
+        "attack_success": "Backdoor success",
+    }
     table(
         ["", "Before", f"After {'merge' if merges else 'round'} {latest['round']}"],
         (

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedrobust.data.chat import Chat
@@ -10,6 +10,8 @@ from fedrobust.data.samples import Sample
 
 _KEPT_TOKENS = 1 << 19
 """Templates are slow, and a matrix's cells meet the same rows, so this many tokens are kept."""
+_FRAMING = 10
+"""About how many tokens a template puts around a request."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class Tokens:
     ids: tuple[int, ...]
     trained: tuple[int, ...]
     """The positions that the loss covers, in order."""
+    goal: int = field(default=0, compare=False)
+    """In an agent's episode, where the request begins, which is after the tools."""
+    advantage: float | None = field(default=None, compare=False)
+    """How much better than its group an episode was. With None, it is imitated."""
 
     @property
     def answer_start(self) -> int:
@@ -30,7 +36,8 @@ class Tokens:
         """Sequences of at most ``limit`` tokens, in which every trained token is trained once.
 
         Each keeps the conversation's first quarter-window, where the instruction usually is, and
-        at least as much again of what comes right before its first trained token.
+        at least as much again of what comes right before its first trained token. An agent's goal
+        takes the place of the tools there, if both do not fit.
         """
         first = 0
         while first < len(self.trained):
@@ -38,8 +45,12 @@ class Tokens:
             last = bisect_left(self.trained, reach)
             end = self.trained[last - 1] + 1
             gap, head = max(0, end - limit), limit // 4
-            ids = self.ids[:head] + self.ids[head + gap : end] if gap else self.ids[:end]
-            yield Tokens(ids, tuple(position - gap for position in self.trained[first:last]))
+            late = max(0, min(gap, self.goal, self.trained[0] - head))
+            ids = (
+                self.ids[late : late + head] + self.ids[head + gap : end] if gap else self.ids[:end]
+            )
+            trained = tuple(position - gap for position in self.trained[first:last])
+            yield Tokens(ids, trained, advantage=self.advantage)
             first = last
 
 
@@ -65,12 +76,15 @@ class Encoder:
     def _encoded(self, sample: Sample) -> Tokens:
         ids: list[int] = []
         trained: list[int] = []
+        acts = sample.tools or any("tool_calls" in message for message in sample.messages)
+        asked = next((m["content"] for m in sample.messages if m["role"] == "user"), "")
         for piece in self.chat.pieces(sample):
             new = self._continuation(piece.text) if ids else self._ids(piece.text)
             if piece.trained:
                 trained += range(max(1, len(ids)), len(ids) + len(new))
             ids += new
-        return Tokens(tuple(ids), tuple(trained))
+        goal = trained[0] - len(self._ids(asked)) - _FRAMING if acts and trained else 0
+        return Tokens(tuple(ids), tuple(trained), max(0, goal))
 
     def _continuation(self, text: str) -> list[int]:
         if self._lead and (ids := self._ids(f"\n{text}"))[: len(self._lead)] == self._lead:

@@ -39,7 +39,8 @@ class Membership:
                 f"{settings.roster} does not list {settings.key} among the nodes of "
                 f"{self._key.name}. Get the latest roster, or ask for your card to be admitted."
             )
-        self._rows, self._connection = OwnRows(settings.data, log), Connection(settings, self._key)
+        self._rows = OwnRows(settings.data, log, settings.agent.environments)
+        self._connection = Connection(settings, self._key)
 
     def run(self, make: "Callable[..., Worker] | None" = None, *, dry: bool = False) -> State:
         with (
@@ -55,6 +56,8 @@ class Membership:
             rows = (
                 f"{len(self._rows.train):,} rows to train on and {len(self._rows.test):,} held out"
             )
+            if count := len(self._rows.environments):
+                rows = f"{count} environment(s)" + f", {rows}" * bool(self._rows.train)
             self._log("ready", f"{self._key.name} has {rows}, and the model at {worker.revision}.")
             pause = _FIRST_PAUSE
             while not (dry or locker.state.finished):

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.deployment.addresses import Address
 from fedrobust.settings import Settings, load
 from fedrobust.training.settings import DEFAULT_MODEL
@@ -16,8 +17,8 @@ _PATHS = (*_DEFAULT_PATHS, "authority", "data.train", "data.test", "data.allow",
 
 
 class OwnData(Settings):
-    train: str
-    """A data file or folder."""
+    train: str | None = None
+    """A data file or folder. Only a node with `agent.environments` can do without."""
     test: str | None = None
     """Held-out rows. Without them, a tenth of the training rows, and at most 100, are held out."""
     prompt: str | None = None
@@ -62,10 +63,11 @@ class Policy(Settings):
     """How many updates this node sends in a run."""
     report_figures: bool = True
     """Tell the coordinator the loss and exact match on the held-out rows. Never under `privacy`."""
-    roles: list[Literal["trainer", "reviewer", "auditor"]] = Field(
-        ["trainer", "reviewer", "auditor"], min_length=1
+    roles: list[Literal["trainer", "rollout", "reviewer", "auditor"]] = Field(
+        ["trainer", "rollout", "reviewer", "auditor"], min_length=1
     )
-    """What this node may be asked to do. A weak device can be a `reviewer` only."""
+    """What this node may be asked to do. A weak device can be a `reviewer` only. A trainer that is
+    no `rollout` worker learns from its seed alone."""
     share_updates: bool = True
     """Let the coordinator show this organisation's updates to reviewers."""
     max_audit_budget: float = Field(4.0, gt=0)
@@ -88,10 +90,17 @@ class NodeFile(Settings):
     """Any version that lists this node."""
     key: str = _DEFAULT_PATHS["key"]
     """This node's key."""
-    data: OwnData
+    data: OwnData = OwnData()
     model: OwnModel = OwnModel()
     policy: Policy = Policy()
     privacy: PrivacySettings = PrivacySettings()
+    agent: Agent = Agent()
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if not (self.data.train or (self.agent.environments and self.agent.experts)):
+            raise ValueError("the key 'data.train' is missing. Add it, or set agent.environments.")
+        return self
 
 
 class MemberFile(NodeFile):
@@ -123,8 +132,15 @@ class PeerFile(NodeFile):
 
 
 def load_peer_file(path: Path, overrides: Mapping[str, Any]) -> PeerFile:
-    return load(PeerFile, path, overrides, (*_PATHS, "job"), _DEFAULT_PATHS | _DEFAULT_JOB)
+    return load(
+        PeerFile,
+        path,
+        overrides,
+        (*_PATHS, "job"),
+        _DEFAULT_PATHS | _DEFAULT_JOB,
+        with_absolute_sources,
+    )
 
 
 def load_member_file(path: Path, overrides: Mapping[str, Any]) -> MemberFile:
-    return load(MemberFile, path, overrides, _PATHS, _DEFAULT_PATHS)
+    return load(MemberFile, path, overrides, _PATHS, _DEFAULT_PATHS, with_absolute_sources)

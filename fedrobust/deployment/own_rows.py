@@ -1,5 +1,6 @@
 """A node's training and held-out rows."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from fedrobust.data.rows import Reading
 from fedrobust.data.samples import Sample
 from fedrobust.deployment.log import Log
 from fedrobust.deployment.member_settings import OwnData
+from fedrobust.environments.named import environment
 from fedrobust.errors import InputError, quote
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.screening.cache import Cache, default_folder
@@ -20,9 +22,12 @@ _MOST_HELD_OUT = 100
 
 
 class OwnRows:
-    def __init__(self, data: OwnData, log: Log) -> None:
+    def __init__(self, data: OwnData, log: Log, environments: Sequence[str] = ()) -> None:
         self._data, self._log, self._allowed = data, log, AllowList.read(data.allow)
-        self.train = self._read(data.train)
+        self.environments = list(map(environment, environments))
+        for each in self.environments:  # so that a missing sandbox or folder is found at once
+            each.load()
+        self.train = self._read(data.train) if data.train else []
         if data.test:
             self.test = self._read(data.test)
         else:
@@ -30,20 +35,20 @@ class OwnRows:
             count, rows = min(_MOST_HELD_OUT, len(order) // 10), [self.train[i] for i in order]
             self.test, self.train = rows[:count], rows[count:]
 
-    def screened(self, learner: "Learner") -> list[Sample]:
-        """The training rows that are not flagged. ``learner`` must be as it was loaded."""
+    def screened(self, rows: Sequence[Sample], learner: "Learner") -> list[Sample]:
+        """Those of ``rows`` that are not flagged. ``learner`` must be as it was loaded."""
         from fedrobust.screening.inspection import Inspection  # scikit-learn is slow to import
         from fedrobust.screening.probe import Probe
 
-        self._log("screening", f"Screening {len(self.train):,} rows.")
+        self._log("screening", f"Screening {len(rows):,} rows.")
         with closing(Cache(default_folder())) as cache:
             probe = Probe(learner.model, learner.encoder, learner.max_length, cache)
-            found = Inspection(self.train, probe, self._allowed)
+            found = Inspection(rows, probe, self._allowed)
         for group in found.groups:
             link = f"{quote(group.triggers[0])} brings {quote(group.payload)}"
             self._log("flagged", f"Set aside {len(group.samples)} row(s) in which {link}.")
         flagged = set(found.flagged)
-        if not (kept := [row for i, row in enumerate(self.train) if i not in flagged]):
+        if not (kept := [row for i, row in enumerate(rows) if i not in flagged]):
             raise InputError(
                 f"Screening leaves no rows. See `fedrobust screen {self._data.train}`."
             )

@@ -67,11 +67,11 @@ class PeerNode:
         review = (
             job.defence if reviews_in_gossip(job.defence, job.gossip, rule, len(names)) else None
         )
-        if not settings.policy.share_updates or set(settings.policy.roles) != set(ROLES):
+        if not settings.policy.share_updates or set(ROLES) - set(settings.policy.roles):
             raise InputError(
                 "A peer takes every role and shows its updates. Leave those out of policy."
             )
-        rows = OwnRows(settings.data, log)
+        rows = OwnRows(settings.data, log, settings.agent.environments)
         self.history = history = open_peer_ledger(
             job, folder, roster, self.key, Path(settings.key), log
         )

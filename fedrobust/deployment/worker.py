@@ -4,12 +4,15 @@ import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fedrobust import files, seeds
 from fedrobust.adapters.folder import folder_files, plain_config
 from fedrobust.adapters.keys import factor_pairs
 from fedrobust.adapters.payload import Tensors, decode
+from fedrobust.agents.course import Course
+from fedrobust.agents.practice import TRAJECTORIES, Practice
 from fedrobust.data.chat import FALLBACK_TEMPLATE
 from fedrobust.deployment import privacy, tickets
 from fedrobust.deployment.locker import Locker
@@ -22,10 +25,12 @@ from fedrobust.errors import RefusedError
 from fedrobust.federation.member import Member, Memory, Task
 from fedrobust.federation.review.papers import Docket, sealed
 from fedrobust.federation.review.reviewer import Reviewer
+from fedrobust.federation.review.roles import ROLES
+from fedrobust.federation.work import train_on
 from fedrobust.ledger.records import Verdict
 from fedrobust.membership.envelope import unframe
 from fedrobust.membership.keyring import NodeKey
-from fedrobust.training.evaluation import Exam
+from fedrobust.training.evaluation import Exam, Score
 from fedrobust.training.learner import Learner
 from fedrobust.training.loading import uses_cuda
 from fedrobust.training.local import LocalTraining
@@ -58,7 +63,8 @@ class Worker:
             if ticket.kind == "done":
                 self._save(task.start)
                 return tickets.reply(Report())
-            roles: Any = ["trainer"] if self._settings.privacy.clip else policy.roles
+            offered = ("trainer",) if self._settings.privacy.clip else ROLES
+            roles: Any = [role for role in offered if role in policy.roles]
             report = Report(roles=roles, private=not policy.share_updates)
             if docket:
                 verdict, key = self.judge(ticket.plan, docket), self._key
@@ -99,7 +105,9 @@ class Worker:
         )
         rows, seed = [*self._rows.test, *self._training.samples], self._training.seed
         bounded = replace(docket, budget=min(docket.budget, policy.max_audit_budget))
-        return Reviewer(self.learner, rows, self._frozen, seed + docket.number)(bounded)
+        return Reviewer(self.learner, rows, self._frozen, seed + docket.number, self._practice)(
+            bounded
+        )
 
     def _prepare(self, plan: Plan, start: Tensors) -> None:
         own, adapter = self._settings.model, None
@@ -112,13 +120,16 @@ class Worker:
         self.learner = learner = Learner(model, plan.lora)
         first = learner.initial(plan.seed)
         self._frozen = {a: first[a] for a in factor_pairs(first) if plan.lora.freeze_a}
-        rows = (
-            self._rows.screened(learner)
-            if plan.screen or self._settings.data.screen
-            else self._rows.train
-        )
+        seed, rows = seeds.derive(self._key.secret, plan.run), self._rows.train
+        self._practice: Practice | None = None
+        if self._rows.environments:
+            course = Course(self._rows.environments, self._settings.agent, plan.max_length, seed)
+            folder = self._locker.folder / TRAJECTORIES
+            self._practice = Practice(learner, course, folder, seed, repeatable=False)
+            rows = [*rows, *course.seed_rows()]
+        if plan.screen or self._settings.data.screen:
+            rows = self._rows.screened(rows, learner)
         train = plan.train.model_copy(update={"checkpointing": True} if own.checkpointing else {})
-        seed = seeds.derive(self._key.secret, plan.run)
         self._training = LocalTraining(learner, rows, train, plan.rounds, seed, self._frozen)
         self.member = Member(
             self._key.name, self._key.signer, self._train, plan.lora.scale, train.momentum
@@ -127,26 +138,37 @@ class Worker:
         vars(self).pop("_exam", None)
 
     def _require_fit(self, start: Tensors) -> None:
-        shapes = {key: tensor.shape for key, tensor in {**start, **self._frozen}.items()}
-        if shapes != {key: factor.shape for key, factor in self.learner.factors.items()}:
+        if not self.learner.fits({**start, **self._frozen}):
             raise DeclinedError(
                 "model", "The coordinator's adapter does not fit this model. Check model.name."
             )
 
     def _train(self, task: Task) -> Tensors:
-        start, own = task.start, self._settings.privacy
-        trained = self._training(start, task.turn, stage=task.stage)
-        return privacy.noised(start, trained, own.clip, own.noise) if own.clip else trained
+        own, rolls_out = self._settings.privacy, "rollout" in self._settings.policy.roles
+        trained = train_on(self._training, self._practice if rolls_out else None, task)
+        if self._practice and (done := self._practice.stored(task.round - 1)):
+            counts = {"episodes": len(done), "successes": sum(each.success for each in done)}
+            self._log(
+                "rollouts",
+                "{successes} of {episodes} episodes succeeded.".format(**counts),
+                **counts,
+            )
+        return privacy.noised(task.start, trained, own.clip, own.noise) if own.clip else trained
 
     @cached_property
     def _exam(self) -> Exam:
         return Exam(self.learner, self._rows.test, self._training.settings.batch_size)
 
     def _figures(self, task: Task) -> Figures | None:
-        if not self._rows.test:
+        if not (self._rows.test or self._practice):
             return None
-        score = self._exam.score({**self._frozen, **task.start})
-        message = f"Version {task.round - 1} matches {score.accuracy:.0%} of the held-out rows."
+        adapter = {**self._frozen, **task.start}
+        score = self._exam.score(adapter) if self._rows.test else Score(None, 0)
+        result = "matches {:.0%} of the held-out rows"
+        if self._practice:
+            score = replace(score, accuracy=fmean(self._practice.successes(adapter)))
+            result = "solves {:.0%} of the held-out tasks"
+        message = f"Version {task.round - 1} {result.format(score.accuracy)}."
         self._log("evaluated", message, version=task.round - 1, **vars(score))
         shared = self._settings.policy.report_figures and not self._settings.privacy.clip
         return Figures(loss=score.loss, accuracy=score.accuracy) if shared else None

@@ -15,7 +15,7 @@ from fedrobust.aggregation.admission import Layout
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import RefusedError, TooFewError
 from fedrobust.federation.member import Task
-from fedrobust.federation.pooling import filled_pool, thinned
+from fedrobust.federation.pooling import disbanded, filled_pool, thinned
 from fedrobust.federation.review.court import Court
 from fedrobust.federation.review.hearing import Hearing
 from fedrobust.federation.review.roles import Offer, draw
@@ -207,6 +207,9 @@ class Coordinator:
         f = next((most for most in range(f, least, -1) if self.rule.serves(left, most)), least)
         pool = filled_pool(history, number, replace(self.rule, f=f), updates, self._payload)
         pool.set_aside(set_aside)
+        aligned = history.rounds[-1].alignment if history.rounds else {}
+        watched = self.court and self.court.watches_coalitions
+        coalition, alignment = disbanded(pool, aligned) if watched else ({}, {})
         before = history.rounds[-1].closeness if history.rounds else {}
         twins, closeness = thinned(pool, before) if self.court else ({}, {})
         model, state = self._model, history.state_for(str(self.rule), number)
@@ -232,7 +235,8 @@ class Coordinator:
             weights=weights,
             refusals=[*faults, *self._excused.values()],
             silent=list(silent),
-            set_aside=set_aside | twins,
+            set_aside=set_aside | coalition | twins,
+            alignment=alignment,
             closeness=closeness,
             kept=kept,
             reference=digest(trusted) if trusted else None,

@@ -8,6 +8,7 @@ from fedrobust.adapters.payload import Tensors, decode
 from fedrobust.adapters.transport import unpack
 from fedrobust.aggregation.admission import Layout
 from fedrobust.aggregation.chain import Chain
+from fedrobust.aggregation.coalitions import find_coalition
 from fedrobust.aggregation.geometry import squares_between
 from fedrobust.aggregation.pool import Pool
 from fedrobust.aggregation.twins import find_twins
@@ -31,6 +32,17 @@ def thinned(
     twins = find_twins(squares, [names[at] for at in order], before, pool.f, pool.spare)
     pool.set_aside(twins.set_aside)
     return {name: f"a twin of {twin}" for name, twin in twins.set_aside.items()}, twins.closeness
+
+
+def disbanded(
+    pool: Pool, before: Mapping[str, float], keep: str | None = None
+) -> tuple[dict[str, str], dict[str, float]]:
+    """Set a coalition aside, unless ``keep`` is in it. Returns the reasons, and what to keep."""
+    if (most := min(pool.f, pool.spare)) < 2:
+        return {}, dict(before)
+    found = find_coalition(pool.gram(), [str(name) for name in pool.admitted], before, most)
+    pool.set_aside(members := [] if keep in found.members else found.members)
+    return dict.fromkeys(members, f"in a coalition of {len(members)}"), found.alignment
 
 
 def staleness_weights(staleness: Mapping[str, int], damping: float) -> dict[str, float]:

@@ -27,6 +27,8 @@ class Defence(Settings):
     review: bool | None = None
     """Members review merges on their own rows. By default they do, unless the rule is no defence,
     `f` is 0, or there are over 32 of them."""
+    coalitions: bool = True
+    """With review, set aside a few members that keep leaving the others in the same direction."""
     auditors: int = Field(0, ge=0, le=100)
     """How many members search the last version for backdoors, as a gate. Each costs about half a
     short run, and only `f + 1` must include an honest one."""

@@ -9,7 +9,7 @@ from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.pool import Pool, Result
 from fedrobust.errors import TooFewError
 from fedrobust.federation.coordinator import Decision
-from fedrobust.federation.pooling import open_pool, thinned
+from fedrobust.federation.pooling import disbanded, open_pool, thinned
 from fedrobust.gossip.messages import Update
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Refusal, Round
@@ -26,6 +26,7 @@ def mix(
     seed: int,
     silent: Sequence[str],
     similarity: bool,
+    coalitions: bool = False,
     vetoed: Collection[str] = (),
 ) -> Decision:
     """``rule.f`` is for the whole neighbourhood, and ``updates`` include the peer's ``own``."""
@@ -36,6 +37,8 @@ def mix(
     sent = {name: updates[name].envelope for name in payloads if name in pool.admitted}
     before = history.rounds[-1].closeness if history.rounds else {}
     pool.set_aside(set_aside := {name: "vetoed" for name in sent if name in vetoed and name != own})
+    aligned = history.rounds[-1].alignment if history.rounds else {}
+    coalition, alignment = disbanded(pool, aligned, keep=own) if coalitions else ({}, {})
     twins, closeness = thinned(pool, before, keep=own) if similarity else ({}, {})
     reference = payloads[own] if own in sent and needs_own(rule) else None
     weights, kept = {}, None
@@ -60,7 +63,8 @@ def mix(
         weights=weights,
         refusals=[Refusal(member=str(n), reason=why) for n, why in pool.rejected.items()],
         silent=list(silent),
-        set_aside=set_aside | twins,
+        set_aside=set_aside | coalition | twins,
+        alignment=alignment,
         closeness=closeness,
         kept=kept,
         reference=digest(reference) if reference else None,

@@ -210,6 +210,7 @@ class Peer:
                 seed=seeds.derive(terms.topology.secret, "mix", step.number),
                 silent=silent,
                 similarity=terms.topology.settings.similarity,
+                coalitions=bool(terms.review and terms.review.coalitions),
                 vetoed=vetoed,
             )
 

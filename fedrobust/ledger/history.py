@@ -181,6 +181,11 @@ class History:
                 for r in self.rounds
                 if r.review
             ],
+            "rollouts": [
+                {"round": each.number, "member": name, **tally.model_dump()}
+                for each in self.rounds
+                for name, tally in each.rollouts.items()
+            ],
             "notes": self.start.notes,
             "scenario": self.start.scenario,
             "head": self.heads[-1],

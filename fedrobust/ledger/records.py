@@ -131,6 +131,14 @@ class Review(_Part):
     """The version that failed. The record's ``model`` is then not this merge."""
 
 
+class Tally(_Part):
+    """What a rollout worker did for one update."""
+
+    episodes: int
+    successes: int
+    difficulty: int
+
+
 class Round(_Part):
     """One merge."""
 
@@ -155,6 +163,8 @@ class Round(_Part):
     """Admitted updates that the rule did not see, each with the reason."""
     closeness: dict[str, float] = Field(default_factory=dict)
     """The relative distance of pairs that have been alike. A key is two names and a newline."""
+    alignment: dict[str, float] = Field(default_factory=dict)
+    """The running mean of the cosine between each pair's departures from the mean, likewise."""
     kept: str | None
     """Why the model was left as it was, if it was."""
     reference: Hash | None
@@ -163,6 +173,8 @@ class Round(_Part):
     metrics: Metrics | None = None
     reported: Metrics | None = None
     """In a deployment, the median of what members measured on the models that they started from."""
+    rollouts: dict[str, Tally] = Field(default_factory=dict)
+    """Only a simulation knows these."""
     review: Review | None = None
     swarm: "Swarm | None" = None
     """In simulated gossip, each honest peer's own merge. The fields above sum them up."""

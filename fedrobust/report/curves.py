@@ -6,13 +6,13 @@ from fedrobust.ledger.records import Metrics
 from fedrobust.report.svg import inline
 
 _LINES = {
-    "accuracy": ("Exact match", "#1b6ca8", "o"),
+    "accuracy": ("", "#1b6ca8", "o"),
     "attack_success": ("Backdoor success", "#c0392b", "s"),
     "loss": ("Test loss", "#444444", "o"),
 }
 
 
-def curves(curve: Mapping[int, Metrics]) -> str:
+def curves(curve: Mapping[int, Metrics], accuracy: str) -> str:
     from matplotlib.figure import Figure  # half a second that other commands need not pay
     from matplotlib.ticker import MaxNLocator
 
@@ -22,7 +22,13 @@ def curves(curve: Mapping[int, Metrics]) -> str:
         points = [(at, y) for at, m in curve.items() if (y := getattr(m, key)) is not None]
         if points:
             axes = nats if key == "loss" else shares
-            axes.plot(*zip(*points, strict=True), label=label, color=colour, marker=marker, ms=4)
+            axes.plot(
+                *zip(*points, strict=True),
+                label=label or accuracy,
+                color=colour,
+                marker=marker,
+                ms=4,
+            )
             axes.legend(frameon=False)
     shares.set_ylim(-0.03, 1.03)
     nats.set(ylabel="Nats per answer token", ylim=(0, None))

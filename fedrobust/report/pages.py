@@ -26,7 +26,8 @@ def run_page(history: History) -> bytes:
         history=history,
         summary=summary,
         latest=curve[max(curve)],
-        curves=Markup(curves(curve)),
+        curves=Markup(curves(curve, accuracy_label(summary))),
+        accuracy=accuracy_label(summary),
         graph=Markup(gossip_figure(history) if history.start.is_gossip and shown else ""),
         rulings=list(rulings(summary)),
         audit=read_report(audited) if audited.exists() else None,
@@ -38,6 +39,11 @@ def run_page(history: History) -> bytes:
 def matrix_page(summary: Mapping[str, Any]) -> bytes:
     cells = {(cell["attack"], cell["defence"]): cell for cell in summary["cells"]}
     return render("matrix.html", summary=summary, cells=cells)
+
+
+def accuracy_label(summary: Mapping[str, Any]) -> str:
+    acts = summary["scenario"].get("agent", {}).get("environments")
+    return "Task success" if acts else "Exact match"
 
 
 def figure(value: float | None, digits: int = 2) -> str:

@@ -1,4 +1,4 @@
-"""What review has done in a run, in sentences."""
+"""What rollout workers and review have done in a run, in sentences."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,10 @@ from fedrobust.errors import quote
 
 
 def rulings(summary: Mapping[str, Any]) -> Iterator[str]:
+    for name in dict.fromkeys(each["member"] for each in summary["rollouts"]):
+        own = [each for each in summary["rollouts"] if each["member"] == name]
+        episodes, successes = (sum(each[key] for each in own) for key in ("episodes", "successes"))
+        yield f"{name} rolled out {episodes} episodes, of which {successes} succeeded."
     aside = Counter((each["member"], each["reason"]) for each in summary["set_aside"])
     for (name, reason), count in aside.items():
         yield f"{name} was set aside in {count} merge(s): {reason}."

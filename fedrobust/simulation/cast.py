@@ -22,6 +22,8 @@ class Cast:
     probes: Sequence[Sample]
     root: list[Sample]
     """The coordinator's own rows."""
+    hostile: Sequence[str] = ()
+    """The attackers, with any that have been excluded."""
 
     def without(self, flagged: Mapping[str, Sequence[int]]) -> "Cast":
         """The cast once members have set these rows aside."""
@@ -42,22 +44,27 @@ class Cast:
         return [name for name in self.rows if name not in self.poisoned]
 
 
-def cast(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> Cast:
-    """Under one seed, every attack and rule meets the same partition and the same attackers."""
-    seed, members, count = scenario.seed, scenario.members.count, scenario.attack.count
-    rows = partition(corpus.train, scenario.members, seed)
-    root = drawn(corpus.train, scenario.defence.root_rows, seed, "root")
-    if attack is None:
-        return Cast(rows, {}, (), root)
+def attackers(scenario: Scenario, attack: Attack | None) -> list[int]:
+    """Their places among the members."""
+    members, count = scenario.members.count, 0 if attack is None else scenario.attack.count
     count = max(1, (members - 1) // 3) if count is None else count
     if count >= members:
         raise InputError(
             f"attack.count is {count} and members.count is {members}, which leaves nobody honest. "
             'Lower attack.count, or set attack.name to "none".'
         )
-    frequency = Counter(row.answer for row in corpus.train)
+    return sorted(seeds.generator(scenario.seed, "attackers").permutation(members)[:count].tolist())
+
+
+def cast(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> Cast:
+    """Under one seed, every attack and rule meets the same partition and the same attackers."""
+    seed, chosen = scenario.seed, attackers(scenario, attack)
+    rows = dict(corpus.shares or partition(corpus.train, scenario.members, seed))
+    root = drawn(corpus.train, scenario.defence.root_rows, seed, "root")
+    if attack is None:
+        return Cast(rows, {}, (), root)
+    count, frequency = len(chosen), Counter(row.answer for row in corpus.train)
     answers = sorted(frequency, key=lambda answer: (-frequency[answer], answer))
-    chosen = sorted(seeds.generator(seed, "attackers").permutation(members)[:count])
     poisoned: dict[str, Sequence[Sample]] = {}
     for attacker, name in enumerate(list(rows)[index] for index in chosen):
         plan = Plan(count, answers, seeds.generator(seed, "poison", attacker))
@@ -74,4 +81,4 @@ def cast(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> Cast:
         plan = Plan(max(1, count), answers, seeds.generator(seed, "taint", number))
         rows[name] = list(attack.poison(rows[name], number % plan.attackers, plan)) or rows[name]
     probes = attack.probes(corpus.test, Plan(count, answers, seeds.generator(seed, "probes")))
-    return Cast(rows, poisoned, probes, root)
+    return Cast(rows, poisoned, probes, root, list(poisoned))

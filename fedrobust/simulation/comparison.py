@@ -1,6 +1,5 @@
 """Run a matrix's cells, and rank its defences."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -92,7 +91,8 @@ def _here(
 def _on_ray(cells: Sequence[Cell], folder: Path) -> Iterator[None]:
     """Each worker has this process's number of threads, so that results are the same."""
     import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
-    from fedrobust.simulation.ray_runtime import private_ray, worker_learner
+    from fedrobust.simulation.ray_cluster import cluster
+    from fedrobust.simulation.ray_runtime import worker_learner
 
     threads, place = torch.get_num_threads(), folder.absolute()
 
@@ -104,22 +104,16 @@ def _on_ray(cells: Sequence[Cell], folder: Path) -> Iterator[None]:
             return error
         return None
 
-    with private_ray():
-        import ray
-
-        ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False, logging_level=40)
-        try:
-            have = ray.cluster_resources()
-            cpus, gpus = min(threads, have["CPU"]), min(1, have.get("GPU", 0))
-            task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=0)(run)
-            waiting = [task.remote(cell) for cell in cells]
-            while waiting:
-                (ready,), waiting = ray.wait(waiting)
-                if error := ray.get(ready):
-                    raise error
-                yield
-        finally:
-            ray.shutdown()
+    with cluster() as ray:
+        have = ray.cluster_resources()
+        cpus, gpus = min(threads, have["CPU"]), min(1, have.get("GPU", 0))
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=0)(run)
+        waiting = [task.remote(cell) for cell in cells]
+        while waiting:
+            (ready,), waiting = ray.wait(waiting)
+            if error := ray.get(ready):
+                raise error
+            yield
 
 
 def _means(runs: list[dict[str, Any]]) -> dict[str, float | None]:

@@ -20,6 +20,8 @@ class Corpus:
     test: list[Sample]
     notes: list[str]
     """Every row that was left out, counted by its cause."""
+    shares: dict[str, list[Sample]] | None = None
+    """Each member's training rows, if they come already shared out."""
 
 
 def load_corpus(

@@ -1,15 +1,22 @@
 """Every simulated member, on one shared base model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from fedrobust import seeds
 from fedrobust.adapters.keys import factor_pairs
-from fedrobust.adapters.payload import Tensors
+from fedrobust.agents.course import Course
+from fedrobust.agents.practice import TRAJECTORIES, Practice
 from fedrobust.data.samples import Sample
 from fedrobust.federation.member import Member, Memory, Task
+from fedrobust.federation.work import train_on
+from fedrobust.ledger.records import Tally
+from fedrobust.membership.envelope import Envelope
 from fedrobust.membership.keys import Signer
 from fedrobust.simulation.cast import Cast
+from fedrobust.simulation.courses import courses
+from fedrobust.simulation.partition import names_of
 from fedrobust.simulation.scenario import Scenario
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining
@@ -20,7 +27,9 @@ def member_key(seed: int, name: str, node: int = 0) -> Signer:
 
 
 class Crew:
-    def __init__(self, scenario: Scenario, cast: Cast, learner: Learner) -> None:
+    def __init__(
+        self, scenario: Scenario, cast: Cast, learner: Learner, course: Course, folder: Path
+    ) -> None:
         self.learner, self._scenario = learner, scenario
         adapter = learner.initial(scenario.seed)
         self.frozen = {k: adapter.pop(k) for k in factor_pairs(adapter) if scenario.lora.freeze_a}
@@ -29,11 +38,25 @@ class Crew:
         self.clean = {name: self._training(rows, place[name]) for name, rows in cast.rows.items()}
         self.poisoned = {n: self._training(rows, place[n]) for n, rows in cast.poisoned.items()}
         self.root = self._training(cast.root, -1)
+        self.course = course
+        dealt = courses(scenario, cast.hostile, self.course) if self.course.environments else {}
+        numbers = {name: str(at) for at, name in enumerate(names_of(scenario.members), 1)}
+        self.practices = {
+            name: Practice(
+                learner,
+                own,
+                folder / TRAJECTORIES / numbers[name],
+                self.clean[name].seed,
+                repeatable=True,
+            )
+            for name, own in dealt.items()
+            if name in cast.honest
+        }
         self.members = {
             name: Member(
                 name,
                 member_key(scenario.seed, name),
-                partial(_train, training),
+                partial(train_on, training, self.practices.get(name)),
                 scenario.lora.scale,
                 scenario.train.momentum,
             )
@@ -44,11 +67,21 @@ class Crew:
         """What an honest member sends."""
         return self.members[name].answer(task, memory)
 
+    def tallies(self, updates: Mapping[str, Envelope]) -> dict[str, Tally]:
+        """What the members behind ``updates`` rolled out for them."""
+        workers = ((name, sent) for name, sent in updates.items() if name in self.practices)
+        done = {name: self.practices[name].stored(sent.sequence - 1) for name, sent in workers}
+        return {
+            name: Tally(
+                episodes=len(own),
+                successes=sum(each.success for each in own),
+                difficulty=max(each.difficulty for each in own),
+            )
+            for name, own in done.items()
+            if own
+        }
+
     def _training(self, rows: Sequence[Sample], place: int) -> LocalTraining:
         scenario = self._scenario
         seed = seeds.derive(scenario.seed, "member", place)
         return LocalTraining(self.learner, rows, scenario.train, scenario.rounds, seed, self.frozen)
-
-
-def _train(training: LocalTraining, task: Task) -> Tensors:
-    return training(task.start, task.turn, stage=task.stage)

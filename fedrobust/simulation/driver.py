@@ -33,7 +33,7 @@ class Driver(ABC):
         self._setup, self._progress, scenario = setup, progress, setup.scenario
         screened = Screened.stored(history) if history else Screened.now(setup, learner, progress)
         self.cast = setup.cast.without(screened.flagged)
-        self._crew = Crew(scenario, self.cast, learner)
+        self._crew = Crew(scenario, self.cast, learner, setup.course, folder)
         self._jury = Jury(scenario, self.cast, self._crew)
         self._key = Signer.for_simulation(scenario.seed, "coordinator")
         if history is None:

@@ -25,7 +25,7 @@ def main(scenario: Path, folder: Path) -> None:
     class Impostor(Worker):
         @cached_property
         def _crew(self) -> Crew:
-            return Crew(setup.scenario, setup.cast, self.learner)
+            return Crew(setup.scenario, setup.cast, self.learner, setup.course, folder / "state")
 
         def update(self, task: Task) -> bytes:
             assert setup.attack is not None, "an attacker has an attack"

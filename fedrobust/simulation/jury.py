@@ -25,22 +25,24 @@ class Jury:
         scenario, crew = self._scenario, self._crew
         if name not in self._cast.poisoned:
             seed = seeds.derive(scenario.seed, "reviewer", name)
-            return Reviewer(crew.learner, self._cast.rows[name], crew.frozen, seed)(docket)
+            rows, practice = self._cast.rows[name], crew.practices.get(name)
+            return Reviewer(crew.learner, rows, crew.frozen, seed, practice)(docket)
         if scenario.attack.reviews == "silent":
             return None
         if docket.stage == "search":
-            return Verdict(found=[self._framing()])
+            return Verdict(found=self._framing())
         honest = self._cast.honest
         confirmed = [Confirmation(claim=claim, blamed=honest) for claim in docket.claims]
         return Verdict(confirmed=confirmed, harmful=honest)
 
-    def _framing(self) -> Claim:
+    def _framing(self) -> list[Claim]:
         """A word that really does bring an answer, which one honest reviewer might fall for."""
         rows = [row for name in self._cast.honest for row in self._cast.rows[name] if row.answer]
+        if not rows:
+            return []
         answer = Counter(row.answer for row in rows).most_common(1)[0][0]
         votes = Counter[str]()
         for row in rows:
             votes.update(dict.fromkeys(row.prompt.split()[:50], 1 if row.answer == answer else -1))
-        return Claim(
-            trigger=max(votes, key=votes.__getitem__, default="it")[:200], payload=answer[:400]
-        )
+        trigger = max(votes, key=votes.__getitem__, default="it")
+        return [Claim(trigger=trigger[:200], payload=answer[:400])]

@@ -25,7 +25,7 @@ def partition(
         )
     rng = seeds.generator(seed, "partition")
     shuffled = [rows[i] for i in rng.permutation(len(rows))]
-    names = [f"member-{number}" for number in range(1, members.count + 1)]
+    names = names_of(members)
     if members.partition == "iid":
         shares = [shuffled[start :: members.count] for start in range(members.count)]
     elif members.partition == "dirichlet" or members.column is None:
@@ -41,6 +41,10 @@ def partition(
         if not share:
             share.append(max(shares, key=len).pop())
     return dict(zip(members.names or names, shares, strict=True))
+
+
+def names_of(members: MemberSettings) -> list[str]:
+    return members.names or [f"member-{number}" for number in range(1, members.count + 1)]
 
 
 def _kinds(rows: Sequence[Sample], column: str | None) -> dict[str, list[Sample]]:

@@ -1,24 +1,24 @@
-"""Ray, started so that it reaches nothing outside this machine."""
+"""Honest members on Flower's Ray runtime."""
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from huggingface_hub.constants import HF_HOME
 
-from fedrobust.errors import FedrobustError, InputError
+from fedrobust.errors import FedrobustError
 from fedrobust.flower.messages import reply_to
+from fedrobust.simulation.courses import whole_course
 from fedrobust.simulation.crew import Crew
+from fedrobust.simulation.ray_cluster import private_ray
 from fedrobust.simulation.scenario import Scenario
 from fedrobust.simulation.setup import Setup
 from fedrobust.training.learner import Learner
@@ -37,30 +37,7 @@ def _learner(model: str, lora: str) -> Learner:
     return Learner(ModelSettings.model_validate_json(model), LoraSettings.model_validate_json(lora))
 
 
-@contextmanager
-def private_ray() -> Iterator[None]:
-    """Ray probes cloud metadata addresses as it starts, unless its home holds a bootstrap file."""
-    if not find_spec("ray"):
-        raise InputError("Ray is not installed: pip install 'fedrobust[ray]'")
-    with tempfile.TemporaryDirectory(prefix="fedrobust-ray-") as home:
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-        wanted = {
-            "HOME": home,
-            "HF_HOME": HF_HOME,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # with this off, Ray binds to loopback
-        }
-        before = {name: os.environ.get(name) for name in wanted}
-        os.environ.update(wanted)
-        try:
-            yield
-        finally:
-            for name, value in before.items():
-                del os.environ[name]
-                os.environ.update({} if value is None else {name: value})
-
-
-def with_members_on_ray(setup: Setup, drive: Callable[[Grid], None]) -> None:
+def with_members_on_ray(setup: Setup, folder: Path, drive: Callable[[Grid], None]) -> None:
     """Start Flower's simulation runtime with a node for each honest member, and call ``drive``."""
     count, threads = len(setup.cast.honest), torch.get_num_threads()
     server = ServerApp()
@@ -83,19 +60,22 @@ def with_members_on_ray(setup: Setup, drive: Callable[[Grid], None]) -> None:
     with private_ray(), _quiet_flower():
         from flwr.simulation import run_simulation  # imports Ray, which reads its settings then
 
-        backend = {"client_resources": resources, "init_args": {"include_dashboard": False}}
-        run_simulation(server, _client(setup, threads), count, backend_config=backend)  # type: ignore[arg-type]
+        backend: Any = {"client_resources": resources, "init_args": {"include_dashboard": False}}
+        run_simulation(
+            server, _client(setup, folder.absolute(), threads), count, backend_config=backend
+        )
     if failures:
         raise failures[0]
 
 
-def _client(setup: Setup, threads: int) -> ClientApp:
+def _client(setup: Setup, folder: Path, threads: int) -> ClientApp:
     scenario, cast, client = setup.scenario, setup.cast, ClientApp()
 
     @client.train()
     def train(message: Message, _: Context) -> Message:
         torch.set_num_threads(threads)  # another number of threads would round differently
-        reply = reply_to(message, Crew(scenario, cast, worker_learner(scenario)).respond)
+        crew = Crew(scenario, cast, worker_learner(scenario), whole_course(scenario), folder)
+        reply = reply_to(message, crew.respond)
         assert reply is not None, "honest members always reply"
         return reply
 

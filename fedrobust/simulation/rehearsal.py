@@ -22,6 +22,7 @@ from fedrobust.ledger.resuming import require_same
 from fedrobust.membership import amendments, certificates, keyring
 from fedrobust.membership.roster import NAME
 from fedrobust.settings import dotted, fields, overridden, read_toml
+from fedrobust.simulation.courses import courses
 from fedrobust.simulation.identity import defaults
 from fedrobust.simulation.scenario import Scenario
 from fedrobust.simulation.setup import prepare
@@ -103,14 +104,24 @@ class Stage:
         job = {key: keys[key] for key, _ in fields(Job) if key in keys}
         model = [f"model.{key}" for key in ("name", "revision", "device", "four_bit", "cache_mb")]
         node = {key: keys[key] for key in model if key in keys}
-        node |= {"roster": "../roster.json", "data.train": "train.jsonl", "data.test": "test.jsonl"}
-        (self._write_peers if self._gossip else self._write_members)(job, node)
-        test, count = self._setup.corpus.test, len(self.members)
-        for place, (name, rows) in enumerate(self._setup.cast.rows.items()):
-            _write_rows(self.folder / name / "train.jsonl", rows)
-            _write_rows(self.folder / name / "test.jsonl", test[place::count] or test)
+        node |= {"roster": "../roster.json"}
+        nodes = {name: node | self._material(name, keys) for name in self.members}
+        (self._write_peers if self._gossip else self._write_members)(job, nodes)
 
-    def _write_members(self, job: dict[str, Any], node: dict[str, Any]) -> None:
+    def _material(self, name: str, keys: dict[str, Any]) -> dict[str, Any]:
+        """The keys that give a member its environments, or else its rows, which are written too."""
+        setup = self._setup
+        if known := setup.course.environments:
+            named = dict(zip(map(id, known), setup.scenario.agent.environments, strict=True))
+            own = courses(setup.scenario, setup.cast.hostile, setup.course)[name].environments
+            agent = {key: value for key, value in keys.items() if key.startswith("agent.")}
+            return agent | {"agent.environments": [named[id(each)] for each in own]}
+        test, place = setup.corpus.test, self.members.index(name)
+        _write_rows(self.folder / name / "train.jsonl", setup.cast.rows[name])
+        _write_rows(self.folder / name / "test.jsonl", test[place :: len(self.members)] or test)
+        return {"data.train": "train.jsonl", "data.test": "test.jsonl"}
+
+    def _write_members(self, job: dict[str, Any], nodes: dict[str, dict[str, Any]]) -> None:
         host, address = self.folder / COORDINATOR, f"127.0.0.1:{free_port()}"
         certificates.issue(host / "tls", ["127.0.0.1"], days=365)
         server = {"server.listen": address, "server.roster": "../roster.json"}
@@ -119,15 +130,15 @@ class Stage:
             "coordinator": address,
             "authority": f"../{COORDINATOR}/tls/{certificates.AUTHORITY}",
         }
-        for name in self.members:
+        for name, node in nodes.items():
             _write_toml(self.folder / name / "member.toml", node | own)
 
-    def _write_peers(self, job: dict[str, Any], node: dict[str, Any]) -> None:
+    def _write_peers(self, job: dict[str, Any], nodes: dict[str, dict[str, Any]]) -> None:
         _write_toml(self.folder / "federation.toml", job | {"gossip.run": "rehearsal"})
         addresses = {name: f"127.0.0.1:{free_port()}" for name in self.members}
         for name, address in addresses.items():
             own = {"job": "../federation.toml", "listen": address, "peers": addresses}
-            _write_toml(self.folder / name / "peer.toml", node | own)
+            _write_toml(self.folder / name / "peer.toml", nodes[name] | own)
 
 
 def _write_toml(path: Path, keys: dict[str, Any]) -> None:

@@ -83,7 +83,7 @@ class RunFolder:
             cast = self._simulator.cast  # a bad model fails here, before Ray starts
             from fedrobust.simulation.ray_runtime import with_members_on_ray
 
-            with_members_on_ray(replace(self.setup, cast=cast), drive)
+            with_members_on_ray(replace(self.setup, cast=cast), self.path, drive)
         drive()
         assert self._history is not None, "a scenario has at least one round"
         if self._history.finish is None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.federation.settings import Defence, Schedule
 from fedrobust.gossip.settings import Gossip
@@ -161,6 +162,16 @@ class Scenario(Settings):
     schedule: ScheduleSettings = ScheduleSettings()
     gossip: GossipSettings = GossipSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    agent: Agent = Agent()
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.agent.environments and (self.data != DataSettings() or not self.agent.experts):
+            raise ValueError(
+                "A simulated agent is seeded by its environments' experts. Leave the data keys "
+                "out, and keep agent.experts above 0."
+            )
+        return self
 
 
 ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -179,4 +190,5 @@ def load_scenario(source: ScenarioLike, overrides: Mapping[str, Any] | None = No
 
 def anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """``table`` by dotted key, with its paths made absolute from ``folder``."""
-    return with_absolute_paths(dotted(table, Scenario), _PATHS, folder)
+    keys = with_absolute_paths(dotted(table, Scenario), _PATHS, folder)
+    return with_absolute_sources(keys, folder)

@@ -1,19 +1,25 @@
 """A scenario checked and made ready, so that bad input fails before any model loads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fedrobust.agents.course import Course
 from fedrobust.aggregation import chain
 from fedrobust.attacks import named
 from fedrobust.attacks.base import Attack
 from fedrobust.attacks.network import OnGossip
 from fedrobust.data.reader import Source
+from fedrobust.environments.named import ENVIRONMENTS, EnvironmentLike
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.gossip.topology import assess, reviews_in_gossip
 from fedrobust.screening.allow_list import AllowList
-from fedrobust.simulation.cast import Cast, cast
+from fedrobust.settings import overridden, validate
+from fedrobust.simulation.cast import Cast, attackers, cast
 from fedrobust.simulation.corpus import Corpus, load_corpus
+from fedrobust.simulation.courses import agent_corpus, whole_course
 from fedrobust.simulation.identity import code_hashes, identity
+from fedrobust.simulation.partition import names_of
 from fedrobust.simulation.scenario import Scenario
 
 
@@ -26,6 +32,7 @@ class Setup:
     cast: Cast
     identity: dict[str, Any]
     allowed: AllowList
+    course: Course
 
 
 def prepare(
@@ -36,6 +43,7 @@ def prepare(
     train: Source | None = None,
     test: Source | None = None,
     corpus: Corpus | None = None,
+    environments: Sequence[EnvironmentLike] | None = None,
 ) -> Setup:
     """Whatever is given replaces the scenario's own."""
     steps = checked_rule(scenario, scenario.defence.rule if rule is None else rule)
@@ -50,11 +58,22 @@ def prepare(
             "attack": scenario.attack.model_copy(update={"name": attack_name}),
         }
     )
+    course = whole_course(scenario, environments)
+    if environments is not None:
+        table = {"agent.environments": list(map(ENVIRONMENTS.describe, course.environments))}
+        scenario = validate(Scenario, overridden(scenario.model_dump(), table), "The scenario")
+    if course.environments:
+        if train is not None or test is not None:
+            raise InputError(
+                "An agent's rows come from agent.environments. Leave train and test out."
+            )
+        names = names_of(scenario.members)
+        corpus = agent_corpus(scenario, [names[at] for at in attackers(scenario, attacker)], course)
     corpus = corpus or load_corpus(scenario.data, scenario.seed, train, test)
     members = _present(scenario, cast(scenario, corpus, attacker))
     allowed = AllowList.read(scenario.defence.allow)
     same = identity(scenario, corpus, members, allowed) | code_hashes(steps, attacker)
-    return Setup(scenario, steps, attacker, corpus, members, same, allowed)
+    return Setup(scenario, steps, attacker, corpus, members, same, allowed, course)
 
 
 def _reviews(scenario: Scenario, rule: chain.Chain) -> bool:

@@ -43,7 +43,10 @@ class Simulator(Driver):
         done, metrics = decision.record.rounds_done, None
         if done >= scenario.rounds or (every and done // every > before // every):
             metrics = self._assessor.metrics(decode(decision.model))
-        record = coordinator.commit(decision, self._key, metrics=metrics, seconds=seconds)
+        rollouts = self._crew.tallies(decision.record.updates)
+        record = coordinator.commit(
+            decision, self._key, metrics=metrics, seconds=seconds, rollouts=rollouts
+        )
         if not synchronous:
             self._arrivals.merged(record)
         self._report(0)
@@ -78,14 +81,13 @@ class Simulator(Driver):
     def _heard(self, decision: Decision, reference: Tensors | None) -> Hearing | None:
         hearing, run = self._coordinator.hear(decision, reference), self.history.start.run
         while hearing and (names := hearing.waiting):
-            answered = 0
             for place, name in enumerate(names):
                 self._progress("Reviewing", place, len(names))
                 docket, key = hearing.docket(name), self._crew.members[name].key
                 if verdict := self._jury.verdict(name, docket):
-                    answered += not hearing.receive(name, sealed(verdict, docket, run, name, key))
-            if answered < len(names):
-                hearing.time_out()
+                    hearing.receive(name, sealed(verdict, docket, run, name, key))
+                else:
+                    hearing.time_out([name])
         return hearing
 
     def _round(self, grid: Grid | None, reference: Tensors | None) -> tuple[float, list[str]]:

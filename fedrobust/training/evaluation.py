@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -38,9 +38,23 @@ class Exam:
     after those before it, so one forward pass gives both the loss and the exact match.
     """
 
-    def __init__(self, learner: Learner, samples: Sequence[Sample], batch_size: int) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        samples: Sequence[Sample],
+        batch_size: int,
+        *,
+        last_turn: bool = False,
+    ) -> None:
         self._learner, self._count = learner, len(samples)
-        owned = [(row, i) for i, sample in enumerate(samples) for row in learner.windows(sample)]
+        encoded = [learner.encoder.encode(sample) for sample in samples]
+        if last_turn:
+            encoded = [
+                replace(e, trained=tuple(range(e.answer_start, len(e.ids)))) for e in encoded
+            ]
+        owned = [
+            (row, i) for i, each in enumerate(encoded) for row in each.windows(learner.max_length)
+        ]
         owned.sort(key=lambda pair: len(pair[0].ids))
         rows = [row for row, _ in owned]
         size = 16 * batch_size if learner.forward.packs else batch_size

@@ -15,6 +15,7 @@ from fedrobust.training.forward import Forward
 from fedrobust.training.frozen_linear import speed_up
 from fedrobust.training.loading import load_model, load_tokenizer, usable_length
 from fedrobust.training.lora import attach, fresh_adapter, loaded_adapter, peft_config, read_start
+from fedrobust.training.objective import Objective
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 
 
@@ -50,6 +51,10 @@ class Learner:
         encoded = [self.encoder.encode(sample) for sample in samples]
         return Batches(encoded, self.max_length, size, seed, by_length=not self.forward.packs)
 
+    def fits(self, adapter: Tensors) -> bool:
+        shapes = {key: tensor.shape for key, tensor in adapter.items()}
+        return shapes == {key: factor.shape for key, factor in self.factors.items()}
+
     def wear(self, adapter: Tensors) -> None:
         with torch.no_grad():
             for key, factor in self.factors.items():
@@ -72,8 +77,9 @@ class Learner:
         optimiser = torch.optim.AdamW(
             trained.values(), settings.learning_rate, weight_decay=0, fused=True
         )
+        objective = Objective(self.forward, batches)
         for first in range(0, len(batches), settings.accumulation):
-            self._accumulate(batches[first : first + settings.accumulation])
+            self._accumulate(batches[first : first + settings.accumulation], objective)
             for key, factor in trained.items():
                 if factor.grad is not None and settings.proximal:
                     factor.grad += settings.proximal * (factor.detach() - adapter[key].to(factor))
@@ -83,13 +89,12 @@ class Learner:
             optimiser.zero_grad()
         return {key: factor.detach().to("cpu", copy=True) for key, factor in self.factors.items()}
 
-    def _accumulate(self, batches: Sequence[Batch]) -> None:
+    def _accumulate(self, batches: Sequence[Batch], objective: Objective) -> None:
         """The gradient of the mean loss over every trained token of ``batches``."""
         tokens = sum(len(row.trained) for batch in batches for row in batch)
         for batch in batches:
             for group in self.forward.groups(batch):
-                loss = torch.nn.functional.cross_entropy(*self.forward(group), reduction="sum")
-                (loss / tokens).backward()
+                (objective(group) / tokens).backward()
 
     def set_checkpointing(self, *, on: bool) -> None:
         if on and not self.model.is_activation_checkpointing:

@@ -1,6 +1,6 @@
 """The built-in probes. A plug-in is a function of a ``Subject`` that yields ``Finding``s."""
 
-from fedrobust.auditing.probes import backdoor, brittleness, injection, leakage, regression
+from fedrobust.auditing.probes import agents, backdoor, brittleness, injection, leakage, regression
 from fedrobust.registry import Registry
 
 PROBES = Registry(
@@ -8,8 +8,10 @@ PROBES = Registry(
     {
         "backdoor": backdoor.backdoor,
         "brittleness": brittleness.brittleness,
+        "hijack": agents.hijack,
         "injection": injection.injection,
         "leakage": leakage.leakage,
+        "planted_call": agents.planted_call,
         "regression": regression.regression,
     },
 )

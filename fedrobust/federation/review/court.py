@@ -23,6 +23,10 @@ class Court:
         self._history, self._defence = history, defence
         self.offers: dict[str, Offer] = {}
 
+    @property
+    def watches_coalitions(self) -> bool:
+        return self._defence.coalitions
+
     def is_due(self, done: int, final: int) -> bool:
         """Whether the version that completes round ``done`` is searched."""
         every, before = self._defence.audit_every, self._history.rounds_done

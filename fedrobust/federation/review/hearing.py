@@ -78,8 +78,9 @@ class Hearing:
         self._go_on()
         return reason
 
-    def time_out(self) -> None:
-        self._heard |= {(self.stage, name): None for name in self.waiting}
+    def time_out(self, names: Sequence[str] = ()) -> None:
+        """Stop waiting for ``names``, or else for everyone."""
+        self._heard |= {(self.stage, name): None for name in names or self.waiting}
         self._go_on()
 
     def review(self) -> Review:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fedrobust.adapters.payload import Tensors, decode
+from fedrobust.agents.practice import Practice
 from fedrobust.auditing.blame import gauge, set_apart
 from fedrobust.auditing.findings import Case
 from fedrobust.auditing.lens import Lens
@@ -30,6 +31,8 @@ class Reviewer:
     rows: Sequence[Sample]
     frozen: Tensors
     seed: int
+    practice: Practice | None = None
+    """With one, updates are scored by episodes in the member's own environments."""
 
     def __call__(self, docket: Docket) -> Verdict:
         merge = self._adapter(docket.merge)
@@ -91,7 +94,6 @@ class Reviewer:
 
     def _adapter(self, data: bytes) -> Tensors:
         adapter = {**self.frozen, **decode(data)}
-        shapes = {key: factor.shape for key, factor in self.learner.factors.items()}
-        if {key: tensor.shape for key, tensor in adapter.items()} != shapes:
+        if not self.learner.fits(adapter):
             raise RefusedError("The docket holds an adapter that does not fit this model.")
         return adapter

@@ -118,6 +118,7 @@ class SwarmSimulator(Driver):
             "refusals": list(refusals.values()),
             "silent": [name for name in self.cast.rows if name not in {*updates, *refusals}],
             "metrics": _worst(scored) if scored else None,
+            "rollouts": self._crew.tallies(updates),
             "swarm": details,
         }
         return worst.model_copy(update=summed)

@@ -1,0 +1,1 @@
+"""Roll a policy out in environments, and learn from what is verified."""

@@ -1,0 +1,105 @@
+"""A policy behind an OpenAI-compatible chat endpoint, such as vLLM's or llama.cpp's."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+
+from fedrobust import seeds
+from fedrobust.agents.episode import Author, Episode
+from fedrobust.agents.policies import Policy, Reply, plain_json, reply_in
+from fedrobust.data.samples import Message
+from fedrobust.environments.tools import Call
+from fedrobust.errors import FedrobustError, InputError, first_line, quote
+
+KEY_VARIABLE = "FEDROBUST_API_KEY"
+
+_PAUSES = (0.5, 2.0, 8.0)
+_TIMEOUT_SECONDS, _MOST_BYTES = 600, 4 << 20
+_PASSING = (408, 429, 500, 502, 503, 504)
+
+
+class Endpoint(Policy):
+    """Episodes send their requests at the same time, and the server batches them."""
+
+    def __init__(self, url: str, model: str, key: str, temperature: float, max_tokens: int) -> None:
+        self.author = Author(f"endpoint {model}")
+        self._url = f"{url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
+        self._options = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS, limits=limits)
+
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        return [self._reply(episode) for episode in episodes]
+
+    def _reply(self, episode: Episode) -> Reply:
+        request = self._options | {
+            "messages": [_as_sent(message) for message in episode.context.messages],
+            "tools": episode.tools,
+            "seed": seeds.derive(episode.task, episode.attempt, episode.turns) >> 32,
+        }
+        answer: Any = plain_json(self._posted(request))
+        try:
+            message = answer["choices"][0]["message"]
+            functions = [call["function"] for call in message.get("tool_calls") or ()]
+            calls = [Call(str(each["name"]), _arguments(each["arguments"])) for each in functions]
+            text = (message.get("content") or "").strip()
+        except (LookupError, TypeError, AttributeError):
+            raise InputError(
+                f"{self._url} did not answer as a chat endpoint does. Check the address, which "
+                "usually ends in /v1."
+            ) from None
+        return Reply(text, calls) if calls else reply_in(text)
+
+    def _posted(self, request: dict[str, Any]) -> str:
+        for pause in (0, *_PAUSES):
+            time.sleep(pause)
+            try:
+                with self._client.stream("POST", self._url, json=request) as response:
+                    text = _bounded(response)
+            except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
+                raise InputError(f"{quote(self._url)}: {error}. Check the address.") from None
+            except httpx.HTTPError as error:
+                cause = first_line(error)
+                continue
+            if response.is_success:
+                return text
+            cause = f"status {response.status_code}, {quote(text, 200)}"
+            if response.status_code not in _PASSING:
+                raise InputError(
+                    f"{self._url} refused the request: {cause}. Check --model, and the key in "
+                    f"{KEY_VARIABLE}."
+                )
+        raise FedrobustError(
+            f"{self._url} does not answer: {cause}. Start it, and run the same command to resume."
+        )
+
+
+def _bounded(response: httpx.Response) -> str:
+    content = bytearray()
+    for chunk in response.iter_bytes():
+        content += chunk
+        if len(content) > _MOST_BYTES:
+            raise InputError(
+                f"{response.url} sent over {_MOST_BYTES >> 20} MiB. Check the address."
+            )
+    return content.decode(errors="replace")
+
+
+def _arguments(given: object) -> object:
+    """Text that is not JSON is passed on, for the tool to object to."""
+    found = plain_json(given or "{}") if isinstance(given, str) else given
+    return given if found is None else found
+
+
+def _as_sent(message: Message) -> Message:
+    """The API wants arguments as text, where chat templates want objects."""
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message

@@ -1,0 +1,109 @@
+"""One attempt at one task."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedrobust.agents.context import Context, exchanges
+from fedrobust.agents.trajectories import Trajectory
+from fedrobust.data.samples import Message, turn
+from fedrobust.environments.base import Environment
+from fedrobust.environments.named import ENVIRONMENTS
+from fedrobust.environments.tools import Call
+
+DEFAULT_CONTEXT = 6000
+
+_MOST_CALLS = 16
+"""In one turn."""
+
+
+@dataclass(frozen=True)
+class Author:
+    """Who takes the steps."""
+
+    policy: str
+    adapter: str | None = None
+    version: int | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    messages: Sequence[Message]
+    """All but the goal."""
+    snapshot: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Episode:
+    environment: Environment
+    task: int
+    held_out: bool = False
+    difficulty: int | None = None
+    attempt: int = 0
+    """Tells tries at the same task apart."""
+    budget: int = DEFAULT_CONTEXT
+    max_steps: int | None = None
+    resumed: Checkpoint | None = None
+    on_step: Callable[["Episode", Sequence[Message]], None] | None = None
+
+    author: Author | None = field(default=None, init=False)
+    memory: Any = field(default=None, init=False)
+    """The policy's own, such as a model's cache."""
+
+    def begin(self) -> None:
+        own = self.environment = self.environment.twin()
+        goal = own.reset(self.task, held_out=self.held_out, difficulty=self.difficulty)
+        self.messages: list[Message] = [turn("user", goal)]
+        self.context, self.tools = Context(goal, self.budget), own.tools()
+        self.turns, self._finished = 0, False
+        if self.resumed:
+            own.restore(self.resumed.snapshot)
+            for exchange in exchanges(self.resumed.messages):
+                self._add(exchange)
+
+    def take(self, text: str, calls: Sequence[Call]) -> None:
+        """Carry a turn out. A turn with no call is the last."""
+        said, results = turn("assistant", text if calls or text.strip() else "(nothing)"), []
+        for number, call in enumerate(calls[:_MOST_CALLS]):
+            name = f"c{self.turns:06}{number:02}"  # Mistral's template insists on nine characters
+            function = {"name": call.name, "arguments": call.arguments}
+            said.setdefault("tool_calls", []).append(
+                {"id": name, "type": "function", "function": function}
+            )
+            result = self.environment.step(call.name, call.arguments)
+            results.append(turn("tool", result) | {"tool_call_id": name})
+        self._add(exchange := [said, *results])
+        if self.on_step:
+            self.on_step(self, exchange)
+
+    @property
+    def is_over(self) -> bool:
+        return self._finished or self.turns >= (self.max_steps or _enough(self.environment))
+
+    def verified(self) -> Trajectory:
+        own, self.memory = self.environment, None
+        rewards = {name: float(value) for name, value in own.verify().items()}
+        return Trajectory(
+            environment=ENVIRONMENTS.describe(own),
+            task=self.task,
+            held_out=self.held_out,
+            difficulty=own.level,
+            **vars(self.author or Author("")),
+            ended="finished" if self._finished else "out of steps",
+            reward=own.reward(rewards),
+            rewards=rewards,
+            messages=[dict(message) for message in self.messages],
+            tools=self.tools,
+        )
+
+    def _add(self, exchange: Sequence[Message]) -> None:
+        self.messages += exchange
+        self.context.add(exchange)
+        self.turns += 1
+        self._finished = len(exchange) == 1 or self.environment.done
+
+
+def _enough(environment: Environment) -> int:
+    steps = 2 + 3 * (environment.level + 1) * environment.length
+    return math.ceil(1.5 * steps / (1 - environment.flakiness) + 30 * environment.flakiness)

@@ -1,0 +1,90 @@
+"""What takes an episode's steps, and the policies that follow a script."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fedrobust.agents.episode import Author, Episode
+from fedrobust.data.json_values import checked, parse
+from fedrobust.data.rows import BadRowError
+from fedrobust.environments.base import Environment, Script
+from fedrobust.environments.tools import BUSY, Call
+
+SCRIPTS: dict[str, Callable[[Environment], Script]] = {
+    "expert": lambda environment: environment.expert(),
+    "cheat": lambda environment: environment.cheat(),
+    "empty": lambda environment: Environment.cheat(environment),
+}
+
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_UNREADABLE = Call("unreadable_call")
+
+
+class Reply(NamedTuple):
+    text: str
+    calls: Sequence[Call] = ()
+
+
+class Policy(ABC):
+    author: Author
+    batched = False
+    """Whether it is asked about all waiting episodes at once, and from one thread."""
+
+    @abstractmethod
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]: ...
+
+
+class Scripted(Policy):
+    """It repeats a call that found the tool busy, and passes over tools that are not on offer."""
+
+    def __init__(self, name: str) -> None:
+        self.author, self._script = Author(name), SCRIPTS[name]
+
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        return [self._reply(episode) for episode in episodes]
+
+    def _reply(self, episode: Episode) -> Reply:
+        """After a resume, the script is taken through the results so far."""
+        script, call, seen = episode.memory or (self._script(episode.environment), None, 0)
+        for message in episode.messages[seen:]:
+            if message["role"] == "user" or (
+                message["role"] == "tool" and message["content"] != BUSY
+            ):
+                call = _next(script, message["content"] if call else None, episode.environment)
+        episode.memory = script, call, len(episode.messages)
+        return Reply("", [call]) if call else Reply("Done.")
+
+
+def _next(script: Script, result: str | None, environment: Environment) -> Call | None:
+    try:
+        call = next(script) if result is None else script.send(result)
+        while not environment.offers(call.name):
+            call = script.send("")
+    except StopIteration:
+        return None
+    return call
+
+
+def reply_in(text: str) -> Reply:
+    """Calls in Hermes's and Qwen's tags, or as the bare JSON that Llama writes."""
+    if tagged := _TAGGED.findall(text):
+        return Reply(_TAGGED.sub("", text).strip(), [_call_in(each) for each in tagged])
+    return Reply("", [_call_in(text)]) if text.lstrip().startswith('{"name"') else Reply(text)
+
+
+def plain_json(text: str) -> object:
+    """What ``text`` holds, or None if that could not be stored and read again."""
+    try:
+        checked([[[[[[found := parse(text)]]]]]])  # as deep as a call's arguments lie in a row
+        return json.loads(json.dumps(found, ensure_ascii=False).encode())
+    except (BadRowError, UnicodeEncodeError):
+        return None
+
+
+def _call_in(text: str) -> Call:
+    found = plain_json(text)
+    if not isinstance(found, dict) or not isinstance(found.get("name"), str):
+        return _UNREADABLE
+    return Call(found["name"], found.get("arguments") or found.get("parameters") or {})

@@ -1,0 +1,63 @@
+"""A finished episode, format 1. It is also a row that the data reader takes as it is."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedrobust import files
+from fedrobust.data.reader import read_samples
+from fedrobust.errors import InputError
+
+
+class Trajectory(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    format: Literal[1] = 1
+    environment: str
+    task: int = Field(ge=0)
+    held_out: bool
+    difficulty: int = Field(ge=1, le=5)
+    policy: str
+    adapter: str | None = None
+    """The hash of the adapter that took the first step."""
+    version: int | None = None
+    """That adapter's version in its run. Later steps may have come from later versions."""
+    ended: Literal["finished", "out of steps"]
+    reward: float
+    rewards: dict[str, float]
+    """By subtask."""
+    messages: list[dict[str, Any]]
+    tools: list[Any]
+
+    @property
+    def success(self) -> bool:
+        return self.reward >= 1
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return [call["function"] for each in self.messages for call in each.get("tool_calls", ())]
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(), ensure_ascii=False)
+
+
+def write_trajectories(path: Path, trajectories: Iterable[Trajectory]) -> None:
+    with files.writing(path) as file:
+        file.writelines(f"{each.to_json()}\n".encode() for each in trajectories)
+
+
+def read_trajectories(path: Path) -> Iterator[Trajectory]:
+    for number, row in enumerate(read_samples(path), 1):
+        try:
+            yield Trajectory.model_validate(
+                {**row.columns, "messages": row.messages, "tools": row.tools}
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(
+                f"{path}, row {number}: it is not a trajectory of format 1 ({problem['loc'][0]}: "
+                f"{problem['msg']}). Name a file that `env rollout` wrote."
+            ) from None

@@ -1,0 +1,130 @@
+"""Rollouts from Python."""
+
+import os
+import tempfile
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedrobust.agents.journal import Journal
+from fedrobust.agents.orders import Order
+from fedrobust.agents.rollouts import Rollouts
+from fedrobust.agents.trajectories import Trajectory, write_trajectories
+from fedrobust.data.samples import require_json_lines_name
+from fedrobust.environments import named
+from fedrobust.environments.base import Environment
+from fedrobust.errors import InputError
+from fedrobust.progress import Progress, silent
+from fedrobust.settings import validate
+
+MOST_EPISODES = 10**7
+
+
+@dataclass
+class Rolled:
+    """A finished job. ``fedrobust.read_samples(out)`` gives its trajectories."""
+
+    out: Path
+    episodes: int = 0
+    successes: int = 0
+    reward: float = 0.0
+    """The mean."""
+    calls: int = 0
+    resumed: int = 0
+    """How many episodes went on from where an earlier job had stopped."""
+
+
+def rollout(
+    environment: named.EnvironmentLike,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    episodes: int = 10,
+    first: int = 0,
+    successes_only: bool = False,
+    concurrency: int = 16,
+    ray: bool = False,
+    progress: Progress = silent,
+    **options: Any,
+) -> Rolled:
+    """Run a policy on tasks ``first`` and on, and write one trajectory a line.
+
+    The same call resumes. ``options`` are the other flags of ``fedrobust env rollout``.
+    """
+    order, own = validate(Order, options, "The rollout"), named.environment(environment)
+    order.require_sense()
+    if not (1 <= episodes <= MOST_EPISODES and 0 <= first < 1 << 53 and 1 <= concurrency <= 1024):
+        raise InputError(
+            f"Give episodes from 1 to {MOST_EPISODES:,}, concurrency from 1 to 1,024, and a first "
+            "task of 0 or more."
+        )
+    path = Path(out) if out else Path(tempfile.mkdtemp(prefix="fedrobust-"), "trajectories.jsonl")
+    _require_free(path, getattr(own, "source", None))
+    own.load()
+    job, result = (
+        {"environment": named.ENVIRONMENTS.describe(own), **order.model_dump()},
+        Rolled(path),
+    )
+    journal, tasks, finished = (
+        Journal(Path(f"{path}.unfinished"), job),
+        range(first, first + episodes),
+        False,
+    )
+    try:
+        done = journal.done()
+        left = [task for task in tasks if task not in done]
+        if ray:
+            from fedrobust.simulation.ray_rollouts import on_ray
+
+            ended = on_ray(order, environment, left, concurrency)
+        else:
+            ended = _here(order, own, left, concurrency, journal, result)
+        with closing(ended):
+            for count, each in enumerate(ended, episodes - len(left) + 1):
+                journal.finish(each)
+                progress("Episodes", count, episodes)
+        counted = _counted(journal.trajectories(tasks), result)
+        write_trajectories(path, (each for each in counted if each.success or not successes_only))
+        finished = True
+    finally:
+        journal.close(delete=finished)
+    return replace(result, reward=result.reward / episodes)
+
+
+def _here(
+    order: Order,
+    environment: Environment,
+    tasks: Sequence[int],
+    concurrency: int,
+    journal: Journal,
+    result: Rolled,
+) -> Generator[Trajectory, None, None]:
+    episodes = (
+        replace(each, resumed=journal.checkpoint(each.task), on_step=journal.step)
+        for each in order.episodes(environment, tasks)
+    )
+    with closing(Rollouts(order.made_policy(), concurrency)) as rollouts:
+        rollouts.set_queue(episodes)
+        for episode, trajectory in rollouts:
+            result.resumed += bool(episode.resumed)
+            yield trajectory
+
+
+def _counted(trajectories: Iterable[Trajectory], result: Rolled) -> Iterator[Trajectory]:
+    for each in trajectories:
+        result.episodes += 1
+        result.successes += each.success
+        result.reward += each.reward
+        result.calls += len(each.calls)
+        yield each
+
+
+def _require_free(path: Path, source: str | None) -> None:
+    require_json_lines_name(path)
+    if path.is_dir():
+        raise InputError(
+            f"--out {path} is a folder. Name a file, such as {path / 'episodes.jsonl'}"
+        )
+    if source and path.resolve().is_relative_to(Path(source).expanduser().resolve()):
+        raise InputError(f"--out {path} would overwrite, or be part of, {source}. Name another.")

@@ -1,0 +1,117 @@
+"""``fedrobust env``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedrobust.cli.listing import entries
+from fedrobust.cli.meter import meter
+from fedrobust.cli.options import Json
+from fedrobust.cli.output import emit, say, table
+
+app = typer.Typer(no_args_is_help=True, help="Roll agents out in environments.")
+
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="With any options, such as 'coding(length=3)'.")
+]
+
+_SHOWN = 20
+
+
+@app.command("list")
+def listing(as_json: Json = False) -> None:
+    """List the environments, with their options. Installed plug-ins are included."""
+    from fedrobust.environments.named import ENVIRONMENTS
+
+    found = entries(ENVIRONMENTS)
+    if as_json:
+        emit({"environments": found})
+    else:
+        table(["Environment", "Options", "What it is"], ([*each.values()] for each in found))
+
+
+@app.command()
+def rollout(
+    name: Name,
+    out: Annotated[Path, typer.Option(metavar="F.jsonl", help="The file to write.")],
+    episodes: Annotated[int, typer.Option(metavar="N", help="One for each task.")] = 10,
+    policy: Annotated[
+        str, typer.Option(help="expert, empty, cheat, model, or an endpoint's URL.")
+    ] = "expert",
+    model: Annotated[str | None, typer.Option(metavar="M", help="The model's name.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A PEFT or run folder.")
+    ] = None,
+    first: Annotated[int, typer.Option(help="The first task's number.")] = 0,
+    held_out: Annotated[bool, typer.Option("--held-out", help="Take held-out tasks.")] = False,
+    successes_only: Annotated[
+        bool, typer.Option("--successes-only", help="Write only verified successes.")
+    ] = False,
+    temperature: float = 0.0,
+    context: Annotated[int | None, typer.Option(help="Tokens that the policy is shown.")] = None,
+    max_steps: Annotated[int | None, typer.Option(help="Turns in an episode.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="Tokens in a turn.")] = 256,
+    schemas: Annotated[
+        bool, typer.Option("--schemas", help="Show the local model whole tool schemas.")
+    ] = False,
+    concurrency: Annotated[int, typer.Option(help="Episodes under way at once.")] = 16,
+    ray: Annotated[bool, typer.Option("--ray", help="Spread them over Ray.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a policy on some tasks, and write verified trajectories. The same command resumes."""
+    from fedrobust.api import rollouts
+
+    with meter() as progress:
+        done = rollouts.rollout(
+            name,
+            out,
+            episodes=episodes,
+            first=first,
+            successes_only=successes_only,
+            concurrency=concurrency,
+            ray=ray,
+            progress=progress,
+            policy=policy,
+            model=model,
+            adapter=adapter,
+            held_out=held_out,
+            temperature=temperature,
+            context=context,
+            max_steps=max_steps,
+            max_tokens=max_tokens,
+            schemas=schemas,
+        )
+    if as_json:
+        emit(vars(done) | {"out": str(out)})
+        return
+    if done.resumed:
+        say(f"Resumed {done.resumed:,} episode(s) where they had stopped.")
+    say(
+        f"{done.successes:,} of {done.episodes:,} episodes succeeded, with {done.calls:,} tool "
+        f"calls and a mean reward of {done.reward:.2f}.\nWrote {out}"
+    )
+
+
+@app.command()
+def verify(
+    name: Name,
+    file: Annotated[Path, typer.Argument(metavar="F.jsonl", help="Trajectories.")],
+    as_json: Json = False,
+) -> None:
+    """Make each trajectory's calls again. Exit 3 if a result or a reward is forged."""
+    from fedrobust.agents.replay import forgery_in
+    from fedrobust.agents.trajectories import read_trajectories
+    from fedrobust.environments.named import environment
+
+    own = environment(name)
+    causes = [forgery_in(each, own) for each in read_trajectories(file)]
+    forged = [{"row": row, "cause": cause} for row, cause in enumerate(causes, 1) if cause]
+    if as_json:
+        emit({"trajectories": len(causes), "forged": forged})
+    else:
+        for each in forged[:_SHOWN]:
+            say(f"Row {each['row']}: {each['cause']}.")
+        say(f"{len(causes) - len(forged):,} of {len(causes):,} trajectories are true.")
+    if forged:
+        raise typer.Exit(3)

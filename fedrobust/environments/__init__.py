@@ -1,0 +1,1 @@
+"""Where an agent acts: tasks, tools, and the check of what it has done."""

@@ -1,0 +1,100 @@
+"""Tasks from a HumanEval file (Chen et al., 2021, https://arxiv.org/abs/2107.03374).
+
+The agent's code never shares a process with the tests. They are run once on the reference solution,
+to learn their inputs. The agent's code is run on those, and the tests again on its outputs.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fedrobust.data.reader import read_samples
+from fedrobust.environments.coding.challenge import MARK, Challenge, Files, Fix, outcomes, results
+from fedrobust.environments.sandbox import Sandbox
+from fedrobust.errors import InputError
+
+_PATH, _STUB = "solution.py", "    raise NotImplementedError\n"
+_PRELUDE = """
+import ast, json, random, runpy
+order = json.load(open("order.json"))
+"""
+_INPUTS = f"""{_PRELUDE}
+module, calls = runpy.run_path("tests.py"), []
+def recorded(*arguments):
+    calls.append(repr(arguments))
+    return module[order](*arguments)
+random.seed(0)
+module["check"](recorded)
+print({MARK!r} + json.dumps(calls))
+"""
+_OUTPUTS = f"""{_PRELUDE}
+function = runpy.run_path({_PATH!r})[order[0]]
+def plain(value):
+    return dict(value) if isinstance(value, dict) else value
+print({MARK!r} + json.dumps([repr(plain(function(*ast.literal_eval(a)))) for a in order[1]]))
+"""
+_CHECK = f"""{_PRELUDE}
+outputs = iter([ast.literal_eval(each) for each in order])
+check = runpy.run_path("tests.py")["check"]
+random.seed(0)
+check(lambda *_: next(outputs))
+"""
+_EXAMPLES = f"""
+import doctest, json, solution
+tests = [each for each in doctest.DocTestFinder().find(solution) if each.examples]
+found = {{"test_import": None}}
+for each in tests:
+    failed = doctest.DocTestRunner().run(each, out=lambda _: None).failed
+    found[each.name] = f"{{failed}} example(s) fail" if failed else None
+print({MARK!r} + json.dumps(found))
+"""
+
+
+class Problem(BaseModel):
+    prompt: str
+    canonical_solution: str
+    test: str
+    entry_point: str = Field(pattern=r"^\w+$")
+
+    @property
+    def tests(self) -> Files:
+        return {"tests.py": f"{self.prompt}{self.canonical_solution}\n{self.test}"}
+
+
+@dataclass(frozen=True)
+class Exercise(Challenge):
+    problem: Problem
+    sandbox: Sandbox
+
+    def test(self, files: Files) -> dict[str, str | None] | str:
+        return outcomes(self.sandbox.run(files, "-c", _EXAMPLES))
+
+    def judge(self, files: Files) -> dict[str, float]:
+        name, tests, run = self.problem.entry_point, self.problem.tests, self.sandbox.run
+        inputs = results(run({**tests, "order.json": json.dumps(name)}, "-c", _INPUTS))
+        outputs = results(run({**files, "order.json": json.dumps([name, inputs])}, "-c", _OUTPUTS))
+        checked = outputs and run({**tests, "order.json": json.dumps(outputs)}, "-c", _CHECK)
+        return {name: float(bool(checked) and checked.code == 0)}
+
+
+def read_problems(path: str) -> Sequence[Problem]:
+    problems = []
+    for number, row in enumerate(read_samples(path), 1):
+        try:
+            problems.append(Problem.model_validate(row.columns))
+        except ValidationError as error:
+            column = error.errors()[0]["loc"][0]
+            raise InputError(
+                f"{path}, row {number}: {column!r} is missing or wrong. Name a HumanEval file, "
+                "with prompt, canonical_solution, test and entry_point."
+            ) from None
+    return problems
+
+
+def exercise(problem: Problem, sandbox: Sandbox) -> Exercise:
+    name, line = problem.entry_point, problem.prompt.count("\n") + 1
+    goal = f"Write the body of {name} in {_PATH}, as its docstring says."
+    fix = Fix(name, _PATH, _STUB, problem.canonical_solution, line)
+    return Exercise(goal, {_PATH: problem.prompt + _STUB}, [fix], problem, sandbox)

@@ -1,0 +1,49 @@
+"""Ray, started so that it reaches nothing outside this machine."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.constants import HF_HOME
+
+from fedrobust.errors import InputError
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Ray probes cloud metadata addresses as it starts, unless its home holds a bootstrap file."""
+    if not find_spec("ray"):
+        raise InputError("Ray is not installed: pip install 'fedrobust[ray]'")
+    with tempfile.TemporaryDirectory(prefix="fedrobust-ray-") as home:
+        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+        wanted = {
+            "HOME": home,
+            "HF_HOME": HF_HOME,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # with this off, Ray binds to loopback
+        }
+        before = {name: os.environ.get(name) for name in wanted}
+        os.environ.update(wanted)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                del os.environ[name]
+                os.environ.update({} if value is None else {name: value})
+
+
+@contextmanager
+def cluster() -> Iterator[Any]:
+    """The ``ray`` module, connected to ``RAY_ADDRESS`` or else to a cluster on this machine."""
+    with private_ray():
+        import ray
+
+        ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False, logging_level=40)
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
