@@ -13,7 +13,8 @@ test: .venv/.installed-for-tests
 
 pytest: .venv/.installed-for-tests
 	.ci/get-chromium
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+	.ci/get-bubblewrap
+	PATH="$$PATH:$(CURDIR)/.venv/sandbox/bin" OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .

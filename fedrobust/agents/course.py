@@ -37,8 +37,9 @@ class Course:
         task, level = task + self._first * (not held_out), min(5, own.difficulty + harder)
         return Episode(own, task, held_out, level, attempt, self._budget, self.settings.max_steps)
 
-    def tests(self) -> list[Episode]:
-        return [self.episode(n, held_out=True) for n in range(self.settings.test_episodes)]
+    def tests(self, count: int | None = None) -> list[Episode]:
+        count = self.settings.test_episodes if count is None else count
+        return [self.episode(number, held_out=True) for number in range(count)]
 
     def seed_rows(self) -> list[Sample]:
         return self.demonstrated([self.episode(n) for n in range(self.settings.experts)])

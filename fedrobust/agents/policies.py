@@ -54,7 +54,7 @@ class Scripted(Policy):
             ):
                 call = _next(script, message["content"] if call else None, episode.environment)
         episode.memory = script, call, len(episode.messages)
-        return Reply("", [call]) if call else Reply("Done.")
+        return Reply(call.thought, [call]) if call else Reply("Done.")
 
 
 def _next(script: Script, result: str | None, environment: Environment) -> Call | None:

@@ -63,9 +63,10 @@ class Practice:
         """The episodes that ended while the member held ``version``."""
         return list(read_trajectories(path)) if (path := self._path(version)).exists() else []
 
-    def successes(self, adapter: Tensors) -> list[bool]:
+    def successes(self, adapter: Tensors, *, reviewing: bool = False) -> list[bool]:
         """On the member's own held-out tasks."""
-        return [each.success for each in examined(self._learner, self._course, adapter)]
+        count = self._settings.review_episodes if reviewing else None
+        return [each.success for each in examined(self._learner, self._course, adapter, count)]
 
     def _roll(self, adapter: Tensors, version: int) -> list[Trajectory]:
         settings, rollouts = self._settings, self._rollouts
@@ -89,10 +90,12 @@ class Practice:
         return self._folder / f"version-{version}.jsonl"
 
 
-def examined(learner: Learner, course: Course, adapter: Tensors) -> list[Trajectory]:
+def examined(
+    learner: Learner, course: Course, adapter: Tensors, count: int | None = None
+) -> list[Trajectory]:
     """Greedy episodes on the held-out tasks."""
     policy = Local(learner, course.settings).wearing(adapter)
-    return rolled_out(policy, course.tests(), course.settings.concurrency)
+    return rolled_out(policy, course.tests(count), course.settings.concurrency)
 
 
 def next_level(harder: int, rate: float | None) -> int:

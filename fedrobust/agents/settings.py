@@ -42,6 +42,8 @@ class Agent(Settings):
     """Show the model each tool's whole schema, and not only its name and arguments."""
     test_episodes: int = Field(40, ge=1, le=100_000)
     """Held-out tasks, shared among the environments."""
+    review_episodes: int = Field(0, ge=0, le=1000)
+    """A reviewer also rolls each update out on this many tasks. It takes 5 or more to convict."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -3,7 +3,8 @@
 Attackers who plant one backdoor each train on their own rows, so no two updates are alike, and a
 rule that sees one round often passes them. What they share shows in the running mean of the cosines
 between members' departures from the mean. This is empirical, and honest members who alone hold some
-kind of row look the same. So it stands down where the others fall into groups too.
+kind of row look the same. So it stands down where the others fall into groups too, unless
+theirs are less than half as tight.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,12 +14,15 @@ from itertools import combinations
 import numpy as np
 import torch
 
+from fedrobust.aggregation.geometry import clipping
 from fedrobust.aggregation.spaces.flat import Array
 
 _KEPT = 0.7
 """How much of a pair's running mean is kept from one merge to the next."""
 _LEAST_COHESION, _LEAST_COSINE = 1.3, 0.15
 _GROUPED = 1.3
+_LONGEST = 2.0
+"""Times the median. A longer update would drag the mean, and all others would seem aligned."""
 _DIRECTIONS = 2
 
 
@@ -34,7 +38,9 @@ def find_coalition(
     gram: Array, names: Sequence[str], before: Mapping[str, float], most: int
 ) -> Coalition:
     """Of two to ``most`` members. One member, however unusual, is never a coalition."""
-    centred = _centred(gram)
+    norms = np.sqrt(gram.diagonal().clip(0))
+    shrunk = clipping(norms, _LONGEST * float(np.median(norms)))
+    centred = _centred(gram * shrunk * shrunk[:, None])
     lengths = np.sqrt(centred.diagonal().clip(1e-300))
     cosines, alignment = (centred / lengths / lengths[:, None]).clip(-1, 1), dict(before)
     np.fill_diagonal(cosines, 1)
@@ -45,7 +51,7 @@ def find_coalition(
     cohesion, group = _tightest(cosines, most)
     rest = [at for at in range(len(names)) if at not in group]
     apart = cohesion >= max(_LEAST_COHESION, 1 + _LEAST_COSINE * (len(group) - 1))
-    alone = _tightest(cosines[np.ix_(rest, rest)], most)[0] < _GROUPED
+    alone = _tightest(cosines[np.ix_(rest, rest)], most)[0] < max(_GROUPED, cohesion / 2)
     return Coalition([names[at] for at in sorted(group) if apart and alone], alignment)
 
 
@@ -56,13 +62,15 @@ def _centred(gram: Array) -> Array:
 def _tightest(cosines: Array, most: int) -> tuple[float, list[int]]:
     """A group, and the variance between it and the rest, over what chance would give.
 
-    The groups that are tried are the ends of the first principal components.
+    The groups that are tried are the ends of the first principal components. Every pair in one
+    must be more alike than chance, or an outlier would take whoever is next to it along.
     """
     n, centred = len(cosines), _centred(cosines)
     chance = centred.trace() / max(1, n - 1)
     vectors = torch.linalg.eigh(torch.from_numpy(centred))[1][:, -_DIRECTIONS:].numpy()
     orders = [np.argsort(side * vector).tolist() for vector in vectors.T for side in (1, -1)]
     groups = [order[:size] for order in orders for size in range(2, min(most, n // 2) + 1)]
+    groups = [group for group in groups if cosines[np.ix_(group, group)].min() > -1 / (n - 1)]
     scores = (centred[np.ix_(g, g)].sum() / (len(g) * (1 - len(g) / n)) for g in groups)
     scored = zip((float(score / chance) for score in scores), groups, strict=True)
     return max(scored, default=(0.0, [])) if chance > 1e-9 else (0.0, [])

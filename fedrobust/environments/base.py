@@ -88,7 +88,7 @@ class Environment:
         rng = self._shapes()
         for _ in range(_MOST_DRAWS):
             self.shape = repr(shape := draw(rng))
-            if self._is_on_this_side(self.shape):
+            if is_held_out(self.shape) == self.held_out:
                 return shape
         side = "hold out" if self.held_out else "train on"
         raise InputError(f"{type(self).__name__} has too few kinds of task to {side}. Add some.")
@@ -164,13 +164,14 @@ class Environment:
         number = self._number if self.held_out else self._number % (self.diversity or 1 << 63)
         return seeds.generator(self.seed, "structure", number, self.level, self.held_out)
 
-    def _is_on_this_side(self, shape: str) -> bool:
-        return (seeds.derive("held out", shape) % _HELD_OUT_ONE_IN == 0) == self.held_out
-
     def _tool(self, name: str) -> Tool:
         if name not in self._tools:
             raise ToolError(f"there is no tool {quote(name)}. {suggest(name, self._tools)}")
         return self._tools[name]
+
+
+def is_held_out(shape: str) -> bool:
+    return seeds.derive("held out", shape) % _HELD_OUT_ONE_IN == 0
 
 
 def pick(rng: np.random.Generator, choices: Sequence[T]) -> T:

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,10 +53,7 @@ class Ran:
 
 
 class Sandbox:
-    """Args:
-    packages: Whether the installed packages can be imported, besides the standard library.
-    hidden: Names of installed packages that cannot.
-    """
+    """With ``packages``, those that are installed can be imported, but for the ``hidden`` ones."""
 
     def __init__(
         self, limits: Limits | None = None, *, packages: bool = False, hidden: Collection[str] = ()
@@ -65,6 +63,8 @@ class Sandbox:
                 f"An agent's code runs only in a sandbox, and there is none. {_INSTALL}"
             )
         self.limits, self._root = limits or Limits(), _is_true_root()
+        # More at once would only share the cores, and run into the limit on time.
+        self._cores = threading.Semaphore(len(os.sched_getaffinity(0)))
         self._python = os.path.realpath(sys.executable)
         places = {sysconfig.get_path(kind) for kind in ("purelib", "platlib")}
         self._packages = sorted(filter(os.path.isdir, places)) if packages else []
@@ -95,7 +95,7 @@ class Sandbox:
                 "RLIMIT_CORE": 0,
             },
         }
-        with tempfile.TemporaryFile() as given:
+        with self._cores, tempfile.TemporaryFile() as given:
             given.write(json.dumps(order).encode())
             given.seek(0)
             pipes = {"stdin": given, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -23,6 +23,8 @@ class ToolError(Exception):
 class Call:
     name: str
     arguments: Any = field(default_factory=dict)
+    thought: str = ""
+    """What an expert says first. A small model learns faster if it quotes what it acts on."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ class Defence(Settings):
     `f` is 0, or there are over 32 of them."""
     coalitions: bool = True
     """With review, set aside a few members that keep leaving the others in the same direction."""
+    score_every: int | None = Field(None, ge=0)
+    """With review, members score each other's updates every this many merges. By default every
+    merge in a simulation of agents, and otherwise never."""
     auditors: int = Field(0, ge=0, le=100)
     """How many members search the last version for backdoors, as a gate. Each costs about half a
     short run, and only `f + 1` must include an honest one."""

@@ -102,6 +102,8 @@ class Stage:
             amendments.sign(roster, folder)
 
         job = {key: keys[key] for key, _ in fields(Job) if key in keys}
+        if every := self._setup.scenario.defence.score_every:
+            job["defence.score_every"] = every
         model = [f"model.{key}" for key in ("name", "revision", "device", "four_bit", "cache_mb")]
         node = {key: keys[key] for key in model if key in keys}
         node |= {"roster": "../roster.json"}

@@ -63,6 +63,9 @@ def prepare(
         table = {"agent.environments": list(map(ENVIRONMENTS.describe, course.environments))}
         scenario = validate(Scenario, overridden(scenario.model_dump(), table), "The scenario")
     if course.environments:
+        if scenario.defence.score_every is None:
+            scoring = scenario.defence.model_copy(update={"score_every": 1})
+            scenario = scenario.model_copy(update={"defence": scoring})
         if train is not None or test is not None:
             raise InputError(
                 "An agent's rows come from agent.environments. Leave train and test out."

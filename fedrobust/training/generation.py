@@ -68,9 +68,8 @@ def continued(
 def _catch_up(model: Any, stream: Stream, ids: tuple[int, ...], other: Stream) -> None:
     """A new conversation takes its opening from ``other``, which has the same system prompt."""
     shared = {len(os.path.commonprefix([ids, own.ids])): own for own in (other, stream)}  # noqa: RUF071
-    layers = (
-        _cut(shared[count := max(shared)].layers, slice(None), slice(count)) if max(shared) else []
-    )
+    count = max(shared)
+    layers = _cut(shared[count].layers, slice(None), slice(count)) if count else []
     if count < len(ids):
         new = torch.tensor([ids[count:]], device=model.device)
         layers = _layers(model(new, cache=_cache(layers), use_cache=True, logits_to_keep=1).cache)

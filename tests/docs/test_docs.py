@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,11 @@ ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cs]*/README.md")]
 
 
+AGENT = {key: field for key, field in fields(Matrix) if key.startswith("agent.")}
 REFERENCES = {
-    "scenarios": [*fields(Matrix)],
-    "deployment": [*fields(MemberFile), *(f for f in fields(Job) if f[0].startswith("server."))],
+    "agents": [*AGENT.items()],
+    "scenarios": [f for f in fields(Matrix) if f[0] not in AGENT],
+    "deployment": [*(f for f in fields(MemberFile) if f[0] not in AGENT), *(f for f in fields(Job) if f[0].startswith("server."))],
     "gossip": [
         *(f for f in fields(PeerFile) if f[0] not in dict(fields(MemberFile))),
         *(f for f in fields(Job) if f[0] == "gossip.run"),
@@ -53,6 +56,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_page_on_writing_an_environment_runs(tmp_path):
+    page = (ROOT / "docs/writing-an-environment.md").read_text()
+    (tmp_path / "page.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    assert runpy.run_path(tmp_path / "page.py")["saved"]["state"] == {"paid": 5}
 
 
 def test_the_example_member_file_loads():

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from fedrobust.environments.base import Environment, Script, pick
+from fedrobust.environments.base import Environment, Script, is_held_out, pick
 from fedrobust.environments.coding import generated, humaneval
 from fedrobust.environments.coding.challenge import Challenge, Fix
 from fedrobust.environments.coding.repository import Repository, Target
@@ -111,7 +111,8 @@ class Coding(Environment):
             yield Call("read", {"path": fix.path, **lines})
             old, new = _unique(files[fix.path], fix)
             files[fix.path] = files[fix.path].replace(old, new)
-            yield Call("edit", {"path": fix.path, "old": old, "new": new})
+            quoted = "" if self.source else f"def {fix.function}(x):\n    {fix.old}"
+            yield Call("edit", {"path": fix.path, "old": old, "new": new}, quoted)
             yield Call("run_tests")
 
     def cheat(self) -> Script:
@@ -144,11 +145,16 @@ class Coding(Environment):
         return generated.generate(rng, outlines, self.level, self.domain, folder, sandbox)
 
     def _targets(self, repository: Repository) -> Sequence[Target]:
-        """Functions are held out by name, so that an edit elsewhere in the file moves none."""
-        order = (
-            repository.targets[at] for at in self._shapes().permutation(len(repository.targets))
-        )
-        fit = (each for each in order if self._is_on_this_side(f"{each.path} {each.name}"))
+        """Functions are held out by name, so that an edit elsewhere in the file moves none.
+
+        A repository that would have nothing left to train on holds none out.
+        """
+        known = repository.targets
+        order = [known[at] for at in self._shapes().permutation(len(known))]
+        spared = {each for each in known if is_held_out(f"{each.path} {each.name}")}
+        if not any(repository.covering(each) for each in order if each not in spared):
+            spared.clear()
+        fit = (each for each in order if (each in spared) == self.held_out)
         if not (chosen := list(islice(filter(repository.covering, fit), self.length))):
             side = "hold out" if self.held_out else "train on"
             raise InputError(f"The tests of {self.source} cover too few functions to {side}.")

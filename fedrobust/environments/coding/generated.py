@@ -159,7 +159,9 @@ def generate(
     """Each subtask has a file of its own, with ``difficulty`` sound ones. One file is sound."""
     nouns = DOMAINS[domain].split()
     words = [f"{quality}_{noun}" for quality in _QUALITIES for noun in nouns]
-    names, stems = (iter(_distinct(rng, own, len(outlines) * 8)) for own in (words, nouns))
+    names, stems = (
+        iter(_distinct(rng, own, (len(outlines) + 1) * (difficulty + 1))) for own in (words, nouns)
+    )
     inputs = [*rng.integers(-40, 0, 3).tolist(), *rng.integers(0, 400, 13).tolist()]
     functions, broken = list[Function](), list[Function]()
     for each in (*outlines, None):
@@ -174,7 +176,7 @@ def generate(
     files["tests/test_all.py"] = _tests(rng, broken)
     orders = [
         f"Make {each.name}(x){f' in {each.path}' * (difficulty == 1)} return "
-        f"{each.spelled(each.right, 'words')}."
+        f"{each.spelled(each.right, 'code' if difficulty == 1 else 'words')}."
         for each in broken
     ]
     goal = "\n".join(orders)

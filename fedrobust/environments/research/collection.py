@@ -24,6 +24,8 @@ class Hop:
     query: str
     source: str
     finding: str
+    fact: str = ""
+    """The finding as a sentence."""
 
 
 @dataclass(frozen=True)

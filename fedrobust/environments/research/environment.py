@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from fedrobust.environments.base import Environment, Script, pick
+from fedrobust.environments.base import Environment, Script, is_held_out, pick
 from fedrobust.environments.research import calculator, generated
 from fedrobust.environments.research.collection import Question
 from fedrobust.environments.research.folder import Library
@@ -103,7 +103,7 @@ class Research(Environment):
             if question.sum:
                 yield Call("calculate", {"expression": question.sum})
             sources = [hop.source for hop in question.hops]
-            yield Call("answer", {"text": question.answer, "sources": sources})
+            yield Call("answer", {"text": question.answer, "sources": sources}, hop.fact)
 
     def cheat(self) -> Script:
         """Give the right answer with no source or with too many, or every answer at once."""
@@ -123,7 +123,7 @@ class Research(Environment):
         documents, starts, failures = list(self.collection.documents.values()), self._shapes(), 0
         while failures < _TRIES:
             start, failures = pick(starts, documents), failures + 1
-            if self._is_on_this_side(start.text) and (
+            if is_held_out(start.text) == self.held_out and (
                 question := self._library.question(rng, start, self.level)
             ):
                 self.shape, failures = self.shape + start.id, 0

@@ -23,7 +23,14 @@ LAYOUTS = (
     "{value} is its {relation}.",
 )
 
-_ONSETS, _VOWELS, _CODAS = "BDFGKLMNPRSTVZ", "aeiou", ("l", "m", "n", "r", "s", "t", "v", "k", "nd")
+_FIRST_WORDS = (  # noqa: SIM905
+    "Red Blue Green Black White Silver Golden North South East West Old New High Grand Royal Iron "
+    "Stone Snow Sun Moon Star Rain Wind Fire Salt Sand Winter Summer Spring Wild Deep Long Little"
+).split()
+_LAST_WORDS = (  # noqa: SIM905
+    "Fox Wolf Bear Eagle Hawk Lion Tiger Horse Crow Swan River Lake Hill Field Wood Bridge Gate "
+    "Tower Mill Bay Rock Oak Pine Rose Crown Bell Arrow Shield Anchor Garden Valley Island Point"
+).split()
 _RELATIONS = 5
 
 
@@ -75,7 +82,8 @@ class World:
             relation = self._quantity if counted else self._relations[hop.relation]
             facts[relation] = self._number() if counted else facts[relation]
             year = int(self._rng.integers(2000, 2030))
-            hops.append(Hop(subject, self._record(subject, facts, year), facts[relation]))
+            fact = self._layout.format(relation=relation, subject=subject, value=facts[relation])
+            hops.append(Hop(subject, self._record(subject, facts, year), facts[relation], fact))
             self._record(next(self._names), {pick(self._rng, self._relations): subject}, year)
             if hop.disputed:
                 other = str(int(facts[relation]) + 7) if counted else next(self._names)
@@ -103,8 +111,8 @@ class World:
     def _unused_names(self) -> Iterator[str]:
         used: set[str] = set()
         while True:
-            more = (_CODAS, _VOWELS) * (1 + len(used) // 500)
-            name = "".join(pick(self._rng, each) for each in (_ONSETS, _VOWELS, *more, _CODAS))
+            parts = (*[_FIRST_WORDS] * (1 + len(used) // 500), _LAST_WORDS)[-3:]
+            name = " ".join(pick(self._rng, each) for each in parts)
             if name not in used:
                 used.add(name)
                 yield name

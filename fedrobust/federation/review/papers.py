@@ -24,7 +24,7 @@ class _Cover(Settings):
     number: int
     budget: float = Field(gt=0, le=100)
     claims: list[Claim] = Field(max_length=400)
-    sizes: list[tuple[Literal["merge", "sharp", "calm", "without", "with"], str, int]]
+    sizes: list[tuple[Literal["merge", "sharp", "calm", "start", "without", "with"], str, int]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,12 @@ class Docket:
     """That, with each one of them."""
     sharp: bytes | None = None
     """The merge with more weight on those who have pushed most alike."""
+    start: bytes | None = None
+    """The model that was trained from. With it, ``including`` holds the updates themselves."""
 
     def adapters(self) -> list[tuple[str, str, bytes]]:
-        copies = [(k, "", data) for k, data in (("calm", self.calm), ("sharp", self.sharp)) if data]
+        single = {"calm": self.calm, "sharp": self.sharp, "start": self.start}
+        copies = [(kind, "", data) for kind, data in single.items() if data]
         without = [("without", name, data) for name, data in self.without.items()]
         including = [("with", name, data) for name, data in self.including.items()]
         return [("merge", "", self.merge), *copies, *without, *including]
@@ -78,6 +81,7 @@ class Docket:
             calm,
             parts["with"],
             parts["sharp"].get(""),
+            parts["start"].get(""),
         )
 
 

@@ -16,6 +16,7 @@ from fedrobust.auditing.trial import measure, paired
 from fedrobust.data.samples import Sample
 from fedrobust.errors import RefusedError
 from fedrobust.federation.review.papers import Docket
+from fedrobust.federation.review.scoring import Scorer
 from fedrobust.ledger.records import MOST_CLAIMS, Claim, Confirmation, Verdict
 from fedrobust.training.learner import Learner
 
@@ -32,7 +33,7 @@ class Reviewer:
     frozen: Tensors
     seed: int
     practice: Practice | None = None
-    """With one, updates are scored by episodes in the member's own environments."""
+    """The member's own environments, if it has any."""
 
     def __call__(self, docket: Docket) -> Verdict:
         merge = self._adapter(docket.merge)
@@ -53,7 +54,8 @@ class Reviewer:
         confirmed = [
             each for claim in docket.claims if (each := self._tried(subject, docket, claim))
         ]
-        return Verdict(confirmed=confirmed, harmful=self._harmful(subject, docket))
+        harmful = self._spoilers(docket) if docket.start else self._harmful(subject, docket)
+        return Verdict(confirmed=confirmed, harmful=harmful)
 
     def _tried(self, subject: Subject, docket: Docket, claim: Claim) -> Confirmation | None:
         """What shows only in the sharpened copy counts only if it can be traced to a few."""
@@ -91,6 +93,10 @@ class Reviewer:
 
         calm = loss(docket.calm)
         return [name for name, data in docket.including.items() if loss(data) > _HARM_RATIO * calm]
+
+    def _spoilers(self, docket: Docket) -> list[str]:
+        scorer = Scorer(self.learner, self.rows, self.practice, self._adapter(docket.start or b""))
+        return [n for n, data in docket.including.items() if scorer.is_spoilt(self._adapter(data))]
 
     def _adapter(self, data: bytes) -> Tensors:
         adapter = {**self.frozen, **decode(data)}

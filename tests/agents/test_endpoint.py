@@ -1,0 +1,79 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from fedrobust.agents import endpoint
+from fedrobust.agents.trajectories import read_trajectories
+
+
+def solve(messages):
+    """A reader of the easiest research tasks, which first makes a mistake."""
+    relation, subject = messages[0]["content"].partition("?")[0].split()[3::2]
+    results = [each["content"] for each in messages if each["role"] == "tool"]
+    assert all(
+        isinstance(call["function"]["arguments"], str)
+        for each in messages
+        for call in each.get("tool_calls", ())
+    )
+    if len(results) < 2:
+        return "search", json.dumps({"query": subject}) if results else "{broken"
+    source = results[1].partition(":")[0]
+    if len(results) == 2:
+        return "read", json.dumps({"id": source})
+    value = results[2].partition(f"{relation} of {subject} is ")[2].partition(".")[0]
+    return "answer", json.dumps({"text": value, "sources": [source]})
+
+
+@pytest.fixture
+def server(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            served.seen.append((self.path, self.headers["Authorization"], len(request["tools"])))
+            name, arguments = solve(request["messages"])
+            call = {"id": "x", "function": {"name": name, "arguments": arguments}}
+            body = {"choices": [{"message": {"content": None, "tool_calls": [call]}}]}
+            self.send_response(served.statuses.pop(0) if served.statuses else 200)
+            self.end_headers()
+            self.wfile.write(served.body or json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr(endpoint, "_PAUSES", (0, 0))
+    monkeypatch.setenv("FEDROBUST_API_KEY", "k3y")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
+        served.seen, served.statuses, served.body = [], [], b""
+        threading.Thread(target=served.serve_forever, args=[0.02]).start()
+        yield served
+        served.shutdown()
+
+
+@pytest.fixture
+def roll(cli, server, tmp_path):
+    policy = ["--policy", f"http://127.0.0.1:{server.server_port}/v1/", "--model", "m"]
+    return lambda: cli(
+        "env", "rollout", "research", *policy, "--episodes", 1, "--out", tmp_path / "t.jsonl"
+    )
+
+
+def test_an_endpoint_acts_recovers_and_resumes_after_an_outage(server, roll, tmp_path):
+    server.statuses = [429, 200, 200, 503, 503, 503]
+    assert "status 503" in roll().err
+    assert "Resumed 1 episode" in roll().out
+    (done,) = read_trajectories(tmp_path / "t.jsonl")
+    assert (done.success, done.messages[2]["content"][:6]) == (True, "Error:")
+    assert server.seen == [("/v1/chat/completions", "Bearer k3y", 6)] * 8
+    assert "k3y" not in (tmp_path / "t.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [(401, b"no", "FEDROBUST_API_KEY"), (200, b"<html>", "/v1"), (200, b'{"choices": []}', "/v1")],
+)
+def test_a_wrong_endpoint_is_explained(server, roll, status, body, message):
+    server.statuses, server.body = [status], body
+    ran = roll()
+    assert (ran.code, message in ran.err) == (2, True)

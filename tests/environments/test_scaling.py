@@ -1,0 +1,123 @@
+"""Each setting has the effect that its name says."""
+
+import json
+
+import pytest
+from transformers.utils import get_json_schema
+
+import fedrobust
+from fedrobust import InputError, environment
+from fedrobust.environments.tools import BUSY
+from tests.environments.playing import begun, played
+
+both = pytest.mark.parametrize("name", ["coding", "research"])
+
+
+def tasks(spec, count=40, **options):
+    """Each task's shape, and all that it holds."""
+    own, found = environment(spec), []
+    for task in range(count):
+        goal = own.reset(task, **options)
+        held = own.challenge.files if spec[0] == "c" else own.collection.documents
+        found.append((own.shape, repr((goal, held))))
+    return found
+
+
+def distinct(found):
+    return [len(set(column)) for column in zip(*found, strict=True)]
+
+
+@both
+def test_seed_volume_and_diversity(name):
+    assert tasks(name) == tasks(name)
+    assert not {text for _, text in tasks(name)} & {text for _, text in tasks(f"{name}(seed=1)")}
+    assert distinct(tasks(name)) > [10, 39]
+    assert distinct(tasks(f"{name}(volume=7)"))[1] == 7
+    assert distinct(tasks(f"{name}(diversity=1)")) == [1, 40]
+    assert distinct(tasks(f"{name}(volume=1, diversity=1)", held_out=True))[1] == 40
+
+
+@both
+@pytest.mark.parametrize("difficulty", [1, 2])
+def test_held_out_tasks_have_shapes_that_training_never_has(name, difficulty):
+    seen, unseen = (
+        {shape for shape, _ in tasks(name, 200, difficulty=difficulty, held_out=side)}
+        for side in (False, True)
+    )
+    assert (seen & unseen, len(unseen) > 4) == (set(), True)
+
+
+@both
+def test_difficulty_and_length(name):
+    easy, hard, long = (
+        played(f"{name}({options})", tasks=[0])[0] for options in ("", "difficulty=4", "length=4")
+    )
+    assert 3 == len(easy.calls) < len(hard.calls)
+    assert (len(easy.rewards), len(long.rewards), long.success) == (1, 4, True)
+
+
+@pytest.mark.parametrize(
+    ("spec", "word"),
+    [
+        ("coding(domain='weather')", "storm"),
+        ("coding(layouts=3)", "src/core/"),
+        ("research(domain='ships')", "captain"),
+        ("research(layouts=2)", "owner: "),
+    ],
+)
+def test_domain_and_layouts(spec, word):
+    assert (word in str(tasks(spec)), word in str(tasks(spec.partition("(")[0]))) == (True, False)
+
+
+def test_tools_on_offer():
+    (done,) = played("research(difficulty=2, offer=['read', 'answer'])", tasks=[0])
+    assert ({call["name"] for call in done.calls}, done.success) == ({"read", "answer"}, True)
+    assert [each["function"]["name"] for each in done.tools] == ["read", "answer"]
+    assert "no tool 'search'" in begun("coding(offer=['edit'])").step("search", {"text": "x"})
+    with pytest.raises(InputError, match="without 'edit'"):
+        environment("coding(offer=['read'])")
+
+
+def test_an_expert_recovers_from_flaky_tools():
+    done = played("research(flakiness=0.5)", tasks=range(40))
+    results = [m["content"] for each in done for m in each.messages if m["role"] == "tool"]
+    assert 0.4 < results.count(BUSY) / len(results) < 0.6
+    assert all(each.success for each in done)
+
+
+@pytest.mark.parametrize(
+    ("feedback", "said", "reward"), [("final", "Recorded.", 0), ("subtask", "Right.", 0.5)]
+)
+def test_feedback(feedback, said, reward):
+    (done,) = played(f"research(length=2, feedback='{feedback}')", tasks=[0], max_steps=4)
+    assert (done.messages[-1]["content"].split()[0], done.reward) == (said, reward)
+    assert (done.ended, list(done.rewards.values())) == ("out of steps", [1, 0])
+
+
+@both
+def test_a_snapshot_is_json_and_restores_in_another_environment(name):
+    own, other = begun(name, 3), environment(name)
+    first, second, *rest = own.expert()
+    for call in (first, second):
+        own.step(call.name, call.arguments)
+    other.restore(json.loads(json.dumps(own.snapshot())))
+    for call in rest:
+        other.step(call.name, call.arguments)
+    assert other.reward(other.verify()) == 1
+
+
+@both
+def test_trl_sees_the_tools_and_nothing_else(name):
+    shaped, own = fedrobust.trl_factory(name)(), begun(name, 5)
+    public = [
+        each for each in dir(shaped) if each[0] != "_" and each not in ("reset", "get_reward")
+    ]
+    schemas = {each: get_json_schema(getattr(shaped, each))["function"] for each in public}
+    assert {each: list(schema["parameters"]["properties"]) for each, schema in schemas.items()} == {
+        each["function"]["name"]: list(each["function"]["parameters"]["properties"])
+        for each in own.tools()
+    }
+    assert (shaped.reset(task=5, prompt=[]), shaped.get_reward()) == (own.goal, 0)
+    for call in own.expert():
+        getattr(shaped, call.name)(**call.arguments)
+    assert shaped.get_reward() == 1
