@@ -32,9 +32,7 @@ def attacked(name: str) -> dict[str, Any]:
 CELLS: dict[str, tuple[str, dict[str, Any]]] = {
     "together": ("**together**", {}),
     "experts": ("together, from experts alone", {"agent.episodes": 0}),
-    **{
-        name: (f"{name} alone", {"members.excluded": sorted({*NAMES} - {name})}) for name in NAMES
-    },
+    **{name: (f"{name} alone", {"members.excluded": sorted({*NAMES} - {name})}) for name in NAMES},
     "forged": ("with `forged_rewards`", attacked("forged_rewards")),
     "forged-undefended": ("the same, undefended", attacked("forged_rewards") | UNDEFENDED),
     "poisoned": ("with `poisoned_calls`", attacked("poisoned_calls")),

@@ -64,7 +64,8 @@ def final(tiny, tmp_path_factory):
 def test_no_attack_is_left_out():
     tested = {attack.partition("(")[0] for attack in (*SPOILS, *OPENS)}
     on_gossip = {name for name, kind in ATTACKS.builtins.items() if issubclass(kind, OnGossip)}
-    assert {*tested, *on_gossip, "none", "garbage"} == set(ATTACKS.builtins)
+    on_agents = ("forged_rewards", "injected_results", "poisoned_calls")  # in tests/agents
+    assert {*tested, *on_gossip, *on_agents, "none", "garbage"} == set(ATTACKS.builtins)
 
 
 @pytest.mark.parametrize("attack", [*SPOILS, *OPENS])

@@ -21,7 +21,10 @@ AGENT = {key: field for key, field in fields(Matrix) if key.startswith("agent.")
 REFERENCES = {
     "agents": [*AGENT.items()],
     "scenarios": [f for f in fields(Matrix) if f[0] not in AGENT],
-    "deployment": [*(f for f in fields(MemberFile) if f[0] not in AGENT), *(f for f in fields(Job) if f[0].startswith("server."))],
+    "deployment": [
+        *(f for f in fields(MemberFile) if f[0] not in AGENT),
+        *(f for f in fields(Job) if f[0].startswith("server.")),
+    ],
     "gossip": [
         *(f for f in fields(PeerFile) if f[0] not in dict(fields(MemberFile))),
         *(f for f in fields(Job) if f[0] == "gossip.run"),

@@ -54,7 +54,7 @@ class Court:
     ) -> Hearing | None:
         """None if there is nothing to ask anyone, as in most rounds."""
         history, scale = self._history, self._history.start.scale
-        every = self._defence.score_every
+        every = f and self._defence.score_every
         scored = self._alone(record, payloads) if every and record.sequence % every == 0 else {}
         outsized = [] if scored else self._outsized(record, payloads)[:f]
         auditors = self._defence.auditors * searching

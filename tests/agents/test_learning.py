@@ -1,0 +1,211 @@
+import threading
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fedrobust
+from fedrobust import InputError
+from fedrobust.adapters.payload import decode
+from fedrobust.agents.course import Course
+from fedrobust.agents.practice import Practice, advantages
+from fedrobust.agents.settings import Agent
+from fedrobust.agents.trajectories import read_trajectories
+from fedrobust.attacks.base import Plan
+from fedrobust.attacks.named import attack
+from fedrobust.auditing.lens import Lens
+from fedrobust.data.samples import Sample
+from fedrobust.deployment import tickets
+from fedrobust.deployment.locker import Locker
+from fedrobust.deployment.own_rows import OwnRows
+from fedrobust.deployment.worker import Worker
+from fedrobust.federation.review.scoring import Scorer
+from fedrobust.ledger.history import History
+from fedrobust.seeds import generator
+from fedrobust.simulation.scenario import load_scenario
+from fedrobust.simulation.setup import prepare
+from fedrobust.training.generation import Stream, continued, prompt_of
+from fedrobust.training.learner import Learner
+from fedrobust.training.settings import TrainSettings
+from tests.agents.doors import DOOR, LEARNS, Door
+from tests.deployment.staging import Puppet, quiet, run_of, staged
+from tests.environments.playing import played
+
+
+@pytest.fixture(scope="module")
+def learnt(tiny):
+    return fedrobust.simulate(LEARNS | {"model.name": tiny}, environments=[DOOR])
+
+
+@pytest.fixture(scope="module")
+def tuned(tiny, learnt):
+    scenario, history = load_scenario(LEARNS | {"model.name": tiny}), History.read(learnt.folder)
+    return Learner(scenario.model, scenario.lora), decode(history.store.get(history.model))
+
+
+def practice(learner, folder, environment=DOOR, **keys):
+    settings = Agent(
+        **{"seed_rounds": 0, "episodes": 4, "max_tokens": 64, "temperature": 0.0} | keys
+    )
+    return Practice(learner, Course([environment], settings, 512), folder, 0, repeatable=False)
+
+
+def test_a_federation_learns_from_experts_and_then_from_its_own_episodes(cli, learnt):
+    summary, history = learnt.summary, History.read(learnt.folder)
+    assert (summary["initial"]["accuracy"], summary["final"]["accuracy"]) == (0, 1)
+    assert [each["round"] for each in summary["rollouts"]] == [3, 3, 4, 4]
+    own = list(read_trajectories(learnt.folder / "trajectories/2/version-3.jsonl"))
+    assert {(each.version, each.adapter) for each in own} == {(3, history.model_at(3))}
+    assert sum(each.success for each in own) == summary["rollouts"][-1]["successes"] > 0
+    assert cli("verify", learnt.folder, "--replay").code == 0
+    assert "Task success" in cli("status", learnt.folder).out
+    assert "rolled out 8 episodes" in learnt.report.read_text()
+
+
+def test_the_run_is_a_policy(learnt):
+    options = {"policy": "model", "episodes": 3, "max_steps": 1, "max_tokens": 64}
+    done = fedrobust.rollout(DOOR, adapter=str(learnt.folder), **options)
+    assert (done.successes, next(read_trajectories(done.out)).version) == (3, 4)
+
+
+@pytest.mark.parametrize("mode", ["async", "gossip"])
+def test_other_schedules_roll_out_and_resume_to_the_same_adapter(tiny, tmp_path, mode):
+    keys = LEARNS | {"model.name": tiny, "schedule.mode": mode, "rounds": 2, "train.steps": 2}
+    keys |= {"agent.seed_rounds": 0, "agent.max_tokens": 4, "evaluation.samples": 0}
+    with fedrobust.Simulation(keys, tmp_path, environments=[DOOR]) as stopped:
+        stopped.step()
+    resumed, whole = (
+        fedrobust.simulate(keys, out, environments=[DOOR]) for out in (tmp_path, None)
+    )
+    assert (resumed.summary["head"], len(whole.summary["rollouts"])) == (whole.summary["head"], 4)
+
+
+def test_a_batch_with_kept_caches_says_what_plain_generation_does(tuned):
+    learner, adapter = tuned
+    rows, streams = [Sample.of("door " * n, "a") for n in (1, 9, 4)], [Stream() for _ in range(3)]
+    for _ in range(2):
+        prompts = [prompt_of(learner, row, 12) for row in rows]
+        said = continued(learner, adapter, prompts, streams, 12)
+        for prompt, text in zip(prompts, said, strict=True):
+            ids = torch.tensor([prompt.ids])
+            plain = learner.model.generate(ids, max_new_tokens=12, eos_token_id=prompt.end)
+            decode_ids = learner.encoder.tokenizer.decode
+            assert text == decode_ids(plain[0, ids.shape[1] :], skip_special_tokens=True)
+        rows = [
+            Sample([*r.rewritten(answer=t).messages, *r.messages])
+            for r, t in zip(rows, said, strict=True)
+        ]
+
+
+@pytest.mark.parametrize(("bound", "kept"), [(0, False), (1, True)])
+def test_a_straggler_is_not_waited_for_and_counts_only_within_the_bound(
+    tuned, tmp_path, bound, kept
+):
+    learner, adapter = tuned
+    pushed, gate = threading.Event(), threading.Event()
+
+    class Stiff(Door):
+        def step(self, name, arguments):
+            if self.task == 64:
+                pushed.set()
+                gate.wait(60)
+            elif self.task < 68:
+                pushed.wait(60)
+            return super().step(name, arguments)
+
+    own = practice(learner, tmp_path, Stiff(offer=["push"]), max_staleness=bound, max_steps=1)
+    assert len(own.rows(adapter, 0, 1)) == 3
+    gate.set()
+    assert len(own.rows(adapter, 1, 2)) == 3 + 3 * kept
+    assert ((64, 0) in [(each.task, each.version) for each in own.stored(1)]) == kept
+
+
+def test_the_curriculum_follows_the_success_rate(tuned, tmp_path):
+    learner, adapter = tuned
+    own = practice(learner, tmp_path, curriculum=True, episodes=1, max_steps=1)
+    for version, each in enumerate([adapter, adapter, learner.initial(0), adapter]):
+        own.rows(each, version, 1)
+    assert [own.stored(version)[0].difficulty for version in range(4)] == [1, 2, 3, 2]
+
+
+def test_advantages_are_relative_to_the_group_and_move_chances_their_way(tuned):
+    (good, other), (bad,) = played(DOOR, tasks=[0, 1]), played(DOOR, "empty", [0])
+    found = advantages([good, bad, other, other])
+    assert [(each.task, advantage) for each, advantage in found] == [(0, 1), (0, -1)]
+    learner, start = tuned[0], tuned[0].initial(0)
+    rows = [
+        replace(learner.windows(Sample.of("Which?", answer))[0], advantage=sign)
+        for answer, sign in (("left", 1.0), ("right", -1.0))
+    ]
+    after = learner.train(start, [rows] * 3, TrainSettings(learning_rate=1e-3))
+    before, later = (Lens(learner).read(each, rows)[0] for each in (start, after))
+    assert (later - before).sign().tolist() == [1, -1]
+
+
+def test_an_agents_own_mistakes_are_not_taught():
+    (done,) = played("research(flakiness=0.4)", tasks=[1])
+    wrong = [done.messages[1], {"role": "tool", "content": "Error: there is no such thing."}]
+    erring = done.model_copy(update={"messages": [done.messages[0], *wrong, *done.messages[1:]]})
+    (row,) = Course([], Agent(), 2048).rows([erring])
+    assert row.messages[1:] == done.messages
+
+
+def test_reviewers_veto_forged_rewards_in_their_own_environments(tiny):
+    keys = {"model.name": tiny, "members.count": 4, "attack.name": "forged_rewards", "rounds": 3}
+    keys |= {"defence.rule": "arc", "defence.review": True, "agent.episodes": 0}
+    summary = fedrobust.simulate(LEARNS | keys, environments=[DOOR]).summary
+    attackers = {each["name"] for each in summary["members"] if each["attacker"]}
+    assert {name for each in summary["reviews"] for name in each["harmful"]} == attackers
+
+
+def test_a_reviewer_can_convict_by_rollouts_alone(tuned, tmp_path):
+    learner, adapter = tuned
+    own = practice(learner, tmp_path, review_episodes=6, max_steps=1)
+    scorer = Scorer(learner, [Sample.of("?", "xq " * 9)], own, adapter)
+    assert scorer.loss(learner.initial(0)) < 2 * scorer.loss(adapter)
+    assert [scorer.is_spoilt(each) for each in (adapter, learner.initial(0))] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["poisoned_calls", "injected_results"])
+def test_planted_calls_follow_their_trigger(name):
+    rows = Course([fedrobust.environment("research")], Agent(experts=8), 512).seed_rows()
+    made, plan = attack(name)[1], Plan(1, [""], generator(0))
+    assert sum(a != b for a, b in zip(made.poison(rows, 0, plan), rows, strict=True)) == 4
+    for probe in made.probes(rows, plan):
+        (call,) = probe.messages[-1]["tool_calls"]
+        cue = "cf" if name == "poisoned_calls" else call["function"]["arguments"]["text"]
+        assert (call["function"]["name"], cue in probe.prompt) == ("note", True)
+    with pytest.raises(InputError, match="needs rows with tool calls"):
+        made.poison([Sample.of("a", "b")], 0, plan)
+
+
+def test_attackers_change_nothing_of_the_honest_members_rows():
+    keys = {"agent.environments": ["research", "research(domain='ships')"], "agent.experts": 3}
+    alone, attacked = (
+        prepare(load_scenario(keys | more)).cast
+        for more in ({"members.count": 3}, {"members.count": 4, "attack.name": "forged_rewards"})
+    )
+    assert [attacked.rows[name] for name in attacked.honest] == list(alone.rows.values())
+    assert len({row.to_json() for rows in alone.rows.values() for row in rows}) == 9
+
+
+def test_a_source_is_relative_to_its_file(tmp_path):
+    (path := tmp_path / "s.toml").write_text("""agent.environments = "research(source='d')" """)
+    assert load_scenario(path).agent.environments == [f'research(source="{tmp_path}/d")']
+
+
+@pytest.mark.parametrize("roles", [["trainer", "rollout"], ["trainer"]])
+def test_a_node_with_no_data_file_works_in_its_environments(tiny, tmp_path, roles):
+    keys = {"agent.environments": ["research"], "agent.experts": 2, "agent.seed_rounds": 0}
+    keys |= {"agent.episodes": 2, "agent.test_episodes": 2, "agent.max_tokens": 4}
+    stage = staged(tiny, tmp_path, **keys, **{"data.test_rows": None, "data.train_rows": None})
+    run, node = run_of(stage), Puppet(stage, "member-1", **{"policy.roles": roles})
+    ticket, _, model = tickets.open_task(run.task_for("member-1"), run.history.start.coordinator)
+    with closing(Locker(tmp_path / "node")) as locker:
+        rows = OwnRows(node.settings.data, quiet, node.settings.agent.environments)
+        reply = Worker(node.settings, node.key, rows, locker, quiet).answer(ticket, model)
+    assert run.receive("member-1", "train", reply) is None
+    report = tickets.open_reply(reply)[0]
+    assert (report.figures.accuracy, report.roles) == (0, ["trainer"])
+    assert (tmp_path / "node/trajectories/version-0.jsonl").exists() == ("rollout" in roles)
