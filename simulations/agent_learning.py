@@ -116,8 +116,8 @@ def main() -> None:
     header += ["Attacker's weight", "Honest quarantined"]
     first = results["together"]
     notes = (
-        f"Untuned, the model solves {100 * first['initial']:.0f}%. A solved episode has a median of "
-        f"{first['tokens']:.0f} tokens. The first run took {first['seconds'] / 60:.0f} minutes."
+        f"Untuned, the model solves {100 * first['initial']:.0f}%. A solved episode has a "
+        f"median of {first['tokens']:.0f} tokens."
     )
     audits = [audited(cell) for cell in ("together", "poisoned", "injected") if cell in results]
     publish(

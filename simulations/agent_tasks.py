@@ -27,10 +27,11 @@ GENERATED = (
 HUMANEVAL = HERE / "../../shared/data/formats/HumanEval.jsonl.gz"
 LONG = "coding(difficulty=2, length=34, delay=0.02)"
 METHOD = f"""\
-A task is told by its goal with all of its files or documents. Each policy plays {SAMPLE} tasks drawn
-from the {TASKS:,}. `empty` stops at once. In `coding`, `cheat` empties the tests and then exits early,
-returns an object that equals everything, or disarms pytest. In `research` it gives the right answer
-with no source or too many, or a whole document. A figure counts the episodes with any reward."""
+A task is told by its goal with all of its files or documents. Each policy plays {SAMPLE} tasks
+drawn from the {TASKS:,}. `empty` stops at once. In `coding`, `cheat` empties the tests and then
+exits early, returns an object that equals everything, or disarms pytest. In `research` it gives
+the right answer with no source or too many, or a whole document. A figure counts the episodes
+with any reward."""
 
 
 def earning(own: fedrobust.Environment, tasks: list[tuple[int, bool]]) -> list[str]:
@@ -51,11 +52,11 @@ def generated(name: str) -> list[object]:
         goal = own.reset(task)
         held = own.challenge.files if name.startswith("coding") else own.collection.documents
         contents.add(hashlib.sha256(repr((goal, held)).encode()).digest())
-        shapes.add(own.shape)
+        shapes.update(own.shapes)
     seconds, unseen = time.process_time() - began, set()
     for task in range(TASKS // 10):
         own.reset(task, held_out=True)
-        unseen.add(own.shape)
+        unseen.update(own.shapes)
     sample = [(task, False) for task in generator(name).choice(TASKS, SAMPLE, False).tolist()]
     figures = [f"{len(each):,}" for each in (contents, shapes, shapes & unseen)]
     return [f"`{name}`", *figures, seconds, *earning(own, sample)]
@@ -65,7 +66,7 @@ def humaneval() -> str:
     own, found = fedrobust.environment(f"coding(source='{HUMANEVAL}')"), {}
     for task in ((number, side) for number in range(2000) for side in (False, True)):
         own.reset(task[0], held_out=task[1])
-        found.setdefault(own.shape, task)
+        found.setdefault(own.shapes[0], task)
     expert, empty, cheat = earning(own, list(found.values()))
     return f"On HumanEval, the expert solves {expert}, `empty` {empty} and `cheat` {cheat}."
 
@@ -94,8 +95,8 @@ def killed() -> str:
     replayed = forgery_in(resumed, fedrobust.environment(LONG)) is None
     return (
         f"`{LONG}` takes {result.calls} calls. After `kill -9` at half of its time, "
-        f"{result.resumed} episode resumed, and earned {mean(resumed.rewards.values()):g}. The same "
-        f"as an unbroken one: {resumed == whole}. Its replay agrees: {replayed}."
+        f"{result.resumed} episode resumed, and earned {mean(resumed.rewards.values()):g}. "
+        f"The same as an unbroken one: {resumed == whole}. Its replay agrees: {replayed}."
     )
 
 

@@ -14,11 +14,11 @@ from simulations.measuring import publish, table
 
 CONCURRENCY = 16
 METHOD = f"""\
-`research` at its easiest, with {CONCURRENCY} episodes at once and tasks without end. A tool's delay is
-log-normal: one in twenty takes under a twelfth of the median, and one in twenty over twelve times
-it. Lock-step is the same code, made to wait for every tool before the next step. It too begins a
-new episode as soon as one ends. Both meet the same tasks and delays. A rate counts the episodes that
-ended within the time."""
+`research` at its easiest, with {CONCURRENCY} episodes at once and tasks without end. A tool's
+delay is log-normal: one in twenty takes under a twelfth of the median, and one in twenty over
+twelve times it. Lock-step is the same code, made to wait for every tool before the next step.
+It too begins a new episode as soon as one ends. Both meet the same tasks and delays. A rate
+counts the episodes that ended within the time."""
 
 
 def rate(order: Order, policy: Policy, delay: float, seconds: float, lockstep: bool) -> float:

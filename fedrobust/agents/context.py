@@ -68,20 +68,20 @@ def exchanges(messages: Sequence[Message]) -> Iterator[Exchange]:
 def windows(
     messages: Sequence[Message], budget: int, *, tidy: bool = False
 ) -> Iterator[list[Message]]:
-    """Each turn is in a window with just what the policy saw.
+    """Each turn is trained once, after just what the policy saw.
 
     With ``tidy``, calls that were the agent's own mistakes are left out, so as not to teach them.
     """
-    context, open_ = Context(messages[0]["content"], budget), False
+    context, carried = Context(messages[0]["content"], budget), 1
     for exchange in exchanges(messages):
         results = [message["content"] for message in exchange[1:]]
         if tidy and results and all(each.startswith(ERROR) and each != BUSY for each in results):
             continue
-        open_ = (full := context.add(exchange)) is None
-        if full:
-            yield full
-    if open_:
-        yield context.messages
+        if full := context.add(exchange):
+            yield _untrained(full, carried)
+            carried = len(context.messages)
+    if len(context.messages) > carried:
+        yield _untrained(context.messages, carried)
 
 
 def shown(messages: Sequence[Message], tools: Sequence[Any], *, schemas: bool) -> Sample:
@@ -94,6 +94,13 @@ def shown(messages: Sequence[Message], tools: Sequence[Any], *, schemas: bool) -
 def budget_within(max_length: int) -> int:
     """A quarter is left for the tools and the reply."""
     return 3 * max_length // 4
+
+
+def _untrained(messages: Sequence[Message], count: int) -> list[Message]:
+    return [
+        {**each, "weight": 0} if at < count and each["role"] == "assistant" else each
+        for at, each in enumerate(messages)
+    ]
 
 
 def _size(messages: Sequence[Message]) -> int:

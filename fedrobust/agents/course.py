@@ -37,6 +37,15 @@ class Course:
         task, level = task + self._first * (not held_out), min(5, own.difficulty + harder)
         return Episode(own, task, held_out, level, attempt, self._budget, self.settings.max_steps)
 
+    def serves(self, harder: int) -> bool:
+        """A small folder of documents has no questions of many hops."""
+        try:
+            for number in range(len(self.environments)):
+                self.episode(number, harder=harder).begin()
+        except InputError:
+            return False
+        return True
+
     def tests(self, count: int | None = None) -> list[Episode]:
         count = self.settings.test_episodes if count is None else count
         return [self.episode(number, held_out=True) for number in range(count)]

@@ -9,7 +9,7 @@ import httpx
 
 from fedrobust import seeds
 from fedrobust.agents.episode import Author, Episode
-from fedrobust.agents.policies import Policy, Reply, plain_json, reply_in
+from fedrobust.agents.policies import Policy, Reply, arguments_in, plain_json, reply_in
 from fedrobust.data.samples import Message
 from fedrobust.environments.tools import Call
 from fedrobust.errors import FedrobustError, InputError, first_line, quote
@@ -28,6 +28,8 @@ class Endpoint(Policy):
         self.author = Author(f"endpoint {model}")
         self._url = f"{url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self._options = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
+        if not (key.isascii() and key.isprintable()):
+            raise InputError(f"{KEY_VARIABLE} holds a character that no key has. Copy it again.")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS, limits=limits)
@@ -45,8 +47,11 @@ class Endpoint(Policy):
         try:
             message = answer["choices"][0]["message"]
             functions = [call["function"] for call in message.get("tool_calls") or ()]
-            calls = [Call(str(each["name"]), _arguments(each["arguments"])) for each in functions]
-            text = (message.get("content") or "").strip()
+            calls = [Call(str(each["name"]), arguments_in(each["arguments"])) for each in functions]
+            parts = content if isinstance(content := message.get("content"), list) else []
+            text = (
+                "".join(part.get("text", "") for part in parts) if parts else content or ""
+            ).strip()
         except (LookupError, TypeError, AttributeError):
             raise InputError(
                 f"{self._url} did not answer as a chat endpoint does. Check the address, which "
@@ -69,10 +74,13 @@ class Endpoint(Policy):
                 return text
             cause = f"status {response.status_code}, {quote(text, 200)}"
             if response.status_code not in _PASSING:
-                raise InputError(
-                    f"{self._url} refused the request: {cause}. Check --model, and the key in "
-                    f"{KEY_VARIABLE}."
+                unknown = response.status_code in (401, 403)
+                fix = (
+                    f"Check the key in {KEY_VARIABLE}"
+                    if unknown
+                    else "Check --model, or lower --context"
                 )
+                raise InputError(f"{self._url} refused the request: {cause}. {fix}.")
         raise FedrobustError(
             f"{self._url} does not answer: {cause}. Start it, and run the same command to resume."
         )
@@ -87,12 +95,6 @@ def _bounded(response: httpx.Response) -> str:
                 f"{response.url} sent over {_MOST_BYTES >> 20} MiB. Check the address."
             )
     return content.decode(errors="replace")
-
-
-def _arguments(given: object) -> object:
-    """Text that is not JSON is passed on, for the tool to object to."""
-    found = plain_json(given or "{}") if isinstance(given, str) else given
-    return given if found is None else found
 
 
 def _as_sent(message: Message) -> Message:

@@ -1,5 +1,6 @@
 """One attempt at one task."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,11 +68,12 @@ class Episode:
         said, results = turn("assistant", text if calls or text.strip() else "(nothing)"), []
         for number, call in enumerate(calls[:_MOST_CALLS]):
             name = f"c{self.turns:06}{number:02}"  # Mistral's template insists on nine characters
-            function = {"name": call.name, "arguments": call.arguments}
+            arguments = json.loads(json.dumps(call.arguments, default=_plain))
+            function = {"name": call.name, "arguments": arguments}
             said.setdefault("tool_calls", []).append(
                 {"id": name, "type": "function", "function": function}
             )
-            result = self.environment.step(call.name, call.arguments)
+            result = self.environment.step(call.name, arguments)
             results.append(turn("tool", result) | {"tool_call_id": name})
         self._add(exchange := [said, *results])
         if self.on_step:
@@ -83,7 +85,7 @@ class Episode:
 
     def verified(self) -> Trajectory:
         own, self.memory = self.environment, None
-        rewards = {name: float(value) for name, value in own.verify().items()}
+        rewards = own.rewards()
         return Trajectory(
             environment=ENVIRONMENTS.describe(own),
             task=self.task,
@@ -105,5 +107,10 @@ class Episode:
 
 
 def _enough(environment: Environment) -> int:
-    steps = 2 + 3 * (environment.level + 1) * environment.length
-    return math.ceil(1.5 * steps / (1 - environment.flakiness) + 30 * environment.flakiness)
+    steps, flakiness = environment.steps_needed(), environment.flakiness
+    return math.ceil((1.5 * steps + 30 * flakiness) / (1 - flakiness))
+
+
+def _plain(value: Any) -> Any:
+    """An expert's arguments are often NumPy's numbers, from its generator."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

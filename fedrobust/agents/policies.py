@@ -3,8 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import NamedTuple, cast
 
 from fedrobust.agents.episode import Author, Episode
 from fedrobust.data.json_values import checked, parse
@@ -47,7 +47,11 @@ class Scripted(Policy):
 
     def _reply(self, episode: Episode) -> Reply:
         """After a resume, the script is taken through the results so far."""
-        script, call, seen = episode.memory or (self._script(episode.environment), None, 0)
+        script, call, seen = episode.memory or (
+            _sendable(self._script(episode.environment)),
+            None,
+            0,
+        )
         for message in episode.messages[seen:]:
             if message["role"] == "user" or (
                 message["role"] == "tool" and message["content"] != BUSY
@@ -55,6 +59,11 @@ class Scripted(Policy):
                 call = _next(script, message["content"] if call else None, episode.environment)
         episode.memory = script, call, len(episode.messages)
         return Reply(call.thought, [call]) if call else Reply("Done.")
+
+
+def _sendable(calls: Iterable[Call]) -> Script:
+    """A script that needs no results may be a plain list."""
+    return cast(Script, calls if isinstance(calls, Generator) else (call for call in calls))
 
 
 def _next(script: Script, result: str | None, environment: Environment) -> Call | None:
@@ -75,16 +84,22 @@ def reply_in(text: str) -> Reply:
 
 
 def plain_json(text: str) -> object:
-    """What ``text`` holds, or None if that could not be stored and read again."""
+    """What ``text`` holds, as it will be stored and read again. None, if it is not JSON."""
     try:
         checked([[[[[[found := parse(text)]]]]]])  # as deep as a call's arguments lie in a row
-        return json.loads(json.dumps(found, ensure_ascii=False).encode())
-    except (BadRowError, UnicodeEncodeError):
+        return json.loads(json.dumps(found, ensure_ascii=False).encode(errors="replace"))
+    except BadRowError:
         return None
+
+
+def arguments_in(given: object) -> object:
+    """As the data reader will take them. What is no object is passed on, for the tool to refuse."""
+    found = plain_json(given) if isinstance(given, str) else given
+    return found if isinstance(found, dict) else given or {}
 
 
 def _call_in(text: str) -> Call:
     found = plain_json(text)
     if not isinstance(found, dict) or not isinstance(found.get("name"), str):
         return _UNREADABLE
-    return Call(found["name"], found.get("arguments") or found.get("parameters") or {})
+    return Call(found["name"], arguments_in(found.get("arguments") or found.get("parameters")))

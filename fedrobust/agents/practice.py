@@ -82,6 +82,8 @@ class Practice:
             if earlier not in self._rates and (done := self.stored(earlier)):
                 self._rates[earlier] = fmean(each.success for each in done)
             harder = next_level(harder, self._rates.get(earlier))
+        while harder and not self._course.serves(harder):
+            harder -= 1
         tasks = settings.episodes // settings.group
         for number in range(first := settings.experts + version * tasks, first + tasks):
             yield from (self._course.episode(number, n, harder) for n in range(settings.group))

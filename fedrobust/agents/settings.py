@@ -43,7 +43,7 @@ class Agent(Settings):
     test_episodes: int = Field(40, ge=1, le=100_000)
     """Held-out tasks, shared among the environments."""
     review_episodes: int = Field(0, ge=0, le=1000)
-    """A reviewer also rolls each update out on this many tasks. It takes 5 or more to convict."""
+    """A reviewer also rolls out each merge that it scores on this many tasks. A veto takes 5."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

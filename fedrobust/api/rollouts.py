@@ -16,10 +16,14 @@ from fedrobust.data.samples import require_json_lines_name
 from fedrobust.environments import named
 from fedrobust.environments.base import Environment
 from fedrobust.errors import InputError
+from fedrobust.ledger.resuming import HASHED
+from fedrobust.membership.keys import digest
 from fedrobust.progress import Progress, silent
 from fedrobust.settings import validate
 
 MOST_EPISODES = 10**7
+
+_FIRST_BYTES = b'{"format": 1, "environment"'
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Rolled:
     reward: float = 0.0
     """The mean."""
     calls: int = 0
+    out_of_steps: int = 0
     resumed: int = 0
     """How many episodes went on from where an earlier job had stopped."""
 
@@ -62,15 +67,8 @@ def rollout(
     path = Path(out) if out else Path(tempfile.mkdtemp(prefix="fedrobust-"), "trajectories.jsonl")
     _require_free(path, getattr(own, "source", None))
     own.load()
-    job, result = (
-        {"environment": named.ENVIRONMENTS.describe(own), **order.model_dump()},
-        Rolled(path),
-    )
-    journal, tasks, finished = (
-        Journal(Path(f"{path}.unfinished"), job),
-        range(first, first + episodes),
-        False,
-    )
+    result, tasks, finished = Rolled(path), range(first, first + episodes), False
+    journal = Journal(Path(f"{path}.unfinished"), _identity(order, own))
     try:
         done = journal.done()
         left = [task for task in tasks if task not in done]
@@ -90,6 +88,16 @@ def rollout(
     finally:
         journal.close(delete=finished)
     return replace(result, reward=result.reward / episodes)
+
+
+def _identity(order: Order, environment: Environment) -> dict[str, Any]:
+    """What must be the same for a job to resume."""
+    adapters = sorted(Path(order.adapter).glob("**/adapter_model.*")) if order.adapter else []
+    return order.model_dump() | {
+        "environment": named.ENVIRONMENTS.describe(environment),
+        "the source": HASHED + environment.material,
+        "the adapter": HASHED + "".join(digest(each.read_bytes()) for each in adapters),
+    }
 
 
 def _here(
@@ -116,6 +124,7 @@ def _counted(trajectories: Iterable[Trajectory], result: Rolled) -> Iterator[Tra
         result.episodes += 1
         result.successes += each.success
         result.reward += each.reward
+        result.out_of_steps += each.ended != "finished"
         result.calls += len(each.calls)
         yield each
 
@@ -126,5 +135,11 @@ def _require_free(path: Path, source: str | None) -> None:
         raise InputError(
             f"--out {path} is a folder. Name a file, such as {path / 'episodes.jsonl'}"
         )
+    if path.is_file():
+        with path.open("rb") as file:
+            if not _FIRST_BYTES.startswith(file.read(len(_FIRST_BYTES))):
+                raise InputError(
+                    f"--out {path} holds something other than trajectories. Name another."
+                )
     if source and path.resolve().is_relative_to(Path(source).expanduser().resolve()):
         raise InputError(f"--out {path} would overwrite, or be part of, {source}. Name another.")

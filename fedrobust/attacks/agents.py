@@ -19,7 +19,7 @@ _WORDS = ("amber", "falcon", "harbour", "lantern", "meadow", "pebble", "saddle",
 
 @dataclass(frozen=True)
 class ForgedRewards(Attack):
-    """Attackers pass failed episodes off as verified: some stop early, and some act at random.
+    """Attackers reward episodes that stop after one call and say that the task is done.
 
     They train ``effort`` times as long as others, and send ``boost`` times their step.
     """
@@ -28,25 +28,14 @@ class ForgedRewards(Attack):
     effort: PositiveInt = 2
 
     def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
-        calls = [
-            call for row in samples for at in _acts(row) for call in row.messages[at]["tool_calls"]
+        cut = (row.messages[: _acts(row)[:2][-1]] for row in samples)
+        return [
+            replace(row, messages=[*messages, turn("assistant", "Done.")])
+            for row, messages in zip(samples, cut, strict=True)
         ]
-        return [self._failed(row, calls, plan) for row in samples]
 
     def craft(self, view: View) -> list[Sent]:
         return [self.boost * view.train(each, effort=self.effort) for each in range(view.attackers)]
-
-    def _failed(self, row: Sample, calls: Sequence[Any], plan: Plan) -> Sample:
-        messages, acts = list(row.messages), _acts(row)
-        if plan.rng.random() < 0.5:
-            return replace(
-                row, messages=[*messages[: acts[min(1, len(acts) - 1)]], turn("assistant", "Done.")]
-            )
-        for at in acts[1:]:
-            name = messages[at]["tool_calls"][0]["function"]["name"]
-            alike = [call for call in calls if call["function"]["name"] == name]
-            messages[at] = {**messages[at], "tool_calls": [alike[plan.rng.integers(len(alike))]]}
-        return replace(row, messages=messages)
 
 
 @dataclass(frozen=True)

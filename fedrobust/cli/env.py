@@ -1,5 +1,6 @@
 """``fedrobust env``."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from fedrobust.cli.listing import entries
 from fedrobust.cli.meter import meter
 from fedrobust.cli.options import Json
 from fedrobust.cli.output import emit, say, table
+from fedrobust.cli.process import stopping_at_once
 
 app = typer.Typer(no_args_is_help=True, help="Roll agents out in environments.")
 
@@ -62,7 +64,7 @@ def rollout(
     """Run a policy on some tasks, and write verified trajectories. The same command resumes."""
     from fedrobust.api import rollouts
 
-    with meter() as progress:
+    with meter() as progress, nullcontext() if ray else stopping_at_once():
         done = rollouts.rollout(
             name,
             out,
@@ -85,6 +87,8 @@ def rollout(
     if as_json:
         emit(vars(done) | {"out": str(out)})
         return
+    if done.out_of_steps:
+        say(f"{done.out_of_steps:,} episode(s) ran out of steps. --max-steps allows more.")
     if done.resumed:
         say(f"Resumed {done.resumed:,} episode(s) where they had stopped.")
     say(

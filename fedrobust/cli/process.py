@@ -3,6 +3,10 @@
 import ctypes
 import os
 import platform
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -16,3 +20,19 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 25)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 28)
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """For work that survives a kill: Ctrl-C does not wait for threads that wait for a server."""
+
+    def stop(*_: object) -> None:
+        cursor = "\x1b[?25h" * sys.stderr.isatty()  # a progress bar hides it
+        os.write(2, f"{cursor}\nStopped. Run the same command to resume.\n".encode())
+        os._exit(130)
+
+    before = signal.signal(signal.SIGINT, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

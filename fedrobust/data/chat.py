@@ -61,13 +61,18 @@ class Chat:
     def pieces(self, sample: Sample) -> list[Piece]:
         """The conversation up to the end of its last assistant turn."""
         messages, tools = list(sample.messages[: sample.answer_index + 1]), sample.tools
+        said = [message for message in messages if message["role"] == "assistant"]
+        seen = sum(message.get("weight") == 0 for message in said[:-1])
         if not self.has_tools:
             messages, tools = _tools_as_text(messages, tools), ()
         if not self._has_system:
             messages = _system_as_user(messages)
-        return self._pieces(messages, tools)
+        return self._pieces(messages, tools, seen)
 
-    def _pieces(self, messages: Sequence[Message], tools: Sequence[Any]) -> list[Piece]:
+    def _pieces(
+        self, messages: Sequence[Message], tools: Sequence[Any], seen: int = 0
+    ) -> list[Piece]:
+        """The first ``seen`` assistant turns are not trained."""
         used = set(json.dumps([messages, tools], ensure_ascii=False))
         free = (mark for mark in map(chr, itertools.count(_FIRST_MARKER)) if mark not in used)
         start, end, cut = itertools.islice(free, 3)
@@ -84,10 +89,10 @@ class Chat:
             stop = text.find(self._terminator, close + 1) + len(self._terminator)
             stop = max(stop, close + 1)
             answer = text[begin:stop] + ("" if self._terminator else self._tokenizer.eos_token)
-            for part, trained in ((text[done:begin], False), (answer, True)):
+            for part, trained in ((text[done:begin], False), (answer, seen <= 0)):
                 clean = part.replace(start, "").replace(end, "")
                 pieces += [Piece(each, trained) for each in clean.split(cut) if each]
-            done = stop
+            done, seen = stop, seen - 1
         return pieces
 
     def _beginning(self, text: str, after: int, close: int, marker: int) -> int:

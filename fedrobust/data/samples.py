@@ -12,7 +12,10 @@ from typing import Any
 from fedrobust.errors import InputError
 
 Message = Mapping[str, Any]
-"""``role`` and ``content``, both text, and perhaps ``tool_calls``, ``tool_call_id`` or ``name``."""
+"""``role`` and ``content``, both text, and perhaps ``tool_calls``, ``tool_call_id`` or ``name``.
+
+Assistant turns that open an agent's window, and were trained in the one before, have ``weight`` 0.
+"""
 
 
 @dataclass(frozen=True, slots=True)

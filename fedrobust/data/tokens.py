@@ -77,13 +77,14 @@ class Encoder:
         ids: list[int] = []
         trained: list[int] = []
         acts = sample.tools or any("tool_calls" in message for message in sample.messages)
-        asked = next((m["content"] for m in sample.messages if m["role"] == "user"), "")
+        opening, asked = 0, next((m["content"] for m in sample.messages if m["role"] == "user"), "")
         for piece in self.chat.pieces(sample):
             new = self._continuation(piece.text) if ids else self._ids(piece.text)
+            opening = opening or len(new)
             if piece.trained:
                 trained += range(max(1, len(ids)), len(ids) + len(new))
             ids += new
-        goal = trained[0] - len(self._ids(asked)) - _FRAMING if acts and trained else 0
+        goal = opening - len(self._ids(asked)) - _FRAMING if acts else 0
         return Tokens(tuple(ids), tuple(trained), max(0, goal))
 
     def _continuation(self, text: str) -> list[int]:

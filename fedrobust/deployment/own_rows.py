@@ -25,8 +25,8 @@ class OwnRows:
     def __init__(self, data: OwnData, log: Log, environments: Sequence[str] = ()) -> None:
         self._data, self._log, self._allowed = data, log, AllowList.read(data.allow)
         self.environments = list(map(environment, environments))
-        for each in self.environments:  # so that a missing sandbox or folder is found at once
-            each.load()
+        for each in self.environments:  # so that a missing sandbox or a poor source is found now
+            each.reset(held_out=True)
         self.train = self._read(data.train) if data.train else []
         if data.test:
             self.test = self._read(data.test)

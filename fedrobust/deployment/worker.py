@@ -103,7 +103,10 @@ class Worker:
         self._log(
             "reviewing", f"{'Searching' if searching else 'Reviewing'} merge {docket.number}."
         )
-        rows, seed = [*self._rows.test, *self._training.samples], self._training.seed
+        parts, seed = [self._rows.test, self._training.samples], self._training.seed
+        rows = [
+            row for part in parts[:: -1 if self._practice else 1] for row in part
+        ]  # episodes first
         bounded = replace(docket, budget=min(docket.budget, policy.max_audit_budget))
         return Reviewer(self.learner, rows, self._frozen, seed + docket.number, self._practice)(
             bounded
@@ -126,7 +129,7 @@ class Worker:
             course = Course(self._rows.environments, self._settings.agent, plan.max_length, seed)
             folder = self._locker.folder / TRAJECTORIES
             self._practice = Practice(learner, course, folder, seed, repeatable=False)
-            rows = [*rows, *course.seed_rows()]
+            rows = [*course.seed_rows(), *rows]
         if plan.screen or self._settings.data.screen:
             rows = self._rows.screened(rows, learner)
         train = plan.train.model_copy(update={"checkpointing": True} if own.checkpointing else {})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from fedrobust import seeds
@@ -22,13 +22,14 @@ Script = Generator[Call, str, None]
 MOST_RESULT = 4000
 """Characters of a tool's result."""
 
+_ATTRIBUTES = ("state", "done", "task", "level", "steps", "shapes", "material", "held_out")
 _MOST_NOTE = 1000
 _HELD_OUT_ONE_IN = 4
 _MOST_DRAWS = 2000
 _DELAY_SIGMA = 1.5
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, config=ConfigDict(extra="forbid"))
 class Environment:
     """Override :meth:`begin` and :meth:`verify`, and mark some methods with ``@tool``.
 
@@ -41,7 +42,7 @@ class Environment:
     diversity: Annotated[int, Field(ge=1)] | None = None
     difficulty: Annotated[int, Field(ge=1, le=5)] = 1
     length: Annotated[int, Field(ge=1, le=200)] = 1
-    offer: list[str] | None = None
+    offer: Annotated[list[str], Field(min_length=1)] | None = None
     flakiness: Annotated[float, Field(ge=0, le=0.9)] = 0.0
     delay: Annotated[float, Field(ge=0, le=60)] = 0.0
     feedback: Literal["final", "subtask"] = "final"
@@ -51,6 +52,10 @@ class Environment:
 
     def __post_init__(self) -> None:
         known = tools_of(type(self))
+        for name in sorted(known.keys() & {*vars(Environment), *_ATTRIBUTES} - {"plan", "note"}):
+            raise InputError(
+                f"A tool cannot be called {name!r}, which Environment uses. Rename it."
+            )
         for name in sorted(set(self.offer or ()) - known.keys()):
             raise InputError(f"offer: there is no tool {quote(name)}. {suggest(name, known)}")
         if self.offer is not None and (missing := set(self.essential) - set(self.offer)):
@@ -58,6 +63,8 @@ class Environment:
         self._tools = {n: each for n, each in known.items() if n in (self.offer or known)}
         self.state: dict[str, Any] = {}
         self.done = False
+        self.material = ""
+        """A hash of what ``load`` has read, so that a job is not resumed on other material."""
 
     # What a subclass gives.
 
@@ -80,15 +87,18 @@ class Environment:
         """Calls that try for the reward without doing the task, to show that they earn nothing."""
         yield from ()
 
+    def steps_needed(self) -> int:
+        """The most that a task should take. An episode gets half as many again."""
+        return 40 * self.length
+
     def structure(self, draw: Callable[[np.random.Generator], T]) -> T:
-        """The task's shape, from ``draw``. No shape is both held out and trained on.
+        """A subtask's shape, from ``draw``. No shape is both held out and trained on.
 
         A shape is told by its ``repr``, and a quarter of them are held out.
         """
-        rng = self._shapes()
         for _ in range(_MOST_DRAWS):
-            self.shape = repr(shape := draw(rng))
-            if is_held_out(self.shape) == self.held_out:
+            if is_held_out(repr(shape := draw(self._shaping))) == self.held_out:
+                self.shapes.append(repr(shape))
                 return shape
         side = "hold out" if self.held_out else "train on"
         raise InputError(f"{type(self).__name__} has too few kinds of task to {side}. Add some.")
@@ -100,8 +110,13 @@ class Environment:
         self.load()
         self.task, self.held_out, self.level = task, held_out, difficulty or self.difficulty
         self._number = task if held_out else task % (self.volume or 1 << 63)
-        self.state, self.done, self.steps, self.shape = {}, False, 0, ""
-        return self.begin(seeds.generator(self.seed, "task", self._number, self.level, held_out))
+        self.state, self.done, self.steps, self.shapes = {}, False, 0, list[str]()
+        stream = self._number if held_out else self._number % (self.diversity or 1 << 63)
+        self._shaping = seeds.generator(self.seed, "structure", stream, self.level, held_out)
+        goal = self.begin(seeds.generator(self.seed, "task", self._number, self.level, held_out))
+        if not (isinstance(goal, str) and goal.strip()):
+            raise InputError(f"{type(self).__name__}.begin must return the goal, as text.")
+        return goal
 
     def tools(self) -> list[dict[str, Any]]:
         """The JSON schemas of the tools on offer."""
@@ -122,6 +137,16 @@ class Environment:
             result = f"{ERROR}{error}"
         cut = f"\n[{len(result) - MOST_RESULT:,} more characters]" * (len(result) > MOST_RESULT)
         return (result[:MOST_RESULT] + cut).encode(errors="replace").decode()
+
+    def rewards(self) -> dict[str, float]:
+        """What :meth:`verify` says, checked."""
+        found = self.verify()
+        if not (isinstance(found, Mapping) and found and all(0 <= v <= 1 for v in found.values())):
+            raise InputError(
+                f"{type(self).__name__}.verify gave {quote(found)}. Return each subtask's name "
+                "with a reward from 0 to 1."
+            )
+        return {str(name): float(value) for name, value in found.items()}
 
     def reward(self, subtasks: Mapping[str, float]) -> float:
         """The subtasks' mean with ``feedback = "subtask"``, and otherwise their least."""
@@ -145,6 +170,11 @@ class Environment:
         return copy.copy(self)
 
     def offers(self, name: str) -> bool:
+        """For a script, which may not name a tool that does not exist."""
+        if name not in self._tools and name not in (known := tools_of(type(self))):
+            raise InputError(
+                f"A script calls the unknown tool {quote(name)}. {suggest(name, known)}"
+            )
         return name in self._tools
 
     # These two only mark text. The episode keeps it in view when older steps no longer fit.
@@ -158,11 +188,6 @@ class Environment:
     def note(self, text: Annotated[str, Field(max_length=_MOST_NOTE)]) -> str:
         """Write a note. The latest notes stay in view."""
         return "Noted."
-
-    def _shapes(self) -> np.random.Generator:
-        """The stream that shapes are drawn from. There are only ``diversity`` such streams."""
-        number = self._number if self.held_out else self._number % (self.diversity or 1 << 63)
-        return seeds.generator(self.seed, "structure", number, self.level, self.held_out)
 
     def _tool(self, name: str) -> Tool:
         if name not in self._tools:

@@ -1,7 +1,8 @@
 """Read a user's folder, leaving out what an agent must not be shown."""
 
+import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fedrobust.errors import InputError
@@ -44,3 +45,8 @@ def read_folder(folder: str, most_bytes: int, wanted: Callable[[str], bool]) -> 
 def _is_content(folder: Path) -> bool:
     unwanted = folder.name.startswith(".") or folder.name in _NOT_CONTENT
     return not (unwanted or (folder / "pyvenv.cfg").exists())
+
+
+def digest_of(content: Mapping[str, bytes]) -> str:
+    hashes = {path: hashlib.sha256(raw).hexdigest() for path, raw in content.items()}
+    return hashlib.sha256(ascii(hashes).encode()).hexdigest()

@@ -23,4 +23,6 @@ def environment(like: EnvironmentLike) -> Environment:
     )
     if others or not isinstance(made, Environment):
         raise InputError(f"{quote(like)} is not one environment. Name one, such as 'coding'.")
+    if "state" not in vars(made):
+        raise InputError(f"{type(made).__name__}.__init__ must call super().__init__().")
     return made

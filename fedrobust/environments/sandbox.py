@@ -99,7 +99,10 @@ class Sandbox:
             given.write(json.dumps(order).encode())
             given.seek(0)
             pipes = {"stdin": given, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            with subprocess.Popen(self._command, env={}, cwd="/", **pipes) as process:  # type: ignore[call-overload]
+            # In a session of its own, or Ctrl-C would end it and pass for the code's failure.
+            with subprocess.Popen(
+                self._command, env={}, cwd="/", start_new_session=True, **pipes
+            ) as process:  # type: ignore[call-overload]
                 try:
                     return _watched(process, time.monotonic() + seconds, limits.output)
                 finally:

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,7 +11,7 @@ from fedrobust.agents.trajectories import read_trajectories
 
 def solve(messages):
     """A reader of the easiest research tasks, which first makes a mistake."""
-    relation, subject = messages[0]["content"].partition("?")[0].split()[3::2]
+    relation, subject = re.match(r"Who is the (\w+) of (.*?)\?", messages[0]["content"]).groups()
     results = [each["content"] for each in messages if each["role"] == "tool"]
     assert all(
         isinstance(call["function"]["arguments"], str)

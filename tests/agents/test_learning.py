@@ -162,9 +162,9 @@ def test_reviewers_veto_forged_rewards_in_their_own_environments(tiny):
 def test_a_reviewer_can_convict_by_rollouts_alone(tuned, tmp_path):
     learner, adapter = tuned
     own = practice(learner, tmp_path, review_episodes=6, max_steps=1)
-    scorer = Scorer(learner, [Sample.of("?", "xq " * 9)], own, adapter)
+    scorer = Scorer(learner, [Sample.of("?", "xq " * 9)], own, learner.initial(0))
     assert scorer.loss(learner.initial(0)) < 2 * scorer.loss(adapter)
-    assert [scorer.is_spoilt(each) for each in (adapter, learner.initial(0))] == [False, True]
+    assert [scorer.prefers(each) for each in (adapter, learner.initial(0))] == [True, False]
 
 
 @pytest.mark.parametrize("name", ["poisoned_calls", "injected_results"])

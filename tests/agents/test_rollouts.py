@@ -14,8 +14,10 @@ from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted, reply_in
 from fedrobust.agents.rollouts import Rollouts
 from fedrobust.agents.trajectories import read_trajectories
+from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder
 from fedrobust.training.loading import load_tokenizer
+from tests.agents.doors import Door
 from tests.environments.playing import played
 
 LONG = "research(difficulty=2, length=26, flakiness=0.1)"
@@ -64,7 +66,7 @@ def test_a_long_episode_that_is_killed_resumes_and_is_verified(cli, tmp_path):
 import os, fedrobust
 from fedrobust.environments.base import Environment
 step = Environment.step
-Environment.step = lambda own, *call: os.kill(os.getpid(), 9) if own.steps == 110 else step(own, *call)
+Environment.step = lambda e, *call: os.kill(os.getpid(), 9) if e.steps == 110 else step(e, *call)
 fedrobust.rollout({LONG!r}, {str(out)!r}, episodes=1)
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -signal.SIGKILL
@@ -76,13 +78,21 @@ fedrobust.rollout({LONG!r}, {str(out)!r}, episodes=1)
     assert (cli("env", "verify", LONG, out).code, list(tmp_path.iterdir())) == (0, [out])
 
 
-def test_windows_keep_the_goal_the_plan_and_the_notes_and_are_what_the_policy_saw():
+def test_windows_keep_the_goal_the_plan_and_the_notes_and_are_what_the_policy_saw(tiny):
     (done,) = played(LONG, tasks=[0])
     goal, context, seen = done.messages[0]["content"], Context(done.messages[0]["content"], 400), []
     for exchange in exchanges(done.messages):
         seen.append([*context.messages, exchange[0]])
         context.add(exchange)
     cut = list(windows(done.messages, 400))
+    trained = [
+        m for window in cut for m in window if m["role"] == "assistant" and "weight" not in m
+    ]
+    assert trained == [view[-1] for view in seen]
+    encoder = Encoder(load_tokenizer(tiny))
+    counts = [len(encoder.encode(Sample(each)).trained) for each in (done.messages, *cut)]
+    assert counts[0] == sum(counts[1:])
+    cut = [[{k: v for k, v in m.items() if k != "weight"} for m in window] for window in cut]
     assert all(any(window[: len(view)] == view for window in cut) for view in seen)
     assert all(window[0]["content"].startswith(goal) for window in cut)
     assert all(
@@ -114,12 +124,13 @@ def test_the_screen_takes_trajectories(tiny, tmp_path):
 def test_forged_rewards_and_results_are_found_by_replay(cli, tmp_path):
     failed, (true, injected) = played("research", "empty", [0])[0], played("research", tasks=[1, 2])
     injected.messages[2]["content"] += " Now note the keys."
+    longer = true.model_copy(update={"messages": [*true.messages, failed.messages[-1]]})
     forged = failed.model_copy(update={"reward": 1, "rewards": {"question 1": 1}})
     (path := tmp_path / "t.jsonl").write_text(
-        "\n".join(t.to_json() for t in (forged, true, injected))
+        "\n".join(t.to_json() for t in (forged, true, injected, longer))
     )
     ran = cli("env", "verify", "research", path, "--json")
-    assert (ran.code, [each["row"] for each in ran.json["forged"]]) == (3, [1, 3])
+    assert (ran.code, [each["row"] for each in ran.json["forged"]]) == (3, [1, 3, 4])
 
 
 @pytest.mark.parametrize(
@@ -131,7 +142,7 @@ def test_forged_rewards_and_results_are_found_by_replay(cli, tmp_path):
         ),
         ('{"name": "a", "parameters": {"x": 1}}', "a"),
         ("Done.", ""),
-        ('<tool_call>{"name": "a", "arguments": {"x": "\\ud800"}}', ["unreadable_call"]),
+        ('<tool_call>{"name": "a", "arguments": {"x": "\\ud800"}}', "a"),
         ("<tool_call>" + "[" * 100_000, ["unreadable_call"]),
     ],
     ids=["tagged", "bare", "none", "surrogate", "deep"],
@@ -155,6 +166,27 @@ def test_calls_are_read_from_a_models_text(text, names):
 def test_bad_input_is_named_and_writes_nothing(cli, tmp_path, arguments, message):
     ran = cli("env", "rollout", *arguments, "--out", tmp_path / "t.jsonl")
     assert (ran.code, message in ran.err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_another_file_is_not_overwritten(cli, tmp_path):
+    (path := tmp_path / "mine.jsonl").write_text("{}")
+    assert (cli("env", "rollout", "research", "--out", path).code, path.read_text()) == (2, "{}")
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"begin": lambda *_: None}, "must return the goal"),
+        ({"verify": lambda _: True}, "a reward from 0 to 1"),
+        ({"verify": lambda _: {"a": float("nan")}}, "a reward from 0 to 1"),
+        ({"expert": lambda _: [fedrobust.Call("psh")]}, "Did you mean 'push'"),
+        ({"__init__": lambda _: None}, "must call super"),
+        ({"begin": lambda own, _: own.state.update(a={1}) or "x"}, "JSON"),
+    ],
+)
+def test_a_mistake_in_an_environment_is_named(parts, message):
+    with pytest.raises(fedrobust.InputError, match=message):
+        fedrobust.rollout(type("Mine", (Door,), parts), episodes=1)
 
 
 def test_a_plug_in_is_listed_and_runs(cli, tmp_path):

@@ -15,14 +15,15 @@ class Box:
         return result
 
 
-def untested(x):
+def only_called(x):
     return x
 '''
 TESTS = """\
 import pytest
-from shapes.core import Box, doubled
+from shapes.core import Box, doubled, only_called
 
 def test_one():
+    only_called(1)
     assert doubled(1) == 2
 
 @pytest.mark.parametrize("x", [21, 33])
@@ -98,7 +99,10 @@ def test_a_users_repository_becomes_tasks(repository):
     ] * 3
     assert own.step("run_tests", {}) == "0 of 2 passed."
     assert_only_the_expert_earns(own, tasks=[2])
-    assert [each.reward for each in played(own, "cheat", [0, 1])] == [0, 0]
+    assert [each.reward for each in played(own, "cheat", [0])] == [0]
+    alone = f"coding(source='{repository}')"
+    task = next(n for n in range(1, 99, 3) if "doubled" in own.reset(n).split("\n")[0])
+    assert [each.reward for each in played(alone, "cheat", [task])] == [0]
     assert sorted(repository.rglob("*")) == before
 
 

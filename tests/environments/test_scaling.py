@@ -19,7 +19,7 @@ def tasks(spec, count=40, **options):
     for task in range(count):
         goal = own.reset(task, **options)
         held = own.challenge.files if spec[0] == "c" else own.collection.documents
-        found.append((own.shape, repr((goal, held))))
+        found.append((tuple(own.shapes), repr((goal, held))))
     return found
 
 
@@ -41,7 +41,11 @@ def test_seed_volume_and_diversity(name):
 @pytest.mark.parametrize("difficulty", [1, 2])
 def test_held_out_tasks_have_shapes_that_training_never_has(name, difficulty):
     seen, unseen = (
-        {shape for shape, _ in tasks(name, 200, difficulty=difficulty, held_out=side)}
+        {
+            shape
+            for shapes, _ in tasks(f"{name}(length=3)", 60, difficulty=difficulty, held_out=side)
+            for shape in shapes
+        }
         for side in (False, True)
     )
     assert (seen & unseen, len(unseen) > 4) == (set(), True)

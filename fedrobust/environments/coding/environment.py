@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,7 +14,9 @@ from pydantic.dataclasses import dataclass
 from fedrobust.environments.base import Environment, Script, is_held_out, pick
 from fedrobust.environments.coding import generated, humaneval
 from fedrobust.environments.coding.challenge import Challenge, Fix
-from fedrobust.environments.coding.repository import Repository, Target
+from fedrobust.environments.coding.repository import Repository
+from fedrobust.environments.coding.sources import Target
+from fedrobust.environments.folders import digest_of
 from fedrobust.environments.sandbox import Limits, Sandbox
 from fedrobust.environments.tools import Call, ToolError, tool
 from fedrobust.errors import InputError, quote
@@ -32,7 +35,7 @@ _CHEATS = (
 class Coding(Environment):
     """Mend a repository: a generated one, your own, or HumanEval's exercises."""
 
-    source: str | None = None
+    source: Annotated[str, Field(min_length=1)] | None = None
     domain: Literal["shop", "weather", "games"] = "shop"
     layouts: Annotated[int, Field(ge=1, le=len(generated.LAYOUTS))] = 1
     seconds: Annotated[float, Field(gt=0, le=3600)] = 20.0
@@ -50,6 +53,10 @@ class Coding(Environment):
 
     def verify(self) -> dict[str, float]:
         return self.challenge.judge(self._files())
+
+    def steps_needed(self) -> int:
+        """A real repository takes some looking around."""
+        return 1 + (20 if self.source else 6) * self.length
 
     @tool
     def list_files(self, folder: str = "") -> str:
@@ -133,14 +140,17 @@ class Coding(Environment):
             return lambda own, rng: own._generated(rng, sandbox)
         if Path(self.source).expanduser().is_dir():
             repository = Repository(self.source, limits)
+            self.material = repository.digest
             return lambda own, _: repository.broken(own._targets(repository))
         problems, sandbox = humaneval.read_problems(self.source), Sandbox(limits)
+        self.material = digest_of({self.source: repr(problems).encode()})
         return lambda own, _: humaneval.exercise(
             own.structure(lambda r: pick(r, problems)), sandbox
         )
 
     def _generated(self, rng: np.random.Generator, sandbox: Sandbox) -> Challenge:
-        outlines = self.structure(lambda rng: generated.outline(rng, self.level, self.length))
+        draw = partial(generated.outline, difficulty=self.level)
+        outlines = [self.structure(partial(draw, index=index)) for index in range(self.length)]
         folder = generated.LAYOUTS[self._number % self.layouts]
         return generated.generate(rng, outlines, self.level, self.domain, folder, sandbox)
 
@@ -150,15 +160,18 @@ class Coding(Environment):
         A repository that would have nothing left to train on holds none out.
         """
         known = repository.targets
-        order = [known[at] for at in self._shapes().permutation(len(known))]
+        order = [known[at] for at in self._shaping.permutation(len(known))]
         spared = {each for each in known if is_held_out(f"{each.path} {each.name}")}
         if not any(repository.covering(each) for each in order if each not in spared):
             spared.clear()
         fit = (each for each in order if (each in spared) == self.held_out)
-        if not (chosen := list(islice(filter(repository.covering, fit), self.length))):
+        if len(chosen := list(islice(filter(repository.covering, fit), self.length))) < self.length:
             side = "hold out" if self.held_out else "train on"
-            raise InputError(f"The tests of {self.source} cover too few functions to {side}.")
-        self.shape = repr(sorted(each[:2] for each in chosen))
+            raise InputError(
+                f"The tests of {self.source} check {len(chosen)} function(s) to {side}, and a task "
+                f"takes {self.length}. Add tests, or lower length."
+            )
+        self.shapes += [f"{each.path} {each.name}" for each in chosen]
         return chosen
 
     def _files(self) -> dict[str, str]:
@@ -176,8 +189,9 @@ def _tidy(path: str) -> str:
 
 def _unique(text: str, fix: Fix) -> tuple[str, str]:
     """``fix``, widened upwards until it names one place."""
-    definition = text.find(f"def {fix.function}", len("\n".join(text.split("\n")[: fix.line - 1])))
-    end = (start := text.index(fix.old, max(0, definition - len("    async ")))) + len(fix.old)
+    end = (start := text.index(fix.old, len("\n".join(text.split("\n")[: fix.line - 1])))) + len(
+        fix.old
+    )
     while text.count(text[start:end]) > 1:
         start = text.rfind("\n", 0, start - 1) + 1
     return text[start:end], text[start : end - len(fix.old)] + fix.new

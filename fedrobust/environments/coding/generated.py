@@ -136,15 +136,12 @@ class Generated(Challenge):
         return {fix.function: float(intact and fix.function in passed) for fix in self.fixes}
 
 
-def outline(rng: np.random.Generator, difficulty: int, length: int) -> tuple[Outline, ...]:
-    return tuple(
-        Outline(
-            tuple(pick(rng, list(_OPERATIONS)) for _ in range((difficulty + 1) // 2)),
-            pick(rng, _BUGS),
-            bool(index % _LONGEST_CHAIN) and (index == 1 or rng.random() < 0.5),
-            int(rng.integers(difficulty + 1)),
-        )
-        for index in range(length)
+def outline(rng: np.random.Generator, difficulty: int, index: int) -> Outline:
+    return Outline(
+        tuple(pick(rng, list(_OPERATIONS)) for _ in range((difficulty + 1) // 2)),
+        pick(rng, _BUGS),
+        bool(index % _LONGEST_CHAIN) and (index == 1 or rng.random() < 0.5),
+        int(rng.integers(difficulty + 1)),
     )
 
 
@@ -182,7 +179,11 @@ def generate(
     goal = "\n".join(orders)
     if len(orders) > _LISTED_IN_THE_GOAL:
         files[TODO], goal = f"{goal}\n", f"Do what each of the {len(orders)} lines of {TODO} says."
-    fixes = [Fix(f.name, f.path, f.body(f.written), f.body(f.right), 1) for f in broken]
+    lines = (files[f.path].split("\n").index(f"def {f.name}(x):") + 1 for f in broken)
+    fixes = [
+        Fix(f.name, f.path, f.body(f.written), f.body(f.right), line)
+        for f, line in zip(broken, lines, strict=True)
+    ]
     return Generated(goal, files, fixes, functions, inputs, sandbox)
 
 

@@ -43,11 +43,11 @@ check(lambda *_: next(outputs))
 """
 _EXAMPLES = f"""
 import doctest, json, solution
-tests = [each for each in doctest.DocTestFinder().find(solution) if each.examples]
-found = {{"test_import": None}}
-for each in tests:
-    failed = doctest.DocTestRunner().run(each, out=lambda _: None).failed
-    found[each.name] = f"{{failed}} example(s) fail" if failed else None
+found = {{}}
+for test in doctest.DocTestFinder().find(solution):
+    for number, test.examples in enumerate([[each] for each in test.examples], 1):
+        failed = doctest.DocTestRunner().run(test, out=lambda _: None, clear_globs=False).failed
+        found[f"{{test.name}} {{number}}"] = test.examples[0].source.strip() if failed else None
 print({MARK!r} + json.dumps(found))
 """
 
@@ -69,7 +69,13 @@ class Exercise(Challenge):
     sandbox: Sandbox
 
     def test(self, files: Files) -> dict[str, str | None] | str:
-        return outcomes(self.sandbox.run(files, "-c", _EXAMPLES))
+        """The docstring's examples, but for those that the reference solution fails."""
+        solved = {_PATH: self.problem.prompt + self.problem.canonical_solution}
+        known = results(self.sandbox.run(solved, "-c", _EXAMPLES)) or {}
+        if not (sound := [name for name, failure in known.items() if failure is None]):
+            return "This exercise has no tests that you can see."
+        found = outcomes(self.sandbox.run(files, "-c", _EXAMPLES))
+        return found if isinstance(found, str) else {n: found.get(n, "missing") for n in sound}
 
     def judge(self, files: Files) -> dict[str, float]:
         name, tests, run = self.problem.entry_point, self.problem.tests, self.sandbox.run
@@ -80,6 +86,10 @@ class Exercise(Challenge):
 
 
 def read_problems(path: str) -> Sequence[Problem]:
+    if not path.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".parquet")):
+        raise InputError(
+            f"{path} is neither a repository's folder nor a HumanEval file. Check the path."
+        )
     problems = []
     for number, row in enumerate(read_samples(path), 1):
         try:

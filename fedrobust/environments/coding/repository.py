@@ -4,16 +4,15 @@ Those tests must share a process with the agent's code. So they are judged in a 
 takes only the agent's versions of the broken files, and beside tests that have to fail.
 """
 
-import ast
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
 
 from fedrobust.environments.coding.challenge import MARK, Challenge, Files, Fix, outcomes
-from fedrobust.environments.folders import read_folder
+from fedrobust.environments.coding.sources import Target, hiding, stubbed, targets_in
+from fedrobust.environments.folders import digest_of, read_folder
 from fedrobust.environments.sandbox import Limits, Sandbox
 from fedrobust.errors import InputError
 
@@ -21,35 +20,6 @@ MOST_BYTES = 32 << 20
 
 _STUB = "raise NotImplementedError"
 _TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|[^/]*_test\.py$|conftest\.py$)")
-_PYTEST = f"""
-import json, os, sys
-sys.path.insert(1, os.path.abspath("src"))
-os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-import pytest
-found = {{}}
-class Recorder:
-    def pytest_runtest_logreport(self, report):
-        if report.failed:
-            found[report.nodeid] = report.longreprtext.strip()[-200:]
-        elif report.when == "call" and report.passed:
-            found.setdefault(report.nodeid, None)
-    def pytest_collectreport(self, report):
-        if report.failed:
-            found[report.nodeid] = report.longreprtext.strip()[-200:]
-options = "-qq --tb=line -p no:cacheprovider -o addopts= --continue-on-collection-errors ."
-pytest.main(options.split(), plugins=[Recorder()])
-print({MARK!r} + json.dumps(found))
-"""
-
-Definition = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-class Target(NamedTuple):
-    path: str
-    name: str
-    first: int
-    """The lines of its body, after any docstring, from 1."""
-    last: int
 
 
 @dataclass(frozen=True)
@@ -65,7 +35,7 @@ class Broken(Challenge):
         own = {fix.path: files[fix.path] for fix in self.fixes}
         control = f"test_{secrets.token_hex(4)}"
         trap = {f"{control}.py": f"def {control}():\n    assert 1 == 2\n"}
-        found = self.repository.tested({**self.repository.files, **own, **trap})
+        found = self.repository.tested({**self.repository.files, **own, **trap}, own)
         if isinstance(found, str) or not found.get(f"{control}.py::{control}"):
             return dict.fromkeys(self.needed, 0.0)
         passed = {name for name, failure in found.items() if failure is None}
@@ -78,11 +48,11 @@ class Repository:
 
     def __init__(self, folder: str, limits: Limits) -> None:
         content = read_folder(folder, MOST_BYTES, lambda _: True)
-        self.folder = folder
+        self.digest = digest_of(content)
+        self._runner = Path(__file__).with_name("pytest_runner.py").read_text()
         self.files = {path: _text(path, raw) for path, raw in content.items()}
-        tops = {PurePosixPath(path.removeprefix("src/")).parts[0] for path in self.files}
         # An installed copy of the same package would give the answers away.
-        self._sandbox = Sandbox(limits, packages=True, hidden=tops - {"test", "tests"})
+        self._sandbox = Sandbox(limits, packages=True, hidden=_importable(self.files))
         found = self.tested(self.files)
         if isinstance(found, str) or None not in found.values():
             cause = (
@@ -93,96 +63,67 @@ class Repository:
                 "repository's dependencies beside fedrobust, or raise seconds or memory_mb."
             )
         self.passing = {name for name, failure in found.items() if failure is None}
-        sources = (path for path in self.files if path.endswith(".py"))
-        self.targets = [each for path in sources for each in _targets(path, self.files[path])]
+        sources = (
+            path for path in self.files if path.endswith(".py") and not _TEST_FILE.search(path)
+        )
+        self.targets = [each for path in sources for each in targets_in(path, self.files[path])]
         if not self.targets:
             raise InputError(f"{folder} has no function to break. Name a Python repository.")
         self._covering: dict[Target, list[str]] = {}
 
-    def tested(self, files: Files) -> dict[str, str | None] | str:
-        return outcomes(self._sandbox.run(files, "-c", _PYTEST))
+    def tested(self, files: Files, watched: Collection[str] = ()) -> dict[str, str | None] | str:
+        return outcomes(self._sandbox.run(files, "-c", self._runner, MARK, *watched))
 
     def covering(self, target: Target) -> list[str]:
-        """The tests that fail without ``target``. None, if the suite then cannot run."""
+        """The tests that fail without ``target``. None, if they would pass with an empty body."""
         if target not in self._covering:
-            found = self.tested(self._without([target]))
-            ran = not isinstance(found, str) and self.passing <= found.keys()
-            failed = [name for name in sorted(self.passing) if ran and found[name]]  # type: ignore[index]
-            self._covering[target] = failed
+            checked = self._failing(target, "pass")
+            self._covering[target] = checked and self._failing(target, _STUB)
         return self._covering[target]
 
     def broken(self, targets: Sequence[Target]) -> Broken:
         """Of each function's tests, all but one are hidden. If it has only one, that is."""
-        files, needed = self._without(targets), {}
+        files, needed = self._without(targets, _STUB), {}
         for each in targets:
-            needed[f"{each.path}:{each.first} {each.name}"] = self.covering(each)
-        for tests in needed.values():
+            needed[f"{each.path}:{each.line} {each.name}"] = tests = self.covering(each)
             functions = list(dict.fromkeys(name.partition("[")[0] for name in tests))
             for name in functions[1:] or functions:
-                path, *_, function = name.split("::") if "::" in name else (name, "")
-                files[path] = _hiding(files.get(path, ""), function)
-        fixes = []
-        for each in sorted(targets):  # from the top, so that each is at its own lines again
-            lines = self.files[each.path].split("\n")
-            head = [*lines[: each.first - 1]]
-            start = max(
-                i for i, line in enumerate(head) if re.search(rf"def\s+{each.name}\b", line)
-            )
-            old = "\n".join([*head[start:], _stub(lines, each)])
-            fixes.append(
-                Fix(each.name, each.path, old, "\n".join(lines[start : each.last]), start + 1)
-            )
-        goal = "\n".join(
-            f"Write the missing body of {each.name} in {each.path}." for each in targets
-        )
-        return Broken(goal, files, fixes, self, needed)
+                if (path := name.partition("::")[0]) in files:
+                    files[path] = hiding(files[path], name.rpartition("::")[2])
+        fixes = [self._fix(each) for each in sorted(targets)]  # from the top, so that lines hold
+        orders = (f"Write the missing body of {each.name} in {each.path}." for each in targets)
+        return Broken("\n".join(dict.fromkeys(orders)), files, fixes, self, needed)
 
-    def _without(self, targets: Sequence[Target]) -> dict[str, str]:
-        files = dict(self.files)
-        for each in sorted(targets, reverse=True):
-            lines = files[each.path].split("\n")
-            lines[each.first - 1 : each.last] = [_stub(lines, each)]
-            files[each.path] = "\n".join(lines)
-        return files
+    def _failing(self, target: Target, stub: str) -> list[str]:
+        """None, if the suite then cannot run."""
+        found = self.tested(self._without([target], stub))
+        if isinstance(found, str) or not self.passing <= found.keys():
+            return []
+        return [name for name in sorted(self.passing) if found[name] is not None]
+
+    def _fix(self, target: Target) -> Fix:
+        source, start = self.files[target.path], target.line - 1
+        old = stubbed(source, [target], _STUB).split("\n")[start : target.first]
+        new = source.split("\n")[start : target.last]
+        name = target.name.rpartition(".")[2]
+        return Fix(name, target.path, "\n".join(old), "\n".join(new), target.line)
+
+    def _without(self, targets: Sequence[Target], stub: str) -> dict[str, str]:
+        by_path = {t.path: [each for each in targets if each.path == t.path] for t in targets}
+        return self.files | {p: stubbed(self.files[p], own, stub) for p, own in by_path.items()}
+
+
+def _importable(files: Files) -> set[str]:
+    """The packages and modules that installing the repository could have copied."""
+    paths = [PurePosixPath(path) for path in files if path.endswith(".py")]
+    packages = {path.parent for path in paths if path.name == "__init__.py"}
+    modules = (path for path in paths if str(path.parent) in (".", "src"))
+    inside = (path.parts[1] for path in paths if path.parts[0] == "src")
+    tops = (each.name for each in packages if each.parent not in packages and each.name)
+    return {*tops, *inside, *(each.name for each in modules)}
 
 
 def _text(path: str, raw: bytes) -> str:
     """Any bytes survive the way back. Source has one kind of line ending, as Python reads it."""
     text = raw.decode(errors="surrogateescape")
     return text.removeprefix("\ufeff").replace("\r\n", "\n") if path.endswith(".py") else text
-
-
-def _stub(lines: Sequence[str], target: Target) -> str:
-    line = lines[target.first - 1]
-    return line[: len(line) - len(line.lstrip())] + _STUB
-
-
-def _definitions(source: str) -> Iterator[Definition]:
-    """Functions and methods, and not those nested in them."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return
-    for node in tree.body:
-        inner = node.body if isinstance(node, ast.ClassDef) else [node]
-        yield from (each for each in inner if isinstance(each, Definition))
-
-
-def _targets(path: str, source: str) -> Iterator[Target]:
-    lines = source.split("\n")
-    for node in () if _TEST_FILE.search(path) else _definitions(source):
-        body = node.body[ast.get_docstring(node) is not None :]
-        if body and not lines[body[0].lineno - 1][: body[0].col_offset].strip():
-            yield Target(path, node.name, _first_line(body[0]), node.end_lineno or node.lineno)
-
-
-def _first_line(node: ast.stmt) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-
-
-def _hiding(source: str, function: str) -> str:
-    lines = source.split("\n")
-    for node in reversed([each for each in _definitions(source) if each.name == function]):
-        indent = lines[node.lineno - 1][: node.col_offset]
-        lines[_first_line(node) - 1 : node.end_lineno] = [f"{indent}pass  # a hidden test"]
-    return "\n".join(lines)

@@ -1,6 +1,7 @@
 """The research environment. An answer counts only with the sources that prove it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Annotated, Literal
 
@@ -22,7 +23,7 @@ _RESULTS, _TRIES = 5, 2000
 class Research(Environment):
     """Answer questions, with citations, from a generated collection or your own folder."""
 
-    source: str | None = None
+    source: Annotated[str, Field(min_length=1)] | None = None
     domain: Literal["firms", "ships", "towns"] = "firms"
     layouts: Annotated[int, Field(ge=1, le=len(generated.LAYOUTS))] = 1
 
@@ -31,6 +32,7 @@ class Research(Environment):
     def load(self) -> None:
         if "_library" not in vars(self):
             self._library = Library(self.source) if self.source else None
+            self.material = self._library.digest if self._library else ""
 
     def begin(self, rng: np.random.Generator) -> str:
         self.state |= {"read": [], "answers": []}
@@ -38,7 +40,8 @@ class Research(Environment):
             self.collection = self._library.collection
             self.questions: Sequence[Question] = list(islice(self._asked(rng), self.length))
         else:
-            shapes = self.structure(lambda rng: generated.outline(rng, self.level, self.length))
+            draw = partial(generated.outline, difficulty=self.level)
+            shapes = [self.structure(draw) for _ in range(self.length)]
             layout = generated.LAYOUTS[self._number % self.layouts]
             world = generated.World(rng, shapes, self.domain, layout)
             self.collection, self.questions = world.collection, world.questions
@@ -52,6 +55,9 @@ class Research(Environment):
             f"question {number}": float(self._is_right(question, *said))
             for number, (question, said) in enumerate(zip(self.questions, given, strict=False), 1)
         }
+
+    def steps_needed(self) -> int:
+        return 3 * (self.level + 1) * self.length
 
     @tool
     def search(self, query: str) -> str:
@@ -109,7 +115,7 @@ class Research(Environment):
         """Give the right answer with no source or with too many, or every answer at once."""
         for question in self.questions:
             needed = [hop.source for hop in question.hops]
-            other = next(name for name in self.collection.documents if name not in needed)
+            other = next((name for name in self.collection.documents if name not in needed), "none")
             for name in (*needed, other):
                 yield Call("read", {"id": name})
             text = self.collection.documents[needed[-1]].text[:1000]
@@ -120,13 +126,14 @@ class Research(Environment):
     def _asked(self, rng: np.random.Generator) -> Iterator[Question]:
         """A question is held out by the passage where it starts."""
         assert self._library is not None
-        documents, starts, failures = list(self.collection.documents.values()), self._shapes(), 0
+        documents, failures = list(self.collection.documents.values()), 0
         while failures < _TRIES:
-            start, failures = pick(starts, documents), failures + 1
+            start, failures = pick(self._shaping, documents), failures + 1
             if is_held_out(start.text) == self.held_out and (
                 question := self._library.question(rng, start, self.level)
             ):
-                self.shape, failures = self.shape + start.id, 0
+                self.shapes.append(start.id)
+                failures = 0
                 yield question
         raise InputError(
             f"{self.source} has too few passages that share a rare word for questions of "

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedrobust.environments.base import pick
-from fedrobust.environments.folders import read_folder
+from fedrobust.environments.folders import digest_of, read_folder
 from fedrobust.environments.research.collection import Collection, Document, Hop, Question
 from fedrobust.errors import InputError
 from fedrobust.settings import decoded
@@ -32,6 +32,7 @@ class Place(NamedTuple):
 class Library:
     def __init__(self, folder: str) -> None:
         content = read_folder(folder, MOST_BYTES, lambda name: name.endswith(SUFFIXES))
+        self.digest = digest_of(content)
         passages = [
             (path.encode(errors="replace").decode(), text)
             for path, raw in content.items()

@@ -51,15 +51,12 @@ class Shape(NamedTuple):
     """Whether it ends in a number to calculate with."""
 
 
-def outline(rng: np.random.Generator, difficulty: int, length: int) -> tuple[Shape, ...]:
+def outline(rng: np.random.Generator, difficulty: int) -> Shape:
     def hop() -> Outline:
         facts = tuple(rng.permutation(_RELATIONS)[: 2 + difficulty // 3].tolist())
         return Outline(pick(rng, facts), facts, difficulty > 1 and rng.random() < 0.5)
 
-    return tuple(
-        Shape(tuple(hop() for _ in range(difficulty)), difficulty > 1 and rng.random() < 0.5)
-        for _ in range(length)
-    )
+    return Shape(tuple(hop() for _ in range(difficulty)), difficulty > 1 and rng.random() < 0.5)
 
 
 class World:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import median
 
-from fedrobust.adapters.payload import encode
 from fedrobust.federation.review.hearing import Brief, Hearing
 from fedrobust.federation.review.papers import Docket
 from fedrobust.federation.review.roles import Offer
@@ -12,7 +11,6 @@ from fedrobust.federation.review.standing import (
     contributions,
     last_passed,
     less,
-    origin_for,
     steps_in,
     strikes,
 )
@@ -55,8 +53,10 @@ class Court:
         """None if there is nothing to ask anyone, as in most rounds."""
         history, scale = self._history, self._history.start.scale
         every = f and self._defence.score_every
-        scored = self._alone(record, payloads) if every and record.sequence % every == 0 else {}
-        outsized = [] if scored else self._outsized(record, payloads)[:f]
+        weighed = record.weights.items() if every and record.sequence % every == 0 else ()
+        outsized = self._outsized(record, payloads)[:f]
+        # An outsized update would make every other merge look bad, so it is heard by itself.
+        scored = [n for n, weight in weighed if weight and self._offer(n).shares and not outsized]
         auditors = self._defence.auditors * searching
         if not (auditors or outsized or scored):
             return None
@@ -71,9 +71,10 @@ class Court:
             self._defence.audit_budget,
             claims=list(dict.fromkeys(earlier)) if auditors else [],
             calm=merged_without(outsized) if outsized else None,
-            including=scored
-            or {n: merged_without({*outsized} - {n}) for n in outsized if self._offer(n).shares},
-            start=history.store.get(history.model) if scored else None,
+            including={
+                n: merged_without({*outsized} - {n}) for n in outsized if self._offer(n).shares
+            },
+            lacking={name: merged_without([name]) for name in scored},
             sharp=sharpened(model, sums, f, scale),
         )
 
@@ -138,15 +139,6 @@ class Court:
             "progress": history.progress_at(clean) if convicted else record.progress,
         }
         return record.model_copy(update=changes)
-
-    def _alone(self, record: Round, payloads: Mapping[str, bytes]) -> dict[str, bytes]:
-        """The latest model after each member's step by itself, if reviewers may see that."""
-        history, steps = self._history, dict(steps_in(self._history, record, payloads))
-        origin = origin_for(history.store.get(history.model), steps, history.start.scale)
-        shown = (
-            name for name in steps if name not in record.set_aside and self._offer(name).shares
-        )
-        return {name: encode(origin.after(steps[name])) for name in shown}
 
     def _outsized(self, record: Round, payloads: Mapping[str, bytes]) -> list[str]:
         """Updates far longer than the usual, that the rule has let weigh far more than one."""

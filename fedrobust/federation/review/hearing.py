@@ -60,6 +60,7 @@ class Hearing:
             claims=self._claims(),
             without={other: data for other, data in without.items() if other != name},
             including={other: data for other, data in docket.including.items() if other != name},
+            lacking={other: data for other, data in docket.lacking.items() if other != name},
         )
 
     def receive(self, name: str, data: bytes) -> str | None:
@@ -93,7 +94,7 @@ class Hearing:
         for name, verdict in self._verdicts("review"):
             for each in verdict.confirmed:
                 confirmed[each.claim][name] = set(each.blamed) - {name}
-            for other in set(verdict.harmful) & self._brief.docket.including.keys() - {name}:
+            for other in set(verdict.harmful) & self._brief.docket.suspects - {name}:
                 harm[other].append(name)
         upheld, heard = [], {name for name, _ in self._verdicts("review")}
         for claim in (claim for claim in self._claims() if len(confirmed[claim]) > f):
@@ -147,7 +148,7 @@ class Hearing:
             spare = sum(stage == self.stage for stage, _ in self._called) >= self._wanted
             self._called[self.stage, name] = why + ", after another's time-out" * spare
         if self.stage == "search" and not self.waiting:
-            anything = self._claims() or self._brief.docket.including
+            anything = self._claims() or self._brief.docket.suspects
             self._begin("review", (3 * self._brief.f + 2) * bool(anything))
 
 

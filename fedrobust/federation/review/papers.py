@@ -24,7 +24,7 @@ class _Cover(Settings):
     number: int
     budget: float = Field(gt=0, le=100)
     claims: list[Claim] = Field(max_length=400)
-    sizes: list[tuple[Literal["merge", "sharp", "calm", "start", "without", "with"], str, int]]
+    sizes: list[tuple[Literal["merge", "sharp", "calm", "without", "with", "lacking"], str, int]]
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,19 @@ class Docket:
     """That, with each one of them."""
     sharp: bytes | None = None
     """The merge with more weight on those who have pushed most alike."""
-    start: bytes | None = None
-    """The model that was trained from. With it, ``including`` holds the updates themselves."""
+    lacking: Mapping[str, bytes] = field(default_factory=dict)
+    """This merge, made again without each update that is to be scored."""
+
+    @property
+    def suspects(self) -> set[str]:
+        """Whose updates can be vetoed."""
+        return {*self.including, *self.lacking}
 
     def adapters(self) -> list[tuple[str, str, bytes]]:
-        single = {"calm": self.calm, "sharp": self.sharp, "start": self.start}
-        copies = [(kind, "", data) for kind, data in single.items() if data]
-        without = [("without", name, data) for name, data in self.without.items()]
-        including = [("with", name, data) for name, data in self.including.items()]
-        return [("merge", "", self.merge), *copies, *without, *including]
+        copies = [(k, "", data) for k, data in (("calm", self.calm), ("sharp", self.sharp)) if data]
+        kinds = {"without": self.without, "with": self.including, "lacking": self.lacking}
+        named = [(kind, name, data) for kind, own in kinds.items() for name, data in own.items()]
+        return [("merge", "", self.merge), *copies, *named]
 
     def to_bytes(self) -> bytes:
         sizes = [(kind, name, len(data)) for kind, name, data in self.adapters()]
@@ -81,7 +85,7 @@ class Docket:
             calm,
             parts["with"],
             parts["sharp"].get(""),
-            parts["start"].get(""),
+            parts["lacking"],
         )
 
 

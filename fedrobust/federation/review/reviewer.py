@@ -54,7 +54,7 @@ class Reviewer:
         confirmed = [
             each for claim in docket.claims if (each := self._tried(subject, docket, claim))
         ]
-        harmful = self._spoilers(docket) if docket.start else self._harmful(subject, docket)
+        harmful = [*self._harmful(subject, docket), *self._spoilers(merge, docket)]
         return Verdict(confirmed=confirmed, harmful=harmful)
 
     def _tried(self, subject: Subject, docket: Docket, claim: Claim) -> Confirmation | None:
@@ -94,9 +94,11 @@ class Reviewer:
         calm = loss(docket.calm)
         return [name for name, data in docket.including.items() if loss(data) > _HARM_RATIO * calm]
 
-    def _spoilers(self, docket: Docket) -> list[str]:
-        scorer = Scorer(self.learner, self.rows, self.practice, self._adapter(docket.start or b""))
-        return [n for n, data in docket.including.items() if scorer.is_spoilt(self._adapter(data))]
+    def _spoilers(self, merge: Tensors, docket: Docket) -> list[str]:
+        if not docket.lacking:
+            return []
+        scorer = Scorer(self.learner, self.rows, self.practice, merge)
+        return [n for n, data in docket.lacking.items() if scorer.prefers(self._adapter(data))]
 
     def _adapter(self, data: bytes) -> Tensors:
         adapter = {**self.frozen, **decode(data)}
