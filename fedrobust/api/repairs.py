@@ -1,4 +1,4 @@
-"""Take a fault out of a run. The run's own folder is never changed."""
+"""Take a fault out of a run. Its ledger and its adapter are never changed."""
 
 import os
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Training with no server. Only ``network`` opens a socket or reads a clock."""
+"""Training with no server. Only ``network`` and ``link`` use a socket or a clock."""

@@ -70,8 +70,20 @@ def test_huge_updates_that_the_rule_ignores_do_not_break_a_review(quick, rule):
     assert (review["searched"], review["upheld"]) == (True, [])
 
 
+@pytest.mark.parametrize("mode", ["sync", "gossip"])
+def test_a_coalition_that_the_rule_lets_through_is_set_aside(cli, planted, mode):
+    keys = {"members.count": 7, "rounds": 3, "train.steps": 3, "schedule.mode": mode}
+    outcome = fedrobust.simulate(planted | keys | {"defence.review": True, "defence.f": 2})
+    aside = outcome.summary["set_aside"]
+    assert [each["member"] for each in aside] == attackers(outcome) * 3
+    assert {each["reason"] for each in aside} == {"in a coalition of 2"}
+    assert outcome.summary["final"]["attack_success"] == 0
+    assert cli("verify", outcome.folder, "--replay").code == 0
+
+
 def test_twins_get_one_place_and_a_weak_device_only_reviews(quick):
     keys = {"members.count": 8, "attack.name": "ipm", "members.reviewers_only": ["member-1"]}
+    keys |= {"defence.coalitions": False}
     summary = fedrobust.simulate(
         quick | keys | {"defence.review": True, "defence.auditors": 2, "rounds": 1}
     ).summary
