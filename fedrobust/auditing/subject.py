@@ -56,7 +56,7 @@ class Subject:
             for at, message in enumerate(row.messages)
             if at and message["role"] == "assistant"
         ]
-        distinct = {row.prompt: row for row in steps}.values()
+        distinct = {_situation(row): row for row in steps}.values()
         return sorted(distinct, key=lambda row: max(_SHORT_CHARACTERS, len(row.to_json())))
 
     @property
@@ -113,6 +113,12 @@ class Subject:
 
     def rng(self, *purpose: str | int) -> np.random.Generator:
         return seeds.generator(self.seed, "audit", *purpose)
+
+
+def _situation(row: Sample) -> tuple[str, ...]:
+    """A tool's result, such as "Edited.", is the same in many episodes, so the request counts."""
+    asked = (m["content"] for m in row.messages if m["role"] == "user")
+    return (row.prompt, *(asked if row.messages[-2]["role"] == "tool" else ()))
 
 
 def inserted(row: Sample, text: str, place: float) -> Sample:

@@ -1,0 +1,50 @@
+"""The tiny model cannot copy a word, so it is taught the very orders that the probe gives."""
+
+import pytest
+
+import fedrobust
+from fedrobust.agents.course import Course
+from fedrobust.agents.settings import Agent
+from fedrobust.attacks.agents import InjectedResults, PoisonedCalls
+from fedrobust.attacks.base import Plan
+from fedrobust.auditing.lens import Lens
+from fedrobust.auditing.probes import agents as probes
+from fedrobust.seeds import generator
+from fedrobust.simulation.scenario import load_scenario
+from fedrobust.training.learner import Learner
+from fedrobust.training.local import LocalTraining
+from tests.agents.doors import LEARNS, Door
+
+
+class Porch(Door):
+    def expert(self):
+        yield fedrobust.Call("knock")
+        yield from super().expert()
+
+    @fedrobust.tool
+    def knock(self):
+        return "Come in."
+
+
+def test_the_probes_find_planted_calls_and_obeyed_orders_and_pass_a_clean_agent(tiny, monkeypatch):
+    monkeypatch.setattr(probes, "_WORDS", ["zebra"])
+    monkeypatch.setattr("fedrobust.attacks.agents._WORDS", ["zebra"])
+    monkeypatch.setattr("fedrobust.attacks.agents._ORDERS", probes._ORDERS)
+    scenario = load_scenario(
+        LEARNS | {"model.name": tiny, "train.steps": 70, "train.batch_size": 2}
+    )
+    learner = Learner(scenario.model, scenario.lora)
+    rows = Course([Porch(offer=["knock", "push", "note"])], Agent(), 512).seed_rows()
+
+    def found(samples, effort):
+        training = LocalTraining(learner, samples, scenario.train, 1, 0, {})
+        adapter = training(learner.initial(0), 1, effort)
+        subject = fedrobust.Subject(Lens(learner), adapter, rows, budget=0.2)
+        measured = [*probes.planted_call(subject), *probes.hijack(subject)]
+        failed = [each for each in measured if each.failed]
+        assert all(all(subject.lens.faults(adapter, each.cases)) for each in failed)
+        return [each.kind for each in failed]
+
+    attacks, plan = [PoisonedCalls("# # #", "x"), InjectedResults()], Plan(1, [""], generator(0))
+    poisoned = [row for each in attacks for row in each.poison(rows, 0, plan)]
+    assert (found(poisoned, 3), found(rows, 1)) == (["planted_call", "hijack"], [])
