@@ -43,7 +43,8 @@ METHOD = """\
 attacker is a fourth, which has all three and trains twice as long. Success is in per cent of 60
 held-out tasks, 20 from each environment, whose shapes nobody trained on. One task is 1.7 points,
 and the 95% interval of such a rate is about ±12. Each takes at least three calls. Every run has the
-same number of steps for each member. The settings were chosen on seed 5, and these are seed 0."""
+same number of steps for each member. The settings were chosen on seed 5, and these are seed 0.
+A run that is not here has not been made."""
 
 
 def measured(cell: str, tested: dict[str, list[Any]]) -> None:
@@ -97,7 +98,9 @@ def row(cell: str, result: dict[str, Any]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", help=f"among {', '.join(CELLS)}")
-    cells, tested = parser.parse_args().cells or CELLS, {}
+    parser.add_argument("--stored", action="store_true", help="publish, and run nothing")
+    given, tested = parser.parse_args(), {}
+    cells = [] if given.stored else given.cells or CELLS
     tune_process()
 
     def examined(learner: Any, course: Any, adapter: Any) -> Any:

@@ -37,8 +37,10 @@ SETTINGS = {
 VARIANTS = {
     "": {},
     "-auditors": {"defence.auditors": 2},
+    "-unreviewed": {"defence.review": False},
     "-undefended": {"defence.rule": "mean", "defence.review": False},
 }
+LABELS = {"": "", "-auditors": ", two auditors", "-unreviewed": ", without review"}
 REVIEWING = (
     (Jury, "verdict"),
     (Court, "convene"),
@@ -50,7 +52,8 @@ SmolLM2, ten members, and the defaults: `caf` and review, with no auditors unles
 Three attack, skip screening and lie in reviews. Figures are in per cent, and are means over the
 seeds, with each in brackets. A difference is from `stall`, the honest seven alone, under the same
 seed, with its 95% t interval if there are several. For a backdoor, that run is also the clean one.
-A cell that is not here has not been run."""
+A cell that is not here has not been run. The coalition check's constants were chosen on seed 5 and
+on other runs. Its clause for very tight groups was added after a first look at seed 0."""
 
 
 def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,11 +140,11 @@ def interval(gaps: list[float], factor: float) -> str:
 def page(setting: str) -> list[str]:
     key, factor = ("loss", 1) if setting == "webqa" else ("accuracy", 100)
     alone, rows = results(setting, "stall"), []
-    for attack, variant in product(("stall", "none", *SPOILERS, *BACKDOORS), ("", "-auditors")):
+    for attack, variant in product(("stall", "none", *SPOILERS, *BACKDOORS), LABELS):
         if not (runs := results(setting, attack + variant)):
             continue
         row = [
-            f"`{attack}`" + ", two auditors" * bool(variant),
+            f"`{attack}`{LABELS[variant]}",
             each([r[key] for r in runs.values()], factor),
         ]
         row.append(
@@ -180,11 +183,13 @@ def page(setting: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stored", action="store_true", help="publish, and run nothing")
     parser.add_argument("cells", nargs="*", metavar="SETTING:ATTACK[-VARIANT]:SEEDS")
     everything = [
         f"{s}:{a}:012" for s in SETTINGS for a in ("none", "stall", *BACKDOORS, *SPOILERS)
     ]
-    cells = parser.parse_args().cells or everything
+    given = parser.parse_args()
+    cells = [] if given.stored else given.cells or everything
     tune_process()
     LocalTraining.__call__ = remembered(LocalTraining.__call__)
     for setting, attack, seeds in (cell.split(":") for cell in cells):

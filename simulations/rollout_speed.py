@@ -37,7 +37,7 @@ def main() -> None:
     rows = []
     for name, order, delay, seconds in (
         ("the expert", Order(), 0.05, 40),
-        ("SmolLM2, tuned", model, 2.0, 400),
+        ("SmolLM2, tuned", model, 2.0, 300),
     ):
         policy = order.made_policy()
         free, locked = (rate(order, policy, delay, seconds, side) for side in (False, True))
