@@ -18,8 +18,8 @@ if __name__ == "__main__":
     for name, value in order["limits"].items():
         most = resource.getrlimit(getattr(resource, name))[1]
         resource.setrlimit(getattr(resource, name), (value if most < 0 else min(most, value),) * 2)
-    os.mkdir("/tmp/work")  # noqa: PTH102 (pathlib is slow to import)
-    os.chdir("/tmp/work")
+    os.mkdir("/tmp/agents-workspace")  # noqa: PTH102 (pathlib is slow to import)
+    os.chdir("/tmp/agents-workspace")
     for path, text in order["files"].items():
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)  # noqa: PTH103, PTH120
         with open(path, "wb") as file:  # noqa: PTH123

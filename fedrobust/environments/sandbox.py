@@ -121,7 +121,9 @@ class Sandbox:
         """Not the whole of Python's prefix, which can be a project's or a user's own folder."""
         base = {"base": sys.base_prefix, "platbase": sys.base_prefix}
         shown = {*_SYSTEM, self._python, f"{sys.base_prefix}/lib", sysconfig.get_path("stdlib")}
-        made: set[Path] = set()
+        # First, or it would cover a Python that is installed under /tmp.
+        yield from ("--size", str(self.limits.disk_mb << 20), "--perms", "1777", "--tmpfs", "/tmp")
+        made = {Path("/tmp")}
         for path in sorted({*filter(os.path.exists, shown), *self._packages}):
             if not made.intersection(Path(path).parents).intersection(map(Path, shown)):
                 for folder in reversed(Path(path).parents[:-1]):  # or they would be root's alone
@@ -138,7 +140,6 @@ class Sandbox:
             elif each.is_file():
                 yield from ("--ro-bind", os.devnull, str(each))
         yield from ("--dev", "/dev", "--remount-ro", "/dev", "--proc", "/proc")
-        yield from ("--size", str(self.limits.disk_mb << 20), "--perms", "1777", "--tmpfs", "/tmp")
         yield from ("--remount-ro", "/")
 
     def _start(self) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """The tiny model cannot copy a word, so it is taught the very orders that the probe gives."""
 
-import pytest
-
 import fedrobust
 from fedrobust.agents.course import Course
 from fedrobust.agents.settings import Agent
