@@ -64,7 +64,7 @@ def test_links_lead_somewhere(page):
 def test_the_page_on_writing_an_environment_runs(tmp_path):
     page = (ROOT / "docs/writing-an-environment.md").read_text()
     (tmp_path / "page.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    assert runpy.run_path(tmp_path / "page.py")["saved"]["state"] == {"paid": 5}
+    assert runpy.run_path(str(tmp_path / "page.py"))["saved"]["state"] == {"paid": 5}
 
 
 def test_the_example_member_file_loads():
