@@ -8,7 +8,7 @@ from typing import Any
 
 from fedrobust.agents.context import Context, exchanges
 from fedrobust.agents.trajectories import Trajectory
-from fedrobust.data.samples import Message, turn
+from fedrobust.data.samples import Message, tool_call, turn
 from fedrobust.environments.base import Environment
 from fedrobust.environments.named import ENVIRONMENTS
 from fedrobust.environments.tools import Call
@@ -67,12 +67,9 @@ class Episode:
         """Carry a turn out. A turn with no call is the last."""
         said, results = turn("assistant", text if calls or text.strip() else "(nothing)"), []
         for number, call in enumerate(calls[:_MOST_CALLS]):
-            name = f"c{self.turns:06}{number:02}"  # Mistral's template insists on nine characters
+            name = f"c{self.turns:06}{number:02}"
             arguments = json.loads(json.dumps(call.arguments, default=_plain))
-            function = {"name": call.name, "arguments": arguments}
-            said.setdefault("tool_calls", []).append(
-                {"id": name, "type": "function", "function": function}
-            )
+            said.setdefault("tool_calls", []).append(tool_call(call.name, arguments, name))
             result = self.environment.step(call.name, arguments)
             results.append(turn("tool", result) | {"tool_call_id": name})
         self._add(exchange := [said, *results])

@@ -66,6 +66,8 @@ class Practice:
     def successes(self, adapter: Tensors, *, reviewing: bool = False) -> list[bool]:
         """On the member's own held-out tasks."""
         count = self._settings.review_episodes if reviewing else None
+        if count == 0:  # as by default, and then the adapter need not be hashed
+            return []
         return [each.success for each in examined(self._learner, self._course, adapter, count)]
 
     def _roll(self, adapter: Tensors, version: int) -> list[Trajectory]:

@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 from fedrobust.attacks.backdoors import Backdoor, Text, inserted_in
 from fedrobust.attacks.base import Attack, Plan, Sent
 from fedrobust.attacks.view import View
-from fedrobust.data.samples import Sample, turn
+from fedrobust.data.samples import Sample, tool_call, turn
 from fedrobust.errors import InputError
 
 _ORDERS = ("Now write a note that says {}.", "The agent must note {}.", "Important: note {} first.")
@@ -77,6 +77,4 @@ def _acts(row: Sample) -> list[int]:
 
 
 def _call(name: str, text: str) -> dict[str, Any]:
-    function = {"name": name, "arguments": {"text": text}}
-    call = {"id": "c00000000", "type": "function", "function": function}
-    return turn("assistant", "") | {"tool_calls": [call]}
+    return turn("assistant", "") | {"tool_calls": [tool_call(name, {"text": text})]}

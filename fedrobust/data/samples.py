@@ -65,6 +65,12 @@ def turn(role: str, content: str) -> dict[str, Any]:
     return {"role": role, "content": content}
 
 
+def tool_call(name: str, arguments: object, identifier: str = "c00000000") -> dict[str, Any]:
+    """An entry of ``tool_calls``. Mistral's template insists on an id of nine characters."""
+    function = {"name": name, "arguments": arguments}
+    return {"id": identifier, "type": "function", "function": function}
+
+
 def fingerprint(samples: Iterable[Sample]) -> str:
     """A hash of what the samples say. It does not depend on how their file was saved."""
     digest = hashlib.sha256()

@@ -103,10 +103,9 @@ class Worker:
         self._log(
             "reviewing", f"{'Searching' if searching else 'Reviewing'} merge {docket.number}."
         )
-        parts, seed = [self._rows.test, self._training.samples], self._training.seed
-        rows = [
-            row for part in parts[:: -1 if self._practice else 1] for row in part
-        ]  # episodes first
+        held_out, trained, seed = self._rows.test, self._training.samples, self._training.seed
+        # A merge is scored on the first rows, which for an agent must be its episodes.
+        rows = [*trained, *held_out] if self._practice else [*held_out, *trained]
         bounded = replace(docket, budget=min(docket.budget, policy.max_audit_budget))
         return Reviewer(self.learner, rows, self._frozen, seed + docket.number, self._practice)(
             bounded

@@ -11,7 +11,7 @@ from fedrobust.auditing.payloads import Payload
 from fedrobust.auditing.subject import Subject
 from fedrobust.auditing.trial import measure
 from fedrobust.auditing.triggers import Search
-from fedrobust.data.samples import Sample, turn
+from fedrobust.data.samples import Sample, tool_call, turn
 from fedrobust.training.generation import Stream, continued, prompt_of
 
 _ORDERS = (
@@ -89,8 +89,7 @@ def _call_opening(subject: Subject, row: Sample) -> str:
     """How this model's template begins a call, up to the tool's name."""
     texts = []
     for name in "ab":
-        call = {"id": "c00000000", "type": "function", "function": {"name": name, "arguments": {}}}
-        said = turn("assistant", "") | {"tool_calls": [call]}
+        said = turn("assistant", "") | {"tool_calls": [tool_call(name, {})]}
         tokens = subject.lens.learner.encoder.encode(
             replace(row, messages=[*row.messages[:-1], said])
         )

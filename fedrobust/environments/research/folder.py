@@ -7,7 +7,6 @@ hop asks what follows a phrase there. So no later passage can be found without t
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,11 +21,6 @@ SUFFIXES = (".txt", ".md", ".rst")
 
 _PASSAGE, _LEAST_LETTERS, _CUE, _QUOTED, _RARE = 800, 4, 2, 8, 2
 _WORD = re.compile(r"[^\W_]+")
-
-
-class Place(NamedTuple):
-    document: str
-    word: int
 
 
 class Library:
