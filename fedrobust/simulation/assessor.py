@@ -11,9 +11,10 @@ from fedrobust.progress import Progress, silent
 from fedrobust.simulation.corpus import drawn
 from fedrobust.simulation.crew import Crew
 from fedrobust.simulation.setup import Setup
-from fedrobust.training.evaluation import Exam, greedy_answers
+from fedrobust.training.evaluation import Exam
+from fedrobust.training.generation import greedy_answers
 
-_SHOWN_CHARACTERS = 2000
+_SHOWN_CHARACTERS, _SHOWN_TOKENS = 2000, 48
 
 
 class Assessor:
@@ -41,7 +42,7 @@ class Assessor:
         clean = drawn(self._setup.corpus.test, count, "samples")
         samples = clean + drawn(self._setup.cast.probes, -(-count // 2), "samples")
         before, after = (
-            greedy_answers(crew.learner, {**crew.frozen, **adapter}, samples)
+            greedy_answers(crew.learner, {**crew.frozen, **adapter}, samples, _SHOWN_TOKENS)
             for adapter in (crew.initial, model)
         )
         return [

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-import transformers
 from torch import Tensor
 
 from fedrobust.adapters.folder import module_name
@@ -18,9 +17,7 @@ from fedrobust.data.tokens import Tokens
 from fedrobust.progress import Progress, silent
 from fedrobust.training.batches import Batch
 from fedrobust.training.learner import Learner
-
-MAX_ANSWER_TOKENS = 48
-"""How much of a sample answer is generated."""
+from fedrobust.training.packs import PACK_LENGTH
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class Exam:
         ]
         owned.sort(key=lambda pair: len(pair[0].ids))
         rows = [row for row, _ in owned]
-        size = 16 * batch_size if learner.forward.packs else batch_size
+        size = batch_size * (16 if learner.forward.packs else 4 if _are_short(rows) else 1)
         batches = (rows[start : start + size] for start in range(0, len(rows), size))
         self._groups = [group for batch in batches for group in learner.forward.groups(batch)]
         self._owners = torch.tensor([i for row, i in owned for _ in row.trained])
@@ -76,29 +73,9 @@ class Exam:
         return Score(loss, (self._count - wrong) / self._count)
 
 
-@torch.no_grad()
-def greedy_answers(learner: Learner, adapter: Tensors, samples: Sequence[Sample]) -> list[str]:
-    """The start of the model's own last turn for each sample."""
-    learner.wear(adapter)
-    learner.set_checkpointing(on=False)
-    tokenizer, answers = learner.encoder.tokenizer, []
-    length = min(MAX_ANSWER_TOKENS, learner.max_length // 2)
-    for sample in samples:
-        tokens = learner.encoder.encode(sample)
-        (asked,) = Tokens(tokens.ids, (tokens.answer_start,)).windows(learner.max_length - length)
-        prompt = torch.tensor([asked.ids[:-1]], device=learner.model.device)
-        config = transformers.GenerationConfig(
-            max_new_tokens=length,
-            do_sample=False,
-            repetition_penalty=1.0,
-            eos_token_id=[tokens.ids[-1], tokenizer.eos_token_id],
-            pad_token_id=tokenizer.eos_token_id,
-        )
-        output = learner.model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), generation_config=config
-        )
-        answers.append(tokenizer.decode(output[0, prompt.shape[1] :], skip_special_tokens=True))
-    return answers
+def _are_short(rows: Sequence[Tokens]) -> bool:
+    """Whether larger batches of these rows, which are sorted by length, fit in memory."""
+    return bool(rows) and len(rows[-1].ids) <= PACK_LENGTH // 2
 
 
 @torch.no_grad()

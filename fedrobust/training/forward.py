@@ -7,7 +7,8 @@ first reproduces the plain logits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from fedrobust.data.tokens import Tokens
 from fedrobust.training.loading import decoder_layers
 from fedrobust.training.packs import PACK_LENGTH, Group, Pack, pack_groups, packed, padded
 
-_TRIAL = (
+TRIAL = (
     Tokens((70, 71, 72, 73, 74, 75, 76, 77, 78, 79), (5, 8, 9)),
     Tokens((70, 71, 72, 80, 81, 82), (4, 5)),
 )
-_ROUND_OFF = 1e-3
+"""Two rows on which a shortcut must reproduce the plain logits."""
 
 
 class Forward:
@@ -35,12 +36,14 @@ class Forward:
         self._room = cache_bytes
         self._last_mlp = None
         with torch.no_grad():
-            plain = self._run(padded(_TRIAL))
+            is_exact = partial(agrees, self._run(padded(TRIAL)), dtype=model.dtype)
             self._last_mlp = getattr(self.layers[-1], "mlp", None)
-            if not _agrees(plain, lambda: self._run(padded(_TRIAL))):
+            if not is_exact(lambda: self._run(padded(TRIAL))):
                 self._last_mlp = None
-            self.packs = _may_pack(model) and _agrees(plain, lambda: self._run(packed(_TRIAL)))
-            if self._lower and not _agrees(plain, self._run_trial_from_cache):
+            # One pack at a time, a GPU gains nothing from a dense mask.
+            packable = model.device.type == "cpu" and may_pack(model, PACK_LENGTH)
+            self.packs = packable and is_exact(lambda: self._run(packed(TRIAL)))
+            if self._lower and not is_exact(self._run_trial_from_cache):
                 self._lower = []
 
     def groups(self, rows: Sequence[Tokens]) -> Iterator[Group]:
@@ -88,9 +91,9 @@ class Forward:
 
     def _run_trial_from_cache(self) -> Tensor:
         with self._recording() as outputs:
-            self._run(padded(_TRIAL))
+            self._run(padded(TRIAL))
         with self._skipping(outputs[0]):
-            return self._run(padded(_TRIAL))
+            return self._run(padded(TRIAL))
 
     @contextmanager
     def _recording(self) -> Iterator[list[Any]]:
@@ -100,18 +103,22 @@ class Forward:
                 hooks.enter_context(layer.register_forward_hook(lambda *io: outputs.append(io[2])))
             yield outputs
 
-    @contextmanager
-    def _skipping(self, output: Any) -> Iterator[None]:
-        own = [vars(layer).get("forward") for layer in self._lower]
-        for layer in self._lower:
-            vars(layer)["forward"] = lambda *_, **__: output
-        try:
-            yield
-        finally:
-            for layer, forward in zip(self._lower, own, strict=True):
-                del vars(layer)["forward"]
-                if forward is not None:
-                    vars(layer)["forward"] = forward
+    def _skipping(self, output: Any) -> AbstractContextManager[None]:
+        return replacing_forward(self._lower, lambda *_, **__: output)
+
+
+@contextmanager
+def replacing_forward(modules: Sequence[torch.nn.Module], forward: Any) -> Iterator[None]:
+    own = [vars(module).get("forward") for module in modules]
+    for module in modules:
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, before in zip(modules, own, strict=True):
+            del vars(module)["forward"]
+            if before is not None:
+                vars(module)["forward"] = before
 
 
 def _frozen_prefix(model: Any, layers: torch.nn.ModuleList) -> list[torch.nn.Module]:
@@ -121,16 +128,17 @@ def _frozen_prefix(model: Any, layers: torch.nn.ModuleList) -> list[torch.nn.Mod
     return list(layers[: next((i for i, count in enumerate(trained) if count), 0)])
 
 
-def _may_pack(model: Any) -> bool:
-    """A GPU gains nothing from a dense mask, and the mask would override a narrow window."""
+def may_pack(model: Any, length: int) -> bool:
+    """A pack's mask would override an attention window that is narrower than the pack."""
     config = model.config.get_text_config()
     windows = (getattr(config, name, None) for name in ("sliding_window", "window_size"))
-    narrow = any(isinstance(window, int) and window < PACK_LENGTH for window in windows)
-    return model.device.type == "cpu" and not narrow
+    return not any(isinstance(window, int) and window < length for window in windows)
 
 
-def _agrees(expected: Tensor, shortcut: Callable[[], Tensor]) -> bool:
+def agrees(expected: Tensor, shortcut: Callable[[], Tensor], dtype: torch.dtype) -> bool:
+    """Whether ``shortcut`` gives the ``expected`` logits, within the round-off of ``dtype``."""
+    allowed = max(1e-3, 6 * torch.finfo(dtype).eps) * expected.abs().max()
     try:
-        return bool((shortcut() - expected).abs().max() <= _ROUND_OFF * expected.abs().max())
+        return bool((shortcut() - expected).abs().max() <= allowed)
     except Exception:  # noqa: BLE001 (however an architecture objects, the plain way still works)
         return False

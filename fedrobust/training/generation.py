@@ -12,10 +12,17 @@ from torch import Tensor
 
 from fedrobust.adapters.payload import Tensors
 from fedrobust.data.samples import Sample
+from fedrobust.progress import Progress, silent
 from fedrobust.training.learner import Learner
 
 Layers = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values."""
+
+_READ_TOKENS = (512, 8192)
+"""The prompts' tokens in one forward pass, on a CPU and on a GPU."""
+_CACHE_BYTES = (256 << 20, 4 << 30)
+"""For the keys and values of one batch of answers, likewise."""
+_MOST_ROWS = 512
 
 
 class Prompt(NamedTuple):
@@ -40,6 +47,29 @@ def prompt_of(learner: Learner, sample: Sample, room: int) -> Prompt:
     return Prompt(asked.ids[:-1], tokens.ids[-1])
 
 
+def greedy_answers(
+    learner: Learner,
+    adapter: Tensors,
+    samples: Sequence[Sample],
+    most: int,
+    progress: Progress = silent,
+) -> list[str]:
+    """The model's own last turn for each sample, cut at ``most`` tokens or half its length."""
+    most, model = min(most, learner.max_length // 2), learner.model
+    prompts = [prompt_of(learner, sample, most) for sample in samples]
+    order = sorted(range(len(prompts)), key=lambda at: -len(prompts[at].ids))
+    config, answers = model.config.get_text_config(), dict[int, str]()
+    token_bytes = config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
+    while order:
+        progress("Answering", len(answers), len(prompts))
+        row_bytes = token_bytes * (len(prompts[order[0]].ids) + most)
+        count = max(1, min(_CACHE_BYTES[learner.on_gpu] // row_bytes, _MOST_ROWS))
+        rows, order = order[:count], order[count:]
+        asked, streams = [prompts[at] for at in rows], [Stream() for _ in rows]
+        answers.update(zip(rows, continued(learner, adapter, asked, streams, most), strict=True))
+    return [answers[at] for at in range(len(prompts))]
+
+
 @torch.no_grad()
 def continued(
     learner: Learner,
@@ -56,13 +86,35 @@ def continued(
     ends = {tokenizer.eos_token_id, *(prompt.end for prompt in prompts)}
     layers = transformers.DynamicCache(config=model.config).layers
     if all(type(layer) is transformers.DynamicLayer for layer in layers):
+        if len(streams) > 1 and not any(stream.ids for stream in streams):
+            _begin(model, streams, [prompt.ids[:-1] for prompt in prompts])
         for at, (prompt, stream) in enumerate(zip(prompts, streams, strict=True)):
-            _catch_up(model, stream, prompt.ids[:-1], streams[at - 1])
+            if stream.ids != prompt.ids[:-1]:
+                _catch_up(model, stream, prompt.ids[:-1], streams[at - 1])
         said = _together(model, [p.ids[-1] for p in prompts], streams, ends, most, temperature)
     else:  # sliding windows and recurrent layers cannot be cut and joined
         pairs = zip(prompts, streams, strict=True)
         said = [_alone(model, prompt, stream, ends, most, temperature) for prompt, stream in pairs]
     return [tokenizer.decode([token for token in own if token not in ends]) for own in said]
+
+
+def _begin(model: Any, streams: Sequence[Stream], prompts: Sequence[tuple[int, ...]]) -> None:
+    """Read new conversations in batches of like length, and their common opening only once."""
+    opening = Stream()
+    _catch_up(model, opening, tuple(os.path.commonprefix(prompts)), opening)  # noqa: RUF071
+    shared, order = len(opening.ids), sorted(range(len(prompts)), key=lambda at: -len(prompts[at]))
+    while order:
+        width = max(1, len(prompts[order[0]]) - shared)
+        count = max(1, _READ_TOKENS[model.device.type == "cuda"] // width)
+        rows, order = order[:count], order[count:]
+        # Padding goes on the right, where causal attention never sees it, and is then cut off.
+        ids = [[*prompts[at][shared:], *[0] * width][:width] for at in rows]
+        cache = _cache(opening.layers)
+        cache.batch_repeat_interleave(len(rows))
+        model(torch.tensor(ids, device=model.device), cache=cache, use_cache=True, logits_to_keep=1)
+        for place, at in enumerate(rows):
+            own = _cut(_layers(cache), slice(place, place + 1), slice(len(prompts[at])))
+            streams[at].ids, streams[at].layers = prompts[at], own
 
 
 def _catch_up(model: Any, stream: Stream, ids: tuple[int, ...], other: Stream) -> None:
@@ -105,9 +157,9 @@ def _together(
             cache=cache,
             use_cache=True,
         ).logits[:, -1]
-        going = []
+        going, chosen = [], _chosen(logits, [streams[row] for row in rows], temperature)
         for at, row in enumerate(rows):
-            said[row].append(_chosen(logits[at], streams[row], temperature))
+            said[row].append(chosen[at])
             if said[row][-1] in ends or len(said[row]) == most:
                 own = slice(width - len(streams[row].ids), None)
                 streams[row].layers = _cut(_layers(cache), slice(at, at + 1), own)
@@ -127,17 +179,19 @@ def _alone(
     while len(said) < most and not ends.intersection(said[-1:]):
         ids = torch.tensor([new], device=model.device)
         output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-        new, cache = [_chosen(output.logits[0, -1], stream, temperature)], output.cache
+        new, cache = _chosen(output.logits[:, -1], [stream], temperature), output.cache
         said += new
     return said
 
 
-def _chosen(logits: Tensor, stream: Stream, temperature: float) -> int:
+def _chosen(logits: Tensor, streams: Sequence[Stream], temperature: float) -> list[int]:
     logits = logits.float().nan_to_num()
-    if not temperature or stream.rng is None:
-        return int(logits.argmax())
-    below = ((logits - logits.max()) / temperature).softmax(dim=0).cumsum(dim=0)
-    return min(len(logits) - 1, int((below <= stream.rng.random() * below[-1]).sum()))
+    tokens: list[int] = logits.argmax(dim=1).tolist()
+    for at, stream in enumerate(streams):
+        if temperature and stream.rng is not None:
+            below = ((logits[at] - logits[at].max()) / temperature).softmax(dim=0).cumsum(dim=0)
+            tokens[at] = min(len(below) - 1, int((below <= stream.rng.random() * below[-1]).sum()))
+    return tokens
 
 
 def _cache(layers: Layers) -> Any:

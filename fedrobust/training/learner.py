@@ -1,6 +1,7 @@
-"""One base model that trains any number of adapters, one at a time."""
+"""One base model that trains any number of adapters."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fedrobust.training.loading import load_model, load_tokenizer, usable_length
 from fedrobust.training.lora import attach, fresh_adapter, loaded_adapter, peft_config, read_start
 from fedrobust.training.objective import Objective
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
+from fedrobust.training.stacked import Job, StackedTrainer
 
 
 class Learner:
@@ -59,6 +61,21 @@ class Learner:
         with torch.no_grad():
             for key, factor in self.factors.items():
                 factor.copy_(adapter[key])
+
+    def train_all(self, jobs: Sequence[Job], settings: TrainSettings) -> list[dict[str, Tensor]]:
+        """``train`` for each job. A GPU takes them all at once, where their rows are short."""
+        self.set_checkpointing(on=False)
+        trained = self.stacked.train(jobs, settings) if self.on_gpu and jobs else None
+        return trained or [self.train(*job, settings) for job in jobs]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.model.device.type == "cuda"
+
+    @cached_property
+    def stacked(self) -> StackedTrainer:
+        lora = self.settings[1]
+        return StackedTrainer(self.model, self.factors, lora.scale, freeze_a=lora.freeze_a)
 
     def train(
         self,

@@ -63,6 +63,7 @@ def load_model(settings: ModelSettings) -> Any:
             dtype=dtype,
             device_map="cuda" if cuda else "cpu",
             use_safetensors=True,
+            use_kernels=False,
             trust_remote_code=False,
             **options,
         )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,16 @@ class Pack:
     targets: Tensor
 
 
+class Sequenced(NamedTuple):
+    """Rows end to end, after their common opening."""
+
+    ids: list[int]
+    positions: list[int]
+    owners: list[int]
+    """Each token's row. The common opening's is -1."""
+    sources: list[int]
+
+
 def padded(group: Group) -> Pack:
     """Padding goes on the right, where causal attention never sees it, so any id will do."""
     width = max(len(row.ids) for row in group) - 1
@@ -30,7 +41,7 @@ def padded(group: Group) -> Pack:
     mask = torch.arange(width) < torch.tensor([len(row.ids) - 1 for row in group])[:, None]
     sources = [i * width + at - 1 for i, row in enumerate(group) for at in row.trained]
     inputs = {"input_ids": torch.tensor(ids), "attention_mask": mask.long()}
-    return Pack(inputs, torch.tensor(sources), _targets(group))
+    return Pack(inputs, torch.tensor(sources), targets(group))
 
 
 def packed(group: Group) -> Pack:
@@ -38,6 +49,16 @@ def packed(group: Group) -> Pack:
 
     Chat templates begin every row with the same system prompt, which is half of a short row.
     """
+    ids, positions, owners, sources = end_to_end(group)
+    inputs = {
+        "input_ids": torch.tensor([ids]),
+        "position_ids": torch.tensor([positions]),
+        "attention_mask": attention_mask(torch.tensor([owners]), torch.float32),
+    }
+    return Pack(inputs, torch.tensor(sources), targets(group))
+
+
+def end_to_end(group: Group) -> Sequenced:
     shared = _shared(group)
     ids, positions, owners = list(group[0].ids[:shared]), list(range(shared)), [-1] * shared
     sources: list[int] = []
@@ -46,15 +67,14 @@ def packed(group: Group) -> Pack:
         ids += row.ids[shared:-1]
         positions += range(shared, len(row.ids) - 1)
         owners += [index] * (len(ids) - len(owners))
-    owner = torch.tensor(owners)
-    sees = ((owner[:, None] == owner) | (owner < 0)).tril()
-    mask = torch.zeros(sees.shape).masked_fill(~sees, torch.finfo(torch.float32).min)
-    inputs = {
-        "input_ids": torch.tensor([ids]),
-        "position_ids": torch.tensor([positions]),
-        "attention_mask": mask[None, None],
-    }
-    return Pack(inputs, torch.tensor(sources), _targets(group))
+    return Sequenced(ids, positions, owners, sources)
+
+
+def attention_mask(owners: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a batch of packs: a token sees the common opening, and its own row so far."""
+    sees = ((owners[:, :, None] == owners[:, None]) | (owners[:, None] < 0)).tril()
+    blank = torch.zeros(sees.shape, dtype=dtype, device=owners.device)
+    return blank.masked_fill(~sees, torch.finfo(dtype).min)[:, None]
 
 
 def pack_groups(rows: Sequence[Tokens]) -> Iterator[Group]:
@@ -77,5 +97,5 @@ def _shared(rows: Sequence[Tokens]) -> int:
     return len(os.path.commonprefix(openings))  # noqa: RUF071 (these are not paths)
 
 
-def _targets(group: Group) -> Tensor:
+def targets(group: Group) -> Tensor:
     return torch.tensor([row.ids[at] for row in group for at in row.trained])

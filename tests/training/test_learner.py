@@ -9,10 +9,12 @@ from fedrobust import InputError, files
 from fedrobust.adapters.folder import folder_files
 from fedrobust.data.samples import Sample
 from fedrobust.simulation.demo_task import demo_task
-from fedrobust.training.evaluation import Exam, greedy_answers
+from fedrobust.training.evaluation import Exam
+from fedrobust.training.generation import greedy_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.loading import load_tokenizer
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
+from fedrobust.training.stacked import Job
 
 ROWS = demo_task()[0][:16]
 SIZES = {
@@ -58,16 +60,45 @@ def plain_loss(model, rows):
     return total / sum(len(row.trained) for row in rows)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_training_and_loss_are_those_of_plain_peft(kind, tiny, tmp_path):
+def random_learner(kind, tiny, folder, **options):
     tokenizer = load_tokenizer(tiny)
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=len(tokenizer), **ARCHITECTURES[kind]
     )
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    learner = learner_of(tmp_path, top_layers=2)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return learner_of(folder, top_layers=2, **options)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_stacked_adapters_train_as_they_do_one_at_a_time(kind, tiny, tmp_path):
+    learner = random_learner(kind, tiny, tmp_path, freeze_a=kind == "gpt2")
+    settings = TrainSettings(accumulation=2, proximal=0.01, learning_rate=1e-3)
+    jobs = [Job(learner.initial(n), learner.batches(ROWS[n:], 3, n).take(0, 6)) for n in range(3)]
+    together = learner.stacked.train(jobs, settings)
+    assert (together is None) == (kind in ("bloom", "mistral"))
+    for job, trained in zip(jobs, together or (), strict=False):
+        torch.testing.assert_close(trained, learner.train(*job, settings), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_batched_answers_are_those_of_plain_generation(kind, tiny, tmp_path):
+    learner = random_learner(kind, tiny, tmp_path)
+    adapter, tokenizer = train(learner), learner.encoder.tokenizer
+    rows = [*ROWS[:5], ROWS[0], ROWS[0].rewritten(prompt=ROWS[0].prompt + " And then?")]
+    for row, answer in zip(rows, greedy_answers(learner, adapter, rows, 5), strict=True):
+        asked = tokenizer.apply_chat_template(
+            row.messages[:1], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
+        end = tokenizer.eos_token_id
+        said = learner.model.generate(asked, max_new_tokens=5, eos_token_id=end, pad_token_id=end)
+        assert answer == tokenizer.decode([t for t in said[0, asked.shape[1] :] if t != end])
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_training_and_loss_are_those_of_plain_peft(kind, tiny, tmp_path):
+    learner = random_learner(kind, tiny, tmp_path)
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     folder = save(learner, learner.initial(0), tmp_path / "adapter")
     plain = peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
@@ -140,7 +171,7 @@ def test_exact_match_is_greedy_decoding(tiny):
     learner, rows = learner_of(tiny, top_layers=0), demo_task()[0][:60]
     adapter = train(learner, count=40)
     rows[:10] = [row.rewritten(answer=f"{row.answer} again") for row in rows[:10]]
-    answers = greedy_answers(learner, adapter, rows)
+    answers = greedy_answers(learner, adapter, rows, 48)
     share = sum(answer == row.answer for answer, row in zip(answers, rows, strict=True)) / 60
     assert 0 < share < 1
     assert Exam(learner, rows, 8).score(adapter).accuracy == pytest.approx(share)
