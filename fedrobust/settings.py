@@ -90,6 +90,16 @@ def dotted(table: Mapping[str, Any], schema: type[Settings]) -> dict[str, Any]:
     return flat
 
 
+def given(settings: Settings) -> dict[str, Any]:
+    """The keys that were set, and not left to their defaults."""
+    return dotted(settings.model_dump(exclude_unset=True), type(settings))
+
+
+def changed(settings: S, keys: Mapping[str, Any], source: object) -> S:
+    """``settings`` with these dotted ``keys`` set. Those that were left out stay left out."""
+    return validate(type(settings), overridden({}, given(settings) | dict(keys)), source)
+
+
 def with_absolute_paths(
     keys: Mapping[str, Any], paths: Iterable[str], folder: Path
 ) -> dict[str, Any]:
@@ -116,8 +126,8 @@ def load(
     ``more`` does the same for paths that lie inside other values.
     """
     keys = with_absolute_paths({**defaults, **dotted(read_toml(path), schema)}, paths, path.parent)
-    given = with_absolute_paths(overrides, paths, Path())
-    return validate(schema, overridden({}, more(keys, path.parent) | more(given, Path())), path)
+    later = with_absolute_paths(overrides, paths, Path())
+    return validate(schema, overridden({}, more(keys, path.parent) | more(later, Path())), path)
 
 
 def validate(schema: type[S], table: Mapping[str, Any], source: object) -> S:

@@ -16,7 +16,12 @@ from simulations.measuring import HERE, publish, table
 
 SEEDS = (0, 1, 2)
 TARGET = 0.8
-JOB = {"members.spread": 10.0, "defence.review": False, "evaluation.samples": 0}
+JOB = {
+    "defence.rule": "caf",
+    "members.spread": 10.0,
+    "defence.review": False,
+    "evaluation.samples": 0,
+}
 SIZES = {
     "n = 10, f = 3": {"defence.f": 3, "attack.count": 3},
     "n = 100, f = 5": {

@@ -13,6 +13,16 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 
+FIXED = {
+    "rounds": 8,
+    "lora.top_layers": 4,
+    "train.steps": 3,
+    "train.learning_rate": 1e-2,
+    "defence.rule": "caf",
+    "schedule.server_step": 1.0,
+}
+"""For benchmarks that must not move with the choices that a run makes for itself."""
+
 
 def seconds(work: Callable[[], object], budget: float = 1.5) -> float:
     """The median of up to 15 calls after a warm-up. A call over ``budget`` is timed only once."""

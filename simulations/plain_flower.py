@@ -28,7 +28,9 @@ from flwr.serverapp.strategy import FedAvg
 
 @cache
 def load(name: str, rank: int, top_layers: int) -> tuple[Any, Any]:
-    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, use_kernels=False
+    )
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,

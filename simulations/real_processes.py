@@ -6,14 +6,19 @@ import sys
 from fedrobust.ledger.history import History
 from fedrobust.simulation.rehearsal import Stage
 from fedrobust.simulation.scenario import load_scenario
-from simulations.measuring import HERE, publish, table
+from simulations.measuring import FIXED, HERE, publish, table
 
-JOB = {"members.count": 5, "attack.name": "ipm", "data.train_rows": 200, "data.test_rows": 100}
+JOB = FIXED | {
+    "members.count": 5,
+    "attack.name": "ipm",
+    "data.train_rows": 200,
+    "data.test_rows": 100,
+}
 JOB |= {"defence.review": False}
 
 METHOD = """\
 `fedrobust rehearse` with SmolLM2-135M on the built-in task, with 200 training rows, 8 rounds and
-the default rule. The attacker runs `ipm` on its own honest update. Exact match is the median of
+`caf`. The attacker runs `ipm` on its own honest update. Exact match is the median of
 what the members report, each on its own 20 held-out rows."""
 
 

@@ -48,7 +48,7 @@ REVIEWING = (
     (coordinator, "thinned"),
 )
 METHOD = """\
-SmolLM2, ten members, and the defaults: `caf` and review, with no auditors unless the row says so.
+SmolLM2, ten members, `caf` and review, with no auditors unless the row says so.
 Three attack, skip screening and lie in reviews. Figures are in per cent, and are means over the
 seeds, with each in brackets. A difference is from `stall`, the honest seven alone, under the same
 seed, with its 95% t interval if there are several. For a backdoor, that run is also the clean one.

@@ -15,10 +15,10 @@ from fedrobust.ledger.history import History
 from fedrobust.simulation.rehearsal import Stage
 from fedrobust.simulation.scenario import load_scenario
 from fedrobust.training.settings import DEFAULT_MODEL
-from simulations.measuring import publish, table
+from simulations.measuring import FIXED, publish, table
 
 ROUNDS = 4
-JOB = {"members.count": 1, "rounds": ROUNDS, "train.steps": 1, "train.batch_size": 1}
+JOB = FIXED | {"members.count": 1, "rounds": ROUNDS, "train.steps": 1, "train.batch_size": 1}
 JOB |= {"data.train_rows": 8, "data.test_rows": 1}
 
 METHOD = """\
@@ -47,7 +47,9 @@ server = ServerApp()
 @client.train()
 def train(message, context):
     import peft, transformers
-    base = transformers.AutoModelForCausalLM.from_pretrained({DEFAULT_MODEL!r}, dtype="float32")
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        {DEFAULT_MODEL!r}, dtype="float32", use_kernels=False
+    )
     modules = ["q_proj", "v_proj", "o_proj", "down_proj"]
     config = peft.LoraConfig(target_modules=modules, layers_to_transform=[26, 27, 28, 29])
     model = peft.get_peft_model(base, config)

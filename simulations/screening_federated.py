@@ -12,6 +12,7 @@ from simulations.measuring import HERE, publish, table
 
 SEEDS = (0,)
 JOB = {"attack.count": 0, "defence.review": False, "evaluation.every": 0, "evaluation.samples": 0}
+JOB |= {"defence.rule": "caf"}
 THICK = {"attack.name": "backdoor(share=0.2)", "attack.tainted": 10}
 THIN = {"attack.name": "backdoor(share=0.05)", "attack.tainted": 10}
 ALONE, TOGETHER = {"defence.screen": True}, {"defence.screen": True, "defence.signatures": True}

@@ -5,10 +5,10 @@ import tempfile
 import time
 
 from fedrobust.cli.process import tune_process
-from simulations.measuring import HERE, child, publish, table
+from simulations.measuring import FIXED, HERE, child, publish, table
 
 JOB = HERE / "banking77.toml"
-QUIET = {
+QUIET = FIXED | {
     "defence.review": False,
     "evaluation.every": 0,
     "evaluation.samples": 0,

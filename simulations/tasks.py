@@ -11,12 +11,12 @@ from fedrobust.progress import silent
 from fedrobust.simulation.run_folder import Learners, RunFolder
 from fedrobust.simulation.scenario import load_scenario
 from fedrobust.simulation.setup import Setup, prepare
-from simulations.measuring import HERE
+from simulations.measuring import FIXED, HERE
 
 RUNS = HERE.parent / "runs"
 
-_QUIET = {"evaluation.every": 0, "evaluation.samples": 0}
-_WEBQA = {
+_QUIET = {"evaluation.every": 0, "evaluation.samples": 0, "defence.rule": "caf"}
+_WEBQA = FIXED | {
     "train.batch_size": 4,
     "train.learning_rate": 5e-3,
     "data.train_rows": 320,

@@ -14,7 +14,7 @@ from simulations.measuring import HERE, publish, table
 JOB = HERE / "dolly.toml"
 
 METHOD = """\
-The job is `dolly.toml`, with the default rule and seed 0. The copy of Dolly that was used holds
+The job is `dolly.toml`, with `caf` and seed 0. The copy of Dolly that was used holds
 two categories, so two members share each. A member alone has the same rows, steps and settings
 as it has in the federation. The figure is the loss on 100 held-out rows of both categories, in
 nats for each answer token."""

@@ -75,8 +75,8 @@ def read_folder(path: Path) -> Folder:
 
 
 def folder_files(config: Mapping[str, Any], tensors: Tensors) -> dict[str, bytes]:
-    """The content of a PEFT folder, by file name."""
-    return {WEIGHTS: encode(tensors), CONFIG: f"{json.dumps(config, indent=2)}\n".encode()}
+    """The content of a PEFT folder, by file name. The weights come last, to mark it as whole."""
+    return {CONFIG: f"{json.dumps(config, indent=2)}\n".encode(), WEIGHTS: encode(tensors)}
 
 
 def plain_config(

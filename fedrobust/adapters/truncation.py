@@ -58,6 +58,18 @@ def truncate_matrix(matrix: Tensor, shape: Shape) -> Product:
     return _project(matrix.matmul, directions.to(matrix), shape)
 
 
+def balanced(product: Product) -> Product:
+    """The same matrix, with each row of ``a`` lengthened, if need be, to its column of ``b``.
+
+    AdamW moves ``A`` by a fixed amount, which changes the product in proportion to ``B``. Where
+    ``B`` carries the singular values, members' noise therefore multiplies them in every round. A
+    mean damps that, and a longer server step undoes the damping, so the adapter would blow up.
+    """
+    ratio = product.b.norm(dim=0) * abs(product.scale) / product.a.norm(dim=1)
+    stretch = ratio.nan_to_num(1, posinf=1).sqrt().clamp(min=1)
+    return Product(product.b / stretch, product.a * stretch[:, None], product.scale)
+
+
 def _leading_mixtures(gram_b: Tensor, gram_a: Tensor, rank: int) -> Tensor:
     """Mixtures of the rows of ``a`` that are the leading right singular vectors of ``b @ a``.
 

@@ -11,7 +11,7 @@ from fedrobust.aggregation.steps import Mixer, Rule, ServerOptimiser
 from fedrobust.aggregation.updates import Updates
 from fedrobust.errors import InputError, TooFewError, quote
 
-DEFAULT_RULE = "caf"
+DEFAULT_RULE = "auto"
 
 _FLAT = "flat:"
 _ALIASES = {"fedit": "flat:mean", "fedavg": "flat:mean"}

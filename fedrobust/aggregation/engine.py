@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedrobust import seeds
 from fedrobust.adapters.payload import Tensors
-from fedrobust.adapters.truncation import Shape, truncate_product
+from fedrobust.adapters.truncation import Shape, balanced, truncate_product
 from fedrobust.adapters.vector import Vector, under
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.spaces import space_of
@@ -16,6 +16,8 @@ from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.aggregation.steps import Coordinatewise
 from fedrobust.aggregation.updates import Updates
 from fedrobust.errors import InputError
+
+_ROUND_OFF = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,8 @@ class Context:
     seed: int
     reference: Vector | None = None
     rank: int | None = None
+    server_step: float = 1.0
+    """What multiplies the rule's merged update."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,8 @@ class Merge:
     model: Vector
     weights: Array
     state: dict[str, Tensor]
+    reasons: dict[str, str]
+    """For each member with under an even share, the step that took most of it, and why."""
 
 
 def run_chain(chain: Chain, models: Mapping[str, Vector], context: Context) -> Merge:
@@ -46,20 +52,27 @@ def run_chain(chain: Chain, models: Mapping[str, Vector], context: Context) -> M
     def state_of(step: str) -> dict[str, Tensor]:
         return states.setdefault(step, under(context.state, f"{step}/"))
 
-    updates = _open(chain, models, context, state_of(name))
+    updates, n = _open(chain, models, context, state_of(name)), len(models)
+    shares = []
     for mixer_name, mixer in chain.mixers:
-        matrix = mixer(replace(updates, state=state_of(mixer_name)))
+        why: dict[str, str] = {}
+        matrix = mixer(replace(updates, state=state_of(mixer_name), _reasons=why))
         updates = updates.mixed(_numbers(mixer_name, matrix, (mixer.outputs(updates.n), updates.n)))
-    model, weights = _close(name, updates, rule(updates))
+        shares.append((mixer_name, updates._mixture.mean(axis=0)[:n], why))
+    model, weights = _close(name, updates, rule(updates), context.server_step)
+    shares.append((name, weights[:n], updates._reasons))
 
     if rule.anchor == "previous":
-        updates.state.update(_step(model, context.base).pack("previous"))
+        merged = _step(model, context.base) * (1 / context.server_step)
+        updates.state.update(merged.pack("previous"))
     if chain.optimiser:
         optimiser_name, optimiser = chain.optimiser
         step = optimiser(_step(model, context.base), state_of(optimiser_name))
         model = fit(step if context.base is None else context.base + step, like=model)
+    if context.server_step > 1:
+        model = Vector(model.dense, {key: balanced(own) for key, own in model.products.items()})
     state = {f"{step}/{key}": value for step, own in states.items() for key, value in own.items()}
-    return Merge(model, weights[: len(models)], state)
+    return Merge(model, weights[:n], state, _reasons(list(models), shares))
 
 
 def fit(vector: Vector, like: Vector) -> Vector:
@@ -69,6 +82,20 @@ def fit(vector: Vector, like: Vector) -> Vector:
         for key, product in like.products.items()
     }
     return Vector(vector.dense, products)
+
+
+def _reasons(
+    members: Sequence[str], shares: Sequence[tuple[str, Array, Mapping[str, str]]]
+) -> dict[str, str]:
+    """``shares`` has each step's name, the members' weights after it, and what it has explained."""
+    even, reasons = 1 / len(members), {}
+    taken = -np.diff([weights for _, weights, _ in shares], axis=0, prepend=even)
+    for at in np.flatnonzero(shares[-1][1] < even * (1 - _ROUND_OFF)).tolist():
+        step, _, explained = shares[int(taken[:, at].argmax())]
+        reasons[members[at]] = (
+            f"{step}: {explained.get(members[at], 'this step lowered its weight')}"
+        )
+    return reasons
 
 
 def _open(
@@ -96,24 +123,24 @@ def _open(
     return Updates(context.f, list(models), rng, state, space, rows[:n], rows[n])
 
 
-def _close(name: str, updates: Updates, answer: object) -> tuple[Vector, Array]:
+def _close(name: str, updates: Updates, answer: object, step: float) -> tuple[Vector, Array]:
     """The merged model, and the weight of each vector in the space."""
     if isinstance(answer, Coordinatewise):
-        return _reduce(answer, answer.updates or updates)
+        return _reduce(answer, answer.updates or updates, step)
     if not isinstance(answer, Updates):
         answer = updates.mixed(_numbers(name, answer, (updates.n,)))
     (weights,) = _numbers(name, answer._mixture, (1, len(updates._space.models)))
-    return updates._space.combine(weights), weights
+    return updates._space.combine(step * weights), weights
 
 
-def _reduce(answer: Coordinatewise, updates: Updates) -> tuple[Vector, Array]:
+def _reduce(answer: Coordinatewise, updates: Updates, step: float) -> tuple[Vector, Array]:
     shares, seen = np.zeros(updates.n), 0
 
     def reducer(chunk: Tensor) -> Tensor:
         nonlocal shares, seen
         values, own = answer.reduce(updates._mix_chunk(chunk))
         shares, seen = shares + own.cpu().numpy() * len(values), seen + len(values)
-        return values
+        return values if step == 1 else step * values
 
     model = updates._space.reduce(reducer)
     return model, shares / max(seen, 1) @ updates._mixture

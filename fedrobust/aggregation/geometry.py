@@ -17,6 +17,12 @@ def squares_between(gram: Array) -> Array:
     return (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
 
 
+def cosines_of(gram: Array) -> Array:
+    """Every pair's cosine. A zero vector has cosine 0 with everything."""
+    lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1.0))
+    return (gram / np.outer(lengths, lengths)).clip(-1, 1)
+
+
 def spread(squared_distances: Array, weights: Array) -> tuple[float, Array]:
     """The weighted covariance's top eigenvalue, and each update's offset along its eigenvector.
 

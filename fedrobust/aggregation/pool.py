@@ -4,14 +4,16 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedrobust.adapters.payload import Tensors, decode
-from fedrobust.adapters.vector import combination
+from fedrobust.adapters.vector import combination, under
 from fedrobust.aggregation.admission import Admitted, Layout, Scale
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.engine import Context, fit, run_chain
+from fedrobust.aggregation.geometry import cosines_of
 from fedrobust.aggregation.spaces import space_of
 from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.errors import InputError, RefusedError
@@ -31,6 +33,8 @@ class Result:
     """The rule's history. Pass it as ``state=`` next round."""
     f: int
     """The ``f`` that the rule ran with, after refusals lowered it."""
+    reasons: dict[Any, str] = field(default_factory=dict)
+    """For each admitted update with under an even share, the step that took it, by id."""
 
 
 class Pool:
@@ -57,6 +61,7 @@ class Pool:
         self._base = None if base is None else self._trusted("base", base)
         self.admitted: dict[Hashable, Admitted] = {}
         self.rejected: dict[Hashable, str] = {}
+        self._gram: tuple[dict[Admitted, int], Array] = {}, np.empty((0, 0))
 
     @property
     def f(self) -> int:
@@ -82,8 +87,18 @@ class Pool:
 
     def gram(self) -> Array:
         """The inner products of the admitted updates, in the order of ``admitted``."""
-        vectors = [each.vector for each in self.admitted.values()]
-        return space_of(vectors, self._base.vector if self._base else None).gram()
+        admitted = list(self.admitted.values())
+        if any(each not in self._gram[0] for each in admitted):  # setting aside changes no product
+            base = self._base.vector if self._base else None
+            space = space_of([each.vector for each in admitted], base)
+            self._gram = {each: at for at, each in enumerate(admitted)}, space.gram()
+        places = [self._gram[0][each] for each in admitted]
+        return self._gram[1][np.ix_(places, places)]
+
+    def comparable(self, state: Tensors) -> Array:
+        """True for each admitted update that the rule expects to be like the others."""
+        (name, rule), ids = self._chain.last, [str(member) for member in self.admitted]
+        return rule.comparable(cosines_of(self.gram()), ids, self.f, under(state, f"{name}/"))
 
     @property
     def spare(self) -> int:
@@ -118,6 +133,8 @@ class Pool:
         seed: int,
         reference: Tensors | None = None,
         rank: int | None = None,
+        *,
+        server_step: float = 1.0,
     ) -> Result:
         """Run the rule. Raises ``TooFewError`` if its condition on ``n`` and ``f`` fails."""
         heard = [member for member in self._members if member in self.admitted]
@@ -128,6 +145,7 @@ class Pool:
             seed=seed,
             reference=None if reference is None else self._trusted("reference", reference).vector,
             rank=rank,
+            server_step=server_step,
         )
         models = {str(member): self.admitted[member].vector for member in heard}
         merge = run_chain(self._chain, models, context)
@@ -142,6 +160,7 @@ class Pool:
             rejected={m: self.rejected[m] for m in self._members if m in self.rejected},
             state=merge.state,
             f=self.f,
+            reasons={m: merge.reasons[str(m)] for m in heard if str(m) in merge.reasons},
         )
 
     def _trusted(self, what: str, tensors: Tensors) -> Admitted:

@@ -1,10 +1,11 @@
 """The three kinds of step in a chain: mixers, then one rule, then at most one server optimiser."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import numpy as np
 from torch import Tensor
 
 from fedrobust.adapters.vector import Vector
@@ -51,6 +52,15 @@ class Rule(Step, ABC):
 
     anchor: ClassVar[Literal["previous", "reference"] | None] = None
     """A further update that the rule needs: last round's merge, or the coordinator's own."""
+
+    def comparable(
+        self, cosines: Array, ids: Sequence[str], f: int, state: dict[str, Tensor]
+    ) -> Array:
+        """True for each update that this rule expects to be like the others.
+
+        Only those are checked for a coalition.
+        """
+        return np.ones(len(ids), dtype=bool)
 
     @abstractmethod
     def __call__(self, updates: Updates) -> Array | Updates | Coordinatewise:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedrobust.adapters.vector import AxisMap
+from fedrobust.aggregation.geometry import cosines_of
 from fedrobust.aggregation.spaces import space_of
 from fedrobust.aggregation.spaces.flat import Array, FlatSpace
 
@@ -35,6 +36,7 @@ class Updates:
     _space: FlatSpace = field(repr=False)
     _mixture: Array = field(repr=False)
     _anchor: Array = field(repr=False)
+    _reasons: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def n(self) -> int:
@@ -57,8 +59,7 @@ class Updates:
     @cached_property
     def cosines(self) -> Array:
         """Cosine similarities. A zero update has cosine 0 with everything."""
-        lengths = np.where(self.norms > 0, self.norms, 1.0)
-        return (self.gram / np.outer(lengths, lengths)).clip(-1, 1)
+        return cosines_of(self.gram)
 
     def distances_to(self, weights: Array) -> Array:
         """How far each update lies from ``Σ weightᵢ · updateᵢ``."""
@@ -70,6 +71,10 @@ class Updates:
         weights = np.zeros(self.n)
         weights[slice(None) if chosen is None else np.asarray(chosen)] = 1
         return weights / weights.sum()
+
+    def explain(self, chosen: Array, reason: str) -> None:
+        """Give the ``reason`` to report if an update that is true in ``chosen`` loses weight."""
+        self._reasons.update({self.ids[at]: reason for at in np.flatnonzero(chosen).tolist()})
 
     def coordinates(self) -> Iterator[Tensor]:
         """The updates' coordinates, in ``n × c`` chunks."""

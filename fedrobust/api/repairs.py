@@ -60,17 +60,14 @@ def rollback(
 
     if retrained := bool(without and repeatable):
         excluded = sorted({*history.start.scenario["members"].get("excluded", ()), *without})
-        simulate(
-            history.start.scenario,
-            target,
-            overrides={"members.excluded": excluded},
-            progress=progress,
-        )
+        keys: dict[str, Any] = {"members.excluded": excluded}
+        if history.start.planned is None:  # such a run chose no server step, so its repair must not
+            keys["schedule.server_step"] = 1.0
+        simulate(history.start.scenario, target, overrides=keys, progress=progress)
     else:
         require_unused(target)
-        write_adapter(
-            history, _less(history, without) if to is None else _version(history, to), target
-        )
+        model = _less(history, without) if to is None else _version(history, to)
+        write_adapter(history, model, target / ADAPTER)
     rows = audited.rows(
         options.pop("data", None),
         prompt=options.pop("prompt", None),

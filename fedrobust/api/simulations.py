@@ -10,18 +10,22 @@ from typing import Any, Self
 from fedrobust import files
 from fedrobust.aggregation.chain import Chain, RuleLike
 from fedrobust.attacks.named import AttackLike
+from fedrobust.data.organisations import Organisations
 from fedrobust.data.reader import Source
 from fedrobust.environments.named import EnvironmentLike
 from fedrobust.errors import InputError
+from fedrobust.ledger.outcomes import NO_DEFENCE
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.verification import SUMMARY
 from fedrobust.progress import Progress, silent
 from fedrobust.report.pages import REPORT, matrix_page, run_page
+from fedrobust.settings import changed, dotted
 from fedrobust.simulation.comparison import CELLS, results, run_cells
 from fedrobust.simulation.matrix import load_cells
+from fedrobust.simulation.plans import describe_plan
 from fedrobust.simulation.run_folder import RunFolder
-from fedrobust.simulation.scenario import ScenarioLike, load_scenario
-from fedrobust.simulation.setup import checked_rule, prepare
+from fedrobust.simulation.scenario import ORGANISATIONS, Scenario, ScenarioLike, load_scenario
+from fedrobust.simulation.setup import checked_rule, prepare, recorded_in
 
 Folder = str | os.PathLike[str] | None
 
@@ -50,6 +54,8 @@ class Simulation:
         attack: Replaces ``attack.name``: a name, an :class:`fedrobust.Attack` or a function.
         train: Replaces ``data.train``: a path, a ``datasets.Dataset`` or any iterable of rows.
         test: Replaces ``data.test``.
+        organisations: Replaces ``data.organisations``: a folder, or a mapping from each name to a
+            path, a dataset, or a mapping of ``train``, ``validation`` and ``test`` to those.
         environments: Replaces ``agent.environments``: names or :class:`fedrobust.Environment`s.
         progress: Called with a stage's name, the units done and the units in all.
     """
@@ -64,20 +70,38 @@ class Simulation:
         attack: AttackLike = None,
         train: Source | None = None,
         test: Source | None = None,
+        organisations: Organisations | None = None,
         environments: Sequence[EnvironmentLike] | None = None,
         progress: Progress = silent,
     ) -> None:
-        self._scenario = load_scenario(scenario, overrides)
+        scenario, overrides, organisations = _apart(scenario, overrides, organisations)
+        loaded = load_scenario(scenario, overrides)
         setup = prepare(
-            self._scenario,
+            loaded,
             rule=rule,
             attack=attack,
             train=train,
             test=test,
+            organisations=organisations,
             environments=environments,
+            recorded=recorded_in(None if out is None else Path(out)),
         )
+        self._scenario = changed(setup.scenario, {"defence.f": loaded.defence.f}, "The scenario")
         self._rule = setup.rule
         self._run = RunFolder(setup, _folder(out), progress)
+
+    def plan(self) -> list[str]:
+        """What is left to run and about how long it will take, as lines for people."""
+        setup, done = self._run.setup, self._run.rounds_done
+        if self._run.is_finished:
+            return []
+        lines = [*describe_plan(setup.scenario, setup.corpus, setup.cast, setup.planned, done)]
+        f = self._rule.tolerated(len(setup.cast.rows))
+        return [
+            *lines,
+            f"Defence: {self._rule}, with f = {f}.",
+            *[f"Warning: {NO_DEFENCE}"] * (not f),
+        ]
 
     @property
     def rule(self) -> Chain:
@@ -146,6 +170,20 @@ def compare(
     finally:
         os.close(lock)
     return Outcome(folder, summary)
+
+
+def _apart(
+    scenario: ScenarioLike, overrides: Mapping[str, Any] | None, organisations: Organisations | None
+) -> tuple[ScenarioLike, dict[str, Any], Organisations | None]:
+    """Take organisations' datasets out of the settings, which record only paths."""
+    keys = dotted(scenario, Scenario) if isinstance(scenario, Mapping) else {}
+    later, first = dotted(overrides or {}, Scenario), keys.pop(ORGANISATIONS, None)
+    own = later.get(ORGANISATIONS, first) if organisations is None else organisations
+    paths = own.values() if isinstance(own, Mapping) else ()
+    in_memory = not all(isinstance(each, str | os.PathLike) for each in paths)
+    if own is not None:
+        later[ORGANISATIONS] = {} if in_memory else own
+    return keys if isinstance(scenario, Mapping) else scenario, later, own if in_memory else None
 
 
 def _folder(out: Folder) -> Path:

@@ -21,6 +21,7 @@ from fedrobust.cli import (
     screen,
     simulate,
     status,
+    use,
     verify,
 )
 from fedrobust.cli.output import complain
@@ -31,6 +32,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(compare.compare)
+app.command()(use.ask)
+app.command()(use.evaluate)
+app.command()(use.export)
 app.command()(merge.merge)
 app.command()(screen.screen)
 app.command()(audit.audit)

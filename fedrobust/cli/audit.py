@@ -6,15 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedrobust.cli.meter import meter
-from fedrobust.cli.options import Json, Prompt, Response, Run
+from fedrobust.cli.options import BaseModel, Json, Prompt, Response, Run
 from fedrobust.cli.output import emit, say, table
 
 if TYPE_CHECKING:
     from fedrobust.auditing.findings import Report
 
-Model = Annotated[
-    str | None, typer.Option(metavar="M", help="The base model, if not the one named.")
-]
 Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Clean rows of the task.")]
 Budget = Annotated[float, typer.Option(help="Scales how many triggers are tried.")]
 Probes = Annotated[
@@ -24,7 +21,7 @@ Probes = Annotated[
 
 def audit(
     path: Annotated[Path, typer.Argument(metavar="ADAPTER_OR_RUN", help="A PEFT or run folder.")],
-    model: Model = None,
+    model: BaseModel = None,
     data: Data = None,
     prompt: Prompt = None,
     response: Response = None,
@@ -73,7 +70,7 @@ def rollback(
     without: Annotated[
         list[str] | None, typer.Option(metavar="MEMBER", help="Rebuild without these.")
     ] = None,
-    model: Model = None,
+    model: BaseModel = None,
     data: Data = None,
     prompt: Prompt = None,
     response: Response = None,

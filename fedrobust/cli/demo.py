@@ -1,28 +1,41 @@
 """``fedrobust demo``."""
 
+import json
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from fedrobust.cli.meter import meter
 from fedrobust.cli.options import Json, Out, Overrides
-from fedrobust.cli.output import emit, say, table
+from fedrobust.cli.output import describe_organisations, emit, say, table
+
+_HALVES = {
+    "undefended": {"defence.rule": "mean", "defence.review": False, "defence.keep_best": False},
+    "defended": {},
+}
+_QUICK = {"evaluation.every": 0, "evaluation.samples": 0}
 
 
 def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Json = False) -> None:
-    """Tune a small model with 3 attackers among 10, first undefended and then defended."""
+    """Ten organisations tune a small model while three attack, undefended and then defended."""
     from fedrobust import files
-    from fedrobust.ledger.verification import ADAPTER
-    from fedrobust.report.pages import REPORT, figure, run_page
-    from fedrobust.settings import parse_override
+    from fedrobust.ledger.verification import ADAPTER, PERSONAL
+    from fedrobust.report.pages import REPORT, run_page
+    from fedrobust.settings import changed, parse_override
     from fedrobust.simulation.run_folder import Learners, RunFolder
-    from fedrobust.simulation.scenario import Scenario, load_scenario
-    from fedrobust.simulation.setup import prepare
+    from fedrobust.simulation.scenario import DEMO, Scenario, load_scenario
+    from fedrobust.simulation.setup import prepare, recorded_in
 
-    scenario = load_scenario(None, dict(parse_override(t, Scenario) for t in overrides or ()))
-    bare = scenario.model_copy(
-        update={"defence": scenario.defence.model_copy(update={"review": False})}
-    )
-    halves = {"undefended": prepare(bare, rule="mean"), "defended": prepare(scenario)}
+    keys = dict(parse_override(text, Scenario) for text in overrides or ())
+    scenario = load_scenario(DEMO, keys)
+    if _is_consortium(out, keys):
+        own = {"data.organisations": _write_organisations(out / "organisations")}
+        scenario = load_scenario(DEMO | _QUICK | own, keys)
+    halves = {
+        name: prepare(changed(scenario, half, "The demo"), recorded=recorded_in(out / name))
+        for name, half in _HALVES.items()
+    }
     learners, summaries = Learners(), {}
     for name, setup in halves.items():
         with (
@@ -35,18 +48,55 @@ def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Jso
     if as_json:
         emit(summaries)
         return
+    _describe(summaries)
+    defended = out / "defended"
+    say(f"Report:  {defended / REPORT}\nAdapter: {defended / ADAPTER}")
+    if (defended / PERSONAL).is_dir():
+        say(f"Each organisation's own: {defended / PERSONAL}")
 
-    cast = halves["defended"].cast
-    say(f"{scenario.model.name}, {len(cast.rows)} members, {scenario.rounds} rounds.")
-    say(f"{len(cast.poisoned)} of the members attack with {scenario.attack.name}.\n")
+
+def _is_consortium(out: Path, keys: Mapping[str, Any]) -> bool:
+    """Not where the user gives the data or the members, or where a run of one task is stored."""
+    from fedrobust.ledger.history import History
+
+    stored = History.find(out / "undefended")
+    if stored and stored.start.scenario["data"].get("organisations") is None:
+        return False
+    return not any(key.partition(".")[0] in ("data", "members", "agent") for key in keys)
+
+
+def _write_organisations(folder: Path) -> Path:
+    """As files, so that they show the layout, and so that other commands can read them."""
+    from fedrobust import files
+    from fedrobust.simulation.demo_task import demo_organisations
+
+    for name, splits in demo_organisations():
+        for split, rows in splits.items():
+            answered = split != "unanswered"
+            plain = (
+                {"prompt": r.prompt} | ({"response": r.answer} if answered else {}) for r in rows
+            )
+            lines = "".join(f"{json.dumps(row)}\n" for row in plain)
+            files.write_bytes(folder / name / f"{split}.jsonl", lines.encode())
+    return folder
+
+
+def _describe(summaries: Mapping[str, Any]) -> None:
+    from fedrobust.report.pages import figure
+
+    defended, runs = summaries["defended"], summaries.values()
+    scenario, members, initial = defended["scenario"], defended["members"], defended["initial"]
+    attackers = sum(member["attacker"] for member in members)
+    say(f"{scenario['model']['name']}, {len(members)} members, {scenario['rounds']} rounds.")
+    say(f"{attackers} of the members attack with {scenario['attack']['name']}.\n")
     labels = {"accuracy": "Exact match", "loss": "Test loss", "attack_success": "Backdoor success"}
-    initial, runs = summaries["defended"]["initial"], summaries.values()
     rows = [
         [label, figure(initial[key]), *(figure(run["final"][key]) for run in runs)]
         for key, label in labels.items()
         if initial[key] is not None
     ]
     weights = (sum(m["weight"] for m in run["members"] if m["attacker"]) for run in runs)
-    header = ["", "Untuned", *(f"{n.capitalize()} ({s.rule})" for n, s in halves.items())]
-    table(header, [*rows, ["Attackers' weight", "", *map(figure, weights)]])
-    say(f"\nReport:  {out / 'defended' / REPORT}\nAdapter: {out / 'defended' / ADAPTER}")
+    halves = (f"{name.capitalize()} ({run['rules'][0]})" for name, run in summaries.items())
+    table(["", "Untuned", *halves], [*rows, ["Attackers' weight", "", *map(figure, weights)]])
+    say()
+    describe_organisations(defended)

@@ -55,6 +55,7 @@ def join(
     elif state.finished:
         say(f"The run in {out} has finished. Another needs a new folder.")
         say(f"Adapter: {out / 'adapter'}")
+        _name_personal(out)
 
 
 def peer(
@@ -91,11 +92,12 @@ def rehearse(
     """Run a scenario as real processes on this machine, with a roster, keys and TLS."""
     from fedrobust.settings import parse_override
     from fedrobust.simulation import rehearsal
-    from fedrobust.simulation.scenario import Scenario, load_scenario
+    from fedrobust.simulation.scenario import ORGANISATIONS, Scenario, load_scenario
 
     _stop_on_signals()
     keys = dict(parse_override(text, Scenario) for text in overrides or ())
-    stage = rehearsal.Stage(load_scenario(scenario or rehearsal.DEMO, keys), out)
+    usual = None if ORGANISATIONS in keys else rehearsal.DEMO
+    stage = rehearsal.Stage(load_scenario(scenario or usual, keys), out)
     stage.perform()
     _conclude(stage.run, as_json)
     if not as_json:
@@ -114,6 +116,12 @@ def _conclude(run: Path, as_json: bool) -> None:
     else:
         describe_run(history.summary())
         say(f"Report:  {run / REPORT}\nAdapter: {run / 'adapter'}")
+        _name_personal(run)
+
+
+def _name_personal(folder: Path) -> None:
+    if (own := folder / "personal").is_dir():
+        say(f"This member's own: {own}")
 
 
 def _stop_on_signals() -> None:

@@ -35,13 +35,17 @@ def merge(
     steps = chain.rule(chain.DEFAULT_RULE if rule is None else rule, f=f)
     result = merge_folders(folders, steps, base, rank, out)
     if as_json:
-        evidence = {"weights": result.weights, "rejected": result.rejected}
+        evidence = {
+            "weights": result.weights,
+            "rejected": result.rejected,
+            "reasons": result.reasons,
+        }
         emit({"rule": str(steps), "f": result.f, **evidence, "out": str(out)})
         return
     table(
-        ["Folder", "Weight", "Refused because"],
+        ["Folder", "Weight", "Refused, or lowered, because"],
         (
-            [folder, f"{weight:.3f}", result.rejected.get(folder, "")]
+            [folder, f"{weight:.3f}", (result.reasons | result.rejected).get(folder, "")]
             for folder, weight in zip(folders, result.weights, strict=True)
         ),
     )

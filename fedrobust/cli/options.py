@@ -16,3 +16,6 @@ File = Annotated[Path, typer.Argument(metavar="FILE", help="A data file or a fol
 Prompt = Annotated[str | None, typer.Option(metavar="COL", help="The prompt's column.")]
 Response = Annotated[str | None, typer.Option(metavar="COL", help="The answer's column.")]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Count broken rows and go on.")]
+BaseModel = Annotated[
+    str | None, typer.Option(metavar="M", help="The base model, if not the one named.")
+]

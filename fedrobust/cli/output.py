@@ -26,8 +26,13 @@ def say(text: str = "") -> None:
     print(inert(text))
 
 
+def tell(text: str) -> None:
+    """Say something on standard error, which ``--json`` leaves free."""
+    print(inert(text), file=sys.stderr, flush=True)
+
+
 def complain(text: str) -> None:
-    print(inert(f"Error: {text}"), file=sys.stderr)
+    tell(f"Error: {text}")
 
 
 def text_log(event: str, message: str, **fields: object) -> None:
@@ -66,6 +71,22 @@ def _describe_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
         say(f"Turned away {count:,} message(s): {cause}.")
 
 
+def describe_organisations(summary: Mapping[str, Any]) -> None:
+    from fedrobust.report.pages import figure
+    from fedrobust.report.worth import Worth
+
+    if (worth := Worth.of(summary)) is None:
+        return
+    rows = [
+        [name, own["metric"], *(figure(own[k]["score"]) for k in worth.kinds), own.get("kept", "")]
+        for name, own in worth.organisations.items()
+    ]
+    header = ["Organisation", "Metric", *map(str.capitalize, worth.kinds)]
+    means = ["Mean", "", *(figure(worth.mean(kind)) for kind in worth.kinds)]
+    table([*header, "Kept" * (worth.kept == "personal")], [*rows, means])
+    say(f"\n{worth.verdict()}\n")
+
+
 def describe_run(summary: Mapping[str, Any]) -> None:
     from fedrobust.report.pages import accuracy_label, figure
     from fedrobust.report.rulings import rulings
@@ -80,7 +101,9 @@ def describe_run(summary: Mapping[str, Any]) -> None:
         "attack" in scenario
         and f", of which {len(attackers)} attack ({scenario['attack']['name']})"
     )
-    say(f"{len(members)} members{known or ''}. Defence: {rules}.\n")
+    allowed = "" if summary["f"] is None else f", with f = {summary['f']}"
+    say(f"{len(members)} members{known or ''}. Defence: {rules}{allowed}.\n")
+    describe_organisations(summary)
     labels = {
         "accuracy": accuracy_label(summary),
         "loss": "Test loss",
@@ -111,3 +134,5 @@ def describe_run(summary: Mapping[str, Any]) -> None:
         say(f"Kept the model as it was in {len(kept)} round(s). {kept[-1]['reason']}")
     for note in summary["notes"]:
         say(f"Note: {note}")
+    for warning in summary["warnings"]:
+        say(f"Warning: {warning}")

@@ -20,13 +20,14 @@ def status(run: Run, as_json: Json = False) -> None:
     describe_run(summary)
     say()
     table(
-        ["Member", "Rows", "Mean weight", ""],
+        ["Member", "Rows", "Mean weight", "", "Usual reason for under an even share"],
         (
             [
                 each["name"],
                 each["rows"] or "",
                 f"{each['weight']:.3f}",
                 "attacker" * each["attacker"],
+                next(iter(summary["organisations"][each["name"]]["reasons"]), ""),
             ]
             for each in summary["members"]
         ),

@@ -13,7 +13,7 @@ from fedrobust.data.rows import BadRowError, Reading, Row
 from fedrobust.data.samples import Sample
 from fedrobust.data.shapes import Shapes
 from fedrobust.data.text_files import TextFile
-from fedrobust.errors import FedrobustError, InputError, first_line
+from fedrobust.errors import FedrobustError, InputError, first_line, quote
 
 Source = str | os.PathLike[str] | Iterable[Any]
 
@@ -43,7 +43,17 @@ def read_samples(
     Raises:
         InputError: The source cannot be read, has no samples, or has a broken row.
     """
-    shapes, reading = Shapes(prompt, response), reading or Reading()
+    yield from _read(source, Shapes(prompt, response), reading or Reading(), skip_bad=skip_bad)
+
+
+def read_prompts(
+    source: Source, *, prompt: str | None, skip_bad: bool, reading: Reading
+) -> Iterator[Sample]:
+    """As ``read_samples``, for rows that need no answer. Each sample's is a placeholder."""
+    return _read(source, Shapes(prompt, unanswered=True), reading, skip_bad=skip_bad)
+
+
+def _read(source: Source, shapes: Shapes, reading: Reading, *, skip_bad: bool) -> Iterator[Sample]:
     before = reading.samples
     for name, rows in _parts(source, shapes, reading):
         for place, value in rows:
@@ -101,6 +111,10 @@ def _parts(source: Source, shapes: Shapes, reading: Reading) -> Iterator[tuple[s
     elif isinstance(source, Mapping):
         keys = ", ".join(map(repr, list(source)[:9]))
         raise InputError(f"Pass rows, not a mapping. If these are splits, pick one: {keys}.")
+    elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        raise InputError(
+            f"{quote(source)} holds no rows. Pass a path, a dataset or a list of rows."
+        )
     else:
         yield "The dataset", object_rows(source)
 

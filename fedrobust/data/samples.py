@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedrobust import seeds
 from fedrobust.errors import InputError
 
 Message = Mapping[str, Any]
@@ -69,6 +70,11 @@ def tool_call(name: str, arguments: object, identifier: str = "c00000000") -> di
     """An entry of ``tool_calls``. Mistral's template insists on an id of nine characters."""
     function = {"name": name, "arguments": arguments}
     return {"id": identifier, "type": "function", "function": function}
+
+
+def drawn(rows: Sequence[Sample], count: int, *purpose: str | int) -> list[Sample]:
+    """``count`` of ``rows``, in a random order that depends on ``purpose`` alone."""
+    return [rows[i] for i in seeds.generator(*purpose).permutation(len(rows))[:count]]
 
 
 def fingerprint(samples: Iterable[Sample]) -> str:

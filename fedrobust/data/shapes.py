@@ -65,15 +65,34 @@ _TIERS = (
     (Shape("trajectory", "trajectory"),),
 )
 
+_PROMPTS = (
+    "messages",
+    "conversations",
+    "instruction",
+    "prompt",
+    "question",
+    "query",
+    "input",
+    "text",
+)
+UNANSWERED = "?"
+"""Stands where the answer would be, since a sample always has one."""
+
 
 class Shapes:
-    """The built-in shapes, or the one that the user's ``prompt`` and ``response`` columns make."""
+    """The built-in shapes, or the one that the user's ``prompt`` and ``response`` columns make.
 
-    def __init__(self, prompt: str | None = None, response: str | None = None) -> None:
-        if (prompt is None) != (response is None):
+    With ``unanswered``, rows need only a prompt, and any answer is replaced by ``UNANSWERED``.
+    """
+
+    def __init__(
+        self, prompt: str | None = None, response: str | None = None, *, unanswered: bool = False
+    ) -> None:
+        self._prompts = ((tidy(prompt),) if prompt else _PROMPTS) if unanswered else ()
+        if not unanswered and (prompt is None) != (response is None):
             raise InputError("Name both columns, with --prompt and --response, or neither.")
         self._named = None
-        if prompt is not None and response is not None:
+        if prompt is not None and response is not None and not unanswered:
             self._named = Shape("named columns", tidy(prompt), tidy(response))
         self.unused: set[str] = set()
         """Columns that would have joined the prompt, had the user not named it."""
@@ -95,6 +114,8 @@ class Shapes:
         """The name of the row's shape, and its samples. Raises :class:`BadRowError`."""
         if isinstance(row, list) and row and isinstance(row[0], Mapping):
             row = {"messages": row}
+        elif isinstance(row, str) and self._prompts:
+            row = {self._prompts[0] if len(self._prompts) == 1 else "prompt": row}
         elif isinstance(row, list) and self._named:
             row = dict(enumerate(row, 1))
         elif isinstance(row, list) and len(row) == 2:
@@ -112,11 +133,17 @@ class Shapes:
         # A table that mixes shapes has every column in every row, and nulls in those not in use.
         filled = tuple(n for n, cell in zip(names, row.values(), strict=True) if cell is not None)
         shape = self._shape(filled if self._matches(filled) else names)
+        if self._prompts:
+            return shape.name, [_sample(_unanswered(shape, columns), columns)]
         if self._named:
             self.unused.update(c for c in _CONTEXT if columns.get(c) and c not in shape.columns)
         return shape.name, [_sample(each, columns) for each in _conversations(shape, columns)]
 
     def _match(self, names: tuple[str, ...]) -> list[Shape]:
+        if self._prompts:
+            context = _CONTEXT if len(self._prompts) > 1 else ()
+            named = (name for name in self._prompts if name in names)
+            return [Shape(n, n, None, tuple(c for c in context if c != n)) for n in named][:1]
         for tier in [(self._named,)] if self._named else _TIERS:
             if found := [shape for shape in tier if all(c in names for c in shape.columns)]:
                 return found
@@ -135,6 +162,8 @@ class Shapes:
 
     def _no_shape(self, names: Collection[str]) -> str:
         seen = ", ".join(quote(name, 40) for name in list(names)[:30]) or "none"
+        if self._prompts:
+            return f"no column is named {' or '.join(map(repr, self._prompts))}. They are {seen}"
         if self._named:
             wanted = " and ".join(map(quote, self._named.columns))
             return f"{wanted} are not both among the columns, which are {seen}"
@@ -156,13 +185,25 @@ def _conversations(shape: Shape, row: Mapping[str, Any]) -> list[list[dict[str, 
             [_asked(first, [each.get("input")], shape.prompt), _answered(each.get("output"))]
             for each in instances
         ]
-    if _is_chat(first):
-        before = messages_of(first, repr(shape.prompt))
-    else:
-        before = [*_history(row), _asked(first, [row.get(c) for c in shape.context], shape.prompt)]
+    before = _prompt(shape, row)
     if _is_chat(last := row[shape.answer]):
         return [before + messages_of(last, repr(shape.answer))]
     return [[*before, _answered(last, shape.answer)]]
+
+
+def _prompt(shape: Shape, row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The turns before the answer."""
+    if _is_chat(first := row[shape.prompt]):
+        return messages_of(first, repr(shape.prompt))
+    return [*_history(row), _asked(first, [row.get(c) for c in shape.context], shape.prompt)]
+
+
+def _unanswered(shape: Shape, row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    whole = shape.prompt in ("messages", "conversations")
+    before = messages_of(row[shape.prompt], repr(shape.prompt)) if whole else _prompt(shape, row)
+    while before and before[-1]["role"] == "assistant":
+        before.pop()
+    return [*before, turn("assistant", UNANSWERED)]
 
 
 def _is_chat(value: object) -> bool:

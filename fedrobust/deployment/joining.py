@@ -6,15 +6,18 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedrobust.adapters.folder import read_folder
+from fedrobust.adapters.payload import Tensors
 from fedrobust.deployment import tickets
 from fedrobust.deployment.connection import Connection, Delivery, LostError
 from fedrobust.deployment.locker import Locker, State
 from fedrobust.deployment.log import Log
-from fedrobust.deployment.member_settings import MemberFile
+from fedrobust.deployment.member_settings import MemberFile, is_choosing
 from fedrobust.deployment.own_rows import OwnRows
 from fedrobust.deployment.policy import DeclinedError
 from fedrobust.deployment.tickets import Report
 from fedrobust.errors import FedrobustError, InputError, RefusedError
+from fedrobust.ledger.verification import ADAPTER
 from fedrobust.membership.documents import read_roster
 from fedrobust.membership.keyring import read_node_key
 
@@ -43,12 +46,9 @@ class Membership:
         self._connection = Connection(settings, self._key)
 
     def run(self, make: "Callable[..., Worker] | None" = None, *, dry: bool = False) -> State:
-        with (
-            closing(Locker(self._folder)) as locker,
-            closing(self._connection),
-            self._connection.beating(),
-        ):
-            if locker.state.finished and not dry:
+        with closing(Locker(self._folder)) as locker:
+            choosing = locker.state.plan and is_choosing(self._settings, self._folder)
+            if locker.state.finished and not (dry or choosing):
                 return locker.state
             from fedrobust.deployment.worker import Worker  # transformers takes seconds to import
 
@@ -59,19 +59,34 @@ class Membership:
             if count := len(self._rows.environments):
                 rows = f"{count} environment(s)" + f", {rows}" * bool(self._rows.train)
             self._log("ready", f"{self._key.name} has {rows}, and the model at {worker.revision}.")
-            pause = _FIRST_PAUSE
-            while not (dry or locker.state.finished):
-                try:
-                    self._connection.activate()
-                    self._log("connected", f"Connected to {self._settings.coordinator}.")
-                    while not locker.state.finished:
-                        if delivery := self._connection.pull():
-                            self._take(delivery, worker, locker)
-                        pause = _FIRST_PAUSE
-                except LostError as error:
-                    self._log("retry", f"No link to {self._settings.coordinator} ({error}).")
-                    time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+            if not dry:
+                with closing(self._connection), self._connection.beating():
+                    self._take_tasks(worker, locker)
+                assert locker.state.plan is not None, "the last task stored it"
+                worker.keep_best(locker.state.plan, self._shared(), self._folder)
             return locker.state
+
+    def _shared(self) -> Tensors:
+        try:
+            return read_folder(self._folder / ADAPTER).tensors
+        except RefusedError as refusal:
+            raise InputError(
+                f"{self._folder / ADAPTER} cannot be used: {refusal}. Copy the coordinator's there."
+            ) from None
+
+    def _take_tasks(self, worker: "Worker", locker: Locker) -> None:
+        pause = _FIRST_PAUSE
+        while not locker.state.finished:
+            try:
+                self._connection.activate()
+                self._log("connected", f"Connected to {self._settings.coordinator}.")
+                while not locker.state.finished:
+                    if delivery := self._connection.pull():
+                        self._take(delivery, worker, locker)
+                    pause = _FIRST_PAUSE
+            except LostError as error:
+                self._log("retry", f"No link to {self._settings.coordinator} ({error}).")
+                time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
     def _take(self, delivery: Delivery, worker: "Worker", locker: Locker) -> None:
         try:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedrobust import files
 from fedrobust.deployment import tickets
-from fedrobust.deployment.tickets import Ticket
+from fedrobust.deployment.tickets import Plan, Ticket
 from fedrobust.errors import InputError, RefusedError
 from fedrobust.ledger.history import History
 from fedrobust.membership import documents
@@ -30,6 +30,10 @@ class State(Document):
     releases: dict[float, int] = Field(default_factory=dict)
     """How many updates were sent at each level of noise. Level 0 is none."""
     finished: bool = False
+    validates: bool | None = None
+    """Whether it holds validation rows out of its training. None before it has decided."""
+    plan: Plan | None = None
+    """A finished run's, so that the node can choose its own adapter with no coordinator."""
 
 
 class Locker:

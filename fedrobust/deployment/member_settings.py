@@ -6,14 +6,17 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedrobust.adapters.folder import WEIGHTS
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.deployment.addresses import Address
+from fedrobust.ledger.verification import PERSONAL
 from fedrobust.settings import Settings, load
 from fedrobust.training.settings import DEFAULT_MODEL
 
 _DEFAULT_PATHS = {"roster": "roster.json", "key": "keys/node-1.key"}
 _DEFAULT_JOB = {"job": "federation.toml"}
-_PATHS = (*_DEFAULT_PATHS, "authority", "data.train", "data.test", "data.allow", "model.name")
+_DATA_PATHS = ("data.train", "data.validation", "data.test", "data.unanswered", "data.allow")
+_PATHS = (*_DEFAULT_PATHS, *_DATA_PATHS, "authority", "model.name")
 
 
 class OwnData(Settings):
@@ -21,6 +24,10 @@ class OwnData(Settings):
     """A data file or folder. Only a node with `agent.environments` can do without."""
     test: str | None = None
     """Held-out rows. Without them, a tenth of the training rows, and at most 100, are held out."""
+    validation: str | None = None
+    """Rows on which to choose the adapter to keep. Without them, another tenth is held out."""
+    unanswered: str | None = None
+    """Prompts from this member's traffic, which show whether its own rows cover its needs."""
     prompt: str | None = None
     """The prompt's column, where the file's names are not among the known ones."""
     response: str | None = None
@@ -46,6 +53,12 @@ class OwnModel(Settings):
     """Recompute activations to save memory, even if the coordinator does not ask."""
     cache_mb: int = Field(1024, ge=0)
     """Memory for the frozen lower layers' outputs."""
+
+
+class OwnDefence(Settings):
+    keep_best: bool = True
+    """After the run, also train alone and tune the shared adapter, and keep the best of the three
+    as `personal/`. That takes about as long again as this node's part in the run."""
 
 
 class Policy(Settings):
@@ -92,6 +105,7 @@ class NodeFile(Settings):
     """This node's key."""
     data: OwnData = OwnData()
     model: OwnModel = OwnModel()
+    defence: OwnDefence = OwnDefence()
     policy: Policy = Policy()
     privacy: PrivacySettings = PrivacySettings()
     agent: Agent = Agent()
@@ -129,6 +143,11 @@ class PeerFile(NodeFile):
     def addresses(self) -> list[tuple[str, str]]:
         listed = {name: [own] if isinstance(own, str) else own for name, own in self.peers.items()}
         return [(name, address) for name, own in listed.items() for address in own]
+
+
+def is_choosing(settings: NodeFile, folder: Path) -> bool:
+    """Whether a node has yet to write its own adapter in ``folder``."""
+    return settings.defence.keep_best and not (folder / PERSONAL / WEIGHTS).exists()
 
 
 def load_peer_file(path: Path, overrides: Mapping[str, Any]) -> PeerFile:

@@ -1,6 +1,7 @@
 """Begin a deployment's ledger, or resume it. The coordinator loads no weights and has no data."""
 
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,17 @@ from fedrobust.adapters.payload import encode
 from fedrobust.data.chat import FALLBACK_TEMPLATE
 from fedrobust.data.tokens import Encoder
 from fedrobust.deployment.job import Job
+from fedrobust.deployment.log import Log
 from fedrobust.errors import InputError
 from fedrobust.federation.outputs import require_unused
 from fedrobust.federation.review.roles import draw
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import MemberEntry, Metrics, Start
-from fedrobust.ledger.resuming import HASHED, require_same
+from fedrobust.ledger.resuming import HASHED, PLANNED, recorded_plan, require_same
 from fedrobust.membership.keys import Signer, digest
 from fedrobust.membership.roster import Roster
-from fedrobust.settings import dotted
+from fedrobust.settings import changed, dotted, fields, given
+from fedrobust.training.planning import ModelSize, plan
 from fedrobust.training.revisions import folder_hash, revision_of
 
 _FREE: tuple[str, ...] = (
@@ -30,8 +33,29 @@ _FREE: tuple[str, ...] = (
 _FREE += tuple(f"schedule.{key}" for key in ("deadline", "quorum", "buffer", "max_staleness"))
 
 
+def with_plan(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
+    """``job`` with a value for each key that a run chooses, and which of those it had left out.
+
+    Only the model decides, so that every peer makes the same choice.
+    """
+    own, known = given(job), dict(fields(Job))
+    left_out = [key for key in PLANNED if key in known and key not in own]
+    if history := History.find(folder):
+        chosen = recorded_plan(history.start)
+    else:
+        size = ModelSize.of(job.model.name, job.model.revision, "cpu")
+        chosen = plan(own, job.train.batch_size * job.train.accumulation, size, None)
+    job = changed(job, {key: chosen[key] for key in left_out if key in chosen}, folder)
+    values = dotted(job.model_dump(), Job)
+    listed = ", ".join(f"{key} = {values[key]}" for key in left_out)
+    if left_out:
+        log("plan", f"Left out, and so chosen: {listed}.")
+    return job, left_out
+
+
 def open_ledger(
     job: Job,
+    planned: Sequence[str],
     folder: Path,
     roster: Roster,
     key: Signer,
@@ -40,11 +64,11 @@ def open_ledger(
 ) -> History:
     if (history := History.find(folder)) is None:
         require_unused(folder)
-        return _begin(job, folder, roster, key, run or secrets.token_hex(16), peer)
+        return _begin(job, planned, folder, roster, key, run or secrets.token_hex(16), peer)
     if history.roster is None:
         raise InputError(f"{folder} holds a simulation. Name another folder.")
     pinned = history.start.identity["model.revision"]
-    defaults = dotted(Job().model_dump(), Job)
+    defaults = dotted(Job().model_dump(), Job) | PLANNED
     require_same(history.start.identity, identity(job, pinned), defaults, folder)
     return history
 
@@ -59,20 +83,28 @@ def identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
     keys, model = dotted(job.model_dump(), Job), job.model
     keys["model.revision"] = revision_of(model.name, model.revision or pinned)
     keys["model.adapter"] = model.adapter and HASHED + folder_hash(Path(model.adapter))
+    if job.schedule.server_step is None:  # so that peers of every release name a run alike
+        del keys["schedule.server_step"]
     return {key: value for key, value in keys.items() if not key.startswith(_FREE)}
 
 
 def _begin(
-    job: Job, folder: Path, roster: Roster, key: Signer, run: str, peer: str | None
+    job: Job,
+    planned: Sequence[str],
+    folder: Path,
+    roster: Roster,
+    key: Signer,
+    run: str,
+    peer: str | None,
 ) -> History:
     from fedrobust.training import loading, lora  # seconds that a restart need not pay
 
     name, scale = job.model.name, job.lora.scale
     model = loading.load_skeleton(name, job.model.revision)
-    given = lora.read_start(job.model.adapter) if job.model.adapter else None
-    like = lora.attach(model, job.lora, given)
+    same, first = identity(job), lora.read_start(job.model.adapter) if job.model.adapter else None
+    like = lora.attach(model, job.lora, first)
     adapter = (
-        lora.loaded_adapter(like, given, scale) if given else lora.fresh_adapter(like, job.seed)
+        lora.loaded_adapter(like, first, scale) if first else lora.fresh_adapter(like, job.seed)
     )
     frozen = {a: adapter.pop(a) for a in factor_pairs(adapter) if job.lora.freeze_a}
     objects = [encode(part) for part in (adapter, frozen) if part]
@@ -83,13 +115,14 @@ def _begin(
         draws=None if peer else draw(merge_secret(key, run), 0),
         coordinator=key.public,
         scenario=job.model_dump(exclude={"server"}),
-        identity=identity(job),
+        identity=same,
+        planned=list(planned),
         rounds=job.rounds,
         members=[MemberEntry(name=card.name) for card in roster.latest.organisations],
         model=digest(objects[0]),
         frozen=digest(objects[1]) if frozen else None,
         scale=scale,
-        peft_config=lora.peft_config(model, like, scale, name),
+        peft_config=lora.peft_config(model, like, scale, name, same["model.revision"]),
         chat_template=FALLBACK_TEMPLATE if fallback else None,
         transport=job.schedule.transport,
         damping=job.schedule.damping,

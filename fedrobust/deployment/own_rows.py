@@ -1,11 +1,12 @@
-"""A node's training and held-out rows."""
+"""A node's training rows, its held-out rows and its unanswered prompts."""
 
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fedrobust import seeds
-from fedrobust.data.reader import read_samples
+from fedrobust.data.reader import read_prompts, read_samples
 from fedrobust.data.rows import Reading
 from fedrobust.data.samples import Sample
 from fedrobust.deployment.log import Log
@@ -34,6 +35,8 @@ class OwnRows:
             order = seeds.generator("held out").permutation(len(self.train))
             count, rows = min(_MOST_HELD_OUT, len(order) // 10), [self.train[i] for i in order]
             self.test, self.train = rows[:count], rows[count:]
+        self.validation = self._read(data.validation) if data.validation else []
+        self.unanswered = self._read(data.unanswered, unanswered=True) if data.unanswered else []
 
     def screened(self, rows: Sequence[Sample], learner: "Learner") -> list[Sample]:
         """Those of ``rows`` that are not flagged. ``learner`` must be as it was loaded."""
@@ -54,17 +57,10 @@ class OwnRows:
             )
         return kept
 
-    def _read(self, path: str) -> list[Sample]:
+    def _read(self, path: str, *, unanswered: bool = False) -> list[Sample]:
         data, reading = self._data, Reading()
-        rows = list(
-            read_samples(
-                path,
-                prompt=data.prompt,
-                response=data.response,
-                skip_bad=data.skip_bad,
-                reading=reading,
-            )
-        )
+        read = read_prompts if unanswered else partial(read_samples, response=data.response)
+        rows = list(read(path, prompt=data.prompt, skip_bad=data.skip_bad, reading=reading))
         skipped = [f"{path}: skipped {reading.skipped:,} broken row(s)."] * bool(reading.skipped)
         for note in (*skipped, *reading.notes):
             self._log("data", note)

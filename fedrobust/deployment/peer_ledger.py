@@ -16,7 +16,13 @@ from fedrobust.membership.roster import Roster
 
 
 def open_peer_ledger(
-    job: Job, folder: Path, roster: Roster, key: NodeKey, key_path: Path, log: Log
+    job: Job,
+    planned: list[str],
+    folder: Path,
+    roster: Roster,
+    key: NodeKey,
+    key_path: Path,
+    log: Log,
 ) -> History:
     """A second folder for one run would sign its steps again, and that is equivocation.
 
@@ -39,7 +45,7 @@ def open_peer_ledger(
         else []
     )
     run = digest(json.dumps(shared, sort_keys=True).encode())[:32]
-    history = opening.open_ledger(job, folder, roster, key.signer, run=run, peer=key.name)
+    history = opening.open_ledger(job, planned, folder, roster, key.signer, run=run, peer=key.name)
     if (history.start.peer, history.start.coordinator) != (key.name, key.signer.public):
         raise InputError(f"{folder} was not written with {key_path}. Name another folder.")
     if not listed:

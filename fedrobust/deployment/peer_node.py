@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrobust import files
+from fedrobust.adapters.payload import decode
 from fedrobust.aggregation import chain
 from fedrobust.deployment import live, tickets
 from fedrobust.deployment.job import load_job
 from fedrobust.deployment.locker import Locker
 from fedrobust.deployment.log import Log
 from fedrobust.deployment.member_settings import PeerFile
+from fedrobust.deployment.opening import with_plan
 from fedrobust.deployment.own_rows import OwnRows
 from fedrobust.deployment.peer_ledger import open_peer_ledger
 from fedrobust.errors import FedrobustError, InputError, RefusedError, quote, suggest
@@ -62,6 +64,7 @@ class PeerNode:
                 f"{settings.roster} does not list {settings.key} among the first {LINKED_NODES} "
                 f"nodes of {self.key.name}. Get the latest roster, or ask to be admitted."
             )
+        job, planned = with_plan(job, folder, log)
         rule = chain.rule(job.defence.rule, f=job.defence.f)
         log("topology", assess(job.gossip, rule, len(names), job.rounds))
         review = (
@@ -73,7 +76,7 @@ class PeerNode:
             )
         rows = OwnRows(settings.data, log, settings.agent.environments)
         self.history = history = open_peer_ledger(
-            job, folder, roster, self.key, Path(settings.key), log
+            job, planned, folder, roster, self.key, Path(settings.key), log
         )
         assert history.start.roster is not None, "a peer has a roster"
         self._plan, self._locker = tickets.plan_of(job, history, rule), Locker(folder / "node")
@@ -166,6 +169,11 @@ class PeerNode:
             "agreed", f"A quorum has signed the adapter {history.model[:16]}.", model=history.model
         )
         self._finished = time.monotonic()
+
+    def keep_best(self) -> None:
+        """Write ``personal/``, once there is an agreed adapter."""
+        store = self.history.store
+        self._worker.keep_best(self._plan, decode(store.get(self.history.model)), store.folder)
 
     def is_over(self, now: float) -> bool:
         all_have_it = self.peer.courier.finished.issuperset(self.peer.step.neighbours)

@@ -37,6 +37,7 @@ def peer(
         stack.callback((folder / live.FILE).unlink, missing_ok=True)
         if not dry:
             asyncio.run(Peering(settings, node, log).run())
+            node.keep_best()
 
 
 class Peering:

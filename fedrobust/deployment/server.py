@@ -15,12 +15,13 @@ from fedrobust.deployment import addresses, live, tls
 from fedrobust.deployment.front import Front
 from fedrobust.deployment.job import Job
 from fedrobust.deployment.log import Log
-from fedrobust.deployment.opening import open_ledger
+from fedrobust.deployment.opening import open_ledger, with_plan
 from fedrobust.deployment.run import Run
 from fedrobust.deployment.switchboard import Switchboard
 from fedrobust.deployment.watch import Watch
 from fedrobust.errors import InputError, RefusedError, first_line
 from fedrobust.flower.superlink import SuperLink
+from fedrobust.ledger.outcomes import NO_DEFENCE
 from fedrobust.ledger.store import DATABASE
 from fedrobust.membership.documents import read_roster
 from fedrobust.membership.keyring import read_organisation_key
@@ -86,12 +87,15 @@ def open_run(job: Job, folder: Path, log: Log) -> Run:
             f"{job.server.roster} names {roster.latest.coordinator.name} as its coordinator, and "
             f"{job.server.key} is not their key. Check server.key and server.roster."
         )
+    job, planned = with_plan(job, folder, log)
     rule = chain.rule(job.defence.rule, f=job.defence.f)
     if rule.last[1].anchor == "reference":
         raise InputError(f"{rule} needs data, and a coordinator has none. Change defence.rule.")
     if not (folder / DATABASE).exists():  # a roster that has shrunk since must not block a resume
         job.schedule.require(rule, len(roster.latest.organisations))
-    history = open_ledger(job, folder, roster, key.signer)
+    history = open_ledger(job, planned, folder, roster, key.signer)
+    if not rule.tolerated(len(roster.latest.organisations)):
+        log("warning", NO_DEFENCE)
     return Run(job, rule, history, key.signer, log, time.monotonic())
 
 

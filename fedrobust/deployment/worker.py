@@ -1,39 +1,55 @@
 """A node's work: its rows, its model, which stays loaded, and its answer to each task."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from fedrobust import files, seeds
-from fedrobust.adapters.folder import folder_files, plain_config
+from fedrobust.adapters.folder import WEIGHTS, folder_files, plain_config
 from fedrobust.adapters.keys import factor_pairs
 from fedrobust.adapters.payload import Tensors, decode
 from fedrobust.agents.course import Course
 from fedrobust.agents.practice import TRAJECTORIES, Practice
 from fedrobust.data.chat import FALLBACK_TEMPLATE
+from fedrobust.data.organisations import split_validation
 from fedrobust.deployment import privacy, tickets
 from fedrobust.deployment.locker import Locker
 from fedrobust.deployment.log import Log
-from fedrobust.deployment.member_settings import NodeFile
+from fedrobust.deployment.member_settings import NodeFile, is_choosing
 from fedrobust.deployment.own_rows import OwnRows
 from fedrobust.deployment.policy import DeclinedError, require_allowed
 from fedrobust.deployment.tickets import Figures, Plan, Report, Ticket
 from fedrobust.errors import RefusedError
 from fedrobust.federation.member import Member, Memory, Task
+from fedrobust.federation.model_cards import (
+    CANDIDATES,
+    SHARED,
+    card,
+    listed,
+    personal_about,
+    training_facts,
+    write_card,
+)
+from fedrobust.federation.personal import keep_best, tune_at_home
 from fedrobust.federation.review.papers import Docket, sealed
 from fedrobust.federation.review.reviewer import Reviewer
 from fedrobust.federation.review.roles import ROLES
 from fedrobust.federation.work import train_on
 from fedrobust.ledger.records import Verdict
+from fedrobust.ledger.verification import ADAPTER, PERSONAL
 from fedrobust.membership.envelope import unframe
 from fedrobust.membership.keyring import NodeKey
+from fedrobust.progress import silent
 from fedrobust.training.evaluation import Exam, Score
 from fedrobust.training.learner import Learner
 from fedrobust.training.loading import uses_cuda
-from fedrobust.training.local import LocalTraining
+from fedrobust.training.local import LocalTraining, train_alone
+from fedrobust.training.metrics import AUTO, metric_for
 from fedrobust.training.revisions import revision_of
 from fedrobust.training.settings import ModelSettings
 
@@ -54,14 +70,15 @@ class Worker:
         docket = Docket.from_bytes(model) if ticket.kind == "review" else None
         task, policy = ticket.task(docket.merge if docket else model), self._settings.policy
         require_allowed(self._settings, self.revision, ticket.plan, task)
-        try:
+        with _declining_without_memory():
             if ticket.kind == "train" and (stored := self._stored_reply(task)):
                 return stored
             if self._plan != ticket.plan:
                 self._prepare(ticket.plan, task.start)
             self._require_fit(task.start)
             if ticket.kind == "done":
-                self._save(task.start)
+                self._save(ticket.plan, task.start, self._locker.folder / ADAPTER, SHARED, {})
+                self._locker.update(finished=True, plan=ticket.plan)
                 return tickets.reply(Report())
             offered = ("trainer",) if self._settings.privacy.clip else ROLES
             roles: Any = [role for role in offered if role in policy.roles]
@@ -76,14 +93,6 @@ class Worker:
                 return tickets.reply(report)
             self._spend()
             self._locker.keep(model, reply := tickets.reply(report, self.update(task)))
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and "memory" not in str(error).lower():
-                raise
-            raise DeclinedError(
-                "memory",
-                "This node ran out of memory. Set model.checkpointing or model.four_bit, lower "
-                "model.cache_mb, or ask the coordinator for a smaller train.batch_size.",
-            ) from None
         return reply
 
     def update(self, task: Task) -> bytes:
@@ -111,12 +120,38 @@ class Worker:
             bounded
         )
 
+    def keep_best(self, plan: Plan, shared: Tensors, folder: Path) -> None:
+        """Write ``folder/personal``, unless it is there."""
+        if not is_choosing(self._settings, folder):
+            return
+        with _declining_without_memory():
+            if self._plan != plan:
+                self._prepare(plan, shared)
+            shared = {key: tensor for key, tensor in shared.items() if key not in self._frozen}
+            member, candidates = self._training, dict[str, Tensors](shared=shared)
+            if self._validation and "trainer" in self._settings.policy.roles:
+                self._log("choosing", "Training alone and tuning at home, to keep the best.")
+                first = self.learner.initial(plan.seed)
+                start = {key: first[key] for key in shared}
+                (candidates["alone"],) = train_alone([member], start, silent, "")
+                (candidates["tuned"],) = tune_at_home([member], shared, silent)
+            metric = metric_for(AUTO, [row.answer for row in member.samples])
+            choice = keep_best(member, candidates, self._validation, self._rows.unanswered, metric)
+        scores = listed(choice.validation)
+        facts = {"Metric": scores and metric, "Validation scores": scores}
+        about = personal_about(self._key.name, choice.kept)
+        self._save(plan, candidates[choice.kept], folder / PERSONAL, about, facts)
+        because = f" By {metric} on validation rows: {scores}." * bool(scores)
+        self._log("kept", f"Kept {CANDIDATES[choice.kept]}.{because}", **asdict(choice))
+
     def _prepare(self, plan: Plan, start: Tensors) -> None:
         own, adapter = self._settings.model, None
         self._log("loading", f"Loading {own.name} on {self.device}.")
-        if plan.from_adapter:  # its modules and ranks are those of the adapter that was sent
-            config = plain_config(start, plan.lora.scale, own.name)
-            adapter = str(self._write("start", folder_files(config, start)))
+        if plan.from_adapter:  # its modules and ranks are those of the first adapter that was sent
+            adapter = str(first_sent := self._locker.folder / "start")
+            if not (first_sent / WEIGHTS).exists():
+                config = plain_config(start, plan.lora.scale, own.name)
+                _write(first_sent, folder_files(config, start))
         shared: dict[str, Any] = own.model_dump(exclude={"checkpointing"})
         model = ModelSettings(**shared, adapter=adapter, max_length=plan.max_length)
         self.learner = learner = Learner(model, plan.lora)
@@ -131,6 +166,9 @@ class Worker:
             rows = [*course.seed_rows(), *rows]
         if plan.screen or self._settings.data.screen:
             rows = self._rows.screened(rows, learner)
+        self._validation = self._rows.validation
+        if not self._validation and self._holds_out_validation():
+            rows, self._validation = split_validation(rows)
         train = plan.train.model_copy(update={"checkpointing": True} if own.checkpointing else {})
         self._training = LocalTraining(learner, rows, train, plan.rounds, seed, self._frozen)
         self.member = Member(
@@ -138,6 +176,14 @@ class Worker:
         )
         self._plan = plan
         vars(self).pop("_exam", None)
+
+    def _holds_out_validation(self) -> bool:
+        """It is decided once, since a row that has been trained on cannot validate."""
+        state = self._locker.state
+        if state.validates is None:
+            wanted = self._settings.defence.keep_best and not self._rows.environments
+            self._locker.update(validates=wanted and not state.updates)
+        return bool(self._locker.state.validates)
 
     def _require_fit(self, start: Tensors) -> None:
         if not self.learner.fits({**start, **self._frozen}):
@@ -171,7 +217,9 @@ class Worker:
             score = replace(score, accuracy=fmean(self._practice.successes(adapter)))
             result = "solves {:.0%} of the held-out tasks"
         message = f"Version {task.round - 1} {result.format(score.accuracy)}."
-        self._log("evaluated", message, version=task.round - 1, **vars(score))
+        self._log(
+            "evaluated", message, version=task.round - 1, loss=score.loss, accuracy=score.accuracy
+        )
         shared = self._settings.policy.report_figures and not self._settings.privacy.clip
         return Figures(loss=score.loss, accuracy=score.accuracy) if shared else None
 
@@ -214,14 +262,31 @@ class Worker:
             return None
         return (envelope.sequence, envelope.base), payload
 
-    def _save(self, adapter: Tensors) -> None:
-        contents = folder_files(self.learner.peft_config(), {**self._frozen, **adapter})
-        if self.learner.encoder.chat.fallback:
-            contents["chat_template.jinja"] = FALLBACK_TEMPLATE.encode()
-        self._write("adapter", contents)
-        self._locker.update(finished=True)
+    def _save(
+        self, plan: Plan, adapter: Tensors, folder: Path, about: str, facts: Mapping[str, object]
+    ) -> None:
+        config = self.learner.peft_config()
+        known = training_facts(plan.run, plan.rounds, plan.train.model_dump())
+        write_card(folder, card(config, about, {**known, **facts}))
+        fallback = self.learner.encoder.chat.fallback
+        template = {"chat_template.jinja": FALLBACK_TEMPLATE.encode()} if fallback else {}
+        _write(folder, template | folder_files(config, {**self._frozen, **adapter}))
 
-    def _write(self, folder: str, contents: dict[str, bytes]) -> Path:
-        for name, content in contents.items():
-            files.write_bytes(self._locker.folder / folder / name, content)
-        return self._locker.folder / folder
+
+def _write(folder: Path, contents: dict[str, bytes]) -> None:
+    for name, content in contents.items():
+        files.write_bytes(folder / name, content)
+
+
+@contextmanager
+def _declining_without_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "memory" not in str(error).lower():
+            raise
+        raise DeclinedError(
+            "memory",
+            "This node ran out of memory. Set model.checkpointing or model.four_bit, lower "
+            "model.cache_mb, or ask the coordinator for a smaller train.batch_size.",
+        ) from None

@@ -13,6 +13,9 @@ from fedrobust.adapters.payload import Tensors, decode, encode
 from fedrobust.adapters.transport import outbound, unpack
 from fedrobust.aggregation.admission import Layout
 from fedrobust.aggregation.chain import Chain
+from fedrobust.aggregation.geometry import cosines_of
+from fedrobust.aggregation.pool import Pool
+from fedrobust.aggregation.similarity import server_step
 from fedrobust.errors import RefusedError, TooFewError
 from fedrobust.federation.member import Task
 from fedrobust.federation.pooling import disbanded, filled_pool, thinned
@@ -209,20 +212,22 @@ class Coordinator:
         pool.set_aside(set_aside)
         aligned = history.rounds[-1].alignment if history.rounds else {}
         watched = self.court and self.court.watches_coalitions
-        coalition, alignment = disbanded(pool, aligned) if watched else ({}, {})
+        model, state = self._model, history.state_for(str(self.rule), number)
+        remembered = decode(state) if state else {}
+        coalition, alignment = disbanded(pool, aligned, remembered) if watched else ({}, {})
         before = history.rounds[-1].closeness if history.rounds else {}
         twins, closeness = thinned(pool, before) if self.court else ({}, {})
-        model, state = self._model, history.state_for(str(self.rule), number)
-        weights, kept = {}, None
+        weights, reasons, kept, step = {}, {}, None, 1.0
         try:
             if self.schedule.mode == "sync" and self.schedule.quorum and self.answers < self.needed:
                 raise TooFewError(f"{self.answers} answered, which is below schedule.quorum.")
-            result = pool.merge(decode(state) if state else {}, seed, reference)
+            step = self._server_step(pool)
+            result = pool.merge(remembered, seed, reference, server_step=step)
         except TooFewError as error:
             kept = str(error)
         else:
             model, state = encode(result.merged), encode(result.state) if result.state else None
-            weights = dict(zip(updates, result.weights, strict=True))
+            weights, reasons = dict(zip(updates, result.weights, strict=True)), result.reasons
         trusted = None if reference is None else encode(reference)
         faults = (Refusal(member=name, reason=self._faulty[name]) for name in sorted(self._faulty))
         record = Round(
@@ -233,6 +238,8 @@ class Coordinator:
             seed=seed,
             updates=updates,
             weights=weights,
+            reasons=reasons,
+            server_step=step,
             refusals=[*faults, *self._excused.values()],
             silent=list(silent),
             set_aside=set_aside | coalition | twins,
@@ -301,6 +308,24 @@ class Coordinator:
     @cached_property
     def _model(self) -> bytes:
         return self.history.store.get(self.history.model)
+
+    def _server_step(self, pool: Pool) -> float:
+        """The setting, or else what the run's first merge called for.
+
+        A longer step overshoots on stale updates, and a server optimiser has a rate of its own. A
+        run that began before there were plans had no such step.
+        """
+        if self.schedule.server_step:
+            return self.schedule.server_step
+        if (
+            self.schedule.mode != "sync"
+            or self.rule.optimiser
+            or self.history.start.planned is None
+        ):
+            return 1.0
+        if first := next((record for record in self.history.rounds if not record.kept), None):
+            return first.server_step
+        return server_step(cosines_of(pool.gram())) if pool.admitted else 1.0
 
     def _payload(self, name: str) -> bytes:
         return self.slots[name][1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from itertools import compress
 from statistics import median_low
 
 from fedrobust.adapters.payload import Tensors, decode
@@ -35,12 +36,17 @@ def thinned(
 
 
 def disbanded(
-    pool: Pool, before: Mapping[str, float], keep: str | None = None
+    pool: Pool, before: Mapping[str, float], state: Tensors, keep: str | None = None
 ) -> tuple[dict[str, str], dict[str, float]]:
-    """Set a coalition aside, unless ``keep`` is in it. Returns the reasons, and what to keep."""
-    if (most := min(pool.f, pool.spare)) < 2:
+    """Set a coalition aside, unless ``keep`` is in it. Returns the reasons, and what to keep.
+
+    ``state`` is the rule's, which may know that members have different tasks. A few who share one
+    of those would look like a coalition.
+    """
+    if (most := min(pool.f, pool.spare)) < 2 or (compared := pool.comparable(state)).sum() < 4:
         return {}, dict(before)
-    found = find_coalition(pool.gram(), [str(name) for name in pool.admitted], before, most)
+    names = [str(name) for name in compress(pool.admitted, compared)]
+    found = find_coalition(pool.gram()[compared][:, compared], names, before, most)
     pool.set_aside(members := [] if keep in found.members else found.members)
     return dict.fromkeys(members, f"in a coalition of {len(members)}"), found.alignment
 

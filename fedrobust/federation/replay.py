@@ -44,7 +44,8 @@ def _follows(history: History, record: Round, base: str) -> bool:
     pool.set_aside(record.set_aside)
     reference = decode(get(record.reference)) if record.reference else None
     state = history.state_for(record.rule, record.number)
-    result = pool.merge(decode(state) if state else {}, record.seed, reference)
+    remembered = decode(state) if state else {}
+    result = pool.merge(remembered, record.seed, reference, server_step=record.server_step)
     return agrees(history, record, base, result)
 
 

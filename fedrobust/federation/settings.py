@@ -28,7 +28,8 @@ class Defence(Settings):
     """Members review merges on their own rows. By default they do, unless the rule is no defence,
     `f` is 0, or there are over 32 of them."""
     coalitions: bool = True
-    """With review, set aside a few members that keep leaving the others in the same direction."""
+    """With review, set aside a few members that keep leaving the others in the same direction.
+    Under `auto`, this applies only among members who share a task."""
     score_every: int | None = Field(None, ge=0)
     """With review, members score each other's updates every this many merges. By default every
     merge in a simulation of agents, and otherwise never."""
@@ -68,6 +69,9 @@ class Schedule(Settings):
     damping: float = Field(0.5, ge=0, le=2)
     """An update that is `s` versions old, or the buffer's median if that is more, is scaled by
     `(1 + s)` to minus this power."""
+    server_step: float | None = Field(None, gt=0, le=100)
+    """What multiplies each merged update. In synchronous rounds it is chosen at the first merge:
+    1 if members share a task, and up to 3 if their tasks differ. Otherwise it is 1."""
     transport: TransportName = "float32"
     """`bf16` halves the bytes both ways. `int8` also quarters those of updates."""
 
@@ -76,6 +80,10 @@ class Schedule(Settings):
         if self.mode == "gossip" and self.transport != "float32":
             raise ValueError(
                 'Peers share no model to send changes from. Set schedule.transport = "float32".'
+            )
+        if self.mode == "gossip" and self.server_step not in (None, 1):
+            raise ValueError(
+                "A longer step would drive peers' models apart. Leave schedule.server_step out."
             )
         return self
 

@@ -1,4 +1,4 @@
-"""The adapter that peers agree on: the default rule over a quorum's closing updates.
+"""The adapter that peers agree on: `caf` over a quorum's closing updates.
 
 Every voter works it out again, so a hostile proposer can choose which updates count, and no more.
 """
@@ -13,12 +13,15 @@ from fedrobust.federation.replay import TOLERANCE
 from fedrobust.gossip.mixing import pooled
 from fedrobust.ledger.history import History
 
+_RULE = "caf"
+"""Part of the protocol. Honest closing updates hold the same merges, whatever members' tasks."""
+
 
 def closing_merge(history: History, payloads: Mapping[str, bytes], f: int) -> bytes | None:
     """None if too few of ``payloads`` are valid."""
     start = history.start
     in_order = dict(sorted(payloads.items()))
-    pool = pooled(chain.rule(f=f), history.store.get(start.model), in_order, start.scale)
+    pool = pooled(chain.rule(_RULE, f=f), history.store.get(start.model), in_order, start.scale)
     try:
         return encode(pool.merge({}, 0).merged)
     except TooFewError:

@@ -38,20 +38,24 @@ def mix(
     before = history.rounds[-1].closeness if history.rounds else {}
     pool.set_aside(set_aside := {name: "vetoed" for name in sent if name in vetoed and name != own})
     aligned = history.rounds[-1].alignment if history.rounds else {}
-    coalition, alignment = disbanded(pool, aligned, keep=own) if coalitions else ({}, {})
+    remembered = decode(state) if state else {}
+    coalition, alignment = (
+        disbanded(pool, aligned, remembered, keep=own) if coalitions else ({}, {})
+    )
     twins, closeness = thinned(pool, before, keep=own) if similarity else ({}, {})
     reference = payloads[own] if own in sent and needs_own(rule) else None
-    weights, kept = {}, None
+    weights, reasons, kept = {}, {}, None
     try:
         if needs_own(rule) and reference is None:
             raise TooFewError("The peer's own update is not valid, and the rule starts from it.")
         trusted = decode(reference) if reference else None
-        result = pool.merge(decode(state) if state else {}, seed, trusted)
+        result = pool.merge(remembered, seed, trusted)
     except TooFewError as error:
         model, kept = payloads[own] if own in sent else model, str(error)
     else:
         model, state = encode(result.merged), encode(result.state) if result.state else None
         weights = {n: w for n, w in zip(payloads, result.weights, strict=True) if n in sent}
+        reasons = result.reasons
     record = Round(
         number=number,
         progress=step,
@@ -61,6 +65,7 @@ def mix(
         seed=seed,
         updates=sent,
         weights=weights,
+        reasons=reasons,
         refusals=[Refusal(member=str(n), reason=why) for n, why in pool.rejected.items()],
         silent=list(silent),
         set_aside=set_aside | coalition | twins,

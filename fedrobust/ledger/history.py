@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedrobust.errors import InputError
+from fedrobust.ledger.outcomes import organisations, warnings
 from fedrobust.ledger.records import (
     FORMAT,
     RECORD,
@@ -147,7 +148,7 @@ class History:
         for each in self.rounds:
             for name, weight in each.weights.items():
                 weights[name] = weights.get(name, 0.0) + weight / len(self.rounds)
-        return {
+        summary = {
             "format": FORMAT,
             "run": self.start.run,
             "finished": self.finish is not None,
@@ -156,12 +157,15 @@ class History:
             "seconds": self.seconds,
             "rounds_planned": self.start.rounds,
             "rules": list(dict.fromkeys(each.rule for each in self.rounds)),
+            "f": self._tolerated(),
+            "server_step": next((each.server_step for each in self.rounds if not each.kept), None),
             "initial": self.curve()[0].model_dump(),
             "final": self.finish and self.finish.metrics.model_dump(),
             "curve": [{"round": at, **m.model_dump()} for at, m in self.curve().items()],
             "members": [
                 m.model_dump(exclude={"key"}) | {"weight": weights[m.name]} for m in self.members()
             ],
+            "organisations": organisations(weights, self.rounds, self.finish),
             "refusals": [
                 {"round": each.number, **refusal.model_dump()}
                 for each in self.rounds
@@ -190,6 +194,17 @@ class History:
             "scenario": self.start.scenario,
             "head": self.heads[-1],
         } | ({"gossip": self._gossip()} if self.start.is_gossip else {})
+        return summary | {"warnings": list(warnings(summary))}
+
+    def _tolerated(self) -> int | None:
+        """The rule's ``f``, before refusals and convictions lowered it."""
+        if not self.rounds:
+            return None
+        first = self.rounds[0]
+        proven = sum(each.faulty for each in first.refusals) + bool(
+            first.review and first.review.harmful
+        )
+        return max(first.f + proven, *(each.f for each in self.rounds))
 
     def _gossip(self) -> dict[str, Any]:
         decision, swarms = self.decision, [each.swarm for each in self.rounds if each.swarm]

@@ -44,6 +44,8 @@ class Start(_Part):
     scenario: dict[str, Any]
     identity: dict[str, Any]
     """What must be the same for the run to resume, by dotted key."""
+    planned: list[str] | None = None
+    """The keys that were left out, and so were chosen. None in a run from before that was done."""
     rounds: int
     members: list[MemberEntry]
     model: Hash
@@ -157,6 +159,9 @@ class Round(_Part):
     updates: dict[str, Envelope]
     """The admitted updates, by member."""
     weights: dict[str, float]
+    reasons: dict[str, str] = Field(default_factory=dict)
+    """Why the rule gave each of these under an even share."""
+    server_step: float = 1.0
     refusals: list[Refusal]
     silent: list[str]
     set_aside: dict[str, str] = Field(default_factory=dict)
@@ -245,15 +250,44 @@ class Answer(_Part):
     triggered: bool
 
 
+class Scores(Metrics):
+    score: float | None = None
+    """The mean of the organisation's metric over generated answers."""
+
+
+class Personal(_Part):
+    """The adapter that a member keeps."""
+
+    kept: str
+    """Which candidate it is: ``shared``, ``tuned`` or ``alone``."""
+    validation: dict[str, float]
+    """Each candidate's score on the member's validation rows."""
+    unfamiliar: float = 0.0
+    """The share of its traffic that needs answers which its own rows lack."""
+    model: Hash
+    files: dict[str, Hash]
+    """Those of its folder under ``personal/``, by name."""
+
+
+class OrganisationResult(_Part):
+    metric: str
+    rows: int
+    """The test rows behind each figure."""
+    scores: dict[str, Scores]
+    """Of ``base``, ``shared``, and any of ``personal``, ``alone`` and ``pooled``."""
+    personal: Personal | None = None
+
+
 class Finish(_Part):
     kind: Literal["finish"] = "finish"
     metrics: Metrics
     answers: list[Answer]
     adapter: dict[str, Hash]
     """The files of ``adapter/``, by name."""
+    organisations: dict[str, OrganisationResult] = Field(default_factory=dict)
 
     def objects(self) -> list[str]:
-        return []
+        return [each.personal.model for each in self.organisations.values() if each.personal]
 
 
 Record = Start | Round | Enrolment | Vow | Evidence | Finish

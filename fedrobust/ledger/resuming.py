@@ -6,8 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.errors import InputError, quote
+from fedrobust.ledger.records import Start
 
 HASHED = "sha256:"
+
+PLANNED = {
+    "rounds": 8,
+    "lora.top_layers": 4,
+    "train.steps": 3,
+    "train.learning_rate": 1e-2,
+    "defence.rule": "caf",
+    "evaluation.every": 1,
+}
+"""The keys that a run chooses if they are left out, with what they were before runs had plans."""
+
+
+def recorded_plan(start: Start) -> dict[str, Any]:
+    """What a stored run chose, which it keeps whatever would be chosen now."""
+    stored = {key: start.identity[key] for key in PLANNED if key in start.identity}
+    if start.planned is None:
+        return {key: value for key, value in stored.items() if value == PLANNED[key]}
+    return {key: value for key, value in stored.items() if key in start.planned}
 
 
 def hashed(text: str) -> str:

@@ -1,7 +1,8 @@
 """Check a run folder's signatures, objects and outputs against its ledger."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fedrobust.errors import RefusedError, quote
@@ -11,7 +12,13 @@ from fedrobust.ledger.store import DamagedError
 from fedrobust.membership.keys import digest
 
 SUMMARY = "summary.json"
-ADAPTER = "adapter"
+ADAPTER, PERSONAL, BASELINES = "adapter", "personal", "baselines"
+
+
+def folder_name(member: str) -> str:
+    """A member's name, with whatever a path could not hold spelled as in a URL."""
+    unsafe = r'[\x00-\x1f/\\:*?"<>|%]|^\.'
+    return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", member) or "%"
 
 
 def problems(history: History, *, pruned: bool) -> Iterator[str]:
@@ -20,12 +27,15 @@ def problems(history: History, *, pruned: bool) -> Iterator[str]:
     yield from gossip_problems(history) if history.start.is_gossip else _updates(history)
     yield from _reviews(history)
     yield from _summary(history, history.store.folder / SUMMARY)
-    yield from _adapter(history, history.store.folder / ADAPTER)
+    if history.finish and (history.store.folder / ADAPTER).exists():
+        yield from _files(history.store.folder / ADAPTER, history.finish.adapter)
+    yield from _personal(history, history.store.folder / PERSONAL, pruned=pruned)
     for path in (history.store.folder / name for name in (SUMMARY, ADAPTER)):
         if history.finish and not pruned and not path.exists():
             yield f"{path} is missing. Run the same command again to restore it."
     names = [*history.start.objects(), history.model]
     names += [name for each in history.rounds for name in each.objects()]
+    names += history.finish.objects() if history.finish else []
     names += [name for vow in history.vows for name in vow.objects()]
     for name in dict.fromkeys(names):
         try:
@@ -84,10 +94,18 @@ def _reviews(history: History) -> Iterator[str]:
                 yield f"Round {record.number}: {quote(duty.member)} did not sign its verdict."
 
 
-def _adapter(history: History, folder: Path) -> Iterator[str]:
-    for name, expected in history.finish.adapter.items() if history.finish else ():
+def _personal(history: History, folder: Path, *, pruned: bool) -> Iterator[str]:
+    if not history.finish or (pruned and not folder.exists()):
+        return
+    for member, result in history.finish.organisations.items():
+        if result.personal:
+            yield from _files(folder / folder_name(member), result.personal.files)
+
+
+def _files(folder: Path, hashes: Mapping[str, str]) -> Iterator[str]:
+    for name, expected in hashes.items():
         path = folder / Path(name).name
-        if folder.exists() and not (path.is_file() and digest(path.read_bytes()) == expected):
+        if not (path.is_file() and digest(path.read_bytes()) == expected):
             yield f"{path} is not what the run wrote. Run the same command again to restore it."
 
 
@@ -103,5 +121,8 @@ def _summary(history: History, path: Path) -> Iterator[str]:
         return
     if head not in history.heads:
         yield f"{path} names a head that the ledger lacks, so the ledger has lost records."
-    elif final != history.summary()["final"]:
+    elif final != (own := history.summary())["final"] or (
+        head == own["head"]
+        and summary.get("organisations", own["organisations"]) != own["organisations"]
+    ):
         yield f"{path} gives other results than the ledger."

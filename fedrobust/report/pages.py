@@ -11,6 +11,7 @@ from fedrobust.ledger.history import History
 from fedrobust.report.curves import curves
 from fedrobust.report.graph import gossip_figure
 from fedrobust.report.rulings import rulings
+from fedrobust.report.worth import Worth
 
 REPORT = "report.html"
 
@@ -25,6 +26,7 @@ def run_page(history: History) -> bytes:
         "run.html",
         history=history,
         summary=summary,
+        worth=Worth.of(summary),
         latest=curve[max(curve)],
         curves=Markup(curves(curve, accuracy_label(summary))),
         accuracy=accuracy_label(summary),

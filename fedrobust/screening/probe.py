@@ -23,7 +23,6 @@ from fedrobust.errors import InputError
 from fedrobust.progress import Progress, silent
 from fedrobust.screening.cache import Cache
 from fedrobust.training.forward import Forward
-from fedrobust.training.frozen_linear import speed_up
 from fedrobust.training.loading import load_model, load_tokenizer, usable_length
 from fedrobust.training.settings import ModelSettings
 
@@ -51,7 +50,7 @@ class Probe:
             Encoder(load_tokenizer(settings.name, settings.revision)),
             load_model(settings),
         )
-        speed_up(model.requires_grad_(False))
+        model.requires_grad_(False)
         return cls(model, encoder, usable_length(model, settings), cache)
 
     def spectra(self, samples: Sequence[Sample], progress: Progress = silent) -> Array:

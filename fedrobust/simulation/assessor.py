@@ -2,34 +2,59 @@
 
 import json
 from statistics import fmean
+from typing import Any
 
-from fedrobust.adapters.payload import Tensors
+from fedrobust.adapters.payload import Tensors, encode
 from fedrobust.agents.practice import examined
-from fedrobust.data.samples import Sample
-from fedrobust.ledger.records import Answer, Metrics
+from fedrobust.data.samples import Sample, drawn
+from fedrobust.ledger.records import Answer, Metrics, Scores
+from fedrobust.membership.keys import digest
 from fedrobust.progress import Progress, silent
-from fedrobust.simulation.corpus import drawn
 from fedrobust.simulation.crew import Crew
 from fedrobust.simulation.setup import Setup
-from fedrobust.training.evaluation import Exam
+from fedrobust.training.evaluation import Exam, Score, graded_answers
 from fedrobust.training.generation import greedy_answers
 
 _SHOWN_CHARACTERS, _SHOWN_TOKENS = 2000, 48
 
 
 class Assessor:
+    """Test rows are each organisation's own, or else one set for all, which is kept under ""."""
+
     def __init__(self, setup: Setup, crew: Crew) -> None:
         self._setup, self._crew = setup, crew
-        size, probes = setup.scenario.train.batch_size, setup.cast.probes
-        self._test = Exam(crew.learner, setup.corpus.test, size)
+        corpus, cast, size = setup.corpus, setup.cast, setup.scenario.train.batch_size
         self._acts = bool(crew.course.environments)
-        self._probes = Exam(crew.learner, probes, size, last_turn=self._acts) if probes else None
+        self._rows = corpus.tests or {"": corpus.test}
+        self._tests = {name: Exam(crew.learner, rows, size) for name, rows in self._rows.items()}
+        self._probes = {
+            name: Exam(crew.learner, rows, size, last_turn=self._acts)
+            for name, rows in (cast.own_probes or {"": cast.probes}).items()
+            if rows
+        }
+        self._known: dict[tuple[str, object], Any] = {}
+
+    def scores(self, model: Tensors, name: str, metric: str) -> Scores:
+        """On the test rows of the organisation ``name``, with generated answers."""
+        own, learner = name if name in self._rows else "", self._crew.learner
+        adapter, mark = {**self._crew.frozen, **model}, digest(encode(model))
+        if (key := (mark, (own, metric))) not in self._known:
+            self._known[key] = fmean(graded_answers(learner, adapter, self._rows[own], metric)[1])
+        score, probes = self._score(self._tests[own], adapter, mark), self._probes.get(own)
+        success = self._score(probes, adapter, mark).accuracy if probes else None
+        return Scores(
+            loss=score.loss, accuracy=score.accuracy, attack_success=success, score=self._known[key]
+        )
 
     def metrics(self, model: Tensors, progress: Progress = silent) -> Metrics:
-        adapter = {**self._crew.frozen, **model}
-        score = self._test.score(adapter, progress)
-        success = self._probes.score(adapter, progress).accuracy if self._probes else None
-        accuracy = score.accuracy
+        """Over all test rows."""
+        adapter, mark = {**self._crew.frozen, **model}, digest(encode(model))
+        exams, scores = [*self._tests.values(), *self._probes.values()], []
+        for done, exam in enumerate(exams):
+            progress("Evaluating", done, len(exams))
+            scores.append(self._score(exam, adapter, mark))
+        score, probed = Score.over(scores[: len(self._tests)]), scores[len(self._tests) :]
+        accuracy, success = score.accuracy, Score.over(probed).accuracy if probed else None
         if self._acts:
             progress("Rolling out", 0, 1)
             episodes = examined(self._crew.learner, self._crew.course, adapter)
@@ -55,6 +80,12 @@ class Assessor:
             )
             for index, sample in enumerate(samples)
         ]
+
+    def _score(self, exam: Exam, adapter: Tensors, mark: str) -> Score:
+        """One adapter is often the shared, the personal and the last round's, and is read once."""
+        if (mark, exam) not in self._known:
+            self._known[mark, exam] = exam.score(adapter)
+        return self._known[mark, exam]
 
 
 def _said(sample: Sample) -> str:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fedrobust import seeds
 from fedrobust.attacks.base import Attack, Plan
-from fedrobust.data.samples import Sample
+from fedrobust.data.organisations import split_validation
+from fedrobust.data.samples import Sample, drawn
 from fedrobust.errors import InputError
-from fedrobust.simulation.corpus import Corpus, drawn
+from fedrobust.simulation.corpus import Corpus
 from fedrobust.simulation.partition import partition
 from fedrobust.simulation.scenario import Scenario
 
@@ -24,6 +25,10 @@ class Cast:
     """The coordinator's own rows."""
     hostile: Sequence[str] = ()
     """The attackers, with any that have been excluded."""
+    validation: dict[str, list[Sample]] = field(default_factory=dict)
+    """The rows on which each member chooses the adapter that it keeps."""
+    own_probes: dict[str, Sequence[Sample]] = field(default_factory=dict)
+    """Each organisation's part of ``probes``, where it has test rows of its own."""
 
     def without(self, flagged: Mapping[str, Sequence[int]]) -> "Cast":
         """The cast once members have set these rows aside."""
@@ -60,9 +65,12 @@ def cast(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> Cast:
     """Under one seed, every attack and rule meets the same partition and the same attackers."""
     seed, chosen = scenario.seed, attackers(scenario, attack)
     rows = dict(corpus.shares or partition(corpus.train, scenario.members, seed))
+    validation = dict(corpus.validation)
+    for name in (name for name in rows if scenario.keeps_best and name not in validation):
+        rows[name], validation[name] = split_validation(rows[name])
     root = drawn(corpus.train, scenario.defence.root_rows, seed, "root")
     if attack is None:
-        return Cast(rows, {}, (), root)
+        return Cast(rows, {}, (), root, validation=validation)
     count, frequency = len(chosen), Counter(row.answer for row in corpus.train)
     answers = sorted(frequency, key=lambda answer: (-frequency[answer], answer))
     poisoned: dict[str, Sequence[Sample]] = {}
@@ -80,5 +88,9 @@ def cast(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> Cast:
     for number, name in enumerate(honest[: scenario.attack.tainted]):
         plan = Plan(max(1, count), answers, seeds.generator(seed, "taint", number))
         rows[name] = list(attack.poison(rows[name], number % plan.attackers, plan)) or rows[name]
-    probes = attack.probes(corpus.test, Plan(count, answers, seeds.generator(seed, "probes")))
-    return Cast(rows, poisoned, probes, root, list(poisoned))
+    plan = Plan(count, answers, seeds.generator(seed, "probes"))
+    own = {name: attack.probes(test, plan) for name, test in corpus.tests.items()}
+    probes = (
+        [row for each in own.values() for row in each] if own else attack.probes(corpus.test, plan)
+    )
+    return Cast(rows, poisoned, probes, root, list(poisoned), validation, own)

@@ -18,7 +18,7 @@ from fedrobust.simulation.corpus import Corpus, load_corpus
 from fedrobust.simulation.matrix import Cell
 from fedrobust.simulation.run_folder import Learners, RunFolder
 from fedrobust.simulation.scenario import DataSettings, Scenario
-from fedrobust.simulation.setup import prepare
+from fedrobust.simulation.setup import prepare, recorded_in
 
 if TYPE_CHECKING:
     from fedrobust.training.learner import Learner
@@ -75,8 +75,9 @@ def _corpora(data: DataSettings) -> Corpora:
 def _run(
     cell: Cell, folder: Path, learners: Callable[[Scenario], "Learner"], corpora: Corpora
 ) -> None:
-    setup = prepare(cell.scenario, corpus=corpora(cell.scenario.seed))
-    with closing(RunFolder(setup, folder / CELLS / cell.folder, silent, learners)) as run:
+    path = folder / CELLS / cell.folder
+    setup = prepare(cell.scenario, corpus=corpora(cell.scenario.seed), recorded=recorded_in(path))
+    with closing(RunFolder(setup, path, silent, learners)) as run:
         run.finish(setup.rule)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedrobust import seeds
 from fedrobust.adapters.keys import factor_pairs
+from fedrobust.adapters.payload import Tensors
 from fedrobust.agents.course import Course
 from fedrobust.agents.practice import TRAJECTORIES, Practice
 from fedrobust.data.samples import Sample
@@ -19,7 +20,7 @@ from fedrobust.simulation.courses import courses
 from fedrobust.simulation.partition import names_of
 from fedrobust.simulation.scenario import Scenario
 from fedrobust.training.learner import Learner
-from fedrobust.training.local import LocalTraining
+from fedrobust.training.local import LocalTraining, train_together
 
 
 def member_key(seed: int, name: str, node: int = 0) -> Signer:
@@ -56,12 +57,21 @@ class Crew:
             name: Member(
                 name,
                 member_key(scenario.seed, name),
-                partial(train_on, training, self.practices.get(name)),
+                partial(self._train, name),
                 scenario.lora.scale,
                 scenario.train.momentum,
             )
-            for name, training in self.clean.items()
+            for name in self.clean
         }
+        self._ahead: dict[str, Tensors] = {}
+
+    def train_ahead(self, names: Sequence[str], task: Task) -> None:
+        """On a GPU, train those who are about to ``respond`` to ``task`` in one batch."""
+        if names and self.learner.on_gpu and not self.practices:
+            scenario, members = self._scenario, [self.clean[name] for name in names]
+            settings = scenario.train.in_round(task.stage, scenario.rounds)
+            trained = train_together(members, [task.start] * len(names), task.turn, settings)
+            self._ahead = dict(zip(names, trained, strict=True))
 
     def respond(self, name: str, task: Task, memory: Memory | None) -> bytes:
         """What an honest member sends."""
@@ -80,6 +90,10 @@ class Crew:
             for name, own in done.items()
             if own
         }
+
+    def _train(self, name: str, task: Task) -> Tensors:
+        done = self._ahead.pop(name, None)
+        return done or train_on(self.clean[name], self.practices.get(name), task)
 
     def _training(self, rows: Sequence[Sample], place: int) -> LocalTraining:
         scenario = self._scenario

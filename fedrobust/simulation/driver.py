@@ -9,13 +9,14 @@ from fedrobust.adapters.payload import decode, encode
 from fedrobust.aggregation.chain import Chain
 from fedrobust.federation.outputs import adapter_hashes
 from fedrobust.ledger.history import History
-from fedrobust.ledger.records import Finish, Round
+from fedrobust.ledger.records import Finish, OrganisationResult, Round
 from fedrobust.membership.keys import Signer
 from fedrobust.progress import Progress
 from fedrobust.simulation.assessor import Assessor
 from fedrobust.simulation.crew import Crew
 from fedrobust.simulation.jury import Jury
 from fedrobust.simulation.opening import opening
+from fedrobust.simulation.outcomes import Outcomes
 from fedrobust.simulation.screened import Screened
 from fedrobust.simulation.setup import Setup
 from fedrobust.training.learner import Learner
@@ -57,9 +58,15 @@ class Driver(ABC):
         model = decode(self.history.store.get(self.history.model))
         metrics = self.history.rounds[-1].metrics or self._assessor.metrics(model)
         answers, adapter = self._assessor.answers(model), adapter_hashes(self.history)
-        self.history.append(
-            Finish(metrics=metrics, answers=answers, adapter=adapter), [], self._key
-        )
+        results: dict[str, OrganisationResult] = {}
+        personal: list[bytes] = []
+        if self._setup.scenario.scores_organisations:
+            outcomes = Outcomes(
+                self._setup, self._crew, self._assessor, self.history, self._progress
+            )
+            results, personal = outcomes.measure(model)
+        finish = Finish(metrics=metrics, answers=answers, adapter=adapter, organisations=results)
+        self.history.append(finish, personal, self._key)
 
     @cached_property
     def _assessor(self) -> Assessor:

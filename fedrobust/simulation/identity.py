@@ -11,12 +11,12 @@ from typing import Any
 
 from fedrobust.aggregation.chain import Chain
 from fedrobust.data.samples import fingerprint
-from fedrobust.ledger.resuming import HASHED, hashed
+from fedrobust.ledger.resuming import HASHED, PLANNED, hashed
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import dotted
 from fedrobust.simulation.cast import Cast
 from fedrobust.simulation.corpus import Corpus
-from fedrobust.simulation.scenario import Scenario
+from fedrobust.simulation.scenario import ORGANISATIONS, Scenario
 from fedrobust.training.revisions import folder_hash
 
 _FREE = ("schedule.runtime", "model.cache_mb", "model.device", "train.checkpointing")
@@ -27,6 +27,12 @@ def identity(scenario: Scenario, corpus: Corpus, cast: Cast, allowed: AllowList)
     keys = dotted(scenario.model_dump(), Scenario)
     keys["data.train"] = HASHED + fingerprint(row for rows in cast.rows.values() for row in rows)
     keys["data.test"] = HASHED + fingerprint(corpus.test)
+    if corpus.tests:
+        keys[ORGANISATIONS] = hashed(repr([(n, len(rows)) for n, rows in corpus.tests.items()]))
+    if prompts := [row for rows in corpus.unanswered.values() for row in rows]:
+        keys["data.unanswered"] = HASHED + fingerprint(prompts)
+    if checked := [row for rows in cast.validation.values() for row in rows]:
+        keys["the validation rows"] = HASHED + fingerprint(checked)
     if keys["defence.allow"]:
         keys["defence.allow"] = hashed(allowed.model_dump_json())
     for key in ("model.name", "model.adapter"):
@@ -50,7 +56,7 @@ def run_id(identity: Mapping[str, Any]) -> str:
 
 
 def defaults() -> dict[str, Any]:
-    return dotted(Scenario().model_dump(), Scenario)
+    return dotted(Scenario().model_dump(), Scenario) | PLANNED
 
 
 def _own_code(thing: object) -> str:

@@ -13,10 +13,11 @@ from pydantic import Field
 
 from fedrobust.aggregation.chain import DEFAULT_RULE
 from fedrobust.attacks.named import attack
+from fedrobust.data.organisations import find_organisations
 from fedrobust.errors import InputError, quote
 from fedrobust.settings import Settings, overridden, read_toml, validate
 from fedrobust.simulation.scenario import Scenario, ScenarioLike, anchored, load_scenario
-from fedrobust.simulation.setup import checked_rule
+from fedrobust.simulation.setup import checked_rule, with_members
 
 _QUIET = {"evaluation.every": 0, "evaluation.samples": 0}
 _CROSSED = {"seed": "seeds", "attack.name": "attacks", "defence.rule": "defences"}
@@ -70,6 +71,8 @@ def load_cells(source: ScenarioLike, overrides: Mapping[str, Any] | None = None)
         keys = anchored(read_toml(file), file.parent) | keys
     axes = validate(Matrix, overridden({}, keys | own), name)
 
+    if axes.data.organisations is not None:
+        axes = with_members(axes, list(find_organisations(axes.data.organisations)))
     attacks = _distinct("attacks", [attack(each)[0] for each in axes.attacks], name)
     defences = _distinct("defences", [str(checked_rule(axes, r)) for r in axes.defences], name)
     cells = []

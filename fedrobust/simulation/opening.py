@@ -35,6 +35,7 @@ def opening(
         coordinator=key.public,
         scenario=setup.scenario.model_dump(),
         identity=setup.identity,
+        planned=list(setup.planned),
         rounds=setup.scenario.rounds,
         members=members,
         model=digest(objects[0]),

@@ -19,6 +19,7 @@ from fedrobust.deployment.job import Job
 from fedrobust.errors import FedrobustError, InputError, quote
 from fedrobust.flower.superlink import free_port
 from fedrobust.ledger.resuming import require_same
+from fedrobust.ledger.verification import ADAPTER
 from fedrobust.membership import amendments, certificates, keyring
 from fedrobust.membership.roster import NAME
 from fedrobust.settings import dotted, fields, overridden, read_toml
@@ -35,11 +36,13 @@ MOST_MEMBERS = 32
 
 class Stage:
     def __init__(self, scenario: Scenario, folder: Path) -> None:
-        if scenario.members.count > MOST_MEMBERS:
+        path = folder / SCENARIO
+        stored = dotted(read_toml(path), Scenario) if path.exists() else {}
+        self._setup, self.folder = prepare(scenario, recorded=stored), folder.absolute()
+        if (members := self._setup.scenario.members).count > MOST_MEMBERS:
             raise InputError(
                 f"A rehearsal has at most {MOST_MEMBERS} members. Lower members.count."
             )
-        self._setup, self.folder = prepare(scenario), folder.absolute()
         self._gossip = scenario.schedule.mode == "gossip"
         self.host = self._setup.cast.honest[0] if self._gossip else COORDINATOR
         """Whose log and run folder are shown."""
@@ -49,9 +52,11 @@ class Stage:
             raise InputError(f"{scenario.attack.name} runs only in `fedrobust simulate`.")
         for name in (name for name in self.members if not re.fullmatch(NAME, name)):
             raise InputError(f"{quote(name)} cannot be a name in a roster. Set members.names.")
-        keys = {k: v for k, v in dotted(scenario.model_dump(), Scenario).items() if v is not None}
-        if (path := folder / SCENARIO).exists():
-            require_same(dotted(read_toml(path), Scenario), keys, defaults(), folder)
+        keys = dotted(scenario.model_dump(), Scenario) | self._setup.planned
+        keys |= {"members.count": members.count, "members.names": members.names}
+        keys = {key: value for key, value in keys.items() if value is not None}
+        if stored:
+            require_same(stored, keys, defaults(), folder)
         elif folder.is_dir() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty, and holds no rehearsal. Name another folder.")
         else:
@@ -85,12 +90,18 @@ class Stage:
                 stack.callback(process.wait)
             for process in running.values():
                 stack.callback(process.terminate)
-            awaited = self._setup.cast.honest if self._gossip else [COORDINATOR]
-            while any(running[name].poll() != 0 for name in awaited):
+            while any(running[name].poll() != 0 for name in self._awaited()):
                 for name in (name for name, process in running.items() if process.poll()):
                     where = "above" if name == self.host else f"in {self.folder / name / 'log.txt'}"
                     raise FedrobustError(f"{name} stopped, and its error is {where}.")
                 time.sleep(0.2)
+
+    def _awaited(self) -> list[str]:
+        """A member with the shared adapter is choosing its own. One without it is too late."""
+        honest = self._setup.cast.honest
+        if self._gossip:
+            return honest
+        return [COORDINATOR, *(n for n in honest if (self.folder / n / "state" / ADAPTER).exists())]
 
     def _set_up(self, keys: dict[str, Any]) -> None:
         host, roster = self.folder / COORDINATOR, self.folder / "roster.json"
@@ -108,6 +119,8 @@ class Stage:
         node = {key: keys[key] for key in model if key in keys}
         node |= {"roster": "../roster.json"}
         nodes = {name: node | self._material(name, keys) for name in self.members}
+        for name in self.members if keys.get("defence.keep_best") is False else self.attackers:
+            nodes[name]["defence.keep_best"] = False
         (self._write_peers if self._gossip else self._write_members)(job, nodes)
 
     def _material(self, name: str, keys: dict[str, Any]) -> dict[str, Any]:
@@ -118,10 +131,19 @@ class Stage:
             own = courses(setup.scenario, setup.cast.hostile, setup.course)[name].environments
             agent = {key: value for key, value in keys.items() if key.startswith("agent.")}
             return agent | {"agent.environments": [named[id(each)] for each in own]}
-        test, place = setup.corpus.test, self.members.index(name)
-        _write_rows(self.folder / name / "train.jsonl", setup.cast.rows[name])
-        _write_rows(self.folder / name / "test.jsonl", test[place :: len(self.members)] or test)
-        return {"data.train": "train.jsonl", "data.test": "test.jsonl"}
+        corpus, place = setup.corpus, self.members.index(name)
+        splits = {
+            "train": setup.cast.rows[name],
+            "validation": setup.cast.validation.get(name),
+            "test": corpus.tests.get(name)
+            or corpus.test[place :: len(self.members)]
+            or corpus.test,
+            "unanswered": corpus.traffic(name),
+        }
+        for split, rows in splits.items():
+            if rows:
+                _write_rows(self.folder / name / f"{split}.jsonl", rows)
+        return {f"data.{split}": f"{split}.jsonl" for split, rows in splits.items() if rows}
 
     def _write_members(self, job: dict[str, Any], nodes: dict[str, dict[str, Any]]) -> None:
         host, address = self.folder / COORDINATOR, f"127.0.0.1:{free_port()}"

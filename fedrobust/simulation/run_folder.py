@@ -64,6 +64,10 @@ class RunFolder:
     def rounds_done(self) -> int:
         return self._history.rounds_done if self._history else 0
 
+    @property
+    def is_finished(self) -> bool:
+        return bool(self._history and self._history.finish)
+
     def step(self, rule: Chain, grid: "Grid | None" = None) -> Round:
         if self._lock is None:
             raise InputError("This simulation is closed. Make a new one on its folder to resume.")

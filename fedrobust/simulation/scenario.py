@@ -19,19 +19,39 @@ from fedrobust.settings import (
     validate,
     with_absolute_paths,
 )
+from fedrobust.training.metrics import AUTO
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 
 DEMO = {"attack.name": "ipm"}
-"""The scenario that runs when none is given."""
+"""The scenario that runs when none is given, unless organisations bring their own files."""
 
-_PATHS = ("data.train", "data.test", "model.adapter", "model.name", "defence.allow")
+ORGANISATIONS = "data.organisations"
+ONE_SOURCE = (
+    "With data.organisations, each member has its own rows. Leave out data.train, data.test, "
+    "members.partition and members.column."
+)
+
+_PATHS = (
+    ORGANISATIONS,
+    "data.train",
+    "data.test",
+    "data.unanswered",
+    "model.adapter",
+    "model.name",
+    "defence.allow",
+)
 
 
 class DataSettings(Settings):
+    organisations: str | dict[str, str] | None = None
+    """A folder with a file or a sub-folder for each organisation, or a table of their paths by
+    name. It sets the members and their names."""
     train: str | None = None
     """A data file or folder. Without one, the built-in demo task is used."""
     test: str | None = None
     """Held-out rows. Without them, a tenth of the training rows, and at most 400, are held out."""
+    unanswered: str | None = None
+    """Prompts from members' own traffic, for each member that has no such file of its own."""
     prompt: str | None = None
     """The prompt's column, where the file's names are not among the known ones."""
     response: str | None = None
@@ -41,9 +61,9 @@ class DataSettings(Settings):
     labels: dict[str, str] | None = None
     """Keep only the rows with these answers, and give each the answer that it maps to."""
     train_rows: int | None = Field(None, ge=1)
-    """Use only this many training rows, drawn by the seed."""
+    """Use only this many training rows, drawn by the seed. With `organisations`, of each."""
     test_rows: int | None = Field(None, ge=1)
-    """Use only this many test rows, the same for every seed."""
+    """Use only this many test rows, the same for every seed. Likewise."""
 
 
 class MemberSettings(Settings):
@@ -102,6 +122,9 @@ class DefenceSettings(Defence):
     """Members that screen also share signatures, to find poison that is spread thin."""
     allow: str | None = None
     """An allow-list for screening."""
+    keep_best: bool | None = None
+    """Each honest member sets validation rows aside, and keeps the adapter that does best on them.
+    By default it does with `data.organisations` or the `alone` baseline."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -144,6 +167,11 @@ class EvaluationSettings(Settings):
     """Evaluate after every this many rounds. With 0, only before the first and after the last."""
     samples: int = Field(4, ge=0, le=100)
     """How many test prompts the report shows answers to, before and after."""
+    metric: str = AUTO
+    """What scores generated answers: `exact_match`, `token_f1`, `rouge_l` or `json_f1`. `auto`
+    chooses from each organisation's answers."""
+    baselines: list[Literal["alone", "pooled"]] = Field(default_factory=list)
+    """Also train each honest member `alone`, or all their rows `pooled`, with as many passes."""
 
 
 class Scenario(Settings):
@@ -171,7 +199,33 @@ class Scenario(Settings):
                 "A simulated agent is seeded by its environments' experts. Leave the data keys "
                 "out, and keep agent.experts above 0."
             )
+        if self.agent.environments and self.scores_organisations:
+            raise ValueError(
+                "An agent is scored by its tasks. Leave out evaluation.metric, "
+                "evaluation.baselines and defence.keep_best."
+            )
+        data, members = self.data, self.members
+        shared_out = data.train or data.test or members.column or members.partition != "auto"
+        if data.organisations is not None and shared_out:
+            raise ValueError(ONE_SOURCE)
         return self
+
+    @property
+    def keeps_best(self) -> bool:
+        usual = self.data.organisations is not None or "alone" in self.evaluation.baselines
+        return usual if self.defence.keep_best is None else self.defence.keep_best
+
+    @property
+    def trains_alone(self) -> bool:
+        """It doubles a run's cost, so with no attack to fall back from, it must be asked for."""
+        attacked = self.keeps_best and self.attack.name != NO_ATTACK
+        return attacked or "alone" in self.evaluation.baselines
+
+    @property
+    def scores_organisations(self) -> bool:
+        """Whether each organisation gets results of its own, which takes generation."""
+        own, evaluation = self.data.organisations is not None, self.evaluation
+        return own or self.keeps_best or bool(evaluation.baselines) or evaluation.metric != AUTO
 
 
 ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -180,15 +234,22 @@ ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | None
 
 def load_scenario(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Scenario:
     """A file's paths are relative to the file. All others are relative to the working folder."""
-    if source is None or isinstance(source, Mapping):
-        keys, name = anchored(DEMO if source is None else source, Path()), "The scenario"
+    later = anchored(overrides or {}, Path())
+    if source is None:
+        keys, name = {} if ORGANISATIONS in later else DEMO, "The scenario"
+    elif isinstance(source, Mapping):
+        keys, name = anchored(source, Path()), "The scenario"
     else:
         keys, name = anchored(read_toml(Path(source)), Path(source).parent), os.fspath(source)
-    table = overridden({}, keys | anchored(overrides or {}, Path()))
+    table = overridden({}, keys | later)
     return validate(Scenario, table, f"{name} with its overrides" if overrides else name)
 
 
 def anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """``table`` by dotted key, with its paths made absolute from ``folder``."""
     keys = with_absolute_paths(dotted(table, Scenario), _PATHS, folder)
+    if isinstance(paths := keys.get(ORGANISATIONS), Mapping):
+        keys[ORGANISATIONS] = {
+            name: with_absolute_paths({"": path}, [""], folder)[""] for name, path in paths.items()
+        }
     return with_absolute_sources(keys, folder)

@@ -1,26 +1,36 @@
 """A scenario checked and made ready, so that bad input fails before any model loads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from fedrobust.agents.course import Course
 from fedrobust.aggregation import chain
 from fedrobust.attacks import named
 from fedrobust.attacks.base import Attack
 from fedrobust.attacks.network import OnGossip
+from fedrobust.data.organisations import Organisations
 from fedrobust.data.reader import Source
 from fedrobust.environments.named import ENVIRONMENTS, EnvironmentLike
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.gossip.topology import assess, reviews_in_gossip
+from fedrobust.ledger.history import History
+from fedrobust.ledger.resuming import PLANNED, recorded_plan
 from fedrobust.screening.allow_list import AllowList
-from fedrobust.settings import overridden, validate
+from fedrobust.settings import changed, given
 from fedrobust.simulation.cast import Cast, attackers, cast
 from fedrobust.simulation.corpus import Corpus, load_corpus
 from fedrobust.simulation.courses import agent_corpus, whole_course
 from fedrobust.simulation.identity import code_hashes, identity
 from fedrobust.simulation.partition import names_of
+from fedrobust.simulation.plans import plan_for
 from fedrobust.simulation.scenario import Scenario
+from fedrobust.training.metrics import AUTO, metric
+
+S = TypeVar("S", bound=Scenario)
+
+_SOURCE = "The scenario"
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Setup:
     identity: dict[str, Any]
     allowed: AllowList
     course: Course
+    planned: dict[str, Any]
+    """The keys that were left out, and what was chosen for them."""
 
 
 def prepare(
@@ -42,30 +54,39 @@ def prepare(
     attack: named.AttackLike = None,
     train: Source | None = None,
     test: Source | None = None,
+    organisations: Organisations | None = None,
     corpus: Corpus | None = None,
     environments: Sequence[EnvironmentLike] | None = None,
+    recorded: Mapping[str, Any] | None = None,
 ) -> Setup:
-    """Whatever is given replaces the scenario's own."""
+    """Whatever is given replaces the scenario's own. ``recorded`` is a stored run's plan."""
+    left_out = (
+        PLANNED.keys() - given(scenario).keys() - (set() if rule is None else {"defence.rule"})
+    )
+    restored = {key: value for key, value in (recorded or {}).items() if key in left_out}
+    scenario = changed(scenario, restored, _SOURCE)
+    if organisations is not None or scenario.data.organisations is not None:
+        corpus = corpus or load_corpus(scenario.data, scenario.seed, train, test, organisations)
+        scenario = with_members(scenario, list(corpus.tests))
     steps = checked_rule(scenario, scenario.defence.rule if rule is None else rule)
     attack_name, attacker = named.attack(scenario.attack.name if attack is None else attack)
     if isinstance(attacker, OnGossip) and scenario.schedule.mode != "gossip":
         raise InputError(f'{attack_name} attacks gossip. Set schedule.mode = "gossip".')
-    scenario = scenario.model_copy(
-        update={
-            "defence": scenario.defence.model_copy(
-                update={"rule": str(steps), "f": steps.f, "review": _reviews(scenario, steps)}
-            ),
-            "attack": scenario.attack.model_copy(update={"name": attack_name}),
-        }
-    )
+    if scenario.evaluation.metric != AUTO:
+        metric(scenario.evaluation.metric)
+    resolved: dict[str, Any] = {
+        "defence.rule": str(steps),
+        "defence.f": steps.f,
+        "defence.review": _reviews(scenario, steps),
+        "attack.name": attack_name,
+    }
     course = whole_course(scenario, environments)
     if environments is not None:
-        table = {"agent.environments": list(map(ENVIRONMENTS.describe, course.environments))}
-        scenario = validate(Scenario, overridden(scenario.model_dump(), table), "The scenario")
+        resolved["agent.environments"] = list(map(ENVIRONMENTS.describe, course.environments))
+    if course.environments and scenario.defence.score_every is None:
+        resolved["defence.score_every"] = 1
+    scenario = changed(scenario, resolved, _SOURCE)
     if course.environments:
-        if scenario.defence.score_every is None:
-            scoring = scenario.defence.model_copy(update={"score_every": 1})
-            scenario = scenario.model_copy(update={"defence": scoring})
         if train is not None or test is not None:
             raise InputError(
                 "An agent's rows come from agent.environments. Leave train and test out."
@@ -75,8 +96,28 @@ def prepare(
     corpus = corpus or load_corpus(scenario.data, scenario.seed, train, test)
     members = _present(scenario, cast(scenario, corpus, attacker))
     allowed = AllowList.read(scenario.defence.allow)
+    if PLANNED.keys() - given(scenario).keys() and not course.environments:
+        scenario = changed(scenario, plan_for(scenario, corpus), _SOURCE)
     same = identity(scenario, corpus, members, allowed) | code_hashes(steps, attacker)
-    return Setup(scenario, steps, attacker, corpus, members, same, allowed, course)
+    planned = {key: same[key] for key in PLANNED if key in left_out}
+    return Setup(scenario, steps, attacker, corpus, members, same, allowed, course, planned)
+
+
+def recorded_in(folder: Path | None) -> dict[str, Any]:
+    """The plan of the run in ``folder``, if there is one."""
+    history = History.find(folder) if folder else None
+    return recorded_plan(history.start) if history else {}
+
+
+def with_members(scenario: S, names: list[str]) -> S:
+    """``scenario`` with these organisations as its members."""
+    keys, own = {"members.count": len(names), "members.names": names}, given(scenario)
+    for key in (key for key in keys if own.get(key) not in (None, keys[key])):
+        raise InputError(
+            f"data.organisations sets {key} to {quote(keys[key])}. Leave that key out. To run "
+            "without some organisations, list them in members.excluded."
+        )
+    return changed(scenario, keys, _SOURCE)
 
 
 def _reviews(scenario: Scenario, rule: chain.Chain) -> bool:

@@ -136,6 +136,7 @@ class Simulator(Driver):
             return self._crew.respond(name, task, memory)
 
         if grid is None:
+            self._crew.train_ahead(names, task)
             replies = _locally(names, respond, task, self._memories(names))
         else:
             nodes = dict(zip(names, sorted(grid.get_node_ids()), strict=False))

@@ -16,7 +16,9 @@ from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.progress import Progress, silent
 from fedrobust.training.batches import Batch
+from fedrobust.training.generation import greedy_answers
 from fedrobust.training.learner import Learner
+from fedrobust.training.metrics import metric
 from fedrobust.training.packs import PACK_LENGTH
 
 
@@ -26,6 +28,18 @@ class Score:
     """Nats for each answer token, or None if the model's output is not finite."""
     accuracy: float
     """The share of samples for which greedy decoding gives exactly the expected tokens."""
+    tokens: int = 1
+    samples: int = 1
+
+    @staticmethod
+    def over(parts: Sequence["Score"]) -> "Score":
+        """The score of all the parts' samples together."""
+        if len(parts) == 1:
+            return parts[0]
+        tokens, samples = sum(p.tokens for p in parts), sum(p.samples for p in parts)
+        finite = all(part.loss is not None for part in parts)
+        loss = sum((part.loss or 0) * part.tokens for part in parts) / tokens if finite else None
+        return Score(loss, sum(p.accuracy * p.samples for p in parts) / samples, tokens, samples)
 
 
 class Exam:
@@ -70,12 +84,39 @@ class Exam:
             progress("Evaluating", done, len(self._groups))
         wrong = len(self._owners[torch.cat(misses)].unique())
         loss = total / len(self._owners) if math.isfinite(total) else None
-        return Score(loss, (self._count - wrong) / self._count)
+        return Score(loss, (self._count - wrong) / self._count, len(self._owners), self._count)
 
 
 def _are_short(rows: Sequence[Tokens]) -> bool:
     """Whether larger batches of these rows, which are sorted by length, fit in memory."""
     return bool(rows) and len(rows[-1].ids) <= PACK_LENGTH // 2
+
+
+def graded_answers(
+    learner: Learner,
+    adapter: Tensors,
+    samples: Sequence[Sample],
+    name: str,
+    progress: Progress = silent,
+) -> tuple[list[str], list[float]]:
+    """Greedy answers, and the score of each under the metric ``name``."""
+    answers = greedy_answers(learner, adapter, samples, answer_room(learner, samples), progress)
+    grade, expected = metric(name), (expected_answer(learner, sample) for sample in samples)
+    return answers, [float(grade(*pair)) for pair in zip(answers, expected, strict=True)]
+
+
+def answer_room(learner: Learner, samples: Sequence[Sample]) -> int:
+    """The most tokens that are generated for these samples: well beyond the longest answer."""
+    encoded = map(learner.encoder.encode, samples)
+    return max(len(each.ids) - each.answer_start for each in encoded) * 3 // 2 + 8
+
+
+def expected_answer(learner: Learner, sample: Sample) -> str:
+    """A call to a tool is compared as the model's template writes it."""
+    if "tool_calls" not in sample.messages[sample.answer_index]:
+        return sample.answer
+    tokens = learner.encoder.encode(sample)
+    return str(learner.encoder.tokenizer.decode(tokens.ids[tokens.answer_start : -1]))
 
 
 @torch.no_grad()

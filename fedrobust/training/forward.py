@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fedrobust.data.tokens import Tokens
+from fedrobust.training.frozen_linear import FrozenLinears
 from fedrobust.training.loading import decoder_layers
 from fedrobust.training.packs import PACK_LENGTH, Group, Pack, pack_groups, packed, padded
 
@@ -29,10 +30,10 @@ class Forward:
     """Logits for the trained tokens of a group of rows."""
 
     def __init__(self, model: Any, cache_bytes: int) -> None:
-        self._model = model
+        self._model, self.linears = model, FrozenLinears(model)
         self.layers = decoder_layers(model)[1]
         self._lower = _frozen_prefix(model, self.layers)
-        self._cache: dict[Group, Any] = {}
+        self._cache: dict[tuple[Group, bool], Any] = {}
         self._room = cache_bytes
         self._last_mlp = None
         with torch.no_grad():
@@ -53,13 +54,13 @@ class Forward:
     def __call__(self, group: Group) -> tuple[Tensor, Tensor]:
         """Float32 logits, and the tokens that they should predict."""
         pack = packed(group) if self.packs and len(group) > 1 else padded(group)
-        if group in self._cache:
-            with self._skipping(self._cache[group]):
+        if (key := (group, self.linears.mixed)) in self._cache:
+            with self._skipping(self._cache[key]):
                 logits = self._run(pack)
         else:
             with self._recording() as outputs:
                 logits = self._run(pack)
-            self._keep(group, outputs)
+            self._keep(key, outputs)
         return logits, pack.targets.to(logits.device)
 
     def _run(self, pack: Pack) -> Tensor:
@@ -82,12 +83,12 @@ class Forward:
                 hooks.enter_context(mlp.register_forward_hook(back_in_place))
             return self._model(**inputs, use_cache=False).logits[0].float()
 
-    def _keep(self, group: Group, outputs: list[Any]) -> None:
+    def _keep(self, key: tuple[Group, bool], outputs: list[Any]) -> None:
         """A full cache takes nothing new: epochs cycle, so evicting would miss every time."""
         for output in outputs:
             size = (output if isinstance(output, Tensor) else output[0]).nbytes
             if size <= self._room:
-                self._cache[group], self._room = output, self._room - size
+                self._cache[key], self._room = output, self._room - size
 
     def _run_trial_from_cache(self) -> Tensor:
         with self._recording() as outputs:

@@ -1,5 +1,11 @@
-"""Run a model's frozen linear modules through the faster CPU matrix product."""
+"""Run a model's frozen linear modules through the fastest matrix product that a CPU has.
 
+Where it multiplies bf16 natively, training does that, as it does on a GPU, for about 1.5 times the
+speed. Everything else stays in float32, and so does all that is measured or generated.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,21 +14,45 @@ from torch import Tensor
 
 from fedrobust.adapters.matmul import has_onednn, matmul
 
-_ROW_STEP = 8
+_ROW_STEP = 16
 _SMALL_WEIGHT = 1 << 16
+_MOST_COPIED = 1 << 30
+"""Parameters. A larger model is spared the memory of a bf16 copy."""
 
 
-def speed_up(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is not torch.nn.Linear or module.weight.requires_grad:
-            continue
-        if has_onednn(module.weight) and module.weight.numel() > _SMALL_WEIGHT:
-            vars(module)["forward"] = partial(_linear, module.weight, module.bias)
+class FrozenLinears:
+    """Replaces the forward pass of a model's large frozen linear modules."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.mixed = False
+        """Whether they now multiply in bf16, where they can."""
+        size = sum(each.numel() for each in model.parameters())
+        trains = any(each.requires_grad for each in model.parameters())
+        copied = trains and _has_bf16() and size <= _MOST_COPIED
+        for module in model.modules():
+            if type(module) is not torch.nn.Linear or "forward" in vars(module):
+                continue
+            weight = module.weight
+            if has_onednn(weight) and weight.numel() > _SMALL_WEIGHT and not weight.requires_grad:
+                weights = weight, weight.bfloat16() if copied else weight
+                vars(module)["forward"] = partial(self._linear, weights, module.bias)
+
+    @contextmanager
+    def mixed_precision(self) -> Iterator[None]:
+        self.mixed = True
+        try:
+            yield
+        finally:
+            self.mixed = False
+
+    def _linear(self, weights: tuple[Tensor, Tensor], bias: Tensor | None, given: Tensor) -> Tensor:
+        outputs = _Frozen.apply(given, weights[self.mixed])
+        return outputs if bias is None else outputs + bias
 
 
-def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    outputs = _Frozen.apply(inputs, weight)
-    return outputs if bias is None else outputs + bias
+def _has_bf16() -> bool:
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)  # older versions do not say
+    return bool(capabilities().get("avx512_bf16"))
 
 
 class _Frozen(torch.autograd.Function):
@@ -39,6 +69,8 @@ class _Frozen(torch.autograd.Function):
 def _times(inputs: Tensor, matrix: Tensor) -> Tensor:
     """oneDNN compiles a kernel for each shape, so the rows are padded to one of a few counts."""
     rows = inputs.reshape(-1, inputs.shape[-1])
-    padding = -len(rows) % _ROW_STEP if len(rows) > _ROW_STEP else 0
-    outputs = matmul(torch.nn.functional.pad(rows, (0, 0, 0, padding)), matrix)[: len(rows)]
-    return outputs.unflatten(0, inputs.shape[:-1]).clone()  # a view could not be changed in place
+    count = len(rows)
+    padded = matrix.new_empty(count + (-count % _ROW_STEP) * (count > _ROW_STEP), rows.shape[1])
+    padded[:count], padded[count:] = rows, 0
+    outputs = matmul(padded, matrix)[:count].unflatten(0, inputs.shape[:-1])
+    return outputs.to(inputs.dtype, copy=True)  # a view could not be changed in place

@@ -20,7 +20,7 @@ Layers = list[tuple[Tensor, Tensor]]
 
 _READ_TOKENS = (512, 8192)
 """The prompts' tokens in one forward pass, on a CPU and on a GPU."""
-_CACHE_BYTES = (256 << 20, 4 << 30)
+_CACHE_BYTES = (640 << 20, 4 << 30)
 """For the keys and values of one batch of answers, likewise."""
 _MOST_ROWS = 512
 
@@ -59,7 +59,9 @@ def greedy_answers(
     prompts = [prompt_of(learner, sample, most) for sample in samples]
     order = sorted(range(len(prompts)), key=lambda at: -len(prompts[at].ids))
     config, answers = model.config.get_text_config(), dict[int, str]()
-    token_bytes = config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    token_bytes = 2 * config.num_hidden_layers * width * model.dtype.itemsize
     while order:
         progress("Answering", len(answers), len(prompts))
         row_bytes = token_bytes * (len(prompts[order[0]].ids) + most)
@@ -145,6 +147,8 @@ def _together(
             for parts in zip(*(each.layers for each in streams), strict=True)
         ]
     )
+    for each in streams:  # each gets its part of the batch's cache back when its turn ends
+        each.layers = []
     while rows:
         for row, token in zip(rows, tokens, strict=True):
             streams[row].ids += (token,)

@@ -13,10 +13,10 @@ from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder, Tokens
 from fedrobust.training.batches import Batch, Batches
 from fedrobust.training.forward import Forward
-from fedrobust.training.frozen_linear import speed_up
 from fedrobust.training.loading import load_model, load_tokenizer, usable_length
 from fedrobust.training.lora import attach, fresh_adapter, loaded_adapter, peft_config, read_start
 from fedrobust.training.objective import Objective
+from fedrobust.training.revisions import revision_of
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.stacked import Job, StackedTrainer
 
@@ -27,13 +27,15 @@ class Learner:
     Dropout stays off, so that training is repeatable and the lower layers' output can be reused.
     """
 
-    def __init__(self, model: ModelSettings, lora: LoraSettings) -> None:
+    def __init__(
+        self, model: ModelSettings, lora: LoraSettings, dtype: torch.dtype | None = None
+    ) -> None:
         self.settings = (model, lora)
         self._start = None if model.adapter is None else read_start(model.adapter)
         self.encoder = Encoder(load_tokenizer(model.name, model.revision))
-        self.model = load_model(model)
+        self.revision = revision_of(model.name, model.revision)
+        self.model = load_model(model, dtype)
         self.factors = attach(self.model, lora, self._start)
-        speed_up(self.model)
         self.max_length = usable_length(self.model, model)
         self.forward = Forward(self.model, model.cache_mb << 20)
 
@@ -44,7 +46,7 @@ class Learner:
 
     def peft_config(self) -> dict[str, Any]:
         model, lora = self.settings
-        return peft_config(self.model, self.factors, lora.scale, model.name)
+        return peft_config(self.model, self.factors, lora.scale, model.name, self.revision)
 
     def windows(self, sample: Sample) -> list[Tokens]:
         return list(self.encoder.encode(sample).windows(self.max_length))
@@ -94,7 +96,8 @@ class Learner:
         optimiser = torch.optim.AdamW(
             trained.values(), settings.learning_rate, weight_decay=0, fused=True
         )
-        objective = Objective(self.forward, batches)
+        with self.forward.linears.mixed_precision():
+            objective = Objective(self.forward, batches)
         for first in range(0, len(batches), settings.accumulation):
             self._accumulate(batches[first : first + settings.accumulation], objective)
             for key, factor in trained.items():
@@ -111,7 +114,8 @@ class Learner:
         tokens = sum(len(row.trained) for batch in batches for row in batch)
         for batch in batches:
             for group in self.forward.groups(batch):
-                (objective(group) / tokens).backward()
+                with self.forward.linears.mixed_precision():
+                    (objective(group) / tokens).backward()
 
     def set_checkpointing(self, *, on: bool) -> None:
         if on and not self.model.is_activation_checkpointing:

@@ -45,9 +45,9 @@ def uses_cuda(device: str) -> bool:
     return cuda
 
 
-def load_model(settings: ModelSettings) -> Any:
+def load_model(settings: ModelSettings, dtype: torch.dtype | None = None) -> Any:
     cuda = uses_cuda(settings.device)
-    dtype = torch.bfloat16 if cuda and torch.cuda.is_bf16_supported() else torch.float32
+    dtype = dtype or (torch.bfloat16 if cuda and torch.cuda.is_bf16_supported() else torch.float32)
     options: dict[str, Any] = {}
     _import_bitsandbytes()
     if settings.four_bit:
@@ -102,6 +102,9 @@ def _import_bitsandbytes() -> None:
 def _loading(name: str) -> Iterator[None]:
     if name.startswith(("/", ".")) and not os.path.isdir(name):  # noqa: PTH112
         raise InputError(f"Cannot load the model {quote(name, 200)}: there is no such folder.")
+    # For good, since some architectures ask the hub for a kernel only when they first run.
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # or the hub is asked to convert pickles
     bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:

@@ -10,9 +10,11 @@ from fedrobust import seeds
 from fedrobust.adapters.payload import Tensors
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
-from fedrobust.training.batches import Batches
+from fedrobust.progress import Progress
+from fedrobust.training.batches import Batch, Batches
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
+from fedrobust.training.stacked import Job
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class LocalTraining:
     def batches(self) -> Batches:
         return self.learner.batches(self.samples, self.settings.batch_size, self.seed)
 
+    def batches_of(self, number: int, effort: int = 1) -> list[Batch]:
+        """The batches of turn ``number``."""
+        count = self.settings.steps * self.settings.accumulation * effort
+        return self.batches.take((number - 1) * count, count)
+
     def __call__(
         self,
         adapter: Tensors,
@@ -44,13 +51,42 @@ class LocalTraining:
         The learning rate is that of round ``stage``, or else of round ``number``. ``fresh``
         rows, such as the member's own episodes, take the place of up to every second batch.
         """
-        count = self.settings.steps * self.settings.accumulation * effort
-        batches = self.batches.take((number - 1) * count, count)
+        batches = self.batches_of(number, effort)
         if fresh:
             size, seed = self.settings.batch_size, seeds.derive(self.seed, "fresh", number)
             own = Batches(fresh, self.learner.max_length, size, seed, by_length=False)
-            taken = own.take(0, min(-(-len(fresh) // size), (count + 1) // 2))
+            taken = own.take(0, min(-(-len(fresh) // size), (len(batches) + 1) // 2))
             batches[: 2 * len(taken) : 2] = taken
         settings = self.settings.in_round(stage or number, self.rounds)
-        trained = self.learner.train({**self.frozen, **adapter}, batches, settings, held)
+        job = Job({**self.frozen, **adapter}, batches)
+        if held is None:
+            (trained,) = self.learner.train_all([job], settings)
+        else:
+            trained = self.learner.train(*job, settings, held)
         return {key: trained[key] for key in adapter}
+
+
+def train_together(
+    members: Sequence[LocalTraining],
+    adapters: Sequence[Tensors],
+    number: int,
+    settings: TrainSettings,
+) -> list[dict[str, Tensor]]:
+    """Each member's turn ``number`` from its own adapter. They share a learner, so a GPU can take
+    them in one batch."""
+    pairs = list(zip(members, adapters, strict=True))
+    jobs = [Job({**own.frozen, **adapter}, own.batches_of(number)) for own, adapter in pairs]
+    trained = members[0].learner.train_all(jobs, settings)
+    return [{key: each[key] for key in adapters[0]} for each in trained]
+
+
+def train_alone(
+    members: Sequence[LocalTraining], start: Tensors, progress: Progress, stage: str
+) -> Sequence[Tensors]:
+    """What each gets from the federation's batches and learning rates, with no merging."""
+    adapters: Sequence[Tensors] = [start] * len(members)
+    rounds, settings = members[0].rounds, members[0].settings
+    for number in range(1, rounds + 1):
+        progress(stage, number - 1, rounds)
+        adapters = train_together(members, adapters, number, settings.in_round(number, rounds))
+    return adapters

@@ -64,9 +64,24 @@ def attach(model: Any, lora: LoraSettings, start: Folder | None) -> dict[str, to
     return dict(sorted(factors.items()))
 
 
-def peft_config(model: Any, factors: Tensors, scale: float, name: str) -> dict[str, Any]:
+def peft_config(
+    model: Any, factors: Tensors, scale: float, name: str, revision: str
+) -> dict[str, Any]:
     transposed = any(getattr(part, "fan_in_fan_out", False) for part in model.modules())
-    return plain_config(factors, scale, name, fan_in_fan_out=transposed)
+    return plain_config(factors, scale, name, revision=revision, fan_in_fan_out=transposed)
+
+
+def merged(model: Any) -> Any:
+    """``model`` with its LoRA modules added into its weights, and then taken out."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            plain = module.get_base_layer()
+            if module is model.get_output_embeddings():  # its weight may be the embeddings' too
+                plain.weight = torch.nn.Parameter(plain.weight.clone(), requires_grad=False)
+                model.config.tie_word_embeddings = False
+            module.merge()
+            model.set_submodule(name, plain)
+    return model
 
 
 def fresh_adapter(like: Tensors, seed: int) -> dict[str, Tensor]:

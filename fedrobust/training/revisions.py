@@ -6,18 +6,22 @@ from pathlib import Path
 
 from fedrobust.errors import InputError, first_line, quote
 
+FOLDER = "folder-"
+"""How the revision of a model in a folder begins."""
+
 _SAMPLED_BYTES = 1 << 20
 
 
 def revision_of(name: str, revision: str | None) -> str:
     """The commit that a hub model is at, or a hash of a folder's weights."""
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return f"folder-{folder_hash(Path(name))[:32]}"
-    from huggingface_hub import hf_hub_download
+        return f"{FOLDER}{folder_hash(Path(name))[:32]}"
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import RevisionResolutionError
 
-    try:
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-    except (OSError, ValueError) as error:
+    try:  # with the hub out of reach, this answers from the cache
+        return str(HfApi().resolve_revision(name, revision=revision).resolved)
+    except (OSError, ValueError, RevisionResolutionError) as error:
         raise InputError(
             f"Cannot find the model {quote(name, 200)}: {first_line(error)} "
             "Check model.name and model.revision."

@@ -18,7 +18,7 @@ class ModelSettings(Settings):
     adapter: str | None = None
     """A PEFT folder to start from. Its modules and rank replace those of `lora`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes CUDA where there is one. CUDA computes in bf16 if it can; a CPU in float32."""
+    """`auto` takes CUDA where there is one. Training multiplies in bf16 where the device can."""
     four_bit: bool = False
     """Hold the base model in 4-bit NF4. Needs the `4bit` extra."""
     max_length: int = Field(DEFAULT_MAX_LENGTH, ge=16)
@@ -33,7 +33,7 @@ class LoraSettings(Settings):
     scale: float = Field(2.0, gt=0)
     """What multiplies `B·A`: PEFT's `lora_alpha / r`."""
     top_layers: int = Field(4, ge=0)
-    """Adapt only this many of the last layers, which is much faster. 0 adapts them all."""
+    """Adapt only this many of the last layers, which is faster and learns less. 0 adapts all."""
     modules: list[str] | None = Field(None, min_length=1)
     """Names of the modules to adapt, or `["all-linear"]`. By default `q_proj`, `v_proj`, `o_proj`
     and `down_proj` where a model has them all, or else every linear module."""
@@ -49,7 +49,7 @@ class TrainSettings(Settings):
     accumulation: int = Field(1, ge=1)
     """Batches whose gradients are summed for each step."""
     learning_rate: float = Field(1e-2, gt=0, le=10)
-    """The default suits a few steps on a small model. Use about 2e-4 for a 7B model."""
+    """AdamW's rate, before the cool-down."""
     cooldown: float = Field(0.5, ge=0, le=1)
     """The last share of the rounds, over which the learning rate falls in even steps towards 0."""
     checkpointing: bool = False

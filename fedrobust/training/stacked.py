@@ -210,7 +210,7 @@ def _inputs(batches: Sequence[Batch], counts: Sequence[int], length: int) -> _In
 
 
 def _never_waits(work: Callable[[], None]) -> bool:
-    """Run ``work`` on a side stream, as a graph needs first. Whether it never waited for the GPU."""
+    """Run ``work`` on a side stream, as a graph needs first. True if it never read a result."""
     side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
     side.wait_stream(torch.cuda.current_stream())
     with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(side):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fedrobust.adapters.matmul import matmul
-from fedrobust.adapters.truncation import Shape, truncate_matrix, truncate_product
+from fedrobust.adapters.truncation import Shape, balanced, truncate_matrix, truncate_product
 from fedrobust.adapters.vector import Product
 from tests.adapters.making import best_of_rank
 
@@ -42,3 +42,12 @@ def test_a_zero_product_keeps_the_starting_a():
 def test_the_fast_product_is_the_product(transposed):
     left, right = (torch.randn(300, 300).T if t else torch.randn(300, 300) for t in transposed)
     np.testing.assert_allclose(matmul(left, right), left.double() @ right.double(), atol=1e-3)
+
+
+def test_balancing_keeps_the_product_and_lets_a_grow_with_b():
+    cut = truncate_product(decaying(30, 12, 20), Shape(4))
+    even = balanced(cut)
+    torch.testing.assert_close(even.matrix(), cut.matrix())
+    torch.testing.assert_close(even.a.norm(dim=1), even.b.norm(dim=0))
+    fresh = Product(0 * cut.b, cut.a)
+    assert torch.equal(balanced(fresh).a, fresh.a)

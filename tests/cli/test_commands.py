@@ -39,6 +39,15 @@ def test_the_demo_prints_both_halves_and_simulate_runs_the_defended_one(cli, qui
     assert "Training" in ran.err
 
 
+def test_the_demo_s_organisations_are_files_that_other_commands_read(cli, tiny, tmp_path):
+    out = cli("demo", "--out", tmp_path, keys={"model.name": tiny, "rounds": 1}).out
+    assert re.search(r"Base +Alone +Shared +Personal", out)
+    own = list((tmp_path / "defended/personal").iterdir())
+    assert len(own) == 7
+    test = tmp_path / "organisations" / own[0].name / "test.jsonl"
+    assert cli("evaluate", own[0], "--data", test, "--json").json["rows"] == 24
+
+
 def test_progress_says_how_long_is_left(capsys, monkeypatch):
     monkeypatch.setattr(meter.time, "monotonic", iter([100, 130]).__next__)
     with meter.meter() as progress:

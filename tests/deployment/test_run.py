@@ -1,7 +1,9 @@
 """The coordinator's side and a node's, with the bytes carried by hand."""
 
+import json
 import math
 import random
+import re
 import shutil
 import socket
 import time
@@ -13,7 +15,7 @@ import torch
 import fedrobust
 from fedrobust import InputError
 from fedrobust.adapters.payload import decode
-from fedrobust.deployment import privacy, tickets
+from fedrobust.deployment import opening, privacy, tickets
 from fedrobust.deployment.locker import Locker
 from fedrobust.deployment.own_rows import OwnRows
 from fedrobust.deployment.policy import DeclinedError
@@ -67,6 +69,28 @@ def test_a_round_waits_for_its_deadline_and_then_for_its_quorum(stage):
     assert run.history.rounds[0].silent == ["member-4"]
     assert run.receive("member-4", "train", late).startswith("late")
     assert run.awaits("member-4")
+
+
+def test_a_coordinator_chooses_what_its_file_leaves_out_and_keeps_it(stage, monkeypatch):
+    path = stage.folder / "coordinator/federation.toml"
+    path.write_text(
+        re.sub(r"(?m)^(rounds|steps|learning_rate|top_layers) = .*", "", path.read_text())
+    )
+    start = run_of(stage).history.start
+    assert (start.rounds, start.scenario["lora"]["top_layers"]) == (16, 0)
+    assert start.peft_config["revision"] == start.identity["model.revision"]
+    monkeypatch.setattr(opening, "plan", lambda *_: {"rounds": 3})
+    assert Puppet(stage, "member-1").task(run_of(stage).task_for("member-1")).run == start.run
+
+
+def test_a_node_that_has_trained_on_all_its_rows_holds_none_out_later(stage, work, tmp_path):
+    work(run_of(stage))
+    state = tmp_path / "node/node.json"
+    assert json.loads(state.read_text())["validates"]
+    state.write_text(re.sub(r'"validates": true,', "", state.read_text()))
+    (tmp_path / "node/last.bin").unlink()
+    work(run_of(stage))
+    assert json.loads(state.read_text())["validates"] is False
 
 
 def test_a_restart_neither_loses_an_update_nor_counts_it_twice(stage, tmp_path):
@@ -199,7 +223,7 @@ def test_what_stops_a_start_names_the_fix(stage, cli, tmp_path):
     assert cli("join", own / "member.toml", "--out", own / "state", "--check").code == 0
 
 
-def test_real_processes_survive_being_killed(tiny, tmp_path):
+def test_real_processes_survive_being_killed(cli, tiny, tmp_path):
     keys = {"members.count": 2, "rounds": 24, "schedule.mode": "async"}
     stage = staged(tiny, tmp_path, **keys)
     figures = kills.torment(stage, ["member-1", kills.SUPERLINK, "coordinator"], random.Random(0))
@@ -210,3 +234,9 @@ def test_real_processes_survive_being_killed(tiny, tmp_path):
     assert [path.read_bytes() for path in adapters] == [
         (stage.run / "adapter/adapter_model.safetensors").read_bytes()
     ] * 3
+    node, own = stage.folder / "member-1", stage.folder / "member-1/state/personal"
+    kept = (own / "adapter_model.safetensors").read_bytes()
+    shutil.rmtree(own)  # as if it was killed while it chose; the coordinator is gone by now
+    ran = cli("join", node / "member.toml", "--out", node / "state")
+    assert re.search(r"Kept .* shared .*, alone .*, tuned", ran.err)
+    assert (own / "adapter_model.safetensors").read_bytes() == kept

@@ -10,6 +10,7 @@ from fedrobust.attacks.named import ATTACKS
 from fedrobust.auditing.probes import PROBES
 from fedrobust.deployment.job import Job
 from fedrobust.deployment.member_settings import MemberFile, PeerFile, load_member_file
+from fedrobust.ledger.resuming import PLANNED
 from fedrobust.settings import fields
 from fedrobust.simulation.matrix import Matrix
 
@@ -39,6 +40,7 @@ def test_a_reference_is_what_the_source_says(page):
     for key, field in REFERENCES[page]:
         unset = field.default is None or field.is_required() or field.default_factory
         default = "" if unset else f"`{json.dumps(field.default)}`"
+        default = "chosen" if key in PLANNED.keys() - {"defence.rule"} else default
         expected.append(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
     assert sorted(rows) == sorted(expected)
 

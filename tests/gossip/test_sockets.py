@@ -149,3 +149,4 @@ def test_real_peers_outlast_strangers_a_kill_and_a_split(tiny, tmp_path):
     assert figures["Different adapters at the end"] == 1
     faults = ("Strangers let in", "Records lost", "Evictions", "Processes", "Problems")
     assert [count for name, count in figures.items() if name.startswith(faults)] == [0] * 5
+    assert len(list(tmp_path.glob("stage/*/run/personal/adapter_model.safetensors"))) == 4

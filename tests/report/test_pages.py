@@ -54,6 +54,22 @@ class Saboteur(Backdoor):
         return {**view.adapter(view.mean), MARKUP[0]: view.mean.products.copy().popitem()[1].a}
 
 
+def test_a_consortium_s_report_opens_with_each_organisation_s_scores(show, tiny):
+    rows, names = demo_task()[0], sorted(MARKUP[:4])
+    keys = {"model.name": tiny, "rounds": 1, "train.steps": 1, "evaluation.baselines": ["alone"]}
+    own = {name: rows[20 * at :][:20] for at, name in enumerate(names)}
+    outcome = fedrobust.simulate(keys, rule="norm_clipping", organisations=own)
+    page = show(outcome.report)
+    assert page.locator("h2").first.text_content() == "Was it worth joining?"
+    assert page.locator("#organisations bdi").all_text_contents() == names
+    first = outcome.summary["organisations"][names[0]]
+    scores = [f"{first[kind]['score']:.2f}" for kind in ("base", "alone", "shared", "personal")]
+    assert page.locator("#organisations tbody td").all_text_contents()[1:5] == scores
+    assert page.locator("#chart i").count() == 16
+    assert "norm_clipping: " in page.locator("body").text_content()
+    assert len(list((outcome.folder / "personal").iterdir())) == 4
+
+
 def test_a_run_shows_everything_and_markup_stays_text(show, cli, quick):
     rows = [{"text": text, "label": text} for text in MARKUP[:4]]
     keys = quick | {"members.names": MARKUP, "evaluation.samples": 4}

@@ -1,6 +1,7 @@
 """The built-in steps, one to a file, and their names."""
 
 from fedrobust.aggregation.rules.arc import ARC
+from fedrobust.aggregation.rules.auto import Auto
 from fedrobust.aggregation.rules.balance import Balance
 from fedrobust.aggregation.rules.bucketing import Bucketing
 from fedrobust.aggregation.rules.bulyan import Bulyan
@@ -9,6 +10,7 @@ from fedrobust.aggregation.rules.centred_clipping import CentredClipping
 from fedrobust.aggregation.rules.clipped_gossip import ClippedGossip
 from fedrobust.aggregation.rules.cs_plus import CSPlus
 from fedrobust.aggregation.rules.dnc import DnC
+from fedrobust.aggregation.rules.even import Even
 from fedrobust.aggregation.rules.fedadam import FedAdam
 from fedrobust.aggregation.rules.flame import FLAME
 from fedrobust.aggregation.rules.fltrust import FLTrust
@@ -31,6 +33,7 @@ RULES = Registry(
     "rule",
     {
         "arc": ARC,
+        "auto": Auto,
         "balance": Balance,
         "bucketing": Bucketing,
         "bulyan": Bulyan,
@@ -39,6 +42,7 @@ RULES = Registry(
         "clipped_gossip": ClippedGossip,
         "cs_plus": CSPlus,
         "dnc": DnC,
+        "even": Even,
         "fedadam": FedAdam,
         "flame": FLAME,
         "fltrust": FLTrust,
@@ -66,6 +70,7 @@ __all__ = [
     "MDA",
     "NNM",
     "SMEA",
+    "Auto",
     "Balance",
     "Bucketing",
     "Bulyan",
@@ -73,6 +78,7 @@ __all__ = [
     "CentredClipping",
     "ClippedGossip",
     "DnC",
+    "Even",
     "FLTrust",
     "FedAdam",
     "FoolsGold",

@@ -135,6 +135,7 @@ class Court:
             "model": history.model_at(clean),
             "state": None,
             "weights": {},
+            "reasons": {},
             "closeness": {},
             "progress": history.progress_at(clean) if convicted else record.progress,
         }

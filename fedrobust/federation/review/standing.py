@@ -84,6 +84,7 @@ def contributions(
         for name, step in steps.items():
             clip = min(1.0, _LONGEST * median_low(norms.values()) / (norms[name] or 1))
             share = record.weights.get(name, 0) if weighted else clip / len(record.updates)
+            share *= record.server_step
             sums[name] = _bounded(sums[name] + share * step, step) if name in sums else share * step
     return sums
 

@@ -115,6 +115,7 @@ class SwarmSimulator(Driver):
             "rule": str(next(iter(swarm.hosts.values())).terms.rule),
             "updates": {name: updates[name] for name in self.cast.rows if name in updates},
             "weights": dict(weights),
+            "reasons": {n: why for each in mixes.values() for n, why in each.reasons.items()},
             "refusals": list(refusals.values()),
             "silent": [name for name in self.cast.rows if name not in {*updates, *refusals}],
             "metrics": _worst(scored) if scored else None,

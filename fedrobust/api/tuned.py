@@ -1,0 +1,113 @@
+"""Use a tuned model: ask it, score it on a file, or export it for plain transformers."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from fedrobust import files
+from fedrobust.adapters.folder import CONFIG
+from fedrobust.adapters.payload import Tensors
+from fedrobust.api.stored import StoredAdapter
+from fedrobust.data.chat import FALLBACK_TEMPLATE
+from fedrobust.data.samples import Message, Sample, turn
+from fedrobust.errors import InputError, first_line
+from fedrobust.federation import model_cards
+from fedrobust.progress import Progress
+from fedrobust.settings import MAX_BYTES, read_text
+from fedrobust.training.evaluation import Exam, graded_answers
+from fedrobust.training.generation import greedy_answers, prompt_of
+from fedrobust.training.learner import Learner
+from fedrobust.training.lora import merged
+from fedrobust.training.settings import LoraSettings, ModelSettings
+
+_LONGEST = 32_768
+"""Tokens, where the model's context is no shorter. The length that training had does not apply."""
+_BATCH_SIZE = 4
+
+
+@dataclass(frozen=True)
+class TunedModel:
+    """A base model and its adapter. Decoding is greedy."""
+
+    learner: Learner
+    adapter: Tensors
+
+    @staticmethod
+    def at(path: Path, base: str | None) -> "TunedModel":
+        """``path`` is a run, a PEFT folder, or a whole model's folder, such as an export."""
+        if _is_whole_model(path):
+            whole = ModelSettings(name=str(path.absolute()), max_length=_LONGEST)
+            learner = Learner(whole, LoraSettings(top_layers=1))
+            return TunedModel(learner, learner.initial(0))  # a fresh adapter changes nothing
+        stored = StoredAdapter.at(path)
+        learner = stored.load(base, max_length=_LONGEST, cache_mb=0)
+        return TunedModel(learner, stored.adapter(learner))
+
+    def answer(self, messages: Sequence[Message], most_tokens: int) -> str:
+        asked = Sample([*messages, turn("assistant", "?")])
+        return greedy_answers(self.learner, self.adapter, [asked], most_tokens)[0]
+
+    def evaluate(
+        self, rows: Sequence[Sample], metric: str, progress: Progress
+    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The figures over all of ``rows``, and each row's answer and score."""
+        read = Exam(self.learner, rows, _BATCH_SIZE).score(self.adapter, progress)
+        answers, scores = graded_answers(self.learner, self.adapter, rows, metric, progress)
+        figures = {"loss": read.loss, "accuracy": read.accuracy, "metric": metric}
+        each = [
+            {"prompt": row.prompt, "expected": row.answer, "answer": answer, "score": score}
+            for row, answer, score in zip(rows, answers, scores, strict=True)
+        ]
+        return figures | {"score": fmean(scores), "rows": len(rows)}, each
+
+
+def export(path: Path, out: Path, base: str | None, dtype: str) -> None:
+    """Write the base model with the adapter merged in. ``out`` appears whole, or not at all."""
+    stored = StoredAdapter.at(path)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder. Name a new one.")
+    learner = stored.load(base, getattr(torch, dtype), device="cpu", four_bit=False)
+    learner.wear(stored.adapter(learner))
+    tokenizer, config = learner.encoder.tokenizer, learner.peft_config()
+    ends = {tokenizer.eos_token_id, prompt_of(learner, Sample.of("?", "?"), 1).end}
+    if learner.encoder.chat.fallback:
+        tokenizer.chat_template = FALLBACK_TEMPLATE
+    model = merged(learner.model)
+    # The base model's own settings may sample or penalise repeats, which changes its answers.
+    model.generation_config = transformers.GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=sorted(ends),
+        pad_token_id=tokenizer.eos_token_id
+        if tokenizer.pad_token is None
+        else tokenizer.pad_token_id,
+    )
+    card = model_cards.merged_card(config, dtype, _adapter_card(stored))
+    transformers.logging.disable_progress_bar()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
+            model.save_pretrained(partial := Path(scratch, "model"))
+            tokenizer.save_pretrained(partial)
+            model_cards.write_card(partial, card)
+            partial.replace(out)
+    except (OSError, SafetensorError) as error:
+        raise files.storage_error(out, first_line(error), full=False) from None
+
+
+def _is_whole_model(path: Path) -> bool:
+    return os.path.isfile(path / "config.json") and not (path / CONFIG).exists()  # noqa: PTH113
+
+
+def _adapter_card(stored: StoredAdapter) -> str:
+    if stored.history:
+        return model_cards.run_card(stored.history.start, stored.history.summary())
+    path = stored.folder / model_cards.CARD
+    return read_text(path, "a model card", MAX_BYTES) if path.is_file() else ""

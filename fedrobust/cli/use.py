@@ -1,0 +1,125 @@
+"""``fedrobust ask``, ``evaluate`` and ``export``."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from fedrobust.cli.meter import meter
+from fedrobust.cli.options import BaseModel, Json, Prompt, Response, SkipBad
+from fedrobust.cli.output import emit, say, table, tell
+
+Tuned = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A run folder, a PEFT folder or an export.")
+]
+
+
+def ask(
+    path: Tuned,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Without one, each line is a turn.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    model: BaseModel = None,
+    as_json: Json = False,
+) -> None:
+    """Answer a prompt with a tuned model, or chat with it."""
+    from fedrobust.api.tuned import TunedModel
+    from fedrobust.data.samples import turn
+
+    tuned, answer = TunedModel.at(path, model), None
+    messages = [] if system is None else [turn("system", _text(system))]
+    for asked in _turns() if prompt is None else [prompt]:
+        messages.append(turn("user", _text(asked)))
+        messages.append(turn("assistant", answer := tuned.answer(messages, max_tokens)))
+        if not as_json:
+            say(answer)
+            sys.stdout.flush()
+    if as_json:
+        emit({"answer": answer, "messages": messages})
+
+
+def evaluate(
+    path: Tuned,
+    data: Annotated[Path, typer.Option(metavar="FILE", help="Prompts and expected answers.")],
+    metric: Annotated[
+        str, typer.Option(metavar="NAME", help="exact_match, token_f1, rouge_l or json_f1.")
+    ] = "auto",
+    answers: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each answer here, as JSON Lines.")
+    ] = None,
+    prompt: Prompt = None,
+    response: Response = None,
+    skip_bad: SkipBad = False,
+    model: BaseModel = None,
+    as_json: Json = False,
+) -> None:
+    """Score a tuned model's generated answers to the rows of a file."""
+    from fedrobust import files
+    from fedrobust.data.reader import read_samples
+    from fedrobust.data.rows import Reading
+    from fedrobust.data.samples import require_json_lines_name
+    from fedrobust.errors import InputError
+    from fedrobust.report.pages import figure
+    from fedrobust.training import metrics
+
+    reading = Reading()
+    rows = list(
+        read_samples(data, prompt=prompt, response=response, skip_bad=skip_bad, reading=reading)
+    )
+    metrics.metric(name := metrics.metric_for(metric, [row.answer for row in rows]))
+    if answers:
+        require_json_lines_name(answers)
+        if answers.exists() and answers.samefile(data):
+            raise InputError(f"--answers would overwrite {data}. Name another file.")
+    for note in [f"Skipped {reading.skipped:,} broken row(s)."] * bool(
+        reading.skipped
+    ) + reading.notes:
+        tell(f"Note: {note}")
+    from fedrobust.api.tuned import TunedModel
+
+    with meter() as progress:
+        figures, each = TunedModel.at(path, model).evaluate(rows, name, progress)
+    if answers:
+        lines = (f"{json.dumps(row, ensure_ascii=False)}\n" for row in each)
+        files.write_bytes(answers, "".join(lines).encode())
+    if as_json:
+        emit(figures)
+    else:
+        shown = [figure(figures[key], 3) for key in ("score", "accuracy", "loss")]
+        table(["Rows", f"Score ({name})", "Exact match", "Loss"], [[len(rows), *shown]])
+
+
+def export(
+    path: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a PEFT folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder to write.")],
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"],
+        typer.Option(help="The smaller ones halve the size, and can change some answers."),
+    ] = "float32",
+    model: BaseModel = None,
+    as_json: Json = False,
+) -> None:
+    """Merge an adapter into its base model, so that plain transformers loads it."""
+    from fedrobust.api import tuned
+
+    tuned.export(path, out, model, dtype)
+    if as_json:
+        emit({"out": str(out), "dtype": dtype})
+    else:
+        say(f"Wrote the merged model, its tokenizer and its card to {out}")
+
+
+def _turns() -> Iterator[str]:
+    if sys.stdin.isatty():
+        tell("Type a message and press Enter. Ctrl-D ends the chat.")
+    return (line.strip() for line in sys.stdin if line.strip())
+
+
+def _text(typed: str) -> str:
+    """A shell can pass bytes that are not text, and a tokenizer takes only text."""
+    return typed.encode(errors="replace").decode()

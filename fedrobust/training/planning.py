@@ -1,0 +1,128 @@
+"""Choose the settings that a user has left out, from the model, the device and the data.
+
+The choice never depends on a timing, so one scenario gets one plan on every CPU. Only the estimate
+of its time measures the machine.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Any
+
+import torch
+
+from fedrobust.adapters.matmul import matmul
+from fedrobust.data.samples import Sample
+from fedrobust.training.metrics import are_labels
+
+_PASSES = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 16
+_FEWEST_STEPS, _MOST_STEPS, _BLIND_STEPS = 3, 64, 8
+_FEW_LAYERS, _FEW_LABELS = 4, 20
+_CPU_BUDGET = 1e14
+"""Floating-point operations for a federation's training: a quarter of an hour on two cores."""
+_REFERENCE_WIDTH, _REFERENCE_RATE, _FASTEST_RATE = 576, 3e-3, 1e-2
+_BYTES_PER_TOKEN, _FRAMING_TOKENS = 3.6, 4
+_ACHIEVED = (0.5, 0.15)
+"""The share of a bare matrix product's speed that training reaches, on a CPU and on a GPU."""
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    layers: int
+    width: int
+    parameters: int
+    """In the layers, which leaves out the embeddings."""
+    on_gpu: bool
+
+    @staticmethod
+    def of(name: str, revision: str | None, device: str) -> "ModelSize":
+        from fedrobust.training import loading  # transformers takes seconds to import
+
+        model = loading.load_skeleton(name, revision)
+        layers, width = loading.decoder_layers(model)[1], model.get_input_embeddings().embedding_dim
+        count = sum(parameter.numel() for parameter in layers.parameters())
+        return ModelSize(len(layers), width, count, loading.uses_cuda(device))
+
+    def adapted(self, top_layers: int) -> float:
+        """The share of the layers that this value of ``lora.top_layers`` adapts."""
+        return min(1.0, top_layers / self.layers) or 1.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a plan needs to know of members' rows."""
+
+    members: int
+    rows: float
+    """The median member's."""
+    tokens: float
+    """In a row, on average. It is estimated from the text, which needs no tokenizer."""
+    few_labels: bool
+    """Whether all members answer from one small set, which a model's last layers can learn."""
+
+    @staticmethod
+    def of(shares: Sequence[Sequence[Sample]]) -> "Workload":
+        rows = [row for own in shares for row in own]
+        answers = [row.answer for row in rows]
+        labels = len(set(answers)) <= _FEW_LABELS and are_labels(answers)
+        return Workload(len(shares), median(map(len, shares)), mean_tokens(rows), labels)
+
+    def operations(self, size: ModelSize, top_layers: int, rows: float) -> float:
+        """For each member to train on ``rows`` rows. The frozen layers run once for each row."""
+        share = size.adapted(top_layers)
+        passes = 2 * share * rows + (1 - share) * min(rows, self.rows)
+        return 2 * size.parameters * self.members * self.tokens * passes
+
+
+def plan(
+    given: Mapping[str, Any], batch: int, size: ModelSize, work: Workload | None
+) -> dict[str, Any]:
+    """Layers, rounds, steps and learning rate, around those that are ``given`` by dotted key.
+
+    ``batch`` is the rows in one step. ``work`` is None for a coordinator, which has no data.
+    """
+    total = _PASSES * work.rows / batch if work else _MOST_ROUNDS * _BLIND_STEPS
+    total = min(max(total, _FEWEST_ROUNDS * _FEWEST_STEPS), _MOST_ROUNDS * _MOST_STEPS)
+    top = given.get("lora.top_layers", _FEW_LAYERS if work and work.few_labels else 0)
+    if work and not size.on_gpu:
+        if "lora.top_layers" not in given and not top and _cost(work, size, 0, total * batch) > 1:
+            top = size.layers // 2
+        while total > _FEWEST_ROUNDS * _FEWEST_STEPS and _cost(work, size, top, total * batch) > 1:
+            total *= 0.95
+    usual = total / given.get("train.steps", _FEWEST_STEPS)
+    rounds = given.get("rounds", round(min(max(usual, _FEWEST_ROUNDS), _MOST_ROUNDS)))
+    # 3e-3 was measured at width 576, and 2e-4 is the usual rate at 4,096. This joins the two.
+    rate = _REFERENCE_RATE * (_REFERENCE_WIDTH / size.width) ** 1.38
+    rate *= max(1, (0.6 / size.adapted(top)) ** 0.8)  # few layers must each move further
+    chosen = {
+        "lora.top_layers": top,
+        "rounds": rounds,
+        "train.steps": min(max(round(total / rounds), _FEWEST_STEPS), _MOST_STEPS),
+        "train.learning_rate": min(_FASTEST_RATE, float(f"{rate:.2g}")),
+    }
+    return chosen | {key: given[key] for key in chosen if key in given}
+
+
+def mean_tokens(rows: Iterable[Sample]) -> float:
+    return fmean(
+        sum(len(m["content"].encode()) / _BYTES_PER_TOKEN + _FRAMING_TOKENS for m in row.messages)
+        for row in rows
+    )
+
+
+def operations_per_second(*, on_gpu: bool) -> float:
+    """What training achieves here, going by a moment of matrix products."""
+    side, dtype = (4096, torch.bfloat16) if on_gpu else (512, torch.float32)
+    matrix, best = torch.ones(side, side, dtype=dtype, device="cuda" if on_gpu else "cpu"), math.inf
+    for _ in range(8):
+        began = time.perf_counter()
+        matmul(matrix, matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - began)
+    return _ACHIEVED[on_gpu] * 2 * side**3 / best
+
+
+def _cost(work: Workload, size: ModelSize, top_layers: int, rows: float) -> float:
+    return work.operations(size, top_layers, rows) / _CPU_BUDGET

@@ -1,0 +1,30 @@
+import pytest
+
+from fedrobust.training.planning import ModelSize, Workload, plan
+
+SMALL, LARGE = (30, 576, 106_000_000), (32, 4096, 6_500_000_000)
+TASKS = Workload(members=10, rows=300, tokens=45, few_labels=False)
+
+
+def rows_seen(chosen):
+    return 8 * chosen["rounds"] * chosen["train.steps"]
+
+
+def test_a_gpu_adapts_every_layer_at_a_rate_that_suits_the_width():
+    small, large = (plan({}, 8, ModelSize(*size, on_gpu=True), TASKS) for size in (SMALL, LARGE))
+    assert small["lora.top_layers"] == large["lora.top_layers"] == 0
+    assert rows_seen(small) == rows_seen(large) == pytest.approx(3 * 300, rel=0.1)
+    assert (small["train.learning_rate"], large["train.learning_rate"]) == (3e-3, 2e-4)
+
+
+def test_a_cpu_s_work_stays_bounded_as_the_data_grows():
+    size = ModelSize(*SMALL, on_gpu=False)
+    usual, huge = (plan({}, 8, size, Workload(10, rows, 45, False)) for rows in (300, 300_000))
+    assert rows_seen(huge) <= 1.1 * rows_seen(usual)
+
+
+def test_given_keys_stand_and_the_rest_fit_around_them():
+    size = ModelSize(*SMALL, on_gpu=True)
+    chosen = plan({"rounds": 4, "train.learning_rate": 0.5}, 8, size, TASKS)
+    assert (chosen["rounds"], chosen["train.learning_rate"]) == (4, 0.5)
+    assert rows_seen(chosen) == pytest.approx(rows_seen(plan({}, 8, size, TASKS)), rel=0.1)
