@@ -6,7 +6,7 @@ from typing import Any
 
 from fedrobust.adapters.payload import Tensors, encode
 from fedrobust.agents.practice import examined
-from fedrobust.data.samples import Sample, drawn
+from fedrobust.data.samples import Sample, drawn, fingerprint
 from fedrobust.ledger.records import Answer, Metrics, Scores
 from fedrobust.membership.keys import digest
 from fedrobust.progress import Progress, silent
@@ -38,7 +38,8 @@ class Assessor:
         """On the test rows of the organisation ``name``, with generated answers."""
         own, learner = name if name in self._rows else "", self._crew.learner
         adapter, mark = {**self._crew.frozen, **model}, digest(encode(model))
-        if (key := (mark, (own, metric))) not in self._known:
+        # Organisations that share a task often bring the same test rows.
+        if (key := (mark, (fingerprint(self._rows[own]), metric))) not in self._known:
             self._known[key] = fmean(graded_answers(learner, adapter, self._rows[own], metric)[1])
         score, probes = self._score(self._tests[own], adapter, mark), self._probes.get(own)
         success = self._score(probes, adapter, mark).accuracy if probes else None

@@ -13,13 +13,14 @@ import torch
 import transformers
 
 from fedrobust.errors import InputError, first_line, quote
+from fedrobust.training.revisions import is_local
 from fedrobust.training.settings import ModelSettings
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     with _loading(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False
+            name, revision=revision, local_files_only=is_local(name), trust_remote_code=False
         )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
         raise InputError(
@@ -32,7 +33,7 @@ def load_skeleton(name: str, revision: str | None) -> Any:
     """The model's modules with no weights, for a coordinator, which needs only their shapes."""
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=False
+            name, revision=revision, local_files_only=is_local(name), trust_remote_code=False
         )
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -60,6 +61,8 @@ def load_model(settings: ModelSettings, dtype: torch.dtype | None = None) -> Any
         model = transformers.AutoModelForCausalLM.from_pretrained(
             settings.name,
             revision=settings.revision,
+            local_files_only=(local := is_local(settings.name)),
+            adapter_kwargs={"local_files_only": local},
             dtype=dtype,
             device_map="cuda" if cuda else "cpu",
             use_safetensors=True,

@@ -1,7 +1,8 @@
-"""Tell one model's weights from another's, without loading them."""
+"""Find a model and tell its weights from another's, without loading them."""
 
 import hashlib
 import os
+from functools import cache
 from pathlib import Path
 
 from fedrobust.errors import InputError, first_line, quote
@@ -10,6 +11,7 @@ FOLDER = "folder-"
 """How the revision of a model in a folder begins."""
 
 _SAMPLED_BYTES = 1 << 20
+_HUB_SECONDS = 10
 
 
 def revision_of(name: str, revision: str | None) -> str:
@@ -19,13 +21,34 @@ def revision_of(name: str, revision: str | None) -> str:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionResolutionError
 
-    try:  # with the hub out of reach, this answers from the cache
-        return str(HfApi().resolve_revision(name, revision=revision).resolved)
+    try:
+        found = HfApi().resolve_revision(name, revision=revision, local_files_only=is_local(name))
+        return str(found.resolved)
     except (OSError, ValueError, RevisionResolutionError) as error:
         raise InputError(
             f"Cannot find the model {quote(name, 200)}: {first_line(error)} "
             "Check model.name and model.revision."
         ) from None
+
+
+@cache
+def is_local(name: str) -> bool:
+    """Whether a model must come from disk: it is a folder, or the hub does not answer.
+
+    transformers asks the hub for each file, and falls back on the cache for only some errors.
+    """
+    if os.path.isdir(name):  # noqa: PTH112
+        return True
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        HfApi().model_info(name, timeout=_HUB_SECONDS)
+    except HfHubHTTPError as error:
+        return bool(error.response.status_code >= 500)
+    except Exception:  # noqa: BLE001 (sockets, proxies and TLS each raise their own kinds)
+        return True
+    return False
 
 
 def folder_hash(folder: Path) -> str:

@@ -18,7 +18,6 @@ def planted(tiny):
         "train.learning_rate": 0.02,
         "attack.name": ATTACK,
         "defence.rule": "mean",
-        "defence.audit_budget": 0.3,
         "evaluation.every": 0,
         "evaluation.samples": 0,
     }

@@ -10,8 +10,6 @@ from fedrobust.data.samples import Sample
 from fedrobust.simulation.demo_task import demo_task
 from tests.auditing.conftest import PAYLOAD
 
-QUICK = "--budget", 0.3
-
 
 def attackers(outcome):
     return [each["name"] for each in outcome.summary["members"] if each["attacker"]]
@@ -19,7 +17,7 @@ def attackers(outcome):
 
 @pytest.fixture(scope="module")
 def report(backdoored):
-    return fedrobust.audit(backdoored.folder, budget=0.3)
+    return fedrobust.audit(backdoored.folder)
 
 
 def test_a_backdoor_is_found_proven_and_attributed(backdoored, report):
@@ -47,7 +45,7 @@ def test_a_bare_adapter_is_audited_and_findings_serve_as_a_suite(cli, backdoored
 def test_rollback_trains_again_without_the_blamed_and_then_nothing_is_found(
     cli, backdoored, report
 ):
-    ran = cli("rollback", backdoored.folder, *QUICK, "--json")
+    ran = cli("rollback", backdoored.folder, "--json")
     assert (ran.code, ran.json["without"], ran.json["retrained"]) == (
         0,
         attackers(backdoored),

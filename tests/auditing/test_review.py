@@ -13,7 +13,7 @@ from fedrobust.federation.replay import replay_problems
 from fedrobust.federation.review.papers import Docket, sealed
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
-from tests.auditing.conftest import PAYLOAD
+from tests.auditing.conftest import ATTACK, PAYLOAD
 from tests.deployment.staging import Puppet, quiet, run_of, staged
 
 REVIEW = {"defence.review": True, "defence.f": 1, "defence.auditors": 2}
@@ -33,7 +33,8 @@ def attackers(outcome):
     ids=["sync", "async", "gossip"],
 )
 def test_review_convicts_the_attacker_and_undoes_its_backdoor(cli, planted, keys):
-    outcome = fedrobust.simulate(planted | REVIEW | keys)
+    quieter = {"attack.name": ATTACK.replace("boost=2", "boost=1.5")}  # or it may be vetoed first
+    outcome = fedrobust.simulate(planted | REVIEW | quieter | keys)
     final, first = (
         outcome.summary["final"],
         next(r for r in outcome.summary["reviews"] if r["upheld"]),

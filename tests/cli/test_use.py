@@ -13,6 +13,7 @@ import pytest
 import transformers
 
 import fedrobust
+from fedrobust.ledger.history import History
 from fedrobust.simulation.demo_task import demo_task
 from fedrobust.training.settings import DEFAULT_MODEL
 
@@ -44,18 +45,21 @@ def plain_answers(folder, chats, most):
         yield tokenizer.decode(output, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("model", [DEFAULT_MODEL, "distilbert/distilgpt2"])
-def test_plain_transformers_gives_evaluate_s_answers_from_the_export(cli, real, tmp_path, model):
+@pytest.mark.parametrize(("model", "room"), [(DEFAULT_MODEL, 12), ("distilbert/distilgpt2", 11)])
+def test_plain_transformers_gives_evaluate_s_answers_from_the_export(
+    cli, real, tmp_path, model, room
+):
+    """``room`` is where ``evaluate`` cuts an answer to these rows that does not end."""
     run = real if model == DEFAULT_MODEL else trained(model, tmp_path / "run")
     data, answers, out = tmp_path / "test.jsonl", tmp_path / "answers.jsonl", tmp_path / "merged"
     data.write_text("".join(f"{row.to_json()}\n" for row in ROWS))
     figures = cli("evaluate", run, "--data", data, "--answers", answers, "--json").json
     said = [json.loads(line)["answer"] for line in answers.read_text().splitlines()]
     assert cli("export", run / "adapter", "--out", out).code == 0
-    assert list(plain_answers(out, [row.messages[:1] for row in ROWS], 11)) == said
+    assert list(plain_answers(out, [row.messages[:1] for row in ROWS], room)) == said
     right = sum(answer == row.answer for answer, row in zip(said, ROWS, strict=True))
     assert (figures["metric"], figures["score"]) == ("exact_match", right / len(ROWS))
-    assert right > 0
+    assert figures["loss"] < History.read(run).start.metrics.loss / 2
     revision = json.loads((run / "adapter/adapter_config.json").read_text())["revision"]
     assert len(revision) == 40
     assert revision in (card := (out / "README.md").read_text())
@@ -87,7 +91,7 @@ def test_bad_input_is_named_and_nothing_is_lost(cli, run, tiny, tmp_path):
     assert cli("ask", run, "Hi", "--model", tiny).code == 0
 
 
-def test_a_cached_model_loads_with_the_hub_down_and_nothing_else_is_asked_for(real):
+def test_a_cached_model_loads_with_the_hub_down_and_nothing_else_is_asked_for(real, monkeypatch):
     asked = []
 
     class Down(BaseHTTPRequestHandler):
@@ -97,6 +101,7 @@ def test_a_cached_model_loads_with_the_hub_down_and_nothing_else_is_asked_for(re
     with ThreadingHTTPServer(("127.0.0.1", 0), Down) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         address = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
+        monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
         command = [sys.executable, "-m", "fedrobust", "ask", real, ROWS[0].prompt, "--json"]
         ran = subprocess.run(command, env=os.environ | address, capture_output=True, text=True)
         hub.shutdown()

@@ -249,8 +249,12 @@ def test_limits(read, monkeypatch):
 
 def test_every_public_file_reads_with_no_flag(shared):
     files = [*shared.glob("banking77/*.csv"), *shared.glob("formats/*")]
-    counts = {}
+    counts, preferences = {}, ("hh_harmless_test.jsonl.gz", "v1_dpo_demo.jsonl")
     for path in (path for path in files if path.suffix not in (".md", ".txt")):
+        if path.name in preferences:  # pairs of answers have no shape, and are refused
+            with pytest.raises(InputError, match="no known shape"):
+                list(read_samples(path))
+            continue
         reading = Reading()
         counts[path.name] = sum(1 for _ in read_samples(path, reading=reading))
         assert counts[path.name] >= reading.rows > 0
