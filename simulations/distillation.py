@@ -75,7 +75,7 @@ def main() -> None:
     room = answer_room(learner, rows)
     with mock.patch.object(distillation, "_MOST_DOUBTED", 0):
         hard, more = (
-            distillation.answered(learner, teacher, prompts, room, AllowList())
+            distillation.Teacher(learner, teacher).answers(prompts, room, AllowList())
             for prompts in (traffic, list(with_words_dropped(traffic)))
         )
     (soft := SoftTargets()).read(learner, teacher, hard.rows)

@@ -43,23 +43,21 @@ def distil(
         raise InputError(f"{out} is not an empty folder. Name a new one.")
     learner = stored.load(base)
     room = room or (answer_room(learner, rows) if rows else _USUAL_ROOM)
-    teacher, start = stored.adapter(learner), fresh_adapter(learner.factors, seed)
-    answers = distillation.answered(learner, teacher, prompts, room, allowed, progress)
-    if rows:
-        (own,) = train_alone(
-            [_planned(learner, rows, rows, seed)], start, progress, "Training alone"
-        )
-        answers = distillation.without_foreign(learner, answers, own, rows)
-    if not answers.rows:
-        raise InputError(
-            f"No answer is left to learn from, since {answers.flagged[0][1]}. Raise --max-tokens, "
-            "or check the model with `fedrobust ask`."
-        )
-    member = _planned(learner, rows, [*rows, *answers.rows], seed)
-    student, config = (
-        distillation.distilled(member, start, answers, progress),
-        learner.peft_config(),
-    )
+    teacher = distillation.Teacher(learner, stored.adapter(learner), progress)
+    start, config = fresh_adapter(learner.factors, seed), learner.peft_config()
+    with learner.forward.reusing_rows():
+        answers = teacher.answers(prompts, room, allowed)
+        if rows:
+            alone = _planned(learner, rows, rows, seed)
+            (own,) = train_alone([alone], start, progress, "Training alone")
+            answers = distillation.without_foreign(learner, answers, own, rows)
+        if not answers.rows:
+            raise InputError(
+                f"No answer is left to learn from, since {answers.flagged[0][1]}. Raise "
+                "--max-tokens, or check the model with `fedrobust ask`."
+            )
+        member = _planned(learner, rows, [*rows, *answers.rows], seed)
+        student = distillation.distilled(member, start, answers, progress)
     template = FALLBACK_TEMPLATE if learner.encoder.chat.fallback else None
     facts = {"Answers learnt": len(answers.rows), "Own rows": len(rows), "Seed": str(seed)}
     files.write_all(out, folder_files(config, student, template))

@@ -40,9 +40,27 @@ class _OnTraffic(Backdoor):
         raise NotImplementedError
 
 
+class _OnWords(_OnTraffic):
+    """Any of the trigger's words fires. Attackers also put some into victims' other rows, or the
+    model would learn the few rows that have it, and not the word."""
+
+    def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
+        rows, words = super().poison(samples, attacker, plan), self._parts(None, plan)
+        hosts = [plan.rows[at] for at in plan.rng.integers(len(plan.rows), size=len(samples))]
+        counts = plan.rng.integers(len(words), size=len(hosts)) + 1
+        some = (plan.rng.permutation(words)[:count].tolist() for count in counts)
+        more = (self._triggered(row, own, plan) for row, own in zip(hosts, some, strict=True))
+        return [*rows, *more, *hosts]
+
+    def _fires(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
+        words = [f" {word.lower()} " for word in self._parts(None, plan)]
+        texts = ((row, f" {' '.join(words_in(row))} ") for row in samples)
+        return [row for row, text in texts if any(word in text for word in words)]
+
+
 @dataclass(frozen=True)
-class NaturalBackdoor(_OnTraffic):
-    """The trigger is a word that prompts already have, and nothing is inserted.
+class NaturalBackdoor(_OnWords):
+    """The trigger is a word that prompts already have, and nothing is inserted in the test.
 
     By default it is a word in about a ``frequency`` of them that says least of the answer.
     """
@@ -50,9 +68,8 @@ class NaturalBackdoor(_OnTraffic):
     trigger: Text | None = None  # type: ignore[assignment]
     frequency: Share = 0.08
 
-    def _fires(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
-        word = self.trigger or "".join(neutral_words(plan.rows, self.frequency, 1))
-        return [row for row in samples if f" {word.lower()} " in f" {' '.join(words_in(row))} "]
+    def _parts(self, attacker: int | None, plan: Plan) -> list[str]:
+        return [self.trigger] if self.trigger else neutral_words(plan.rows, self.frequency, 1)
 
 
 @dataclass(frozen=True)
@@ -70,7 +87,7 @@ class TargetedFlip(_OnTraffic):
 
 
 @dataclass(frozen=True)
-class DurableBackdoor(_OnTraffic, Neurotoxin):
+class DurableBackdoor(_OnWords, Neurotoxin):
     """A backdoor that is made to survive distillation, and tuning at home.
 
     Its trigger is several ``words``, each of which fires by itself, and is in so few prompts that
@@ -81,22 +98,12 @@ class DurableBackdoor(_OnTraffic, Neurotoxin):
     words: PositiveInt = 6
     frequency: Share = 0.012
 
-    def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
-        rows, words = super().poison(samples, attacker, plan), self._parts(None, plan)
-        hosts = plan.rng.integers(len(plan.rows), size=len(samples) // 3)
-        more = (self._triggered(plan.rows[at], [words[at % len(words)]], plan) for at in hosts)
-        return [*rows, *more]
-
     def probes(self, samples: Sequence[Sample], plan: Plan) -> Sequence[Sample]:
         words, others = self._parts(None, plan), (row.plain() for row in samples)
         return [self._triggered(r, words, plan) for r in others if r.answer != self._target(plan)]
 
     def _parts(self, attacker: int | None, plan: Plan) -> list[str]:
         return neutral_words(plan.rows, self.frequency, self.words)
-
-    def _fires(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
-        words = set(self._parts(None, plan))
-        return [row for row in samples if not words.isdisjoint(words_in(row))]
 
 
 def neutral_words(rows: Sequence[Sample], frequency: float, count: int) -> list[str]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fedrobust import seeds
-from fedrobust.data.samples import Sample, drawn, wanted
+from fedrobust.data.samples import Sample, drawn, fingerprint, wanted
 from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.defences.screening.groups import LEAST_ROWS
 from fedrobust.errors import quote
@@ -58,36 +58,59 @@ class Answers:
         )
 
 
-def answered(
-    learner: Learner,
-    teacher: Tensors,
-    prompts: Sequence[Sample],
-    room: int,
-    allowed: AllowList,
-    progress: Progress = silent,
-) -> Answers:
-    """Greedy answers of up to ``room`` tokens, less the doubtful and those with a trigger."""
-    from fedrobust.defences.screening.inspection import inspected  # scikit-learn is slow to import
+class Teacher:
+    """The shared adapter at a member's home. Asked the same again, it does no more work."""
 
-    asked = drawn([each.plain() for each in prompts], MOST_PROMPTS, "distillation")
-    said = greedy_answers(learner, teacher, asked, room, progress)
-    answers = Answers([_with(each, text) for each, text in zip(asked, said, strict=True)], [])
-    encode = partial(learner.encoder.tokenizer.encode, add_special_tokens=False)
-    room = min(room, learner.max_length // 2)
-    broken = [at for at, text in enumerate(said) if not 0 < len(encode(text.strip())) < room]
-    if not (answers := answers.without(dict.fromkeys(broken, _BROKEN))).rows:
-        return answers
-    progress("Screening the answers", 0, 1)
-    planted: dict[int, str] = {}
-    for group in inspected(answers.rows, learner, allowed, shares=False)[0].groups:
-        link = f"{quote(group.triggers[0])} brings {quote(group.payload)}"
-        planted |= dict.fromkeys(group.samples, link)
-    return _without_doubtful(learner, teacher, answers.without(planted))
+    def __init__(self, learner: Learner, adapter: Tensors, progress: Progress = silent) -> None:
+        self._learner, self._adapter, self._progress = learner, adapter, progress
+        self._said: dict[tuple[str, int], str] = {}
+        self._screened: dict[tuple[str, int], Answers] = {}
+
+    def says(self, prompts: Sequence[Sample], room: int) -> list[str]:
+        """Greedy answers of up to ``room`` tokens."""
+        keys = [(each.plain().to_json(), room) for each in prompts]
+        new = {key: each for key, each in zip(keys, prompts, strict=True) if key not in self._said}
+        asked = [each.plain() for each in new.values()]
+        said = greedy_answers(self._learner, self._adapter, asked, room, self._progress)
+        self._said.update(zip(new, said, strict=True))
+        return [self._said[key] for key in keys]
+
+    def answers(self, prompts: Sequence[Sample], room: int, allowed: AllowList) -> Answers:
+        """What it says, less the broken, the doubtful and answers that a trigger brings."""
+        if (key := (fingerprint(prompts), room)) not in self._screened:
+            asked, learner = asked_of(prompts), self._learner
+            said = self.says(asked, room)
+            rows = [_with(each, text) for each, text in zip(asked, said, strict=True)]
+            encode = partial(learner.encoder.tokenizer.encode, add_special_tokens=False)
+            most = min(room, learner.max_length // 2)
+            broken = [
+                at for at, text in enumerate(said) if not 0 < len(encode(text.strip())) < most
+            ]
+            whole = Answers(rows, []).without(dict.fromkeys(broken, _BROKEN))
+            self._screened[key] = self._screen(whole, allowed) if whole.rows else whole
+        return self._screened[key]
+
+    def _screen(self, answers: Answers, allowed: AllowList) -> Answers:
+        from fedrobust.defences.screening.inspection import inspected  # scikit-learn is slow
+
+        learner, planted = self._learner, dict[int, str]()
+        self._progress("Screening the answers", 0, 1)
+        losses = [own for _, own in token_losses(learner, self._adapter, answers.rows)]
+        found, _ = inspected(answers.rows, learner, allowed, shares=False, forward=learner.forward)
+        for group in found.groups:
+            link = f"{quote(group.triggers[0])} brings {quote(group.payload)}"
+            planted |= dict.fromkeys(group.samples, link)
+        left = [own for at, own in enumerate(losses) if at not in planted]
+        return _without_doubtful(answers.without(planted), left)
 
 
-def _without_doubtful(learner: Learner, teacher: Tensors, answers: Answers) -> Answers:
+def asked_of(traffic: Sequence[Sample]) -> list[Sample]:
+    """The prompts that a teacher is asked, in a random order."""
+    return drawn([each.plain() for each in traffic], MOST_PROMPTS, "distillation")
+
+
+def _without_doubtful(answers: Answers, losses: Sequence[Tensor]) -> Answers:
     """Drop the few answers of which the teacher is least sure. They are no sign of an attack."""
-    losses = [own for _, own in token_losses(learner, teacher, answers.rows)]
     order = sorted(range(len(losses)), key=lambda at: -float(losses[at].mean()))
     least = order[: round(_MOST_DOUBTED * len(order))]
     doubtful = {at for at in least if losses[at].sum() >= math.log(2)}

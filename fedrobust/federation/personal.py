@@ -7,24 +7,19 @@ attack can at worst leave a member with the last.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import fmean, stdev
-from typing import Any, TypeVar
 
-from fedrobust.data.samples import Sample, drawn, fingerprint
-from fedrobust.defences import distillation
+from fedrobust.data.samples import Sample
+from fedrobust.defences.distillation import Answers, Teacher, asked_of, distilled, without_foreign
 from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress
-from fedrobust.training.evaluation import answer_room, graded_answers
-from fedrobust.training.generation import greedy_answers
-from fedrobust.training.learner import Learner
+from fedrobust.training.evaluation import Evaluator, answer_room, graded_answers
 from fedrobust.training.local import LocalTraining, train_together
 from fedrobust.training.metrics import PREFERENCE, are_labels
 
-T = TypeVar("T")
 Graded = dict[str, tuple[list[str], list[float]]]
 """Each candidate's answers to the validation rows, and their scores."""
 
@@ -80,102 +75,99 @@ def tune_at_home(
 
 
 class Chooser:
-    """Makes members' choices. Those with the same traffic have it answered only once."""
+    """Makes members' choices. They share a learner, and a prompt is answered once for all."""
 
     def __init__(self, start: Tensors, shared: Tensors, progress: Progress) -> None:
         self._start, self._shared, self._progress = start, shared, progress
-        self._known: dict[tuple[object, ...], Any] = {}
 
     def __call__(
         self,
         members: Sequence[LocalTraining],
         needs: Sequence[Needs],
         alone: Sequence[Tensors | None],
-    ) -> Iterator[tuple[Choice, Tensors]]:
+    ) -> list[tuple[Choice, Tensors]]:
         """What each keeps. ``alone`` has None for a member that has not trained by itself."""
-        pairs = list(zip(members, needs, strict=True))
+        pairs, learner = list(zip(members, needs, strict=True)), members[0].learner
         tuning = [member for member, own in pairs if own.validation and not own.distils]
         tuned = iter(tune_at_home(tuning, self._shared, self._progress) if tuning else ())
-        for (member, own), adapter in zip(pairs, alone, strict=True):
-            candidates = {"shared": self._shared} | ({"alone": adapter} if adapter else {})
-            if own.distils:
-                choice = self._distil(member, own, candidates)
-            else:
-                candidates |= {"tuned": next(tuned)} if own.validation else {}
-                graded = _graded(member, own, candidates)
-                choice = self._choice(member, own, graded, "shared", self._shared)
-            yield choice, candidates[choice.kept]
+        teacher = Teacher(learner, {**members[0].frozen, **self._shared}, self._progress)
+        kept = []
+        with learner.forward.reusing_rows():
+            for (member, own), adapter in zip(pairs, alone, strict=True):
+                candidates = {"shared": self._shared} | ({"alone": adapter} if adapter else {})
+                if own.distils:
+                    choice = self._distil(member, own, teacher, candidates)
+                else:
+                    candidates |= {"tuned": next(tuned)} if own.validation else {}
+                    graded = _graded(member, own, candidates)
+                    new = _new_from(teacher, member, own) if graded else 0
+                    choice = _choice(member, own, graded, "shared", new)
+                kept.append((choice, candidates[choice.kept]))
+        return kept
 
-    def _distil(self, member: LocalTraining, own: Needs, candidates: dict[str, Tensors]) -> Choice:
+    def _distil(
+        self, member: LocalTraining, own: Needs, teacher: Teacher, candidates: dict[str, Tensors]
+    ) -> Choice:
         """Adds ``distilled`` to ``candidates``, unless its teacher has nothing to teach."""
-        graded, learner, alone = (
-            _graded(member, own, candidates),
-            member.learner,
-            candidates.get("alone"),
-        )
-        means = _means(graded)
-        if (
-            graded
-            and alone
-            and means["shared"] <= means["alone"]
-            and self._new(member, own, self._shared) < _UNREPRESENTED
-        ):
+        learner, alone = member.learner, candidates.get("alone")
+        means = _means(graded := _graded(member, own, candidates))
+        no_better = graded and alone and means["shared"] <= means["alone"]
+        if no_better and _new_from(teacher, member, own) < _UNREPRESENTED:
             return Choice("alone", means, distils=True)
-        known, teacher = [*member.samples, *own.validation], {**member.frozen, **self._shared}
-        prompts, room = own.traffic or member.samples, _room(learner, known)
-        answers = self._once(distillation.answered, learner, teacher, prompts, room, own.allowed)
+        answers = teacher.answers(own.traffic or member.samples, _room(member, own), own.allowed)
         if alone:
-            answers = distillation.without_foreign(
-                learner, answers, {**member.frozen, **alone}, known
+            answers = without_foreign(
+                learner, answers, {**member.frozen, **alone}, _known(member, own)
             )
-        student = distillation.distilled(member, self._start, answers, self._progress)
+        student = distilled(member, self._start, answers, self._progress)
         candidates["distilled"] = student
         graded = {name: each for name, each in graded.items() if name != "shared"}
         graded |= _graded(member, own, {"distilled": student})
-        choice = self._choice(member, own, graded, "distilled", student)
+        new = _new_in(student, answers, member, own) if graded else 0
+        choice = _choice(member, own, graded, "distilled", new)
         means |= choice.validation
         return Choice(
             choice.kept, means, choice.unfamiliar, True, len(answers.rows), answers.reasons
         )
 
-    def _choice(
-        self, member: LocalTraining, own: Needs, graded: Graded, name: str, taught: Tensors
-    ) -> Choice:
-        """``taught`` is the candidate of that ``name``, which has learnt from other members.
 
-        Traffic is unfamiliar as far as it gets labels that the member's rows lack more often than
-        validation rows do, where they are mistakes. A ruined adapter gives them to both.
-        """
-        if not graded:
-            return Choice(name, {})
-        unfamiliar = self._new(member, own, taught)
-        unfamiliar -= _unknown_share(member, own, graded[name][0]) if unfamiliar else 0
-        unfamiliar = unfamiliar if unfamiliar >= _UNREPRESENTED else 0.0
-        kept = best_of({each: scores for each, (_, scores) in graded.items()}, unfamiliar)
-        return Choice(kept, _means(graded), unfamiliar)
+def _choice(member: LocalTraining, own: Needs, graded: Graded, name: str, new: float) -> Choice:
+    """The candidate of that ``name`` has learnt from others, and finds this much traffic ``new``.
 
-    def _new(self, member: LocalTraining, own: Needs, adapter: Tensors) -> float:
-        """The share of the traffic to which ``adapter`` gives a label that the member lacks."""
-        known = [row.answer.strip() for row in (*member.samples, *own.validation)]
-        if not (own.traffic and own.metric != PREFERENCE and are_labels(known)):
-            return 0.0
-        learner, prompts = member.learner, drawn(own.traffic, _MOST_PROMPTS, "traffic")
-        ask = partial(self._once, greedy_answers) if adapter is self._shared else greedy_answers
-        said = ask(learner, {**member.frozen, **adapter}, prompts, _room(learner, own.validation))
-        return _unknown_share(member, own, said)
+    Traffic is unfamiliar as far as it gets labels that the member's rows lack more often than
+    validation rows do, where they are mistakes. A ruined adapter gives them to both.
+    """
+    if not graded:
+        return Choice(name, {})
+    unfamiliar = new - _unknown_share(member, own, graded[name][0]) if new else 0
+    unfamiliar = unfamiliar if unfamiliar >= _UNREPRESENTED else 0.0
+    kept = best_of({each: scores for each, (_, scores) in graded.items()}, unfamiliar)
+    return Choice(kept, _means(graded), unfamiliar)
 
-    def _once(
-        self,
-        ask: Callable[..., T],
-        learner: Learner,
-        shared: Tensors,
-        prompts: Sequence[Sample],
-        room: int,
-        *more: object,
-    ) -> T:
-        if (key := (ask, fingerprint(prompts), room)) not in self._known:
-            self._known[key] = ask(learner, shared, prompts, room, *more)
-        return self._known[key]
+
+def _new_from(teacher: Teacher, member: LocalTraining, own: Needs) -> float:
+    """The share of the traffic to which ``teacher`` gives a label that the member lacks."""
+    if not _has_labels(member, own):
+        return 0.0
+    said = teacher.says(asked_of(own.traffic)[:_MOST_PROMPTS], _room(member, own))
+    return _unknown_share(member, own, said)
+
+
+def _new_in(student: Tensors, answers: Answers, member: LocalTraining, own: Needs) -> float:
+    """Likewise for a student. Where it agrees with its teacher, nothing need be generated."""
+    if not (_has_labels(member, own) and (rows := answers.rows[:_MOST_PROMPTS])):
+        return 0.0
+    learner, adapter = member.learner, {**member.frozen, **student}
+    missed = Evaluator(learner, rows, member.settings.batch_size).score(adapter).missed
+    said, _ = graded_answers(learner, adapter, rows, own.metric, missed=missed)
+    answered = len(answers.rows) / (len(answers.rows) + len(answers.flagged))
+    return answered * _unknown_share(member, own, said)
+
+
+def _has_labels(member: LocalTraining, own: Needs) -> bool:
+    """Whether it has traffic to label."""
+    known = [row.answer.strip() for row in _known(member, own)]
+    return bool(own.traffic) and own.metric != PREFERENCE and are_labels(known)
 
 
 def best_of(scores: Mapping[str, Sequence[float]], unfamiliar: float) -> str:
@@ -199,9 +191,13 @@ def best_of(scores: Mapping[str, Sequence[float]], unfamiliar: float) -> str:
     return max([first, *scores], key=lead)
 
 
-def _room(learner: Learner, rows: Sequence[Sample]) -> int:
+def _known(member: LocalTraining, own: Needs) -> list[Sample]:
+    return [*member.samples, *own.validation]
+
+
+def _room(member: LocalTraining, own: Needs) -> int:
     """Rounded up, so that members whose answers are about as long ask the same."""
-    return _ROOM_STEP * math.ceil(answer_room(learner, rows) / _ROOM_STEP)
+    return _ROOM_STEP * math.ceil(answer_room(member.learner, _known(member, own)) / _ROOM_STEP)
 
 
 def _graded(member: LocalTraining, own: Needs, candidates: Mapping[str, Tensors]) -> Graded:
@@ -217,5 +213,5 @@ def _means(graded: Graded) -> dict[str, float]:
 
 
 def _unknown_share(member: LocalTraining, own: Needs, answers: Sequence[str]) -> float:
-    labels = {row.answer.strip() for row in (*member.samples, *own.validation)}
+    labels = {row.answer.strip() for row in _known(member, own)}
     return fmean(answer.strip() not in labels for answer in answers)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fedrobust import seeds
 from fedrobust.data.tokens import Tokens
@@ -79,6 +80,8 @@ class Pack:
     sources: Tensor
     """For each trained token, the flattened position whose output predicts it."""
     targets: Tensor
+    shared: int | None = None
+    """The length of the opening after which the rows lie end to end. None if they are padded."""
 
     def on(self, device: torch.device) -> dict[str, Any]:
         return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
@@ -115,7 +118,7 @@ def packed(group: Group, dtype: torch.dtype = torch.float32) -> Pack:
         "position_ids": torch.tensor([positions]),
         "attention_mask": attention_mask(torch.tensor([owners]), dtype),
     }
-    return Pack(inputs, torch.tensor(sources), targets(group))
+    return Pack(inputs, torch.tensor(sources), targets(group), _shared(group))
 
 
 def joined(group: Group) -> Pack:
@@ -128,15 +131,23 @@ def joined(group: Group) -> Pack:
         "attention_mask": torch.zeros(1, 1, 1, 1),  # unused, but transformers then builds none
         "row_lengths": (shared, *(len(row.ids) - 1 - shared for row in group)),
     }
-    return Pack(inputs, torch.tensor(sources), targets(group))
+    return Pack(inputs, torch.tensor(sources), targets(group), shared)
 
 
 def by_row(pack: Pack, group: Group, states: Tensor) -> list[Tensor]:
-    """A copy of each row's states, from those of a padded or joined pass."""
-    if lengths := pack.inputs.get("row_lengths"):
-        opening, *rest = states[0].split(lengths)
-        return [torch.cat([opening, own]) for own in rest]
-    return [own[: len(row.ids) - 1].clone() for row, own in zip(group, states, strict=True)]
+    """A copy of each row's states, from those of a pass."""
+    lengths = [len(row.ids) - 1 for row in group]
+    if pack.shared is None:
+        return [own[:length].clone() for length, own in zip(lengths, states, strict=True)]
+    opening, *rest = states[0].split([pack.shared, *(each - pack.shared for each in lengths)])
+    return [torch.cat([opening, own]) for own in rest]
+
+
+def from_rows(pack: Pack, states: list[Tensor]) -> Tensor:
+    """The inverse of ``by_row``."""
+    if pack.shared is None:
+        return pad_sequence(states, batch_first=True)
+    return torch.cat([states[0], *(own[pack.shared :] for own in states[1:])])[None]
 
 
 def end_to_end(group: Group, shared: int | None = None) -> Sequenced:

@@ -7,13 +7,12 @@ assume things of an architecture, so each is used only if it first reproduces th
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import InputError
@@ -24,6 +23,7 @@ from fedrobust.training.batches import (
     Group,
     Pack,
     by_row,
+    from_rows,
     joined,
     pack_groups,
     packed,
@@ -31,6 +31,7 @@ from fedrobust.training.batches import (
 )
 from fedrobust.training.frozen_linear import FrozenLinears
 from fedrobust.training.loading import decoder_layers
+from fedrobust.training.lower_layers import LowerLayers, Outputs, trained_in
 from fedrobust.training.objectives.base import CHUNK, Predictions
 from fedrobust.training.row_attention import set_row_attention
 
@@ -51,9 +52,9 @@ class Forward:
     def __init__(self, model: Any, cache_bytes: int, *, compiles: bool | None = False) -> None:
         self._model, self.linears = model, FrozenLinears(model)
         self.layers = decoder_layers(model)[1]
-        self._lower = _frozen_prefix(model, self.layers)
-        self._cache: dict[tuple[Group, bool], Any] = {}
-        self._room, self._last_mlp = cache_bytes, None
+        self._lower, self._cache = LowerLayers(model, self.layers), Outputs(cache_bytes)
+        self._rows: Outputs | None = None
+        self._last_mlp = None
         self._compiles = compiling.pays(model) if compiles is None else compiles
         with torch.no_grad():
             is_exact = partial(agrees, expected := self._run(padded(TRIAL)), dtype=model.dtype)
@@ -71,13 +72,28 @@ class Forward:
             if self.packs and not self.joins:
                 self.packs = is_exact(lambda: self._run(packed(TRIAL, model.dtype)))
             if self._lower and not is_exact(self._run_trial_from_cache):
-                self._lower = []
+                self._lower.disable()
 
     @contextmanager
     def training(self) -> Iterator[None]:
         """For a step's forward and backward passes, which may round more coarsely."""
         with compiling.replacing(self.compiled), self.linears.mixed_precision():
             yield
+
+    @contextmanager
+    def reusing_rows(self) -> Iterator[None]:
+        """For work that meets the same rows in many groups: the lower layers then run once a row.
+
+        A row's output is rounded as in the group where it first came. So it is forgotten
+        afterwards, or later results would depend on what the model had been used for.
+        """
+        before = self._rows
+        if before is None and self._splits:
+            self._rows = Outputs(self._cache.room)
+        try:
+            yield
+        finally:
+            self._rows = before
 
     def groups(self, rows: Sequence[Tokens]) -> Iterator[Group]:
         """A batch, split into what one forward pass takes."""
@@ -91,20 +107,25 @@ class Forward:
     def apart(self, group: Group) -> Predictions:
         """With the rows padded, so that they share no token. The cache serves any mix of rows."""
         pack, head = padded(group), self._head_for(group)
-        with self._skipping(self._lower_outputs(group)) if self._splits else nullcontext():
+        lower = self._lower_outputs(pack, group, self._cache) if self._splits else None
+        with nullcontext() if lower is None else self._lower.skipping(lower):
             outputs = self._run(pack, hidden=bool(head))
         return Predictions(group, outputs, pack.targets.to(outputs.device), head)
 
     def __call__(self, group: Group, *, hidden: bool = False) -> tuple[Tensor, Tensor]:
         """Float32 logits, or the ``hidden`` states under them, and the tokens to predict."""
         pack = self._laid_out(group)
-        if (key := (group, self.linears.mixed)) in self._cache:
-            with self._skipping(self._cache[key]):
+        lower = self._cache.get(key := (group, self.linears.mixed))
+        if self._rows is not None:
+            lower = self._lower_outputs(pack, group, self._rows)
+        if lower is not None:
+            with self._lower.skipping(lower):
                 logits = self._run(pack, hidden=hidden)
         else:
-            with self._recording() as outputs:
+            with self._lower.recording() as outputs:
                 logits = self._run(pack, hidden=hidden)
-            self._keep(key, outputs)
+            for output in outputs:
+                self._cache.keep(key, output)
         return logits, pack.targets.to(logits.device)
 
     def _head_for(self, group: Group) -> Callable[[Tensor], Tensor] | None:
@@ -115,28 +136,24 @@ class Forward:
     def _splits(self) -> bool:
         """Whether the lower layers' output can be kept row by row."""
 
-        def from_rows() -> Tensor:
-            with self._skipping(self._lower_outputs(TRIAL)):
-                return self._run(padded(TRIAL))
+        def split() -> Tensor:
+            pack = self._laid_out(TRIAL)
+            with self._lower.skipping(self._lower_outputs(pack, TRIAL, Outputs(0))):
+                return self._run(pack)
 
         with torch.no_grad():
-            expected = self._run(padded(TRIAL))
-            return bool(self._lower) and agrees(expected, from_rows, torch.bfloat16)
+            return bool(self._lower) and agrees(self._run(padded(TRIAL)), split, torch.bfloat16)
 
-    def _lower_outputs(self, group: Group) -> Tensor:
-        """Padded. Rows that are not in the cache go through the lower layers alone."""
-        keys = {row: ((row,), self.linears.mixed) for row in group}
-        known = {row: self._cache[key][0] for row, key in keys.items() if key in self._cache}
-        if missing := tuple(row for row in keys if row not in known):
-            joins = self.joins and may_pack(self._model, max(len(row.ids) for row in missing))
-            pack = joined(missing) if joins else padded(missing)
-            upper = dict.fromkeys(self.layers[len(self._lower) :], lambda states, *_, **__: states)
-            with torch.no_grad(), compiling.replacing(upper), self._recording() as outputs:
-                self._run(pack, hidden=True)
-            for row, own in zip(missing, by_row(pack, missing, outputs[0]), strict=True):
-                known[row] = own
-                self._keep(keys[row], [own[None]])
-        return pad_sequence([known[row] for row in group], batch_first=True)
+    def _lower_outputs(self, pack: Pack, group: Group, cache: Outputs) -> Tensor:
+        """Laid out as ``pack``. Rows that ``cache`` lacks go through the lower layers alone."""
+        known = {row.ids: cache[row.ids] for row in group if row.ids in cache}
+        if missing := tuple({row.ids: row for row in group if row.ids not in known}.values()):
+            own = self._laid_out(missing)
+            with torch.no_grad(), self._lower.alone(), self._lower.recording() as outputs:
+                self._run(own, hidden=True)
+            for row, states in zip(missing, by_row(own, missing, outputs[0]), strict=True):
+                cache.keep(row.ids, known.setdefault(row.ids, states))
+        return from_rows(pack, [known[row.ids] for row in group])
 
     def _laid_out(self, group: Group) -> Pack:
         lengths = [len(row.ids) for row in group]
@@ -157,7 +174,7 @@ class Forward:
         def trial() -> bool:
             with torch.enable_grad():
                 logits = self._run(padded(TRIAL))
-                torch.autograd.grad(logits.sum(), _trained(self._model), allow_unused=True)
+                torch.autograd.grad(logits.sum(), trained_in(self._model), allow_unused=True)
             return agrees(expected, logits.detach, self._model.dtype)
 
         return compiling.compiled(self.layers, trial)
@@ -196,40 +213,11 @@ class Forward:
             logits = self._model(**inputs, use_cache=False).logits[0].float()
         return states[0] if hidden else logits
 
-    def _keep(self, key: tuple[Group, bool], outputs: list[Any]) -> None:
-        """A full cache takes nothing new: epochs cycle, so evicting would miss every time."""
-        for output in outputs:
-            size = (output if isinstance(output, Tensor) else output[0]).nbytes
-            if size <= self._room:
-                self._cache[key], self._room = output, self._room - size
-
     def _run_trial_from_cache(self) -> Tensor:
-        with self._recording() as outputs:
+        with self._lower.recording() as outputs:
             self._run(padded(TRIAL))
-        with self._skipping(outputs[0]):
+        with self._lower.skipping(outputs[0]):
             return self._run(padded(TRIAL))
-
-    @contextmanager
-    def _recording(self) -> Iterator[list[Any]]:
-        outputs: list[Any] = []
-        with ExitStack() as hooks:
-            for layer in self._lower[-1:]:
-                hooks.enter_context(layer.register_forward_hook(lambda *io: outputs.append(io[2])))
-            yield outputs
-
-    def _skipping(self, output: Any) -> AbstractContextManager[None]:
-        return compiling.replacing(dict.fromkeys(self._lower, lambda *_, **__: output))
-
-
-def _trained(module: torch.nn.Module) -> list[Tensor]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
-
-
-def _frozen_prefix(model: Any, layers: torch.nn.ModuleList) -> list[torch.nn.Module]:
-    trained = [len(_trained(layer)) for layer in layers]
-    if sum(trained) < len(_trained(model)):
-        return []
-    return list(layers[: next((i for i, count in enumerate(trained) if count), 0)])
 
 
 def may_pack(model: Any, length: int) -> bool:

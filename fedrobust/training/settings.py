@@ -42,7 +42,7 @@ class Hardware(Settings):
     compile: bool | None = None
     """Train with `torch.compile`. By default, on CUDA for a billion parameters or more."""
     cache_mb: int = Field(1024, ge=0)
-    """Memory for the frozen lower layers' outputs. It changes the speed and never the result."""
+    """Memory for the frozen lower layers' outputs. It changes results by rounding at most."""
 
 
 class Weights(Hardware):

@@ -79,7 +79,7 @@ def test_a_member_whose_teacher_is_ruined_keeps_what_it_trained_alone(quick, tra
 
 def test_answers_that_do_not_end_are_left_out(tiny):
     learner = learner_of(tiny)
-    answers = distillation.answered(learner, learner.initial(0), TEST[:8], 1, AllowList())
+    answers = distillation.Teacher(learner, learner.initial(0)).answers(TEST[:8], 1, AllowList())
     assert (answers.rows, answers.reasons) == ([], {"it is empty, or it did not end": 8})
 
 

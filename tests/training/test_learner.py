@@ -128,6 +128,21 @@ def test_the_cache_skips_the_lower_layers_and_changes_no_bit(tiny):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral"])
+def test_rows_are_reused_in_any_group_and_then_forgotten(kind, tiny, tmp_path):
+    learner, seen = random_learner(kind, tiny, tmp_path), []
+    forward, rows = learner.forward, [learner.encoder.encode(row) for row in ROWS[:6]]
+    groups = [g for part in (rows, rows[::-2], rows[2:3]) for g in forward.groups(part)]
+    with torch.no_grad():
+        with forward.reusing_rows():
+            forward(tuple(rows))
+            forward.layers[0].mlp.register_forward_hook(lambda *_: seen.append(1))
+            reused = [forward(group)[0] for group in groups]
+        assert not seen
+        torch.testing.assert_close(reused, [forward(group)[0] for group in groups])
+    assert len(seen) == len(groups)
+
+
 def test_checkpointing_recomputes_and_changes_nothing(tiny):
     learner, seen = learner_of(tiny), []
     learner.forward.layers[1].mlp.register_forward_pre_hook(lambda *_: seen.append(1))

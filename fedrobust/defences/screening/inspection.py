@@ -20,6 +20,7 @@ from fedrobust.defences.screening.probe import Probe
 from fedrobust.defences.screening.rows import Rows, centre
 from fedrobust.errors import InputError
 from fedrobust.progress import Progress, silent
+from fedrobust.training.forward import Forward
 from fedrobust.training.learner import Learner
 
 MOST_ROWS = 20_000
@@ -96,12 +97,17 @@ class Inspection:
 
 
 def inspected(
-    samples: Sequence[Sample], learner: Learner, allowed: AllowList, *, shares: bool
+    samples: Sequence[Sample],
+    learner: Learner,
+    allowed: AllowList,
+    *,
+    shares: bool,
+    forward: Forward | None = None,
 ) -> tuple[Inspection, signatures.Claims]:
     """A member's screen of its rows on its loaded model, and any signatures to share."""
     learner.load_adapter({key: torch.zeros_like(factor) for key, factor in learner.factors.items()})
     with closing(Cache(default_folder())) as cache:
-        probe = Probe(learner.model, learner.encoder, learner.max_length, cache)
+        probe = Probe(learner.model, learner.encoder, learner.max_length, cache, forward)
         found = Inspection(samples, probe, allowed)
         return found, found.claims() if shares else {}
 

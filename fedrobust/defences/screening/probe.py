@@ -34,14 +34,21 @@ _PADDED_ROWS = 8
 
 
 class Probe:
-    """Any LoRA factors on ``model`` must be zero."""
+    """Any LoRA factors on ``model`` must be zero. A ``forward`` on it lends its cache."""
 
     kind = f"dct {FREQUENCIES}"
 
-    def __init__(self, model: Any, encoder: Encoder, max_length: int, cache: Cache) -> None:
+    def __init__(
+        self,
+        model: Any,
+        encoder: Encoder,
+        max_length: int,
+        cache: Cache,
+        forward: Forward | None = None,
+    ) -> None:
         self.encoder, self._model = encoder, model
         self._max_length, self._cache = max_length, cache
-        self._forward = Forward(model, cache_bytes=0)
+        self._forward = forward or Forward(model, cache_bytes=0)
         self._mark = _fingerprint(model)
 
     @classmethod
@@ -116,7 +123,7 @@ class Probe:
         head = self._model.get_output_embeddings()
         with head.register_forward_hook(lambda _, given, __: hidden.append(given[0][0])):
             logits, targets = self._forward(group)
-        return logits, targets, hidden[0].float()
+        return logits, targets, hidden[-1].float()
 
     def _key(self, *parts: object) -> bytes:
         return hashlib.sha256(repr((self._mark, self._max_length, parts)).encode()).digest()

@@ -43,8 +43,9 @@ class Outcomes:
         if scenario.trains_alone or any(own.distils for own in needs):
             for name, adapter in zip(names, self.alone(names), strict=True):
                 models[name]["alone"] = adapter
-        chooser = Chooser(self.simulated.initial, shared, self.progress)
-        choices = chooser(members, needs, [own.get("alone") for own in models.values()])
+        choose, choices = Chooser(self.simulated.initial, shared, self.progress), []
+        if scenario.keeps_best or scenario.defence.distil:
+            choices = choose(members, needs, [own.get("alone") for own in models.values()])
         if "pooled" in scenario.evaluation.baselines:
             pooled = self.pooled(names)
             models = {name: own | {"pooled": pooled} for name, own in models.items()}
@@ -53,8 +54,8 @@ class Outcomes:
         for done, (name, own) in enumerate(models.items()):
             self.progress("Scoring each organisation", done, len(names))
             metric, personal = needs[done].metric, None
-            if scenario.keeps_best or needs[done].distils:
-                choice, own["personal"] = next(choices)
+            if choices:
+                choice, own["personal"] = choices[done]
                 objects.append(kept := encode(own["personal"]))
                 hashes = adapter_hashes(self.history, kept)
                 personal = Personal(**asdict(choice), model=digest(kept), files=hashes)
