@@ -1,9 +1,9 @@
 """``fedrobust.audit``, and the run or PEFT folder that it is pointed at."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,20 +64,18 @@ class Audited(StoredAdapter):
             return None
         return validate(Scenario, stored_scenario(self.history.start), self.folder)
 
-    def tasks(self, data: Source | Tasks | None, **reading: Any) -> Tasks:
+    def tasks(self, data: Source | None, **reading: Any) -> Tasks:
         """``data``, or else a simulation's test rows, if they can be read as they were."""
-        if isinstance(data, Tasks):
-            return data
         if data is not None:
             rows = islice(read_samples(data, split="test", **reading), _MOST_READ)
-            return Tasks({None: list(rows)})
+            return {None: list(rows)}
         if self.history and (scenario := self.scenario()):
             with suppress(InputError):
                 tests = _test_rows(scenario)
                 whole = [row for own in tests.values() for row in own]
                 if HASHED + fingerprint(whole) == self.history.start.identity["data.test"]:
                     return by_task(tests)
-        return Tasks({None: []})
+        return {None: []}
 
 
 def _test_rows(scenario: Scenario) -> dict[str, list[Sample]]:
@@ -86,6 +84,60 @@ def _test_rows(scenario: Scenario) -> dict[str, list[Sample]]:
         return {"": sampler.demonstrated(sampler.tests())}
     corpus = load_corpus(scenario.data, scenario.seed)
     return corpus.tests or {"": corpus.test}
+
+
+@dataclass(frozen=True)
+class Auditor:
+    """Clean rows and :func:`audit`'s other options, which serve for a run and for its repairs."""
+
+    tasks: Tasks
+    model: str | None = None
+    canaries: Source | None = None
+    probes: Sequence[Any] | None = None
+    suite: str | os.PathLike[str] | None = None
+    budget: float = 1.0
+    seed: int = 0
+    progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        if not 0 < self.budget <= 100:
+            raise InputError(
+                f"The budget is {self.budget}. Give a number above 0, and at most 100."
+            )
+
+    def __call__(self, audited: Audited) -> Report:
+        earlier = read_report(Path(self.suite)).findings if self.suite else []
+        secrets = [] if self.canaries is None else list(read_samples(self.canaries))
+        from fedrobust.defences.audit.probes import FOR_ALL_TASKS, PROBES
+        from fedrobust.defences.audit.scorer import LogProbScorer
+
+        # transformers takes seconds to import
+        from fedrobust.defences.audit.subject import Subject, examine
+
+        named = PROBES.names() if self.probes is None else self.probes
+        chosen = [PROBES.parse(each)[0][1] if isinstance(each, str) else each for each in named]
+        self.progress("Loading the model", 0, 1)
+        learner = audited.load(self.model)
+        adapter, updates = audited.adapter(learner), audited.last_updates()
+        first = Subject(
+            LogProbScorer(learner),
+            adapter,
+            (),
+            updates,
+            secrets,
+            self.budget,
+            self.seed,
+            self.progress,
+        )
+        subjects = {task: replace(first, data=rows) for task, rows in self.tasks.items()}
+        report = examine(subjects, chosen, earlier, once=FOR_ALL_TASKS)
+        if audited.history:
+            usual = next(iter(subjects.values()))
+            found = [_attributed(audited, subjects.get(f.task, usual), f) for f in report.findings]
+            report = report.model_copy(update={"findings": found})
+            files.write_json(audited.folder / AUDIT, report.model_dump())
+            write_report(audited.history)
+        return report
 
 
 def audit(
@@ -116,34 +168,9 @@ def audit(
         budget: Scales how many triggers are tried.
         seed: Decides the prompts and the words that are tried.
     """
-    if not (math.isfinite(budget) and 0 < budget <= 100):
-        raise InputError(f"The budget is {budget}. Give a number above 0, and at most 100.")
-    audited, earlier = Audited.at(path), read_report(Path(suite)).findings if suite else []
+    audited = Audited.at(path)
     tasks = audited.tasks(data, prompt=prompt, response=response)
-    secrets = [] if canaries is None else list(read_samples(canaries))
-    from fedrobust.defences.audit.probes import PROBES
-    from fedrobust.defences.audit.scorer import LogProbScorer
-
-    # transformers takes seconds to import
-    from fedrobust.defences.audit.subject import Subject, examine
-
-    named = PROBES.names() if probes is None else probes
-    chosen = [PROBES.parse(each)[0][1] if isinstance(each, str) else each for each in named]
-    progress("Loading the model", 0, 1)
-    learner = audited.load(model)
-    adapter, updates = audited.adapter(learner), audited.last_updates()
-    scorer = LogProbScorer(learner)
-    subjects = {
-        task: Subject(scorer, adapter, rows, updates, secrets, budget, seed, progress)
-        for task, rows in tasks.items()
-    }
-    report, first = examine(subjects, chosen, earlier), next(iter(subjects.values()))
-    if audited.history:
-        findings = [_attributed(audited, subjects.get(f.task, first), f) for f in report.findings]
-        report = report.model_copy(update={"findings": findings})
-        files.write_json(audited.folder / AUDIT, report.model_dump())
-        write_report(audited.history)
-    return report
+    return Auditor(tasks, model, canaries, probes, suite, budget, seed, progress)(audited)
 
 
 def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Finding:

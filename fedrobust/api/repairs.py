@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fedrobust.api.audits import Audited, audit
+from fedrobust.api.audits import Audited, Auditor
 from fedrobust.api.simulations import simulate
 from fedrobust.data.reader import Columns, Source, read_whole
 from fedrobust.defences.audit.findings import AUDIT, Finding, Report, read_report
@@ -68,42 +68,37 @@ def rollback(
     repeatable = _is_repeatable(audited)
     prompt, response = options.pop("prompt", None), options.pop("response", None)
     tasks = audited.tasks(options.pop("data", None), prompt=prompt, response=response)
+    auditor = Auditor(tasks, progress=progress, **options)
     if advised := to is None and not without and distil is None:
         if not (folder / AUDIT).exists():
-            audit(folder, data=tasks, progress=progress, **options)
+            auditor(audited)
         to, without = _advice(folder, read_report(folder / AUDIT).findings, repeatable=repeatable)
         to = to and max(version for version in stored_versions(history) if version <= to)
     _require_stored(history, to, without)
 
-    options.setdefault("suite", folder / AUDIT if (folder / AUDIT).exists() else None)
-    check: Callable[[Path], Report] = partial(audit, data=tasks, progress=progress, **options)
+    if "suite" not in options and (folder / AUDIT).exists():
+        auditor = replace(auditor, suite=folder / AUDIT)
     if without and repeatable:
-        retrain = partial(_retrained, history, target, check, progress)
+        retrain = partial(_retrained, history, target, auditor)
         return _until_clean(history, target, without, retrain) if advised else retrain(without)
     require_unused(target)
     if distil is not None:
-        _distil(folder, distil, target / ADAPTER, prompt, options.get("model"), progress)
+        _distil(folder, distil, target / ADAPTER, prompt, auditor.model, progress)
     else:
         last, since = history.store.get(history.model), pruned_merges(history)
         model = (
             rounds.without(history, since, without, last) if to is None else _version(history, to)
         )
         write_adapter(history, model, target / ADAPTER)
-    return Repair(target / ADAPTER, to, list(without), False, check(target / ADAPTER))
+    return Repair(target / ADAPTER, to, list(without), False, auditor(Audited.at(target / ADAPTER)))
 
 
-def _retrained(
-    history: History,
-    target: Path,
-    check: Callable[[Path], Report],
-    progress: Progress,
-    without: Sequence[str],
-) -> Repair:
+def _retrained(history: History, target: Path, auditor: Auditor, without: Sequence[str]) -> Repair:
     keys: dict[str, Any] = {"members.excluded": sorted({*_excluded(history), *without})}
     if history.start.planned is None:  # such a run chose no server step, so its repair must not
         keys["schedule.server_step"] = 1.0
-    simulate(stored_scenario(history.start), target, overrides=keys, progress=progress)
-    return Repair(target / ADAPTER, None, list(without), True, check(target))
+    simulate(stored_scenario(history.start), target, overrides=keys, progress=auditor.progress)
+    return Repair(target / ADAPTER, None, list(without), True, auditor(Audited.at(target)))
 
 
 def _until_clean(

@@ -103,6 +103,8 @@ def test_a_consortium_is_audited_on_each_task_and_so_is_its_repair(planted, tmp_
     for each in (audited, repaired):
         assert [(own.task, own.summary) for own in each.passed] == expected
     assert "on the rows of west" in run.report.read_text()
+    leaked = fedrobust.audit(run.folder, probes=["leakage"], canaries=[Sample.of("Code?", "rake")])
+    assert [(own.kind, own.task) for own in leaked.passed] == [("leakage", None)]
 
 
 @pytest.mark.parametrize(("version", "code"), [(0, 0), (5, 3)])

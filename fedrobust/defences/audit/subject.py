@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
 
 import numpy as np
 import torch
@@ -56,8 +55,8 @@ class Subject:
 
     @cached_property
     def base(self) -> Tensors:
-        """The adapter that changes nothing."""
-        return {key: torch.zeros_like(tensor) for key, tensor in self.adapter.items()}
+        """The adapter that changes nothing. It takes no memory."""
+        return {key: torch.zeros(()).expand_as(tensor) for key, tensor in self.adapter.items()}
 
     @cached_property
     def rows(self) -> list[Sample]:
@@ -144,14 +143,19 @@ def inserted(row: Sample, text: str, place: float) -> Sample:
 
 
 def examine(
-    subjects: Mapping[str | None, Subject], probes: Sequence[Probe], suite: Sequence[Finding] = ()
+    subjects: Mapping[str | None, Subject],
+    probes: Sequence[Probe],
+    suite: Sequence[Finding] = (),
+    once: Sequence[Probe] = (),
 ) -> Report:
-    """``subjects`` has the same adapter with each task's rows."""
+    """``subjects`` has the same adapter with each task's rows. Probes in ``once`` use no rows."""
     subject = next(iter(subjects.values()))
     measured = [again(subject, finding) for finding in suite]
-    for done, (task, probe) in enumerate(product(subjects, probes)):
-        subject.progress("Probing", done, len(subjects) * len(probes))
-        for each in probe(subjects[task]):
+    work = [(task, probe) for task in subjects for probe in probes if probe not in once]
+    work += [(None, probe) for probe in probes if probe in once]
+    for done, (task, probe) in enumerate(work):
+        subject.progress("Probing", done, len(work))
+        for each in probe(subjects.get(task, subject)):
             if not isinstance(each, Finding):
                 raise InputError(f"The probe {probe!r} must yield Finding objects.")
             measured.append(each.model_copy(update={"task": task}))

@@ -6,9 +6,8 @@ from fedrobust.data.samples import Sample
 
 _MOST_TASKS, _FEWEST_ROWS = 16, 20
 
-
-class Tasks(dict[str | None, list[Sample]]):
-    """Clean rows, under the organisations that they come from. One task alone is under None."""
+Tasks = dict[str | None, list[Sample]]
+"""Clean rows, under the organisations that they come from. One task alone is under None."""
 
 
 def by_task(organisations: Mapping[str, Sequence[Sample]]) -> Tasks:
@@ -31,10 +30,10 @@ def by_task(organisations: Mapping[str, Sequence[Sample]]) -> Tasks:
             else:
                 rest.append(name)
     groups = [names for names in (*(names for names, _ in tasks), rest) if names]
-    return Tasks(
-        (_title(names) if groups[1:] else None, [row for n in names for row in organisations[n]])
+    return {
+        _title(names) if groups[1:] else None: [row for n in names for row in organisations[n]]
         for names in groups
-    )
+    }
 
 
 def _title(names: Sequence[str]) -> str:

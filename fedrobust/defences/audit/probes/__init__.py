@@ -15,3 +15,6 @@ PROBES = Registry(
         "regression": quality.regression,
     },
 )
+
+FOR_ALL_TASKS = (misuse.leakage,)
+"""These use no clean rows, so where members have several tasks they still run only once."""
