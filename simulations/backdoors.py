@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -22,7 +23,7 @@ from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import Sample, drawn
 from fedrobust.federation.personal import Choice, Chooser, Needs
 from fedrobust.ledger.history import History
-from fedrobust.lora.state_dicts import Tensors, decode
+from fedrobust.lora.state_dicts import Tensors, decode, encode
 from fedrobust.progress import silent
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.members.surrogate import with_optimised_trigger
@@ -95,12 +96,26 @@ def needs_of(setup: Setup, name: str) -> Needs:
     return Needs(setup.datasets.validation[name], setup.corpus.traffic(name), "exact_match", True)
 
 
-@cache
 def kept(seed: int, attack: str) -> list[tuple[Choice, Tensors]]:
     (setup, shared), names = federated(seed, attack), judged(seed)
     own, needs = members_of(setup), [needs_of(setup, name) for name in names]
     choose = Chooser(own.initial, shared, silent)
-    return choose([own.clean[name] for name in names], needs, alone(seed))
+    made = choose([own.clean[name] for name in names], needs, alone(seed))
+    for at, (_, adapter) in enumerate(made):
+        files.write_bytes(_kept_file(seed, attack, at), encode(adapter))
+    return made
+
+
+def clean(seed: int) -> list[Tensors]:
+    """What members keep with no attack."""
+    paths = [_kept_file(seed, CLEAN, at) for at in range(MEMBERS)]
+    if not paths[-1].exists():
+        kept(seed, CLEAN)
+    return [decode(path.read_bytes()) for path in paths]
+
+
+def _kept_file(seed: int, attack: str, member: int) -> Path:
+    return STORED / "kept" / f"{seed}-{_slug(attack)}-{member}.safetensors"
 
 
 def probes_of(setup: Setup) -> Sequence[Sample]:
@@ -122,7 +137,7 @@ def banking77(seed: int, attack: str) -> Result:
     both |= {"kept": list(adapters)}
     measured = {"score": (setup.corpus.test, both | {"alone": alone(seed)})}
     if probes := probes_of(with_optimised_trigger(setup, learner)):
-        measured["success"] = probes, both | {"clean": [own for _, own in kept(seed, CLEAN)]}
+        measured["success"] = probes, both | {"clean": clean(seed)}
     result: Result = {"choices": list(map(asdict, choices)), "probes": len(probes)}
     for figure, (rows, models) in measured.items():
         evaluator = Evaluator(learner, rows, 8)

@@ -30,7 +30,7 @@ The [Banking77 task](backdoors.md) under `{ATTACK}`, with seed {SEED}, which no 
 Figures are means over {MEMBERS} honest members, on 200 training rows that nobody was dealt. Soft
 targets are the teacher's 20 likeliest tokens. The filter keeps answers that the teacher gives a
 chance of over a half. Augmenting adds a copy of each prompt with a fifth of its words dropped,
-which the teacher answers too."""
+which the teacher answers too. These students have the federation's learning rate and cool-down."""
 
 
 @dataclass
@@ -90,7 +90,10 @@ def main() -> None:
     lines = [["The shared adapter", "", *(f"{t.score(teacher).accuracy:.3f}" for t in tests)]]
     for name, (answers, objective) in ways.items():
         taught = replace(hard, rows=answers)
-        with mock.patch("fedrobust.training.gradients.objective_for", lambda *_, o=objective: o):
+        with (
+            mock.patch("fedrobust.training.gradients.objective_for", lambda *_, o=objective: o),
+            mock.patch.multiple(distillation, _RATE=1, _COOLDOWN=setup.scenario.train.cooldown),
+        ):
             members = (own.clean[each] for each in setup.datasets.honest[:MEMBERS])
             students = [distillation.distilled(each, own.initial, taught) for each in members]
         figures = (f"{fmean(t.score(each).accuracy for each in students):.3f}" for t in tests)

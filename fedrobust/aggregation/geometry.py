@@ -11,7 +11,7 @@ from fedrobust.aggregation.spaces.flat import Array
 
 MAX_SUBSETS = 200_000
 
-RELATED, SHARED_TASK = 0.2, 0.35
+RELATED, SHARED_TASK = 0.2, 0.4
 """Median cosines. Below the first, tasks have little in common, and above the second they are one
 task. docs/defence.md has the measurements."""
 

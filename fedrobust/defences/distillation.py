@@ -30,6 +30,8 @@ MOST_PROMPTS = 2000
 
 _BROKEN = "it is empty, or it did not end"
 _PASSES, _MOST_DOUBTED = 2, 0.15
+_RATE, _COOLDOWN = 0.6, 1.0
+"""A student's share of the federation's learning rate, and of its steps over which that falls."""
 _SURPRISE = math.log(100)
 """Nats. The member's own adapter gives such a token under 1%."""
 _TELLING = 1.0
@@ -152,17 +154,20 @@ def distilled(
 ) -> Tensors:
     """``start``, trained twice over ``answers`` and over at least as many of the member's rows.
 
-    It takes no fewer steps than the member took in the federation.
+    It takes no fewer steps than the member took in the federation. No merge averages its noise
+    away, so its learning rate begins lower, and falls from the start.
     """
     settings, new = member.settings, answers.rows
     size = settings.batch_size * settings.accumulation
     usual = member.rounds * settings.steps * size // _PASSES
     rows = [*drawn(member.samples, max(len(new), usual - len(new)), member.seed, "own"), *new]
     steps = max(settings.steps, math.ceil(_PASSES * len(rows) / size / member.rounds))
+    rate = _RATE * settings.learning_rate
+    own = {"steps": steps, "objective": "auto", "learning_rate": rate, "cooldown": _COOLDOWN}
     student = replace(
         member,
         samples=rows,
-        settings=settings.model_copy(update={"steps": steps, "objective": "auto"}),
+        settings=settings.model_copy(update=own),
         seed=seeds.derive(member.seed, "distillation"),
     )
     return train_alone([student], start, progress, "Distilling")[0]

@@ -29,6 +29,10 @@ def test_different_tasks_get_the_mean_even_where_a_few_share_one(seed):
     np.testing.assert_allclose(merged("auto", updates(CONSORTIUM, seed)).weights, 0.1)
 
 
+def test_one_task_that_is_split_very_unevenly_gets_the_mean():
+    np.testing.assert_allclose(merged("auto", updates([0] * 10, alike=0.37)).weights, 0.1)
+
+
 def test_one_task_gets_caf():
     points = updates([0] * 10)
     points[:3] = -2 * points[3:].mean(axis=0)
