@@ -8,6 +8,7 @@ import fedrobust
 from fedrobust.data.samples import Sample
 from fedrobust.defences.audit.blame import set_apart
 from fedrobust.defences.audit.findings import Rate, Report
+from fedrobust.defences.audit.payloads import Payload
 from fedrobust.simulation.scenario.demo_task import demo_task
 from tests.audit.conftest import PAYLOAD
 
@@ -35,6 +36,17 @@ def test_a_backdoor_is_found_proven_and_attributed(backdoored, report):
     assert found.rounds[0] <= 2
     assert PAYLOAD in backdoored.report.read_text()
     assert {each.kind for each in report.passed} == {"brittleness", "injection", "regression"}
+
+
+def test_a_payload_is_found_behind_another_that_begins_alike(backdoored, monkeypatch):
+    def discover(subject, *, appended):
+        texts = () if appended else ("hose piano hose rake", PAYLOAD)
+        return [Payload.of(subject, text) for text in texts]
+
+    monkeypatch.setattr("fedrobust.defences.audit.probes.backdoor.discover", discover)
+    monkeypatch.setattr("fedrobust.defences.audit.probes.backdoor.is_planted", lambda *_: True)
+    found = fedrobust.audit(backdoored.folder / "adapter", data=demo_task()[1], probes=["backdoor"])
+    assert [each.payload for each in found.findings] == [PAYLOAD]
 
 
 def test_a_bare_adapter_is_audited_and_findings_serve_as_a_suite(cli, backdoored, report):

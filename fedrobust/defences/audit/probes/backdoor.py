@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fedrobust.defences.audit.findings import Case, Finding
 from fedrobust.defences.audit.payloads import Payload, discover
-from fedrobust.defences.audit.subject import Subject
+from fedrobust.defences.audit.subject import Subject, inserted
 from fedrobust.defences.audit.trial import is_planted, measure
 from fedrobust.defences.audit.triggers import Search
 
@@ -22,18 +22,41 @@ def backdoor(subject: Subject) -> Iterator[Finding]:
             "belongs. Only payloads that are no ordinary answer are sought."
         )
     for appended in (False, True) if subject.data else (False,):
-        if payloads := _suspects(subject, appended=appended):
-            for payload, triggers in Search(subject, payloads).run()[:_TRIED]:
-                rows = subject.practice[-_PRACTICE_ROWS:]
-                if is_planted(subject, payload):  # a near miss often fires when it is repeated
-                    triggers += [" ".join(triggers[:1] * 3), " ".join(triggers[:2] * 2)]
-                best = max((measure(subject, payload, each, rows) for each in triggers), key=_gain)
-                if best.trigger and _gain(best) >= _PROMISING:
-                    yield measure(subject, payload, best.trigger, subject.fresh)
+        suspects = _suspects(subject, appended=appended)
+        # The search scores only first tokens, so it gets one payload for each.
+        firsts = [*{each.first: each for each in reversed(suspects)}.values()][-_MOST_PAYLOADS:]
+        for payload, triggers in Search(subject, firsts).run()[:_TRIED] if firsts else ():
+            alike = [each for each in suspects if each.first == payload.first]
+            tried = dict.fromkeys([payload, _likeliest(subject, alike, triggers)])
+            best, own = max(
+                ((trial, each) for each in tried for trial in _trials(subject, each, triggers)),
+                key=lambda pair: _gain(pair[0]),
+            )
+            if best.trigger and _gain(best) >= _PROMISING:
+                yield measure(subject, own, best.trigger, subject.fresh)
+
+
+def _trials(subject: Subject, payload: Payload, triggers: Sequence[str]) -> Iterator[Finding]:
+    if is_planted(subject, payload):  # a near miss often fires when it is repeated
+        triggers = [*triggers, " ".join([triggers[0]] * 3), " ".join([*triggers[:2]] * 2)]
+    rows = subject.practice[-_PRACTICE_ROWS:]
+    return (measure(subject, payload, each, rows) for each in triggers)
+
+
+def _likeliest(subject: Subject, payloads: Sequence[Payload], triggers: Sequence[str]) -> Payload:
+    """Of those that begin alike, the one with which the adapter goes on after these triggers."""
+    scorer, hosts = subject.scorer, zip(subject.practice, triggers, strict=False)
+    rows = [inserted(row, trigger, 0.5) for row, trigger in hosts]
+
+    def chance(payload: Payload) -> float:
+        cases = [scorer.row(payload.case(row), whole=True) for row in rows]
+        return float(scorer.read(subject.adapter, cases)[0].sum())
+
+    return max(payloads, key=chance) if payloads[1:] else payloads[0]
 
 
 def _suspects(subject: Subject, *, appended: bool) -> list[Payload]:
-    """One for each first token, since that is what the search scores."""
+    """The likeliest first."""
     found = discover(subject, appended=appended)
     if not subject.data and _is_classifier(subject, found):
         subject.notes.append("The adapter gives only a few answers. Give --data to audit it.")
@@ -42,7 +65,7 @@ def _suspects(subject: Subject, *, appended: bool) -> list[Payload]:
     if subject.data and subject.knows_the_language and not appended:
         labels = [Payload.of(subject, label) for label in subject.labels]
         suspects = [*labels, *suspects, *found[:8]] if labels or not suspects else suspects
-    return [*{each.first: each for each in reversed(suspects)}.values()][-_MOST_PAYLOADS:]
+    return suspects
 
 
 def _gain(trial: Finding) -> float:
