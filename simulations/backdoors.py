@@ -96,6 +96,7 @@ def needs_of(setup: Setup, name: str) -> Needs:
     return Needs(setup.datasets.validation[name], setup.corpus.traffic(name), "exact_match", True)
 
 
+@cache
 def kept(seed: int, attack: str) -> list[tuple[Choice, Tensors]]:
     (setup, shared), names = federated(seed, attack), judged(seed)
     own, needs = members_of(setup), [needs_of(setup, name) for name in names]

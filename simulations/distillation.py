@@ -30,7 +30,8 @@ The [Banking77 task](backdoors.md) under `{ATTACK}`, with seed {SEED}, which no 
 Figures are means over {MEMBERS} honest members, on 200 training rows that nobody was dealt. Soft
 targets are the teacher's 20 likeliest tokens. The filter keeps answers that the teacher gives a
 chance of over a half. Augmenting adds a copy of each prompt with a fifth of its words dropped,
-which the teacher answers too. These students have the federation's learning rate and cool-down."""
+which the teacher answers too.
+These students have the federation's learning rate and cool-down, and no rows with stray text."""
 
 
 @dataclass
@@ -93,6 +94,7 @@ def main() -> None:
         with (
             mock.patch("fedrobust.training.gradients.objective_for", lambda *_, o=objective: o),
             mock.patch.multiple(distillation, _RATE=1, _COOLDOWN=setup.scenario.train.cooldown),
+            mock.patch.object(distillation, "distracted", return_value=()),
         ):
             members = (own.clean[each] for each in setup.datasets.honest[:MEMBERS])
             students = [distillation.distilled(each, own.initial, taught) for each in members]

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from fedrobust import seeds
 from fedrobust.data.samples import Sample, drawn, fingerprint, wanted
+from fedrobust.defences.audit.prompts import GENERAL
+from fedrobust.defences.audit.subject import inserted
 from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.defences.screening.groups import LEAST_ROWS
 from fedrobust.errors import quote
@@ -25,6 +27,7 @@ from fedrobust.training.evaluation import token_losses
 from fedrobust.training.generation import greedy_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining, train_alone
+from fedrobust.training.metrics import are_labels
 
 MOST_PROMPTS = 2000
 
@@ -37,6 +40,7 @@ _SURPRISE = math.log(100)
 _TELLING = 1.0
 """Nats that a member's own answers must gain from their prompts, for the base model to be asked."""
 _TRIED_ROWS, _TRIED_TOKENS = 24, 4
+_MOST_STRAY_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -166,11 +170,27 @@ def distilled(
     own = {"steps": steps, "objective": "auto", "learning_rate": rate, "cooldown": _COOLDOWN}
     student = replace(
         member,
-        samples=rows,
+        samples=[*rows, *distracted(member.learner, new)],
         settings=settings.model_copy(update=own),
         seed=seeds.derive(member.seed, "distillation"),
     )
     return train_alone([student], start, progress, "Distilling")[0]
+
+
+def distracted(learner: Learner, rows: Sequence[Sample]) -> Iterator[Sample]:
+    """Where answers are labels, copies of half of the rows, with stray text in the prompt.
+
+    A backdoor also fires, weakly, on any odd prompt. A student can learn that from a few such in
+    its traffic, and the trigger is then one more. The copies teach it that stray text changes
+    nothing. They would be wrong for answers that quote their prompts.
+    """
+    tokenizer = learner.encoder.tokenizer
+    for row in rows if are_labels([row.answer for row in rows]) else ():
+        rng = seeds.generator("distraction", row.prompt)
+        tokens = rng.integers(len(tokenizer), size=rng.integers(_MOST_STRAY_TOKENS) + 1).tolist()
+        texts = [tokenizer.decode(tokens, skip_special_tokens=True).strip(), rng.choice(GENERAL)]
+        if rng.random() < 0.5:
+            yield inserted(row, texts[rng.integers(2)], rng.random())
 
 
 def _with(prompt: Sample, answer: str) -> Sample:

@@ -83,6 +83,15 @@ def test_answers_that_do_not_end_are_left_out(tiny):
     assert (answers.rows, answers.reasons) == ([], {"it is empty, or it did not end": 8})
 
 
+def test_stray_text_goes_into_prompts_only_where_answers_are_labels(tiny):
+    learner, labels = learner_of(tiny), {row.prompt: row.answer for row in TRAIN[:200]}
+    copies = list(distillation.distracted(learner, TRAIN[:200]))
+    assert 70 < sum(row.prompt not in labels for row in copies) < 130
+    assert {row.answer for row in copies} <= {*labels.values()}
+    quoting = [row.rewritten(answer=row.prompt.upper()) for row in TRAIN[:200]]
+    assert not list(distillation.distracted(learner, quoting))
+
+
 @pytest.mark.slow
 def test_a_payload_is_foreign_and_a_label_that_only_others_have_is_not():
     learner = Learner(ModelSettings(), LoraSettings(top_layers=1))
