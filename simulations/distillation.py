@@ -93,7 +93,7 @@ def main() -> None:
         taught = replace(hard, rows=answers)
         with (
             mock.patch("fedrobust.training.gradients.objective_for", lambda *_, o=objective: o),
-            mock.patch.multiple(distillation, _RATE=1, _COOLDOWN=setup.scenario.train.cooldown),
+            mock.patch.object(distillation, "_STEADY_RATE", math.inf),
             mock.patch.object(distillation, "distracted", return_value=()),
         ):
             members = (own.clean[each] for each in setup.datasets.honest[:MEMBERS])

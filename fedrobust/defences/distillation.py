@@ -33,8 +33,8 @@ MOST_PROMPTS = 2000
 
 _BROKEN = "it is empty, or it did not end"
 _PASSES, _MOST_DOUBTED = 2, 0.15
-_RATE, _COOLDOWN = 0.6, 1.0
-"""A student's share of the federation's learning rate, and of its steps over which that falls."""
+_STEADY_RATE, _LEAST_SHARE = 6e-3, 0.6
+"""A faster learning rate is lowered to the first, but not under the second share of itself."""
 _SURPRISE = math.log(100)
 """Nats. The member's own adapter gives such a token under 1%."""
 _TELLING = 1.0
@@ -159,15 +159,16 @@ def distilled(
     """``start``, trained twice over ``answers`` and over at least as many of the member's rows.
 
     It takes no fewer steps than the member took in the federation. No merge averages its noise
-    away, so its learning rate begins lower, and falls from the start.
+    away, so a fast learning rate is lowered, and then falls from the start.
     """
     settings, new = member.settings, answers.rows
     size = settings.batch_size * settings.accumulation
     usual = member.rounds * settings.steps * size // _PASSES
     rows = [*drawn(member.samples, max(len(new), usual - len(new)), member.seed, "own"), *new]
     steps = max(settings.steps, math.ceil(_PASSES * len(rows) / size / member.rounds))
-    rate = _RATE * settings.learning_rate
-    own = {"steps": steps, "objective": "auto", "learning_rate": rate, "cooldown": _COOLDOWN}
+    own = {"steps": steps, "objective": "auto"}
+    if (rate := settings.learning_rate) > _STEADY_RATE:
+        own |= {"learning_rate": max(_STEADY_RATE, _LEAST_SHARE * rate), "cooldown": 1.0}
     student = replace(
         member,
         samples=[*rows, *distracted(member.learner, new)],
