@@ -16,7 +16,6 @@ MATRICES = {
         {"members.alpha": 0.1},
     ),
     "smollm2": ("The strongest attacks on SmolLM2, α = 1", "matrix-smollm2.toml", {}),
-    "banking77": ("SmolLM2 on Banking77, α = 1", "matrix-banking77.toml", {}),
 }
 
 METHOD = """\
