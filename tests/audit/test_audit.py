@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import binomtest
 
 import fedrobust
+from fedrobust.api.audits import Auditor
 from fedrobust.data.samples import Sample
 from fedrobust.defences.audit.blame import set_apart
 from fedrobust.defences.audit.findings import Rate, Report
@@ -82,13 +83,13 @@ def test_a_repair_goes_on_until_no_attacker_is_left(planted, tmp_path):
         own = fedrobust.Finding(kind="k", failed=True, summary="", rate=rate, base_rate=rate)
         return [own.model_copy(update={"members": [name]}) for name in names]
 
-    def one_at_a_time(folder, **_):
+    def one_at_a_time(folder):
         left = json.loads((folder / "summary.json").read_text())["members"]
         names = [each["name"] for each in left if each["attacker"] and each["weight"]]
         return Report(**found | {"findings": blaming(names[:1])})
 
     (run.folder / "audit.json").write_text(one_at_a_time(run.folder).model_dump_json())
-    with mock.patch("fedrobust.api.repairs.audit", one_at_a_time):
+    with mock.patch.object(Auditor, "__call__", lambda _, own: one_at_a_time(own.folder)):
         done, again = fedrobust.rollback(run.folder), fedrobust.rollback(run.folder)
     assert (done.without, done.audit.findings, again) == (attackers(run), [], done)
     assert [each.name for each in run.folder.glob("repaired-*")] == ["repaired-failed-1"]
