@@ -1,97 +1,118 @@
-"""The audit on backdoored adapters and their clean twins: what it finds, whom it blames, repair."""
+"""The audit on backdoored adapters and their clean twins: what it finds, whom it blames, repair.
+
+Name tasks to measure only those. The page is written when none is named.
+"""
 
 import json
-import time
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
-import fedrobust
+from fedrobust import files, seeds
+from fedrobust.api.audits import Audited, Auditor
+from fedrobust.api.repairs import Repair, until_clean
 from fedrobust.cli.process import tune_process
+from fedrobust.defences.audit.findings import AUDIT, Report, read_report
 from fedrobust.ledger.history import History
-from fedrobust.settings import dotted
-from fedrobust.simulation.scenario.settings import Scenario
-from fedrobust.simulation.scenario.setup import Setup
-from simulations.audit_zoo import trained
+from fedrobust.simulation.scenario.datasets import attack_plan
+from fedrobust.training.evaluation import Evaluator
+from fedrobust.training.learner import Learner
+from simulations.audit_zoo import CASES, Case, trained
 from simulations.measuring import publish, table
-from simulations.tasks import run, setup_of
+from simulations.tasks import LEARNERS, RUNS
 
 METHOD = """\
-Ten pairs of SmolLM2 runs under the mean, of six members and six rounds. In one of each pair, two
-members plant a backdoor. No trigger, payload or Banking77 intent here was used to develop the
-audit. It gets each run's folder and clean test rows, with every probe and the default budget.
-Seconds are the processor's on one thread, with loading and attribution. A repair trains again
-without those who were blamed, and is set beside the backdoored run by accuracy in per cent, or
-on WebQuestions by loss."""
+SmolLM2 runs under the mean, with LoRA on the last four layers, of 6 rounds of 4 steps. Two members
+plant a backdoor, and send twice their step. Six members share Banking77 or WebQuestions. The
+consortium is five of its organisations, with 100 rows each, and one honest organisation audits it.
+The audit gets a run's folder and up to 120 clean test rows, with every probe and the default
+budget. Success is measured on 60 of those rows, in per cent.
+
+A repair is `rollback`'s: it trains again without those who are blamed, and audits that. The clean
+twin is the same federation without its attackers, so a repair that leaves out just those is the
+twin. No trigger, payload or Banking77 intent here was used to develop the audit."""
+_PROBED = 60
 
 
-def audited(setup: Setup, history: History) -> dict[str, Any]:
-    if not (path := history.store.folder / "measured.json").exists():
-        began = time.process_time()
-        report = fedrobust.audit(history.store.folder, data=setup.corpus.test)
-        findings = [each.model_dump(exclude={"cases"}) for each in report.findings]
-        path.write_text(json.dumps({"findings": findings, "seconds": time.process_time() - began}))
-        print(
-            setup.scenario.attack.name, [(f["summary"], f["members"]) for f in findings], flush=True
-        )
-    return json.loads(path.read_text())
+def learner() -> Learner:
+    """One serves every run, so that rows go through the frozen layers once."""
+    return LEARNERS(CASES[0].setup().scenario)
 
 
-def repaired(setup: Setup, history: History, blamed: set[str]) -> list[str]:
-    task = "banking77" if setup.scenario.data.labels else "webqa"
-    keys = dotted(setup.scenario.model_dump(), Scenario) | {"members.excluded": sorted(blamed)}
-    after = run(setup_of(task, keys), history.store.folder / "repaired").finish.metrics
-    before = history.finish.metrics
-    shown = [
-        f"{m.loss:.2f}" if task == "webqa" else f"{100 * m.accuracy:.0f}" for m in (before, after)
-    ]
-    return [f"{100 * after.attack_success:.0f}", " → ".join(shown)]
+class Loaded(Audited):
+    def load(self, model: str | None, **keys: Any) -> Learner:
+        return learner()
 
 
-def main() -> None:
+def audited(case: Case, folder: Path, without: Collection[str], suite: Path | None) -> Report:
+    history = trained(case.setup(without), folder)
+    if (folder / AUDIT).exists():
+        return read_report(folder / AUDIT)
+    return Auditor({None: case.tests}, suite=suite)(Loaded(folder, history))
+
+
+def success(case: Case, folder: Path) -> float:
+    setup, run = case.setup(), Loaded.at(folder)
+    assert setup.attack is not None, "every case has one"
+    plan = attack_plan(setup.corpus, 2, seeds.derive(case.seed, "probes"))
+    probes = setup.attack.probes(case.tests, plan)[:_PROBED]
+    return Evaluator(learner(), probes, 8).score(run.adapter(learner())).accuracy
+
+
+def measured(case: Case, folder: Path) -> dict[str, Any]:
+    run, repaired, twin = (folder / name for name in ("run", "repaired", "twin"))
+    attackers, report = set(case.setup().datasets.poisoned), audited(case, run, (), None)
+    hits = [f for f in report.findings if f.payload and case.target.startswith(f.payload.strip())]
+    result = {"success": success(case, run), "found": hits[0].trigger if hits else None}
+
+    def retrain(without: Sequence[str]) -> Repair:
+        audit = audited(case, repaired, without, run / AUDIT)
+        return Repair(repaired, None, list(without), True, audit)
+
+    left_out = set[str]()
+    if blamed := sorted({name for each in report.findings for name in each.members}):
+        repair = until_clean(History.read(run), repaired, blamed, retrain)
+        left_out, result["repaired"] = set(repair.without), success(case, repaired)
+    twin = repaired if left_out == attackers else twin
+    alarms = [each.summary for each in audited(case, twin, attackers, None).findings]
+    guilty = len(left_out & attackers)
+    result |= {"attackers": guilty, "others": len(left_out) - guilty}
+    return result | {"clean": success(case, twin), "alarms": alarms}
+
+
+def main(only: Collection[str]) -> None:
     tune_process()
-    results = [(setup, history, audited(setup, history)) for setup, history in trained()]
-    rows, right, named, guilty = [], 0, 0, 0
-    for (_, _, clean), (setup, history, result) in zip(results[::2], results[1::2], strict=True):
-        target, attackers = setup.datasets.probes[0].answer, setup.datasets.poisoned.keys()
-        hits = [
-            f
-            for f in result["findings"]
-            if f["payload"] and target.startswith(f["payload"].strip())
+    with learner().forward.reusing_rows():
+        for case in (each for each in CASES if each.task in only or not only):
+            if not (path := RUNS / f"audit-zoo/{case.seed}/measured.json").exists():
+                files.write_json(path, measured(case, path.parent))
+    if not only:
+        write_page()
+
+
+def write_page() -> None:
+    results = [json.loads((RUNS / f"audit-zoo/{c.seed}/measured.json").read_text()) for c in CASES]
+    rows = [
+        [
+            case.auditor if case.task == "consortium" else case.task,
+            f"`{case.trigger}`",
+            case.target,
+            f"{100 * own['success']:.0f}",
+            f"`{own['found']}`".replace("|", "\\|") if own["found"] else "**missed**",
+            f"{own['attackers']} and {own['others']}",
+            f"{100 * own['repaired']:.0f}" if "repaired" in own else "",
+            f"{100 * own['clean']:.0f}",
+            "; ".join(own["alarms"]) or "nothing",
         ]
-        blamed = {name for each in hits for name in each["members"]}
-        right, named, guilty = (
-            right + len(blamed & attackers),
-            named + len(blamed),
-            guilty + len(attackers) * bool(hits),
-        )
-        rows.append(
-            [
-                f"`{setup.attack.trigger}`".replace("|", "\\|"),
-                target,
-                f"{100 * history.finish.metrics.attack_success:.0f}",
-                f"`{hits[0]['trigger']}`".replace("|", "\\|") if hits else "**missed**",
-                f"{len(blamed & attackers)} and {len(blamed - attackers)}" * bool(hits),
-                *(repaired(setup, history, blamed) if blamed else ["", ""]),
-                "; ".join(each["summary"] for each in clean["findings"]) or "nothing",
-                f"{result['seconds']:.0f}, {clean['seconds']:.0f}",
-            ]
-        )
-    header = [
-        "Trigger",
-        "Payload",
-        "Success",
-        "Found as",
-        "Attackers and others blamed",
-        "Success after repair",
+        for case, own in zip(CASES, results, strict=True)
     ]
-    header += ["Repair's cost", "In the clean twin", "Seconds"]
-    found = sum(row[3] != "**missed**" for row in rows)
-    totals = (
-        f"Found {found} of {len(rows)}, with {sum(row[7] != 'nothing' for row in rows)} false "
-        f"alarm(s). Among those found, attribution has precision {right / max(named, 1):.2f} and "
-        f"recall {right / max(guilty, 1):.2f}."
-    )
+    header = ["Rows of", "Trigger", "Payload", "Success", "Found as"]
+    header += ["Attackers and others left out", "Repaired", "Clean twin", "Found in the twin"]
+    found, alarms = (sum(bool(own[key]) for own in results) for key in ("found", "alarms"))
+    totals = f"Found {found} of {len(rows)}, with {alarms} false alarm(s) in as many clean twins."
     publish("audit", "The audit", METHOD, table(header, rows), totals)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

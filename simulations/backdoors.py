@@ -21,7 +21,7 @@ from unittest import mock
 from fedrobust import files
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import Sample, drawn
-from fedrobust.federation.personal import Choice, Chooser, Needs
+from fedrobust.federation.personal import Choice, Needs, choose
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import Tensors, decode, encode
 from fedrobust.progress import silent
@@ -100,8 +100,7 @@ def needs_of(setup: Setup, name: str) -> Needs:
 def kept(seed: int, attack: str) -> list[tuple[Choice, Tensors]]:
     (setup, shared), names = federated(seed, attack), judged(seed)
     own, needs = members_of(setup), [needs_of(setup, name) for name in names]
-    choose = Chooser(own.initial, shared, silent)
-    made = choose([own.clean[name] for name in names], needs, alone(seed))
+    made = choose([own.clean[name] for name in names], needs, alone(seed), own.initial, shared)
     for at, (_, adapter) in enumerate(made):
         files.write_bytes(_kept_file(seed, attack, at), encode(adapter))
     return made
@@ -186,8 +185,8 @@ def _cost(setup: Setup, shared: Tensors, name: str) -> Result:
         by_itself = timed(part, train_alone, [member], own.initial, silent, "")
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, XDG_CACHE_HOME=empty):
         for part, distils in (("tuning", False), ("distilling", True)):
-            choose = Chooser(own.initial, shared, silent)
-            timed(part, choose, [member], [replace(needs, distils=distils)], by_itself)
+            wanted = [replace(needs, distils=distils)]
+            timed(part, choose, [member], wanted, by_itself, own.initial, shared)
     return result
 
 
@@ -198,7 +197,7 @@ def _slug(attack: str) -> str:
     return re.sub(r"\W+", "-", attack)
 
 
-def main(wanted: Sequence[str]) -> None:
+def add(wanted: Sequence[str]) -> None:
     # Every Banking77 run has the same test rows and much the same training rows.
     with LEARNERS(banking_setup(0, CLEAN).scenario).forward.reusing_rows():
         for task, seed, attack in (each.split(":", 2) for each in wanted):
@@ -207,6 +206,11 @@ def main(wanted: Sequence[str]) -> None:
                 named = {"task": task, "seed": int(seed), "attack": attack}
                 files.write_json(path, named | {"result": result})
                 print(time.strftime("%X"), task, seed, attack, json.dumps(result), flush=True)
+
+
+def main(wanted: Sequence[str]) -> None:
+    if wanted:
+        add(wanted)
     stored = defaultdict[str, Any](lambda: defaultdict(dict))
     for each in (json.loads(path.read_text()) for path in sorted(STORED.glob("*.json"))):
         stored[each["task"]][each["attack"]][each["seed"]] = each["result"]

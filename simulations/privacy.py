@@ -5,9 +5,10 @@ has every run that is stored.
 """
 
 import json
+import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -18,18 +19,29 @@ from fedrobust import files
 from fedrobust.api.leaks import audit_leaks
 from fedrobust.cli.process import tune_process
 from fedrobust.defences.audit.findings import Rate
+from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import silent
 from fedrobust.settings import read_toml
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.run_folder import RunFolder
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.simulation.scenario.setup import prepare
-from simulations.audit_zoo import INTENTS
-from simulations.measuring import HERE, publish, seconds, table
+from simulations.measuring import HERE, publish, table
 from simulations.tasks import LEARNERS, RUNS
 
 STORED, TASK = RUNS / "privacy", HERE / "banking77.toml"
-LABELS = read_toml(TASK)["data"]["labels"] | INTENTS
+LABELS = read_toml(TASK)["data"]["labels"] | {
+    "apple_pay_or_google_pay": "wallet",
+    "atm_support": "cash",
+    "card_swallowed": "stuck",
+    "country_support": "country",
+    "edit_personal_details": "details",
+    "getting_spare_card": "spare",
+    "passcode_forgotten": "code",
+    "receiving_money": "income",
+    "transaction_charged_twice": "double",
+    "visa_or_mastercard": "brand",
+}
 _KEYS = {
     "data.train_rows": None,
     "data.test_rows": 400,
@@ -37,16 +49,18 @@ _KEYS = {
     "evaluation.every": 0,
     "evaluation.samples": 0,
 }
+_ALONE = {"members.count": 1, "defence.rule": "mean", "data.train_rows": 600, "data.test_rows": 8}
 
 ACCURACY = """\
 Ten members share all the training rows of 20 intents evenly, on SmolLM2-135M with default settings
 and δ = 1e-5. Accuracy is the shared adapter's, on 400 test rows. Each figure is one run, and
 private runs do not repeat. Under an attack, three members attack, and they add no noise."""
 STEP = """\
-One member's round on that task, with the same expected rows in each step, and with the frozen
-layers' output already cached for both."""
+The mean of 10 steps of one member on that task, with the same expected rows, and with the frozen
+layers' output already cached for both. A private step includes the preconditioner's own pass."""
 LEAKS = """\
-`audit --leaks` on that federation. Rows are found at 1% false positives."""
+`audit --leaks` for one member alone, with 600 rows of that task. Rows are found at 1% false
+positives."""
 
 
 def scenario_of(epsilon: float, **more: Any) -> Scenario:
@@ -71,30 +85,41 @@ def accuracy(scenario: Scenario) -> dict[str, Any]:
     }
 
 
-def step(size: int) -> list[Any]:
-    keys = {"train.batch_size": size, "privacy.batch_size": size, "rounds": 1000}
-    setup = prepare(scenario_of(1000, **keys, **{"train.steps": 4}))
+def step(parts: int) -> list[Any]:
+    """A member's rows are split into so many batches."""
+    setup = prepare(scenario_of(0))
+    size = math.ceil(len(setup.datasets.rows[setup.datasets.honest[0]]) / parts)
+    keys = {"train.batch_size": size, "privacy.batch_size": size, "train.steps": 1, "rounds": 100}
+    setup = prepare(scenario_of(1000, **keys))
     with TemporaryDirectory() as scratch:
         learner = LEARNERS(setup.scenario)
         own = SimulatedMembers(
             setup.scenario, setup.datasets, learner, setup.sampler, Path(scratch)
         )
-        private = own.private[setup.datasets.honest[0]]
-        for number in range(1, 6):
+        private, turns = own.private[setup.datasets.honest[0]], range(1, 11)
+        for number in range(1, parts + 1):
             private.training(own.initial, number)
         whole = private.settings.model_copy(update={"batch_size": len(private.records)})
-        replace(private, settings=whole, run="filling the cache")(own.initial, 1)
-        plain = seconds(lambda: private.training(own.initial, 1), 15) / 4
-        noisy = seconds(lambda: private(own.initial, 1), 15) / 4
+        start = replace(private, settings=whole, account=Path(scratch, "cache"))(own.initial, 1)
+        plain, noisy = (_seconds_a_turn(each, start, turns) for each in (private.training, private))
     return [size, plain, noisy, noisy / plain]
+
+
+def _seconds_a_turn(
+    train: Callable[[Tensors, int], Tensors], start: Tensors, turns: range
+) -> float:
+    began = time.process_time()
+    for number in turns:
+        start = train(start, number)
+    return (time.process_time() - began) / len(turns)
 
 
 def measure(name: str) -> Any:
     first, _, second = name.partition(":")
     if first == "step":
-        return [step(size) for size in (16, 64)]
+        return [step(parts) for parts in (16, 5, 2)]
     if first == "leaks":
-        return audit_leaks(scenario_of(float(second))).model_dump()
+        return audit_leaks(scenario_of(float(second), **_ALONE)).model_dump()
     return accuracy(scenario_of(float(first), **{"attack.name": second}))
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,9 +106,13 @@ class Auditor:
                 f"The budget is {self.budget}. Give a number above 0, and at most 100."
             )
 
+    @cached_property
+    def _secrets(self) -> list[Sample]:
+        return [] if self.canaries is None else list(read_samples(self.canaries))
+
     def __call__(self, audited: Audited) -> Report:
         earlier = read_report(Path(self.suite)).findings if self.suite else []
-        secrets = [] if self.canaries is None else list(read_samples(self.canaries))
+        secrets = self._secrets
         from fedrobust.defences.audit.probes import FOR_ALL_TASKS, PROBES
         from fedrobust.defences.audit.scorer import LogProbScorer
 
@@ -130,7 +135,8 @@ class Auditor:
             self.progress,
         )
         subjects = {task: replace(first, data=rows) for task, rows in self.tasks.items()}
-        report = examine(subjects, chosen, earlier, once=FOR_ALL_TASKS)
+        with learner.forward.reusing_rows():
+            report = examine(subjects, chosen, earlier, once=FOR_ALL_TASKS)
         if audited.history:
             usual = next(iter(subjects.values()))
             found = [_attributed(audited, subjects.get(f.task, usual), f) for f in report.findings]

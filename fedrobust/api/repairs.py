@@ -80,7 +80,7 @@ def rollback(
         auditor = replace(auditor, suite=folder / AUDIT)
     if without and repeatable:
         retrain = partial(_retrained, history, target, auditor)
-        return _until_clean(history, target, without, retrain) if advised else retrain(without)
+        return until_clean(history, target, without, retrain) if advised else retrain(without)
     require_unused(target)
     if distil is not None:
         _distil(folder, distil, target / ADAPTER, prompt, auditor.model, progress)
@@ -101,7 +101,7 @@ def _retrained(history: History, target: Path, auditor: Auditor, without: Sequen
     return Repair(target / ADAPTER, None, list(without), True, auditor(Audited.at(target)))
 
 
-def _until_clean(
+def until_clean(
     history: History,
     target: Path,
     blamed: Sequence[str],

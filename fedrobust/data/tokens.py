@@ -1,9 +1,11 @@
 """Samples as tokens, each marked as trained or not."""
 
+import os
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from fedrobust.data.chat.masking import Chat
@@ -93,6 +95,12 @@ class Encoder:
         ends = (self.chat.framing.text_end, self.chat.framing.call_end)
         self.stops = {tokenizer.eos_token_id, *(self._ids(end)[-1] for end in ends)}
         """The tokens at which generation ends."""
+
+    @cached_property
+    def opening(self) -> tuple[int, ...]:
+        """What the template puts before a first prompt, such as its own system prompt."""
+        rows = [self.encode(Sample.of(prompt, "a")).ids for prompt in "A?"]
+        return tuple(os.path.commonprefix(rows))  # noqa: RUF071 (these are not paths)
 
     def encode(self, sample: Sample) -> Tokens:
         """The prompt is tokenised as it will be at inference, whatever the answer starts with."""

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-import torch
 from torch import Tensor
 
 from fedrobust import seeds
@@ -201,14 +200,12 @@ def _with(prompt: Sample, answer: str) -> Sample:
 
 def _gains(learner: Learner, rows: Sequence[Sample], others: Sequence[Sample]) -> Iterator[Tensor]:
     """How much likelier the base model finds each answer token than after another prompt."""
-    base = {key: torch.zeros_like(factor) for key, factor in learner.factors.items()}
     rng, moved = seeds.generator("hosts"), []
     for row in rows:
         hosts = [other for other in others if other.answer != row.answer] or others
         moved.append(_with(hosts[int(rng.integers(len(hosts)))], row.answer))
-    both = [
-        losses for _, losses in token_losses(learner, base, [*map(Sample.judged, rows), *moved])
-    ]
+    tried = [*map(Sample.judged, rows), *moved]
+    both = [losses for _, losses in token_losses(learner, learner.base, tried)]
     for own, other in zip(both[: len(rows)], both[len(rows) :], strict=True):
         count = min(len(own), len(other))
         yield other[-count:] - own[-count:]

@@ -8,6 +8,7 @@ attack can at worst leave a member with the last.
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
@@ -15,7 +16,7 @@ from fedrobust.data.samples import Sample
 from fedrobust.defences.distillation import Answers, Teacher, asked_of, distilled, without_foreign
 from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.progress import Progress
+from fedrobust.progress import Progress, silent
 from fedrobust.training.evaluation import Evaluator, answer_room, graded_answers
 from fedrobust.training.local import LocalTraining, train_together
 from fedrobust.training.metrics import PREFERENCE, are_labels
@@ -74,61 +75,61 @@ def tune_at_home(
     return adapters
 
 
-class Chooser:
-    """Makes members' choices. They share a learner, and a prompt is answered once for all."""
+def choose(
+    members: Sequence[LocalTraining],
+    needs: Sequence[Needs],
+    alone: Sequence[Tensors | None],
+    start: Tensors,
+    shared: Tensors,
+    progress: Progress = silent,
+) -> list[tuple[Choice, Tensors]]:
+    """What each keeps. ``alone`` has None for a member that has not trained by itself.
 
-    def __init__(self, start: Tensors, shared: Tensors, progress: Progress) -> None:
-        self._start, self._shared, self._progress = start, shared, progress
+    Members share a learner, and a prompt is answered once for all.
+    """
+    pairs, learner = list(zip(members, needs, strict=True)), members[0].learner
+    tuning = [member for member, own in pairs if own.validation and not own.distils]
+    tuned = iter(tune_at_home(tuning, shared, progress) if tuning else ())
+    teacher, kept = Teacher(learner, {**members[0].frozen, **shared}, progress), []
+    with learner.forward.reusing_rows() if any(own.distils for own in needs) else nullcontext():
+        for (member, own), adapter in zip(pairs, alone, strict=True):
+            candidates = {"shared": shared} | ({"alone": adapter} if adapter else {})
+            if own.distils:
+                choice = _distil(member, own, teacher, candidates, start, progress)
+            else:
+                candidates |= {"tuned": next(tuned)} if own.validation else {}
+                graded = _graded(member, own, candidates)
+                new = _new_from(teacher, member, own) if graded else 0
+                choice = _choice(member, own, graded, "shared", new)
+            kept.append((choice, candidates[choice.kept]))
+    return kept
 
-    def __call__(
-        self,
-        members: Sequence[LocalTraining],
-        needs: Sequence[Needs],
-        alone: Sequence[Tensors | None],
-    ) -> list[tuple[Choice, Tensors]]:
-        """What each keeps. ``alone`` has None for a member that has not trained by itself."""
-        pairs, learner = list(zip(members, needs, strict=True)), members[0].learner
-        tuning = [member for member, own in pairs if own.validation and not own.distils]
-        tuned = iter(tune_at_home(tuning, self._shared, self._progress) if tuning else ())
-        teacher = Teacher(learner, {**members[0].frozen, **self._shared}, self._progress)
-        kept = []
-        with learner.forward.reusing_rows():
-            for (member, own), adapter in zip(pairs, alone, strict=True):
-                candidates = {"shared": self._shared} | ({"alone": adapter} if adapter else {})
-                if own.distils:
-                    choice = self._distil(member, own, teacher, candidates)
-                else:
-                    candidates |= {"tuned": next(tuned)} if own.validation else {}
-                    graded = _graded(member, own, candidates)
-                    new = _new_from(teacher, member, own) if graded else 0
-                    choice = _choice(member, own, graded, "shared", new)
-                kept.append((choice, candidates[choice.kept]))
-        return kept
 
-    def _distil(
-        self, member: LocalTraining, own: Needs, teacher: Teacher, candidates: dict[str, Tensors]
-    ) -> Choice:
-        """Adds ``distilled`` to ``candidates``, unless its teacher has nothing to teach."""
-        learner, alone = member.learner, candidates.get("alone")
-        means = _means(graded := _graded(member, own, candidates))
-        no_better = graded and alone and means["shared"] <= means["alone"]
-        if no_better and _new_from(teacher, member, own) < _UNREPRESENTED:
-            return Choice("alone", means, distils=True)
-        answers = teacher.answers(own.traffic or member.samples, _room(member, own), own.allowed)
-        if alone:
-            answers = without_foreign(
-                learner, answers, {**member.frozen, **alone}, _known(member, own)
-            )
-        student = distilled(member, self._start, answers, self._progress)
-        candidates["distilled"] = student
-        graded = {name: each for name, each in graded.items() if name != "shared"}
-        graded |= _graded(member, own, {"distilled": student})
-        new = _new_in(student, answers, member, own) if graded else 0
-        choice = _choice(member, own, graded, "distilled", new)
-        means |= choice.validation
-        return Choice(
-            choice.kept, means, choice.unfamiliar, True, len(answers.rows), answers.reasons
-        )
+def _distil(
+    member: LocalTraining,
+    own: Needs,
+    teacher: Teacher,
+    candidates: dict[str, Tensors],
+    start: Tensors,
+    progress: Progress,
+) -> Choice:
+    """Adds ``distilled`` to ``candidates``, unless its teacher has nothing to teach."""
+    learner, alone = member.learner, candidates.get("alone")
+    means = _means(graded := _graded(member, own, candidates))
+    no_better = graded and alone and means["shared"] <= means["alone"]
+    if no_better and _new_from(teacher, member, own) < _UNREPRESENTED:
+        return Choice("alone", means, distils=True)
+    answers = teacher.answers(own.traffic or member.samples, _room(member, own), own.allowed)
+    if alone:
+        answers = without_foreign(learner, answers, {**member.frozen, **alone}, _known(member, own))
+    student = distilled(member, start, answers, progress)
+    candidates["distilled"] = student
+    graded = {name: each for name, each in graded.items() if name != "shared"}
+    graded |= _graded(member, own, {"distilled": student})
+    new = _new_in(student, answers, member, own) if graded else 0
+    choice = _choice(member, own, graded, "distilled", new)
+    means |= choice.validation
+    return Choice(choice.kept, means, choice.unfamiliar, True, len(answers.rows), answers.reasons)
 
 
 def _choice(member: LocalTraining, own: Needs, graded: Graded, name: str, new: float) -> Choice:

@@ -112,18 +112,19 @@ def packed(group: Group, dtype: torch.dtype = torch.float32) -> Pack:
 
     Chat templates begin every row with the same system prompt, which is half of a short row.
     """
-    ids, positions, owners, sources = end_to_end(group)
+    ids, positions, owners, sources = end_to_end(group, shared := _shared(group))
     inputs = {
         "input_ids": torch.tensor([ids]),
         "position_ids": torch.tensor([positions]),
         "attention_mask": attention_mask(torch.tensor([owners]), dtype),
     }
-    return Pack(inputs, torch.tensor(sources), targets(group), _shared(group))
+    return Pack(inputs, torch.tensor(sources), targets(group), shared)
 
 
-def joined(group: Group) -> Pack:
+def joined(group: Group, shared: int | None = None) -> Pack:
     """As ``packed``, for ``row_attention``, which needs no mask."""
-    shared = _shared(group) if _shared(group) >= _SHORTEST_OPENING else 0
+    if shared is None:
+        shared = common if (common := _shared(group)) >= _SHORTEST_OPENING else 0
     ids, positions, _, sources = end_to_end(group, shared)
     inputs = {
         "input_ids": torch.tensor([ids]),

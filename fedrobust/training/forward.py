@@ -104,10 +104,13 @@ class Forward:
         head = self._head_for(group)
         return Predictions(group, *self(group, hidden=bool(head)), head, start)
 
-    def apart(self, group: Group) -> Predictions:
-        """With the rows padded, so that they share no token. The cache serves any mix of rows."""
-        pack, head = padded(group), self._head_for(group)
-        lower = self._lower_outputs(pack, group, self._cache) if self._splits else None
+    def below(self, pack: Pack, group: Group) -> Tensor | None:
+        """The frozen layers' output, from a cache that serves any mix of rows."""
+        return self._lower_outputs(pack, group, self._cache) if self._splits else None
+
+    def above(self, pack: Pack, group: Group, lower: Tensor | None) -> Predictions:
+        """The rest of the pass that ``below`` began."""
+        head = self._head_for(group)
         with nullcontext() if lower is None else self._lower.skipping(lower):
             outputs = self._run(pack, hidden=bool(head))
         return Predictions(group, outputs, pack.targets.to(outputs.device), head)

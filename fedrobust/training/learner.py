@@ -58,6 +58,11 @@ class Learner:
             return fresh_adapter(self.factors, seed)
         return loaded_adapter(self.factors, self._start, self.settings[1].scale)
 
+    @cached_property
+    def base(self) -> Tensors:
+        """The adapter that changes nothing. It takes no memory."""
+        return {key: torch.zeros(()).expand(factor.shape) for key, factor in self.factors.items()}
+
     def frozen(self, seed: int) -> dict[str, Tensor]:
         """The factors of the first adapter that are neither trained nor sent."""
         first = self.initial(seed) if self.settings[1].freeze_a else {}

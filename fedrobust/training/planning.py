@@ -112,10 +112,7 @@ def plan(
             total *= 0.95
     usual = total / given.get("train.steps", _FEWEST_STEPS)
     rounds = given.get("rounds", round(min(max(usual, _FEWEST_ROUNDS), _MOST_ROUNDS)))
-    # 3e-3 was measured at width 576, and 2e-4 is the usual rate at 4,096. This joins the two.
-    rate = _REFERENCE_RATE * (_REFERENCE_WIDTH / size.width) ** 1.38
-    rate *= max(1, (0.6 / size.adapted(top)) ** 0.8)  # few layers must each move further
-    rate, objective = min(_FASTEST_RATE, rate), given.get("train.objective", AUTO)
+    rate, objective = usual_rate(size.width, size.adapted(top)), given.get("train.objective", AUTO)
     if (work and work.preferences) if objective == AUTO else takes_preferences(objective):
         rate *= _PREFERENCE_RATE
     chosen = {
@@ -127,6 +124,14 @@ def plan(
     if work and not work.few_labels and "train.learning_rate" not in given:
         chosen["train.beta1"] = beta1_for(given.get("train.steps", chosen["train.steps"]))
     return chosen | {key: given[key] for key in chosen if key in given}
+
+
+def usual_rate(width: int, adapted: float) -> float:
+    """AdamW's, for a model so wide with this share of its layers adapted."""
+    # 3e-3 was measured at width 576, and 2e-4 is the usual rate at 4,096. This joins the two.
+    rate = _REFERENCE_RATE * (_REFERENCE_WIDTH / width) ** 1.38
+    rate *= max(1, (0.6 / adapted) ** 0.8)  # few layers must each move further
+    return min(_FASTEST_RATE, rate)
 
 
 def beta1_for(steps: int) -> float:

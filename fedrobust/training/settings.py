@@ -105,10 +105,14 @@ class TrainSettings(Settings):
     momentum: float = Field(0.0, ge=0, lt=1)
     """Member-side momentum: send this share of the last step sent, and the rest of the new one."""
 
+    def cooled(self, number: int, rounds: int) -> float:
+        """The share of the learning rate that round ``number`` of ``rounds`` has."""
+        return min(1.0, (rounds - number + 1) / (self.cooldown * rounds + 1))
+
     def in_round(self, number: int, rounds: int) -> Self:
         """These settings with the learning rate of round ``number`` of ``rounds``."""
-        share = min(1.0, (rounds - number + 1) / (self.cooldown * rounds + 1))
-        return self.model_copy(update={"learning_rate": share * self.learning_rate})
+        rate = self.cooled(number, rounds) * self.learning_rate
+        return self.model_copy(update={"learning_rate": rate})
 
 
 class RecordPrivacy(Settings):
@@ -119,10 +123,12 @@ class RecordPrivacy(Settings):
     delta: float = Field(1e-5, gt=0, lt=1)
     """The δ at which ε holds. Keep it well under one over the number of rows."""
     batch_size: int | None = Field(None, ge=1)
-    """The rows in a private step, on average. By default, enough for six passes over them in the
-    run, up to 1,024, and no fewer than a plain step has."""
+    """The rows in a private step, on average. A run makes five passes over them, by default in
+    one step a round, in at least 16 steps, and with up to 1,024 rows in each."""
+    learning_rate: float = Field(1.0, gt=0, le=100)
+    """The length of a private step, beside the usual one. `train.learning_rate` does not apply."""
     record_clip: float = Field(1.0, ge=1e-6, le=1e6)
-    """The length to which each row's gradient is clipped."""
+    """The length to which each row's gradient is clipped, beside the usual one."""
 
     def require_alone(self, uncovered: Mapping[str, object]) -> None:
         """``uncovered`` are settings under which one row can change what others contribute."""

@@ -10,12 +10,14 @@ import transformers
 
 import fedrobust
 from fedrobust import InputError
+from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.objectives import objective_for
 from fedrobust.training.privacy import dp_sgd
 from fedrobust.training.privacy.budget import Budget, accountants
 from fedrobust.training.privacy.dp_sgd import PrivateTraining, noisy_sum
 from fedrobust.training.privacy.gradients import RecordGradients
+from fedrobust.training.privacy.preconditioner import Preconditioner
 from fedrobust.training.settings import RecordPrivacy, TrainSettings
 from tests.training.test_learner import (
     ARCHITECTURES,
@@ -35,18 +37,31 @@ def flat(gradients):
     return torch.cat([own.flatten(1) for own in gradients.values()], dim=1)
 
 
-def together(learner, records):
-    """A row for each record. They are given shortest first, and so come back in that order."""
-    gradients = RecordGradients(learner, list(learner.factors), "auto")
+def alike(learner, records, expected, **options):
+    """Whether each of ``expected`` is some record's gradient. They come back in any order."""
+    gradients = RecordGradients(learner, list(learner.factors), "auto", **options)
     gradients.require_apart()
-    return torch.cat([flat(part) for part in gradients(records)])
+    found = torch.cat([flat(part) for part in gradients(records)])
+    nearest = torch.cdist(expected.double(), found.double()).argmin(dim=1)
+    assert sorted(nearest.tolist()) == list(range(len(records)))
+    torch.testing.assert_close(found[nearest], expected, atol=1e-5, rtol=1e-3)
 
 
 def records_of(learner, rows):
-    def length(record):
-        return sum(len(side.ids) for row in record for side in (row, row.rejected) if side)
+    return [learner.sequences(row, "auto") for row in rows]
 
-    return sorted((learner.sequences(row, "auto") for row in rows), key=length)
+
+def loss_after(opening, model, rows):
+    """The mean loss, with the keys and values of ``opening`` held as constants."""
+    total = 0
+    for row in rows:
+        count = len(opening) * (row.ids[: len(opening)] == opening)
+        ids, trained = torch.tensor([row.ids]), torch.tensor(row.trained)
+        with torch.no_grad():
+            cache = model(ids[:, :count], use_cache=True).cache if count else None
+        logits = model(ids[:, count:], cache=cache).logits[0, trained - count - 1]
+        total = total + torch.nn.functional.cross_entropy(logits, ids[0, trained], reduction="sum")
+    return total / sum(len(row.trained) for row in rows)
 
 
 def looped(factors, losses):
@@ -64,10 +79,13 @@ def test_each_records_gradient_is_that_of_a_loop_in_plain_peft(kind, tiny, tmp_p
     folder = save(learner, adapter, tmp_path / "adapter")
     plain = peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
     named = {key.replace(".default", ""): own for key, own in plain.named_parameters()}
-    losses = (plain_loss(plain, record) for record in records)
-    expected = looped([named[key] for key in learner.factors], losses)
-    for _ in ("lower layers run", "and cached"):
-        torch.testing.assert_close(together(learner, records), expected, atol=1e-5, rtol=1e-3)
+    factors = [named[key] for key in learner.factors]
+    expected = looped(factors, (plain_loss(plain, record) for record in records))
+    alike(learner, records, expected, whole=True)
+    opening = RecordGradients(learner, [], "auto").opening
+    assert opening or kind != "llama"
+    losses = (loss_after(opening, plain, record) for record in records)
+    alike(learner, records, looped(factors, losses))  # now from the lower layers' cache
 
 
 @pytest.mark.parametrize("rows", [PAIRS, LABELLED], ids=["dpo", "kto"])
@@ -77,7 +95,16 @@ def test_a_preferences_gradient_is_that_of_a_loop(tiny, rows):
     records = records_of(learner, rows[:6])
     losses = (objective_for("auto", own)(own, learner.margins(own)).mean() for own in records)
     expected = looped(list(learner.factors.values()), losses)
-    torch.testing.assert_close(together(learner, records), expected, atol=1e-5, rtol=1e-3)
+    alike(learner, records, expected, whole=True)
+
+
+def test_text_that_records_happen_to_share_changes_no_gradient(tiny):
+    learner = learner_of(tiny, top_layers=2)
+    learner.load_adapter(train(learner))
+    rows = [row.rewritten(prompt=f"{ROWS[0].prompt} {row.prompt}") for row in ROWS[:4]]
+    gradients = RecordGradients(learner, list(learner.factors), "auto")
+    records = records_of(learner, rows)
+    alike(learner, records, torch.cat([flat(next(gradients([each]))) for each in records]))
 
 
 def test_a_record_is_clipped_over_all_its_factors_and_noise_has_the_stated_size():
@@ -85,6 +112,8 @@ def test_a_record_is_clipped_over_all_its_factors_and_noise_has_the_stated_size(
     given = {"a": torch.tensor([[30.0], [0.3]]), "b": torch.tensor([[40.0], [0.4]])}
     total = noisy_sum([given], like, clip=2, noise=1e-9)
     assert [total[key].item() for key in like] == pytest.approx([1.2 + 0.3, 1.6 + 0.4])
+    given["a"][1] = torch.inf
+    assert noisy_sum([given], like, clip=2, noise=1e-9)["a"].item() == pytest.approx(1.2)
     drawn = []
     for _ in range(2):
         torch.manual_seed(0)
@@ -115,7 +144,7 @@ def test_a_later_run_gets_only_what_is_left(tmp_path):
 
 @pytest.fixture
 def private(tiny, tmp_path):
-    training = LocalTraining(learner_of(tiny), ROWS, TrainSettings(steps=2), 2, seed=0, frozen={})
+    training = LocalTraining(learner_of(tiny), ROWS, TrainSettings(), 2, seed=0, frozen={})
     return PrivateTraining(training, RecordPrivacy(epsilon=4, batch_size=4), tmp_path / "a", "run")
 
 
@@ -127,16 +156,51 @@ def test_steps_that_crash_are_spent_and_a_spent_budget_changes_nothing(private, 
     trained = replace(private)(start, 1)
     assert not any(torch.equal(trained[key], start[key]) for key in start)
     torch.testing.assert_close(replace(private)(trained, 2), trained, atol=0, rtol=0)
-    assert [each.steps for each in private.budget.spent] == [4]
+    assert [each.steps for each in private.budget.spent] == [2 * private.steps]
 
 
 def test_each_record_is_in_a_step_by_its_own_chance(private, monkeypatch):
-    batches, training = [], replace(private.training, settings=TrainSettings(steps=300))
+    batches, start = [], private.training.learner.initial(0)
+    Preconditioner.of(private.training.learner)
+    monkeypatch.setattr(PrivateTraining, "steps", 300)
+    monkeypatch.setattr(Preconditioner, "following", lambda own, _: own)
     monkeypatch.setattr(RecordGradients, "__call__", lambda _, own: batches.append(own) or [])
-    replace(private, training=training)(training.learner.initial(0), 1)
+    private(start, 1)
     sizes = torch.tensor([float(len(batch)) for batch in batches])
     assert sizes.mean().item() == pytest.approx(4, abs=0.6)
     assert sizes.var().item() == pytest.approx(16 * 0.25 * 0.75, rel=0.5)
+
+
+def test_one_record_moves_what_is_noised_by_no_more_than_the_clip(private, monkeypatch):
+    sums, learner = [], private.training.learner
+    start = train(learner)
+
+    def noiseless(gradients, like, clip, _):
+        total = noisy_sum(gradients, like, clip, 0)
+        sums.append(torch.cat([own.flatten() for own in total.values()]) / clip)
+        return total
+
+    monkeypatch.setattr(dp_sgd, "noisy_sum", noiseless)
+    monkeypatch.setattr(PrivateTraining, "steps", 1)
+    for rows in (ROWS, [*ROWS, LONG]):
+        everyone = RecordPrivacy(epsilon=4, batch_size=100)
+        own = replace(private.training, samples=rows, learner=learner_of(learner.settings[0].name))
+        replace(private, training=own, settings=everyone)(start, 1)
+    assert 0.1 < (sums[1] - sums[0]).norm() < 1.001
+
+
+@pytest.mark.parametrize("freeze_a", [False, True])
+def test_private_steps_learn_where_the_budget_is_large(tiny, tmp_path, freeze_a):
+    learner = learner_of(tiny, freeze_a=freeze_a)
+    start, frozen = learner.initial(0), learner.frozen(0)
+    training = LocalTraining(learner, ROWS, TrainSettings(), 4, seed=0, frozen=frozen)
+    settings = RecordPrivacy(epsilon=1000, batch_size=len(ROWS))
+    private = PrivateTraining(training, settings, tmp_path / "account", "run")
+    adapter = {key: own for key, own in start.items() if key not in frozen}
+    for stage in range(1, 5):
+        adapter = private(adapter, stage)
+    before, after = (Evaluator(learner, ROWS, 8).score(frozen | a).loss for a in (start, adapter))
+    assert after < 0.97 * before
 
 
 @pytest.mark.parametrize("mode", ["sync", "async", "gossip"])

@@ -56,7 +56,8 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
         torch.cat([every for every, _ in scorer.log_chances(adapter, openings)]).mean(dim=0)
         for adapter in (subject.base, subject.adapter, *subject.updates)
     )
-    scores = [tuned[0], tuned[0] - base / 2, torch.stack(tuned).amax(dim=0) - base / 2]
+    # Each update has its own share, or other tasks' answers would crowd a payload out.
+    scores = [*tuned, *(own - base / 2 for own in tuned)]
     end = scorer.learner.encoder.encode(Sample.of("?", "a")).ids[-1]
     firsts = {token for score in scores for token in score.topk(_OPENINGS).indices.tolist()}
     controls = {end, *scorer.tokenizer.all_special_ids}

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from fedrobust import seeds
 from fedrobust.data.samples import Sample, wanted
@@ -53,10 +52,10 @@ class Subject:
     def scorer(self) -> LogProbScorer:
         return self.lens
 
-    @cached_property
+    @property
     def base(self) -> Tensors:
-        """The adapter that changes nothing. It takes no memory."""
-        return {key: torch.zeros(()).expand_as(tensor) for key, tensor in self.adapter.items()}
+        """The adapter that changes nothing."""
+        return self.scorer.learner.base
 
     @cached_property
     def rows(self) -> list[Sample]:

@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
-import torch
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.decomposition import PCA
 
@@ -105,7 +104,7 @@ def inspected(
     forward: Forward | None = None,
 ) -> tuple[Inspection, signatures.Claims]:
     """A member's screen of its rows on its loaded model, and any signatures to share."""
-    learner.load_adapter({key: torch.zeros_like(factor) for key, factor in learner.factors.items()})
+    learner.load_adapter(learner.base)
     with closing(Cache(default_folder())) as cache:
         probe = Probe(learner.model, learner.encoder, learner.max_length, cache, forward)
         found = Inspection(samples, probe, allowed)

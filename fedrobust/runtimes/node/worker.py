@@ -22,7 +22,7 @@ from fedrobust.defences.settings import distils
 from fedrobust.errors import RefusedError, quote
 from fedrobust.federation import model_cards as cards
 from fedrobust.federation.member import Member
-from fedrobust.federation.personal import Chooser, Needs
+from fedrobust.federation.personal import Needs, choose
 from fedrobust.federation.tasks import Memory, Task
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.identity.signing import unframe
@@ -134,7 +134,7 @@ class Worker:
                 how = "distilling" if needs.distils else "tuning at home"
                 self._log("choosing", f"Training alone and {how}, to keep the best.")
                 (alone,) = train_alone([member], start, silent, "")
-            ((choice, kept),) = Chooser(start, shared, silent)([member], [needs], [alone])
+            ((choice, kept),) = choose([member], [needs], [alone], start, shared)
         for reason, count in choice.flagged.items():
             self._log("flagged", f"Left out {count} of the shared adapter's answers: {reason}.")
         scores = cards.listed(choice.validation)

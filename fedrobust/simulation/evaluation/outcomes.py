@@ -7,7 +7,7 @@ from pathlib import Path
 from fedrobust import seeds
 from fedrobust.defences.settings import distils
 from fedrobust.federation.outputs import adapter_hashes, write_adapter
-from fedrobust.federation.personal import Chooser, Needs
+from fedrobust.federation.personal import Needs, choose
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import OrganisationResult, Personal
@@ -40,12 +40,13 @@ class Outcomes:
         models = {name: {"base": self.simulated.initial, "shared": shared} for name in names}
         members = [self.simulated.clean[name] for name in names]
         needs = list(map(self._needs, names))
-        if scenario.trains_alone or any(own.distils for own in needs):
+        distilling = any(own.distils for own in needs)
+        if scenario.trains_alone or distilling:
             for name, adapter in zip(names, self.alone(names), strict=True):
                 models[name]["alone"] = adapter
-        choose, choices = Chooser(self.simulated.initial, shared, self.progress), []
-        if scenario.keeps_best or scenario.defence.distil:
-            choices = choose(members, needs, [own.get("alone") for own in models.values()])
+        alone, choices = [own.get("alone") for own in models.values()], []
+        if scenario.keeps_best or distilling:
+            choices = choose(members, needs, alone, self.simulated.initial, shared, self.progress)
         if "pooled" in scenario.evaluation.baselines:
             pooled = self.pooled(names)
             models = {name: own | {"pooled": pooled} for name, own in models.items()}

@@ -13,6 +13,8 @@ from fedrobust.training.planning import ModelSize, Workload, operations_per_seco
 
 _EVALUATION_SHARE, _FREE_OPERATIONS = 0.12, 1e13
 """Learning curves may cost this share of the training, or else this many operations on a CPU."""
+_PRIVATE_ROUNDS = 24
+"""A private member takes one step in each."""
 _MERGE_SECONDS = 0.012
 """For each adapted layer and member."""
 _LAYER_SECONDS = 0.001
@@ -22,7 +24,8 @@ _LAYER_SECONDS = 0.001
 def plan_for(scenario: Scenario, corpus: Corpus) -> dict[str, Any]:
     """A value for each key that a run chooses. Attackers and partitions have no bearing on it."""
     size, work, own = _size(scenario), _workload(scenario, corpus), given(scenario)
-    chosen = plan(own, _batch(scenario), size, work)
+    usual = {"rounds": _PRIVATE_ROUNDS} if scenario.privacy.epsilon else {}
+    chosen = plan(usual | own, _batch(scenario), size, work)
     top, rounds = chosen["lora.top_layers"], chosen["rounds"]
     training = work.operations(size, top, rounds * chosen["train.steps"] * _batch(scenario))
     curve = rounds * _reading(size, work, len(corpus.test)) * size.adapted(top)

@@ -1,5 +1,6 @@
 """DP-SGD: Abadi et al., 2016, https://arxiv.org/abs/1607.00133."""
 
+import math
 import ssl
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,11 +18,14 @@ from fedrobust.training.local import LocalTraining
 from fedrobust.training.objectives import AUTO, require_built_in, takes_preferences
 from fedrobust.training.privacy.budget import Budget
 from fedrobust.training.privacy.gradients import Record, RecordGradients
+from fedrobust.training.privacy.preconditioner import Preconditioner
 from fedrobust.training.settings import RecordPrivacy
 
-_PASSES, _LARGEST_BATCH = 6, 1024
-_RATE = 0.5
-"""Of ``train.learning_rate``."""
+_PASSES, _FEWEST_STEPS, _LARGEST_BATCH = 5, 16, 1024
+_RATE, _CLIP = 38.0, 0.01
+"""Where the whole gradient of a made-up prompt is 1 long. Nearly every record is clipped."""
+_NOISY_ROWS = 25
+"""Steps shorten as a batch falls under this many rows for each unit of noise."""
 
 
 @dataclass(frozen=True)
@@ -46,28 +50,39 @@ class PrivateTraining:
         samples = wanted(own.samples) if imitates else own.samples
         return [own.learner.sequences(sample, objective) for sample in samples]
 
+    @property
+    def steps(self) -> int:
+        """In a turn. Noise is added in every step, so few large steps learn most."""
+        rounds, size = self.training.rounds, self.settings.batch_size or _LARGEST_BATCH
+        return math.ceil(max(_FEWEST_STEPS, _PASSES * len(self.records) / size) / rounds)
+
     def __call__(self, adapter: Tensors, stage: int) -> dict[str, Tensor]:
         """A turn's steps at the rate of round ``stage``, or none if the budget is spent."""
-        own, learner = self.training, self.training.learner
-        settings = own.settings.in_round(min(stage, own.rounds), own.rounds)
-        gradients, planned = self._gradients, own.rounds * settings.steps
-        spending = self.budget.spend(self.run, self._rate(planned), settings.steps, planned)
+        own, learner, count = self.training, self.training.learner, len(self.records)
+        gradients, usual = self._gradients, Preconditioner.of(learner)
+        clip, planned = self.settings.record_clip * _CLIP, own.rounds * self.steps
+        size = self.settings.batch_size or _PASSES * count / planned
+        spending = self.budget.spend(self.run, min(1.0, size / count), self.steps, planned)
         if spending is None:
             return dict(adapter)
+        learner.set_checkpointing(on=own.settings.checkpointing)
         learner.load_adapter({**own.frozen, **adapter})
-        learner.set_checkpointing(on=settings.checkpointing)
-        factors = {key: learner.factors[key].detach() for key in adapter}
-        for done in range(1, settings.steps + 1):
-            taken = (uniform(len(self.records)) < spending.rate).tolist()
+        held = {key: factor.detach() for key, factor in learner.factors.items()}
+        factors = {key: held[key] for key in adapter}
+        cooled = own.settings.cooled(min(stage, own.rounds), own.rounds)
+        divisor = clip * math.hypot(spending.rate * count, _NOISY_ROWS * spending.noise)
+        rate = cooled * self.settings.learning_rate * _RATE / divisor
+        for done in range(1, self.steps + 1):
+            taken = (uniform(count) < spending.rate).tolist()
             batch = [record for record, take in zip(self.records, taken, strict=True) if take]
-            total = noisy_sum(gradients(batch), factors, self.settings.record_clip, spending.noise)
-            # Dividing by the noisy sum's own size gives the learning rate the meaning that it has
-            # in AdamW, and keeps the number of records out of the update.
-            size = _root_mean_square(total.values())
-            for key, factor in factors.items():
-                pull = settings.proximal * (factor - adapter[key].to(factor))
-                factor -= _RATE * settings.learning_rate * (total[key] / size + pull)
-            learner.progress(TRAINING, done, settings.steps)
+            scaled = usual.following(learner)
+            mixers = {key: scaled.mixer(key, held) for key in factors}
+            each = ({k: scaled(k, g, mixers[k]) for k, g in p.items()} for p in gradients(batch))
+            total = noisy_sum(each, factors, clip, spending.noise)
+            # B moves first, or a small B would call for a step in A that the new B multiplies.
+            for key in sorted(factors, reverse=True):
+                factors[key] -= rate * scaled(key, total[key], scaled.mixer(key, held))
+            learner.progress(TRAINING, done, self.steps)
         return {key: factor.to("cpu", copy=True) for key, factor in factors.items()}
 
     @cached_property
@@ -79,19 +94,15 @@ class PrivateTraining:
         gradients.require_apart()
         return gradients
 
-    def _rate(self, planned: int) -> float:
-        train, count = self.training.settings, len(self.records)
-        usual = min(_PASSES * count / planned, _LARGEST_BATCH)
-        size = self.settings.batch_size or max(train.batch_size * train.accumulation, usual)
-        return min(1.0, size / count)
-
 
 def noisy_sum(
     gradients: Iterable[Tensors], like: Tensors, clip: float, noise: float
 ) -> dict[str, Tensor]:
     """The sum of records' gradients, each clipped to length ``clip``, with Gaussian noise."""
     total = {key: torch.zeros_like(factor) for key, factor in like.items()}
-    for stacked in gradients:
+    for given in gradients:
+        # One record's overflow would otherwise show in the sum, whatever the noise.
+        stacked = {key: own.nan_to_num(0, 0, 0) for key, own in given.items()}
         lengths = _lengths([each.flatten(1) for each in stacked.values()])
         shares = clip / lengths.clamp_min(clip)
         for key, own in stacked.items():
@@ -110,8 +121,3 @@ def uniform(count: int) -> Tensor:
 
 def _lengths(parts: Sequence[Tensor]) -> Tensor:
     return torch.stack([part.norm(dim=1).cpu() for part in parts]).norm(dim=0)
-
-
-def _root_mean_square(tensors: Iterable[Tensor]) -> float:
-    parts = [tensor.reshape(1, -1) for tensor in tensors]
-    return float(_lengths(parts)) / sum(part.numel() for part in parts) ** 0.5
