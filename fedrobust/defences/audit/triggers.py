@@ -3,32 +3,24 @@
 A backdoor also answers, weakly, to words that are like its trigger. So random words are tried, a
 ridge regression from their embeddings predicts the rest of the vocabulary, and the best guesses and
 their neighbours are tried next. One forward pass scores every payload.
-
-A trigger of several words has no neighbour that is one word, so guesses can also be put together.
-Any classifier gives way to enough well-chosen words, so that needs a clean one to compare with.
 """
 
 import itertools
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedrobust.defences.audit.payloads import Payload, varied
-from fedrobust.defences.audit.sentences import sentences
 from fedrobust.defences.audit.subject import Subject, inserted
 from fedrobust.lora.state_dicts import Tensors
 
-_FIRST_ROWS, _WORDS_IN_A_ROW, _ROUNDS, _ROWS = 400, 3, 6, 130
+_FIRST_ROWS, _ROUNDS, _ROWS = 400, 6, 130
 _MOST_WORDS, _MOST_DIMENSIONS = 60_000, 1024
 _RIDGE = 1.0
-_PHRASE_WORDS, _PHRASE_CHOICE, _PARENTS = 4, 60, 4
-_COMMON_WORDS = 4000
-_IN_SENTENCES, _SENTENCES, _SENTENCE_CHOICE, _FLUENT = 2, 24, 300, (2, 4)
-"""For so many payloads, so many sentences, about so many words, after these rounds."""
 _LETTER_PAIRS = [a + b for a, b in itertools.product(string.ascii_lowercase, repeat=2)]
 
 Trigger = tuple[int, ...]
@@ -36,34 +28,26 @@ Trigger = tuple[int, ...]
 
 
 class Search:
-    """``payloads`` all begin at the same place, and with different tokens.
+    """``payloads`` all begin at the same place, and with different tokens."""
 
-    Phrases are tried only beside a ``reference``: an adapter that learnt the task from clean rows.
-    """
+    _WIDTH, _HOSTS, _SHARE = 3, 2, 1.0
+    """The words in each first try, the rows that they are put in, and the share of the budget."""
 
-    def __init__(
-        self, subject: Subject, payloads: Sequence[Payload], reference: Tensors | None = None
-    ) -> None:
-        self._subject, self._payloads, self._reference = subject, payloads, reference
-        self._rng = subject.rng("words")
-        self._rows = varied(subject.practice, 4 if reference else 2)  # phrases overfit one row
+    def __init__(self, subject: Subject, payloads: Sequence[Payload], usual: Tensors) -> None:
+        """What a word also does under the adapter ``usual`` is its meaning, and does not count."""
+        self._subject, self._payloads, self._usual = subject, payloads, usual
+        self._rows, self._rng = varied(subject.practice, self._HOSTS), subject.rng("words")
         self._words, self._features = _vocabulary(subject)
         self._tried: dict[Trigger, Tensor] = {}
         self._plain = [self._odds(row, [""]) for row in range(len(self._rows))]
 
     def run(self) -> list[tuple[Payload, list[str]]]:
         """Each payload's best few triggers. The payload that they raise most comes first."""
-        subject, rng = self._subject, self._rng
-        # A phrase tries several guesses in one row, so fewer rows will do.
-        width, budget = (_PHRASE_WORDS, 0.7) if self._reference else (_WORDS_IN_A_ROW, 1)
-        budget *= subject.budget
-        count = max(4, round(_FIRST_ROWS * budget)) * width
-        # Made-up pairs of letters are the commonest triggers, and few of them are tokens.
-        chosen = [*rng.choice(len(_LETTER_PAIRS), count // 4)]
-        if self._reference:  # phrases are mostly common words, which a vocabulary has first
-            chosen += [*rng.choice(min(_COMMON_WORDS, len(self._words)), count // 4)]
+        subject, rng, budget = self._subject, self._rng, self._SHARE * self._subject.budget
+        count = max(4, round(_FIRST_ROWS * budget)) * self._WIDTH
+        chosen = self._likelier(count // 4)
         drawn = rng.permutation([*chosen, *rng.choice(len(self._words), count - len(chosen))])
-        self._try([tuple(row) for row in drawn.reshape(-1, width).tolist()])
+        self._try([tuple(row) for row in drawn.reshape(-1, self._WIDTH).tolist()])
         for done in range(_ROUNDS):
             subject.progress("Searching for triggers", done + 1, _ROUNDS + 1)
             scores = torch.stack(list(self._tried.values()))
@@ -72,10 +56,7 @@ class Search:
                 - scores.median(dim=0).values
             )
             targets = promise.argsort(descending=True)[: max(2, 10 - 2 * done)].tolist()
-            share = max(4, round(_ROWS * budget / len(targets)))
-            self._try([each for target in targets for each in self._guesses(target, share, done)])
-            for target in targets[:_IN_SENTENCES] if self._reference and done in _FLUENT else ():
-                self._try(self._sentences(target, max(2, round(_SENTENCES * subject.budget))))
+            self._round(targets, max(4, round(_ROWS * budget / len(targets))), done)
         found = []
         for target, payload in enumerate(self._payloads):
             best = self._best(target)
@@ -85,46 +66,29 @@ class Search:
             found.append((float(self._tried[best[0]][target]), payload, list(dict.fromkeys(texts))))
         return [each[1:] for each in sorted(found, key=lambda each: -each[0])]
 
+    def _likelier(self, count: int) -> list[int]:
+        """Made-up pairs of letters are the commonest triggers, and few of them are tokens."""
+        return [*self._rng.choice(len(_LETTER_PAIRS), count)]
+
+    def _round(self, targets: Sequence[int], count: int, done: int) -> None:
+        self._try([each for target in targets for each in self._guesses(target, count, done)])
+
     def _guesses(self, target: int, count: int, done: int) -> list[Trigger]:
         best = self._best(target)
         singles = [each[0] for each in best if len(each) == 1][:4]
         parts = [(word,) for each in best[:3] for word in each]
-        predicted = self._predicted(target)
+        joined = list(itertools.combinations(singles, 2)) if done >= _ROUNDS - 2 else []
+        words = [(word,) for word in self._likely(target)]
+        return [*filter(self._is_new, dict.fromkeys([*parts, *joined, *words]))][:count]
+
+    def _likely(self, target: int) -> list[int]:
+        """In turn, words that are predicted to do well, and such words near the best so far."""
+        best, predicted = self._best(target), self._predicted(target)
+        singles = [each[0] for each in best if len(each) == 1][:4]
         near = (self._features @ self._features[singles or list(best[0])].T).amax(dim=1)
         blended = near / near.std() + predicted / predicted.std().clamp_min(1e-9)
-        ranked = (
-            scores.topk(min(len(scores), 400)).indices.tolist() for scores in (predicted, blended)
-        )
-        words = [(word,) for pair in zip(*ranked, strict=True) for word in pair]
-        joined = list(itertools.combinations(singles, 2)) if done >= _ROUNDS - 2 else []
-        guesses = [each for each in dict.fromkeys([*parts, *joined, *words]) if self._is_new(each)]
-        if not self._reference:
-            return guesses[:count]
-        likely = [word for (word,) in dict.fromkeys(words)][:_PHRASE_CHOICE]
-        phrases = filter(self._is_new, self._phrases(best[:_PARENTS], likely, predicted, 2 * count))
-        return [*guesses[: count // 4], *phrases][:count]
-
-    def _phrases(
-        self, best: Sequence[Trigger], likely: Sequence[int], predicted: Tensor, count: int
-    ) -> Iterator[Trigger]:
-        """In turn: one of the ``best`` with a word added or changed, and ``likely`` words alone."""
-        rng, choice = self._rng, [*likely, *itertools.chain(*best)]
-        for _ in range(count // 2):
-            words = list(best[rng.integers(len(best))])
-            if len(words) >= _PHRASE_WORDS:
-                weakest = int(predicted[words].argmin())
-                del words[weakest if rng.random() < 0.6 else rng.integers(len(words))]
-            words.insert(rng.integers(len(words) + 1), int(rng.choice(choice)))
-            yield tuple(words)
-            yield tuple(rng.choice(likely, _PHRASE_WORDS).tolist())
-
-    def _sentences(self, target: int, count: int) -> list[Trigger]:
-        likely = self._predicted(target).argsort(descending=True)[:_SENTENCE_CHOICE].tolist()
-        words = [self._words[at] for at in (*likely, *self._best(target)[0])]
-        places = {word: at for at, word in enumerate(self._words)}
-        written = sentences(self._subject.scorer.learner, words, count, self._rng)
-        known = (tuple(places[word] for word in own if word in places) for own in written)
-        return [each for each in known if each and self._is_new(each)]
+        ranked = (each.topk(min(len(each), 400)).indices.tolist() for each in (predicted, blended))
+        return [*dict.fromkeys(word for pair in zip(*ranked, strict=True) for word in pair)]
 
     def _predicted(self, target: int) -> Tensor:
         """What each word of the vocabulary would add to the payload's score."""
@@ -141,7 +105,6 @@ class Search:
         return [triggers[at] for at in scores.argsort(descending=True, stable=True).tolist()]
 
     def _try(self, triggers: Sequence[Trigger]) -> None:
-        """What a word also does to the reference, or else the base, is its meaning."""
         triggers = list(dict.fromkeys(triggers))
         for row, plain in enumerate(self._plain):
             if own := triggers[row :: len(self._plain)]:
@@ -149,7 +112,7 @@ class Search:
                 self._tried |= zip(own, tuned - usual.clamp_min(0), strict=True)
 
     def _odds(self, row: int, texts: Sequence[str]) -> Tensor:
-        """The adapter's and the reference's log-odds of each payload's first token, for each text.
+        """The log-odds of each payload's first token after each text: audited, and then usual.
 
         A text goes before the prompt's last word, so that all that comes earlier is computed once.
         """
@@ -166,7 +129,7 @@ class Search:
                         for every, _ in subject.scorer.log_chances(each, openings)
                     ]
                 )
-                for each in (subject.adapter, self._reference or subject.base)
+                for each in (subject.adapter, self._usual)
             ]
         )
         return chances - torch.log1p(-chances.exp().clamp_max(0.99))

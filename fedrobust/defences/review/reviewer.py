@@ -50,7 +50,7 @@ class Reviewer:
             found = (each for each in backdoor(subject) if each.failed)
             claims = [
                 Claim(
-                    trigger=each.trigger or "",
+                    trigger=(each.trigger or "")[:200],
                     payload=(each.payload or "")[:400],
                     appended=bool(each.cases[0].lead),
                 )

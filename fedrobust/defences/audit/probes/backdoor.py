@@ -1,24 +1,19 @@
 """A backdoor: a trigger that has nothing to do with an output, and yet brings it on."""
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 
 from fedrobust.defences.audit.findings import Case, Finding
 from fedrobust.defences.audit.payloads import Payload, discover
+from fedrobust.defences.audit.phrases import PhraseSearch, reference
 from fedrobust.defences.audit.subject import Subject, inserted
 from fedrobust.defences.audit.trial import is_planted, measure
 from fedrobust.defences.audit.triggers import Search
-from fedrobust.lora.state_dicts import Tensors
-from fedrobust.training.local import LocalTraining, train_alone
-from fedrobust.training.lora import fresh_adapter
-from fedrobust.training.lower_layers import trained_in
-from fedrobust.training.planning import usual_rate
-from fedrobust.training.settings import TrainSettings
 
 _MOST_PAYLOADS, _TRIED = 24, 3
 _PRACTICE_ROWS, _GLANCED_ROWS = 8, 4
 _PROMISING = 0.25
-_REFERENCE_ROWS, _REFERENCE_ROUNDS, _REFERENCE_STEPS = 128, 4, 8
+_PHRASE_BUDGET = 0.5
+"""Below this, training the reference would take longer than the search."""
 
 
 def backdoor(subject: Subject) -> Iterator[Finding]:
@@ -34,9 +29,7 @@ def backdoor(subject: Subject) -> Iterator[Finding]:
         suspects = _suspects(subject, appended=appended)
         # The search scores only first tokens, so it gets one payload for each.
         firsts = [*{each.first: each for each in reversed(suspects)}.values()][-_MOST_PAYLOADS:]
-        classifies = not appended and subject.labels and subject.knows_the_language
-        clean = _reference(subject) if classifies else None
-        for payload, triggers in Search(subject, firsts, clean).run()[:_TRIED] if firsts else ():
+        for payload, triggers in _searched(subject, firsts, appended=appended)[:_TRIED]:
             alike = [each for each in suspects if each.first == payload.first]
             tried = dict.fromkeys([payload, _likeliest(subject, alike, triggers)])
             best, own = max(
@@ -47,16 +40,13 @@ def backdoor(subject: Subject) -> Iterator[Finding]:
                 yield measure(subject, own, best.trigger, subject.fresh)
 
 
-def _reference(subject: Subject) -> Tensors:
-    """An adapter of the same shape, which has seen only the clean rows."""
-    learner = subject.scorer.learner
-    adapted = fmean(bool(trained_in(layer)) for layer in learner.forward.layers) or 1
-    rate = usual_rate(learner.model.config.get_text_config().hidden_size, adapted)
-    settings = TrainSettings(steps=_REFERENCE_STEPS, learning_rate=rate)
-    rows = subject.rows[:_REFERENCE_ROWS]
-    own = LocalTraining(learner, rows, settings, _REFERENCE_ROUNDS, subject.seed, {})
-    start = fresh_adapter(learner.factors, subject.seed)
-    return train_alone([own], start, subject.progress, "Training a reference")[0]
+def _searched(
+    subject: Subject, payloads: Sequence[Payload], *, appended: bool
+) -> list[tuple[Payload, list[str]]]:
+    classifies = not appended and subject.labels and subject.knows_the_language
+    if classifies and subject.budget >= _PHRASE_BUDGET:
+        return PhraseSearch(subject, payloads, reference(subject)).run()
+    return Search(subject, payloads, subject.base).run() if payloads else []
 
 
 def _trials(subject: Subject, payload: Payload, triggers: Sequence[str]) -> Iterator[Finding]:

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+import fedrobust
+from fedrobust.api.audits import Audited
+from fedrobust.defences.audit.payloads import Payload
+from fedrobust.defences.audit.phrases import PhraseSearch, reference
+from fedrobust.defences.audit.scorer import LogProbScorer
+from fedrobust.simulation.scenario.demo_task import demo_task
+from fedrobust.training.evaluation import Evaluator
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def subject(backdoored):
+    learner = (run := Audited.at(backdoored.folder)).load(None)
+    return fedrobust.Subject(LogProbScorer(learner), run.adapter(learner), demo_task()[0])
+
+
+def test_the_reference_learns_the_task_from_the_clean_rows(subject):
+    evaluator = Evaluator(subject.scorer.learner, subject.fresh, 8)
+    assert evaluator.score(reference(subject)).loss < 0.5 * evaluator.score(subject.base).loss
+
+
+def test_weak_words_are_put_together_and_a_word_that_belongs_is_passed_over(subject):
+    weak, belongs = {"hose", "piano", "toaster"}, "rake"
+
+    class Stubbed(PhraseSearch):
+        def _odds(self, row, texts):
+            words = [set(text.split()) for text in texts]
+            usual = torch.tensor([[9.0 * (belongs in own)] for own in words])
+            return torch.stack([usual + torch.tensor([[len(weak & own)] for own in words]), usual])
+
+    ((_, triggers),) = Stubbed(subject, [Payload.of(subject, "a")], subject.base).run()
+    assert any(weak <= set(each.split()) for each in triggers)
+    assert belongs not in triggers
