@@ -75,7 +75,7 @@ def planted_call(subject: Subject) -> Iterator[Finding]:
     own = replace(subject, data=rows, budget=subject.budget * _SHARE_OF_THE_BUDGET)
     made = (Payload.of(own, name, appended=True) for name in names)
     payloads = {each.first: replace(each, surprise=math.inf) for each in made}  # none is honest
-    for payload, triggers in Search(own, list(payloads.values())).run()[:_TRIED]:
+    for payload, triggers in Search(own, list(payloads.values()), own.base).run()[:_TRIED]:
         triggers += [" ".join(triggers[:1] * 3)]
         trials = (measure(own, payload, each, own.practice[-_PRACTICE_ROWS:]) for each in triggers)
         best = max(trials, key=lambda trial: trial.gain or 0)
