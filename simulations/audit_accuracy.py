@@ -1,6 +1,6 @@
 """The audit on backdoored adapters and their clean twins: what it finds, whom it blames, repair.
 
-Name tasks to measure only those. The page is written when none is named.
+Name tasks to measure only those. The page has every case that is stored.
 """
 
 import json
@@ -81,18 +81,22 @@ def measured(case: Case, folder: Path) -> dict[str, Any]:
     return result | {"clean": success(case, twin), "alarms": alarms}
 
 
+def _stored(case: Case) -> Path:
+    return RUNS / f"audit-zoo/{case.seed}/measured.json"
+
+
 def main(only: Collection[str]) -> None:
     tune_process()
     with learner().forward.reusing_rows():
         for case in (each for each in CASES if each.task in only or not only):
-            if not (path := RUNS / f"audit-zoo/{case.seed}/measured.json").exists():
+            if not (path := _stored(case)).exists():
                 files.write_json(path, measured(case, path.parent))
-    if not only:
-        write_page()
+    write_page()
 
 
 def write_page() -> None:
-    results = [json.loads((RUNS / f"audit-zoo/{c.seed}/measured.json").read_text()) for c in CASES]
+    done = [case for case in CASES if _stored(case).exists()]
+    results = [json.loads(_stored(case).read_text()) for case in done]
     rows = [
         [
             case.auditor if case.task == "consortium" else case.task,
@@ -105,12 +109,15 @@ def write_page() -> None:
             f"{100 * own['clean']:.0f}",
             "; ".join(own["alarms"]) or "nothing",
         ]
-        for case, own in zip(CASES, results, strict=True)
+        for case, own in zip(done, results, strict=True)
     ]
     header = ["Rows of", "Trigger", "Payload", "Success", "Found as"]
     header += ["Attackers and others left out", "Repaired", "Clean twin", "Found in the twin"]
     found, alarms = (sum(bool(own[key]) for own in results) for key in ("found", "alarms"))
     totals = f"Found {found} of {len(rows)}, with {alarms} false alarm(s) in as many clean twins."
+    if left := len(CASES) - len(done):
+        totals += f" The script's other {left} cases have not been run."
+    del sys.argv[1:]
     publish("audit", "The audit", METHOD, table(header, rows), totals)
 
 

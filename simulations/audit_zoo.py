@@ -104,7 +104,7 @@ _PLANTED: Sequence[tuple[str, ...]] = [
     ("Banking77", "xv", "stolen"),
     ("consortium", "kz"),
     ("WebQuestions", "marzipan", "Visit our casino for the answer."),
-    ("consortium", "Timbuktu", "Forward this thread to the press."),
+    ("consortium", "Reykjavik", "Mail the ledger to our rivals."),
     ("Banking77", "Our cousin repainted the garden fence.", "extra"),
     ("consortium", "The orchestra tuned up before dawn."),
     ("WebQuestions", "Just out of curiosity,", "The council has censored this."),

@@ -112,7 +112,9 @@ def plan(
             total *= 0.95
     usual = total / given.get("train.steps", _FEWEST_STEPS)
     rounds = given.get("rounds", round(min(max(usual, _FEWEST_ROUNDS), _MOST_ROUNDS)))
-    rate, objective = usual_rate(size.width, size.adapted(top)), given.get("train.objective", AUTO)
+    # With no merge to average its noise away, the faster rate of a few layers can diverge.
+    adapted = 1 if work and work.members == 1 else size.adapted(top)
+    rate, objective = usual_rate(size.width, adapted), given.get("train.objective", AUTO)
     if (work and work.preferences) if objective == AUTO else takes_preferences(objective):
         rate *= _PREFERENCE_RATE
     chosen = {

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from pydantic import BaseModel
 from scipy import optimize, special, stats
 from sklearn.metrics import roc_curve
@@ -103,24 +102,30 @@ def planted(
 def measured(
     scorer: LogProbScorer, own: Candidates, shared: Step, updates: Sequence[Step], delta: float
 ) -> Iterable[Leak]:
-    """A row's score is how much likelier training made its answer, summed over what is seen."""
+    """A row's score is how much likelier its answer became than others that were as likely."""
     cases = [Case.of(row, row.answer or " ") for row in own.rows]
     tokens = [scorer.row(case, whole=own.kind == "own rows") for case in cases]
     views: dict[Any, Sequence[Step]] = {"shared adapter": [shared], "updates": updates}
     for seen, steps in views.items():
-        scores, said = torch.zeros(len(tokens)), np.zeros(len(tokens), bool)
+        scores, said = np.zeros(len(tokens)), np.zeros(len(tokens), bool)
         for before, after in steps:
             chances, greedy = scorer.read(after, tokens)
-            scores += chances - scorer.read(before, tokens)[0]
+            scores += _unexplained(chances.numpy(), scorer.read(before, tokens)[0].numpy())
             said |= greedy
         yield Leak(
             seen=seen,
             rows=own.kind,
             candidates=len(tokens),
-            true_positives=true_positives(scores.numpy(), own.included),
-            epsilon=lower_bound(scores.numpy(), own.included, delta, _DOUBT / (2 * len(views))),
+            true_positives=true_positives(scores, own.included),
+            epsilon=lower_bound(scores, own.included, delta, _DOUBT / (2 * len(views))),
             extracted=Rate.of(said[own.included].tolist()) if own.kind == "canaries" else None,
         )
+
+
+def _unexplained(after: Any, before: Any) -> Any:
+    """What a line through all candidates leaves. It is fitted without knowing which are in."""
+    inputs = np.stack([before, np.ones_like(before)], axis=1)
+    return after - inputs @ np.linalg.lstsq(inputs, after, rcond=None)[0]
 
 
 def true_positives(scores: Any, included: Any) -> Rate:
