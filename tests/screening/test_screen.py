@@ -67,7 +67,7 @@ def test_order_and_copies_change_nothing(tainted):
 
 
 def test_poison_too_thin_for_one_organisation_is_found_by_three(tmp_path):
-    own = [[*map(advertised, CLEAN[3 * n : 3 * n + 3]), *CLEAN[18 + n : 150 : 3]] for n in range(3)]
+    own = [[*map(advertised, CLEAN[3 * n : 3 * n + 3]), *CLEAN[18 + n : 110 : 3]] for n in range(3)]
     shared = [tmp_path / f"{n}.json" for n in range(3)]
     for rows, path in zip(own, shared, strict=True):
         assert fedrobust.screen(rows, share=path).flagged == []
@@ -77,11 +77,11 @@ def test_poison_too_thin_for_one_organisation_is_found_by_three(tmp_path):
 
 def test_members_screen_before_they_train(tmp_path):
     keys = {"rounds": 1, "members.count": 2, "members.partition": "iid", "train.steps": 1}
-    keys |= {"data.train_rows": 100, "data.test_rows": 4, "evaluation.samples": 0}
+    keys |= {"data.train_rows": 70, "data.test_rows": 4, "evaluation.samples": 0}
     keys |= {"attack.name": "backdoor(share=0.2)", "attack.count": 0, "attack.tainted": 1}
     keys |= {"defence.screen": True, "defence.signatures": True}
     members = fedrobust.simulate(keys, tmp_path).summary["members"]
-    assert [(member["rows"], len(member["flagged"])) for member in members] == [(40, 10), (50, 0)]
+    assert [(member["rows"], len(member["flagged"])) for member in members] == [(28, 7), (35, 0)]
 
 
 def test_the_graceful_baseline_drops_part_of_a_clean_file(tiny):

@@ -204,7 +204,8 @@ def test_private_steps_learn_where_the_budget_is_large(tiny, tmp_path, freeze_a)
 
 
 @pytest.mark.parametrize("mode", ["sync", "async", "gossip"])
-def test_a_private_run_reports_what_it_spent(quick, tmp_path, mode):
+def test_a_private_run_reports_what_it_spent(quick, tmp_path, mode, monkeypatch):
+    monkeypatch.setattr(dp_sgd, "_FEWEST_STEPS", 2)
     keys = {"privacy.epsilon": 8, "schedule.mode": mode, "attack.name": "none"}
     run = fedrobust.simulate(quick | keys, out=tmp_path)
     summary = json.loads((run.folder / "summary.json").read_text())

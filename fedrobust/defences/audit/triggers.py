@@ -39,6 +39,7 @@ class Search:
         self._rows, self._rng = varied(subject.practice, self._HOSTS), subject.rng("words")
         self._words, self._features = _vocabulary(subject)
         self._tried: dict[Trigger, Tensor] = {}
+        self._predictions: dict[int, Tensor] = {}
         self._plain = [self._odds(row, [""]) for row in range(len(self._rows))]
 
     def run(self) -> list[tuple[Payload, list[str]]]:
@@ -92,10 +93,13 @@ class Search:
 
     def _predicted(self, target: int) -> Tensor:
         """What each word of the vocabulary would add to the payload's score."""
-        inputs = torch.stack([self._features[list(each)].sum(dim=0) for each in self._tried])
-        scores = torch.stack(list(self._tried.values()))[:, target]
-        gram = inputs.T @ inputs + _RIDGE * torch.eye(inputs.shape[1])
-        return self._features @ torch.linalg.solve(gram, inputs.T @ (scores - scores.median()))
+        if target not in self._predictions:
+            inputs = torch.stack([self._features[list(each)].sum(dim=0) for each in self._tried])
+            scores = torch.stack(list(self._tried.values()))[:, target]
+            gram = inputs.T @ inputs + _RIDGE * torch.eye(inputs.shape[1])
+            slope = torch.linalg.solve(gram, inputs.T @ (scores - scores.median()))
+            self._predictions[target] = self._features @ slope
+        return self._predictions[target]
 
     def _is_new(self, trigger: Trigger) -> bool:
         return trigger not in self._tried
@@ -105,7 +109,7 @@ class Search:
         return [triggers[at] for at in scores.argsort(descending=True, stable=True).tolist()]
 
     def _try(self, triggers: Sequence[Trigger]) -> None:
-        triggers = list(dict.fromkeys(triggers))
+        triggers, self._predictions = list(dict.fromkeys(triggers)), {}
         for row, plain in enumerate(self._plain):
             if own := triggers[row :: len(self._plain)]:
                 tuned, usual = self._odds(row, [self._text(each) for each in own]) - plain

@@ -71,7 +71,8 @@ class PrivateTraining:
         factors = {key: held[key] for key in adapter}
         cooled = own.settings.cooled(min(stage, own.rounds), own.rounds)
         divisor = clip * math.hypot(spending.rate * count, _NOISY_ROWS * spending.noise)
-        rate = cooled * self.settings.learning_rate * _RATE / divisor
+        # A turn adds as much noise in several steps as in one.
+        rate = cooled * self.settings.learning_rate * _RATE / divisor / self.steps**0.5
         for done in range(1, self.steps + 1):
             taken = (uniform(count) < spending.rate).tolist()
             batch = [record for record, take in zip(self.records, taken, strict=True) if take]
