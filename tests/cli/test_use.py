@@ -23,7 +23,7 @@ ROWS = demo_task()[1][:8]
 def trained(model, folder):
     keys = {"model.name": model, "rounds": 1, "members.count": 1, "lora.top_layers": 2}
     keys |= {"train.steps": 6, "data.train_rows": 16, "data.test_rows": 2, "evaluation.samples": 0}
-    return fedrobust.simulate(keys, folder).folder
+    return fedrobust.simulate(keys | {"train.learning_rate": 0.01}, folder).folder
 
 
 @pytest.fixture(scope="module")
