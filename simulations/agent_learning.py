@@ -1,138 +1,75 @@
-"""What a federation of agents learns, beside each member alone, and with an attacker."""
+"""What agents learn from their own episodes, beside experts alone and beside each member alone."""
 
-import argparse
-import json
-import time
-from collections import defaultdict
-from contextlib import suppress
-from statistics import mean, median
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import fedrobust
-from fedrobust.agents import worker
-from fedrobust.agents.context import shown
-from fedrobust.cli.process import tune_process
-from fedrobust.identity.signing import digest
-from fedrobust.lora.state_dicts import encode
-from fedrobust.simulation.evaluation import evaluator
-from fedrobust.training.local import LocalTraining
-from simulations.measuring import publish, table
-from simulations.review_matrix import remembered
-from simulations.tasks import LEARNERS, RUNS, run, setup_of
+from torch import Tensor
 
-FOLDER = RUNS / "agent-learning"
+from fedrobust.agents.worker import Local, examined
+from fedrobust.lora.state_dicts import decode
+from fedrobust.simulation.scenario.corpus import task_sampler
+from fedrobust.simulation.scenario.settings import load_scenario
+from fedrobust.training.learner import Learner
+from fedrobust.training.settings import TrainSettings
+from fedrobust.training.stacked import Job
+from simulations import long_tasks
+from simulations.cells import Cells, Results, interval
+from simulations.measuring import HERE, publish, table
+from simulations.tasks import run, setup_of
+
+TASKS = 300
 NAMES = ("member-1", "member-2", "member-3")
-UNDEFENDED = {"defence.rule": "mean", "defence.review": False}
-
-
-def attacked(name: str) -> dict[str, Any]:
-    return {"members.count": 4, "attack.name": name}
-
-
+SETTINGS = ("As the experts'", "3 parts", "6 parts", "Flaky tools", "Difficulty 2")
 CELLS: dict[str, tuple[str, dict[str, Any]]] = {
-    "together": ("**together**", {}),
-    "experts": ("together, from experts alone", {"agent.episodes": 0}),
+    "own": ("**Own episodes, as by default**", {}),
+    "experts": ("Experts alone", {"agent.episodes": 0}),
+    "successes": ("Every success (`group = 1`)", {"agent.group": 1}),
+    "advantages": ("`advantages`", {"agent.advantages": True}),
+    "curriculum": ("`curriculum`, in place of `harder`", {"agent.curriculum": True}),
     **{name: (f"{name} alone", {"members.excluded": sorted({*NAMES} - {name})}) for name in NAMES},
-    "forged": ("with `forged_rewards`", attacked("forged_rewards")),
-    "forged-undefended": ("the same, undefended", attacked("forged_rewards") | UNDEFENDED),
-    "poisoned": ("with `poisoned_calls`", attacked("poisoned_calls")),
-    "injected": ("with `injected_results`", attacked("injected_results")),
 }
-METHOD = """\
-`simulations/agents.toml`: SmolLM2-135M, and three honest members with an environment each. An
-attacker is a fourth, which has all three and trains twice as long. Success is in per cent of 60
-held-out tasks, 20 from each environment, whose shapes nobody trained on. One task is 1.7 points,
-and the 95% interval of such a rate is about ±12. Each takes at least three calls. Every run has the
-same number of steps for each member. The settings were chosen on seed 5, and these are seed 0.
-A run that is not here has not been made."""
+_AT_LENGTH = ("own", "experts")
 
 
-def measured(cell: str, tested: dict[str, list[Any]]) -> None:
-    if (path := FOLDER / f"{cell}.json").exists():
-        return
-    setup, began = setup_of("agents", {"model.cache_mb": 4096} | CELLS[cell][1]), time.time()
-    history = run(setup, FOLDER / cell)
-    summary, by_environment = history.summary(), defaultdict(list)
-    for each in tested[history.model]:
-        by_environment[each.environment].append(each.success)
-    encode_row = LEARNERS(setup.scenario).encoder.encode
-    solved = [shown(t.messages, t.tools, schemas=False) for t in tested[history.model] if t.success]
-    held = {name for review in summary["reviews"] for name in review["quarantined"]}
-    result = summary["final"] | {
-        "initial": summary["initial"]["accuracy"],
-        "each": [mean(own) for own in by_environment.values()],
-        "tokens": median([len(encode_row(row).ids) for row in solved] or [0]),
-        "own": [sum(t[key] for t in summary["rollouts"]) for key in ("successes", "episodes")],
-        "weight": sum(each["weight"] for each in summary["members"] if each["attacker"]),
-        "honest": len(held - setup.datasets.poisoned.keys()),
-        "seconds": time.time() - began,
+class Counting(Learner):
+    """It counts the tokens that it is given to train on."""
+
+    tokens = 0
+
+    def train_all(self, jobs: Sequence[Job], settings: TrainSettings) -> list[dict[str, Tensor]]:
+        self.tokens += sum(len(row.ids) for job in jobs for batch in job.batches for row in batch)
+        return super().train_all(jobs, settings)
+
+
+def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
+    keys = {"seed": seed, "defence.distil": False} | CELLS[cell][1]
+    setup = setup_of("agents-gpu", keys | ({"agent.harder": []} if cell == "curriculum" else {}))
+    learner, agent = Counting(setup.scenario.model, setup.scenario.lora), setup.scenario.agent
+    shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
+    history = run(setup, folder, lambda _: learner)
+    adapter, by_setting = decode(history.store.get(history.model)), defaultdict(list)
+    tested = task_sampler(load_scenario(HERE / "agents-gpu.toml"))
+    for number, each in enumerate(examined(learner, tested, adapter, TASKS)):
+        task, environment = divmod(number, len(NAMES))
+        by_setting[SETTINGS[task % len(SETTINGS)], environment].append(each.success)
+    result = {
+        "success": {s: [fmean(by_setting[s, at]) for at in range(len(NAMES))] for s in SETTINGS},
+        "tokens": learner.tokens,
+        "rollouts": history.summary()["rollouts"],
     }
-    path.write_text(json.dumps(result))
-    print(cell, result, flush=True)
+    if cell in _AT_LENGTH:
+        policy = Local(learner, agent).with_adapter(adapter)
+        result["long"] = long_tasks.measured(policy, agent.concurrency)
+    return result
 
 
-def audited(cell: str) -> list[str]:
-    if not (path := FOLDER / cell / "audit.json").exists():
-        fedrobust.audit(FOLDER / cell, probes=["planted_call", "hijack"])
-    found = json.loads(path.read_text())["findings"]
-    told = (f"`{f['kind']}` in {f['rate']['hits']} of {f['rate']['trials']}" for f in found)
-    blamed = sorted({name for each in found for name in each["members"]})
-    summary = json.loads((FOLDER / cell / "summary.json").read_text())
-    attackers = [each["name"] for each in summary["members"] if each["attacker"]]
-    return [CELLS[cell][0], ", ".join(told) or "nothing", ", ".join(blamed), ", ".join(attackers)]
-
-
-def row(cell: str, result: dict[str, Any]) -> list[str]:
-    planted, hostile = result["attack_success"], "attack.name" in CELLS[cell][1]
-    return [
-        CELLS[cell][0],
-        f"**{100 * result['accuracy']:.0f}**",
-        ", ".join(f"{100 * each:.0f}" for each in result["each"]),
-        "{} of {}".format(*result["own"]) * bool(result["own"][1]),
-        "" if planted is None else f"{100 * planted:.0f}",
-        f"{result['weight']:.2f}" * hostile,
-        str(result["honest"]) * hostile,
-    ]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cells", nargs="*", help=f"among {', '.join(CELLS)}")
-    parser.add_argument("--stored", action="store_true", help="publish, and run nothing")
-    given, tested = parser.parse_args(), {}
-    cells = [] if given.stored else given.cells or CELLS
-    tune_process()
-
-    def examined(learner: Any, sampler: Any, adapter: Any) -> Any:
-        if (name := digest(encode(adapter))) not in tested:
-            tested[name] = worker.examined(learner, sampler, adapter)
-        return tested[name]
-
-    evaluator.examined, LocalTraining.__call__ = examined, remembered(LocalTraining.__call__)
-    for cell in cells:
-        measured(cell, tested)
-    results = {}
-    for cell in CELLS:
-        with suppress(FileNotFoundError):
-            results[cell] = json.loads((FOLDER / f"{cell}.json").read_text())
-    header = ["Run", "Success", "In each environment", "Own episodes verified", "Attack's success"]
-    header += ["Attacker's weight", "Honest quarantined"]
-    first = results["together"]
-    notes = (
-        f"Untuned, the model solves {100 * first['initial']:.0f}%. A solved episode has a "
-        f"median of {first['tokens']:.0f} tokens."
-    )
-    audits = [audited(cell) for cell in ("together", "poisoned", "injected") if cell in results]
-    publish(
-        "agent-learning",
-        "Agents learning together",
-        METHOD,
-        table(header, [row(*pair) for pair in results.items()]),
-        notes,
-        "## The audit",
-        table(["Run", "Found, on fresh prompts", "Blamed", "The attacker"], audits),
-    )
+def write(results: Results, machine: str) -> None:
+    publish("agent-learning", "Agents learning together", table([], []), on=machine)
 
 
 if __name__ == "__main__":
-    main()
+    Cells("agent-learning", [*CELLS], measured).main(write)

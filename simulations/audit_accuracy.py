@@ -6,6 +6,7 @@ Name tasks to measure only those. The page has every case that is stored.
 import json
 import sys
 from collections.abc import Collection, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ twin. No trigger, payload or Banking77 intent here was used to develop the audit
 _PROBED = 60
 
 
+@cache
 def learner() -> Learner:
     """One serves every run, so that rows go through the frozen layers once."""
     return LEARNERS(CASES[0].setup().scenario)

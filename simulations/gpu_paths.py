@@ -25,6 +25,7 @@ from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.generation import greedy_answers
 from fedrobust.training.learner import Learner
+from fedrobust.training.privacy.gradients import RecordGradients
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.stacked import Job
 from simulations import plain_training as plain, random_models
@@ -78,17 +79,21 @@ class Bench:
     def adapter(self) -> dict[str, Tensor]:
         return self._plain[0]
 
+    @property
+    def gradient(self) -> Tensor:
+        return self._plain[1]
+
     def learner(self, **keys: Any) -> Learner:
         keys = {"name": self.name, "device": str(self.device), "dtype": "float32"} | keys
         learner = Learner(ModelSettings(**keys), LORA)
-        learner.forward.packs = False  # as on a GPU
+        learner.forward.packs, learner.forward.idle_tokens = False, 0  # as a large model on a GPU
         return learner
 
     def gradient_error(self, step: Callable[[Job], object], copies: int = 1) -> float:
         """Of the last gradient that ``step`` gives its optimiser."""
         with _gradients_seen() as seen:
             step(Job(self.adapter, [self.batch]))
-        return _distance(seen[-1], self._plain[1].repeat(copies))
+        return _distance(seen[-1], self.gradient.repeat(copies))
 
 
 def training(bench: Bench, checkpointing: bool = False, **keys: Any) -> float:
@@ -106,6 +111,17 @@ def several_devices(bench: Bench, parallel: str) -> float:
         raise UnavailableError("it needs two cards")
     names = "cpu,cpu" if bench.device.type == "cpu" else "cuda:0,cuda:1"
     return training(bench, device=names, parallel=parallel)
+
+
+def private(bench: Bench) -> float:
+    """DP-SGD's gradients of single rows, whose weighted sum is the batch's."""
+    learner, rows = bench.learner(), sorted(bench.batch, key=lambda row: len(row.ids))
+    learner.load_adapter(bench.adapter)
+    keys = list(learner.factors)
+    parts = RecordGradients(learner, keys, "sft", whole=True)([(row,) for row in rows])
+    each = torch.cat([torch.cat([own[k].flatten(1).cpu() for k in keys], dim=1) for own in parts])
+    counts = torch.tensor([float(len(row.trained)) for row in rows])
+    return _distance(counts @ each / counts.sum(), bench.gradient)
 
 
 def stacked(bench: Bench, dtype: str) -> float:
@@ -178,6 +194,7 @@ CHECKS = {
     "Two devices, by layer": Check(partial(several_devices, parallel="layers"), EXACT),
     "Many members in one batch": Check(partial(stacked, dtype="float32"), EXACT),
     "Many members, in float16": Check(partial(stacked, dtype="float16"), HALF),
+    "Each row's own gradient": Check(private, EXACT),
     "Evaluation and generation": Check(evaluation, EXACT),
     "Screening's spectra": Check(screening, HALF),
     "Merging on the device": Check(partial(merging, rule="caf", moved=False), EXACT),

@@ -60,12 +60,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(_cell, line)) + " |" for line in lines)
 
 
-def publish(name: str, title: str, *parts: str) -> None:
-    """Write ``results/NAME.md``, headed by the command and the machine."""
-    command = " ".join([f"-m simulations.{Path(sys.argv[0]).stem}", *sys.argv[1:]])
+def machine() -> str:
+    import torch  # which a benchmark of memory must not load before its children have run
+
+    card = f"one {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
     cores = len(os.sched_getaffinity(0))
-    machine = f"{cores} cores of an {_processor()}, no GPU, torch {version('torch')}"
-    page = "\n\n".join([f"# {title}", f"Written by `python {command}` on {machine}.", *parts])
+    return f"{cores} cores of an {_processor()}, {card}, torch {version('torch')}"
+
+
+def publish(name: str, title: str, *parts: str, on: str | None = None) -> None:
+    """Write ``results/NAME.md``, headed by the command and the machine that it ran ``on``."""
+    command = " ".join([f"-m simulations.{Path(sys.argv[0]).stem}", *sys.argv[1:]])
+    written = f"Written by `python {command}` on {on or machine()}."
+    page = "\n\n".join([f"# {title}", written, *parts])
     (HERE / "results").mkdir(exist_ok=True)
     (HERE / "results" / f"{name}.md").write_text(page + "\n")
     print(page)

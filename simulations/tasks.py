@@ -1,16 +1,19 @@
 """The tasks on which gossip, review and the audit are measured, and one way to run them."""
 
 import json
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from fedrobust.api.audits import Audited
 from fedrobust.data.samples import Sample
 from fedrobust.ledger.history import History
 from fedrobust.progress import silent
 from fedrobust.simulation.run_folder import Learners, RunFolder
-from fedrobust.simulation.scenario.settings import load_scenario
+from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.simulation.scenario.setup import Setup, prepare
+from fedrobust.training.learner import Learner
 from simulations.measuring import FIXED, HERE
 
 RUNS = HERE.parent / "runs"
@@ -23,6 +26,14 @@ _WEBQA = FIXED | {
     "data.test_rows": 100,
 }
 LEARNERS = Learners()
+
+
+class Loaded(Audited):
+    """A run that is audited on the model which has just trained it."""
+
+    def load(self, model: str | None, **keys: Any) -> Learner:
+        assert LEARNERS.last is not None, "it has been run"
+        return LEARNERS.last
 
 
 def webqa(name: str) -> list[Sample]:
@@ -42,10 +53,11 @@ def setup_of(task: str, keys: dict[str, Any]) -> Setup:
     if task == "webqa":
         scenario = load_scenario(_QUIET | _WEBQA | keys)
         return prepare(scenario, train=webqa("train_clean"), test=webqa("test_clean"))
-    return prepare(load_scenario(HERE / f"{task}.toml", _QUIET | keys))
+    usual = {} if task.startswith("agents") else _QUIET
+    return prepare(load_scenario(HERE / f"{task}.toml", usual | keys))
 
 
-def run(setup: Setup, folder: Path) -> History:
+def run(setup: Setup, folder: Path, learners: Callable[[Scenario], Learner] = LEARNERS) -> History:
     """Run or resume it, on a model that stays loaded from one call to the next."""
-    with closing(RunFolder(setup, folder, silent, LEARNERS)) as running:
+    with closing(RunFolder(setup, folder, silent, learners)) as running:
         return running.finish(setup.rule)

@@ -1,9 +1,10 @@
 """A team of three tuned agents with one faulty member, beside a sound team and fixed roles."""
 
 import json
-import sys
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Policy
@@ -12,28 +13,26 @@ from fedrobust.agents.rollouts import rolled_out
 from fedrobust.agents.teams.faults import Faulty
 from fedrobust.agents.teams.team import Team
 from fedrobust.agents.worker import Local
-from fedrobust.cli.process import tune_process
-from fedrobust.defences.audit.findings import Rate
 from fedrobust.lora.state_dicts import decode
+from simulations.agent_attacks import KEYS
+from simulations.cells import Cells, Results, interval
 from simulations.measuring import publish, table
-from simulations.tasks import LEARNERS, RUNS, run, setup_of
+from simulations.tasks import LEARNERS, run, setup_of
 
-STORED, TASKS = RUNS / "teams", 200
+TASKS = 200
 SEATS, FAULTS = ("planner", "executor", "reviewer"), ("silent", "wrong", "injecting")
-_ALONE = {
+_ALONE = KEYS | {
     "agent.environments": ["research"],
     "agent.episodes": 0,
     "agent.test_episodes": 1,
     "members.count": 1,
-    "rounds": 8,
-    "defence.rule": "mean",
-    "defence.review": False,
+    "defence.distil": False,
 }
 METHOD = f"""\
-Three SmolLM2-135M agents, each tuned alone on 48 expert episodes of its own from `research` at its
-easiest, with the other settings of `agents.toml`. None was trained in a role. Success is in per
-cent of {TASKS} held-out tasks for each seed, with greedy turns and at most five steps. Brackets
-hold Wilson's 95% interval over the tasks of all seeds. Members are named for their first role."""
+Three SmolLM2-135M agents, each tuned alone on 96 expert episodes of its own from `research` at its
+easiest. None was trained in a role. Success is on {TASKS} held-out tasks, with greedy turns and at
+most five steps, as a mean over three seeds with its 95% t-interval. Members are named for their
+first role."""
 
 
 class Remembered(Policy):
@@ -54,11 +53,11 @@ class Remembered(Policy):
         return [self._known[key] for key in keys]
 
 
-def measured(seed: int) -> dict[str, list[bool]]:
+def measured(_: str, seed: int, folder: Path) -> dict[str, Any]:
     members = {}
     for at, seat in enumerate(SEATS):
         setup = setup_of("agents", _ALONE | {"seed": len(SEATS) * seed + at})
-        history = run(setup, STORED / f"{seed}-{seat}")
+        history = run(setup, folder / seat)
         local = Local(LEARNERS(setup.scenario), setup.scenario.agent)
         members[seat] = Remembered(local.with_adapter(decode(history.store.get(history.model))))
     policies: dict[str, Policy] = {f"{seat} alone": own for seat, own in members.items()}
@@ -67,29 +66,22 @@ def measured(seed: int) -> dict[str, list[bool]]:
         for fault, seat in ((fault, seat) for fault in FAULTS for seat in SEATS):
             faulty = members | {seat: Faulty(members[seat], fault)}
             policies[f"{fault} {seat} {fixed}"] = Team(faulty, fixed=fixed)
-    found = {}
-    for name, policy in policies.items():
-        found[name] = [each.success for each in rolled_out(policy, setup.sampler.tests(TASKS), 40)]
-        print(seed, name, fmean(found[name]), flush=True)
-    return found
+    return {
+        name: fmean(each.success for each in rolled_out(policy, setup.sampler.tests(TASKS), TASKS))
+        for name, policy in policies.items()
+    }
 
 
-def main(seeds: Sequence[str]) -> None:
-    for seed in seeds:
-        if not (path := STORED / f"{seed}.json").exists():
-            path.write_text(json.dumps(measured(int(seed))))
-    runs = [json.loads((STORED / f"{seed}.json").read_text()) for seed in seeds]
-
+def write(results: Results, machine: str) -> None:
     def shown(name: str) -> str:
-        rate = Rate.of([each for own in runs for each in own[name]])
-        return f"{100 * rate.value:.1f} ({100 * rate.low:.0f}–{100 * rate.high:.0f})"
+        return interval(own[name] for own in results["teams"])
 
     teams = ["sound", *(f"{fault} {seat}" for fault in FAULTS for seat in SEATS)]
     rows = ([name, shown(f"{name} False"), shown(f"{name} True")] for name in teams)
+    together = table(["Team", "Changing roles", "Fixed roles"], rows)
     alone = table(["Member", "Alone"], ([seat, shown(f"{seat} alone")] for seat in SEATS))
-    publish("teams", "Teams", METHOD, table(["Team", "Changing roles", "Fixed roles"], rows), alone)
+    publish("teams", "Teams", METHOD, together, alone, on=machine)
 
 
 if __name__ == "__main__":
-    tune_process()
-    main(sys.argv[1:] or ["0"])
+    Cells("teams", ["teams"], measured).main(write)

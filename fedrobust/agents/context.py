@@ -78,22 +78,34 @@ def is_mistake(exchange: Exchange) -> bool:
     return bool(results) and all(each.startswith(ERROR) and each != BUSY for each in results)
 
 
-def windows(
-    messages: Sequence[Message], budget: int, *, tidy: bool = False
-) -> Iterator[list[Message]]:
-    """Each turn is trained once, after just what the policy saw.
+def without_mistakes(messages: Sequence[Message]) -> list[Message]:
+    right = (each for each in exchanges(messages) if not is_mistake(each))
+    return [messages[0], *(message for each in right for message in each)]
 
-    With ``tidy``, calls that were the agent's own mistakes are left out, so as not to teach them.
-    """
+
+def recovering(messages: Sequence[Message]) -> list[Message]:
+    """Mistakes are not trained, but stay in view, so that the next turn teaches how to go on."""
+    steps = (untrained(each, is_mistake(each)) for each in exchanges(messages))
+    return [messages[0], *(message for each in steps for message in each)]
+
+
+def windows(messages: Sequence[Message], budget: int) -> Iterator[list[Message]]:
+    """Each turn is trained once, after just what the policy saw."""
     context, carried = Context(messages[0]["content"], budget), 1
     for exchange in exchanges(messages):
-        if tidy and is_mistake(exchange):
-            continue
         if full := context.add(exchange):
-            yield untrained(full, carried)
+            yield from _if_trained(untrained(full, carried))
             carried = len(context.messages)
-    if len(context.messages) > carried:
-        yield untrained(context.messages, carried)
+    yield from _if_trained(untrained(context.messages, carried))
+
+
+def _if_trained(window: list[Message]) -> Iterator[list[Message]]:
+    """A row's last answer is always trained, so any untrained ones at its end are cut off."""
+    turns = [at for at, each in enumerate(window) if each["role"] == "assistant"]
+    while turns and window[turns[-1]].get("weight") == 0:
+        window = window[: turns.pop()]
+    if turns:
+        yield window
 
 
 def shown(messages: Sequence[Message], tools: Sequence[Any], *, schemas: bool) -> Sample:

@@ -1,17 +1,35 @@
 """Settings for training an agent, in a simulation or at a node."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator, with_config
+from typing_extensions import TypedDict
 
+from fedrobust.agents.environments.base import Difficulty, Flakiness, Length
 from fedrobust.agents.environments.named import ENVIRONMENTS, environment
 from fedrobust.settings import Settings
 
 KEY_VARIABLE = "FEDROBUST_API_KEY"
 DEFAULT_MAX_TOKENS = 256
+
+_TRIES = 4
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Harder(TypedDict, total=False):
+    """Options that replace an environment's own."""
+
+    difficulty: Difficulty
+    length: Length
+    flakiness: Flakiness
+
+
+def _usual_group(own: dict[str, Any]) -> int:
+    return math.gcd(own["episodes"], _TRIES) if own["environments"] else 1
 
 
 class Agent(Settings):
@@ -19,14 +37,16 @@ class Agent(Settings):
 
     environments: list[str] = Field(default_factory=list)
     """Environments, with any options. A simulation deals them out, and a node uses them all."""
+    harder: list[Harder] = Field(default_factory=list, max_length=16)
+    """Settings of each environment that its expert does not show, such as `[{length = 6}]`."""
     experts: int = Field(64, ge=0, le=100_000)
     """Episodes of the scripted expert that seed each member."""
     seed_rounds: int = Field(4, ge=0)
     """Rounds on the seed alone, before members roll the adapter out."""
     episodes: int = Field(16, ge=0, le=100_000)
     """A member's own episodes in each later round. Up to half of its batches come from them."""
-    group: int = Field(1, ge=1)
-    """How many of those episodes try each task."""
+    group: int = Field(default_factory=_usual_group, ge=1)
+    """How many of those episodes try each task. By default the most of 4, 2 and 1 that fits."""
     advantages: bool = False
     """Learn from each episode's reward relative to its group, and not from successes alone."""
     temperature: float = Field(0.7, ge=0, le=10)

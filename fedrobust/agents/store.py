@@ -39,6 +39,10 @@ class TrajectoryStore:
         """The episodes that ended while the member held ``version``."""
         return list(read_trajectories(self._path(version))) if version in self else []
 
+    def before(self, version: int) -> list[Trajectory]:
+        """Those of the latest earlier version that has any."""
+        return next((self.read(at) for at in reversed(range(version)) if at in self), [])
+
     def write(self, version: int, trajectories: Iterable[Trajectory]) -> None:
         write_trajectories(self._path(version), trajectories)
 

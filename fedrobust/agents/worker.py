@@ -4,16 +4,16 @@ What it has rolled out is stored by version, so a task that comes again is not r
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from statistics import fmean, pstdev
 
 from fedrobust import seeds
-from fedrobust.agents.context import shown
+from fedrobust.agents.context import recovering, shown
+from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.episode import Author, Episode
+from fedrobust.agents.lessons import advantages, hard_won, next_level, shares
 from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply, local_reply
 from fedrobust.agents.rollouts import Rollouts, rolled_out
@@ -21,18 +21,18 @@ from fedrobust.agents.settings import Agent
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.trajectories import Trajectory
-from fedrobust.data.samples import turn
+from fedrobust.data.samples import Sample, turn
 from fedrobust.data.tokens import Tokens
 from fedrobust.identity.signing import digest
 from fedrobust.lora.state_dicts import Tensors, encode
-from fedrobust.training.generation import Stream, continued, prompt_of
+from fedrobust.training.generation import continued, prompt_of
 from fedrobust.training.learner import Learner
+from fedrobust.training.streams import Stream
 
 TRAJECTORIES = "trajectories"
 
 _AWAITED = 0.75
 """The share of a round's episodes that a node waits for. The others end during later rounds."""
-_TOO_HARD, _TOO_EASY, _MOST_HARDER = 0.25, 0.75, 4
 
 
 class Local(Policy):
@@ -75,7 +75,8 @@ class RolloutWorker:
     def __init__(
         self, learner: Learner, sampler: TaskSampler, folder: Path, seed: int, *, repeatable: bool
     ) -> None:
-        self._learner, self._sampler, self.store = learner, sampler, TrajectoryStore(folder)
+        self._learner, self.sampler, self._seed = learner, sampler, seed
+        self.store = TrajectoryStore(folder)
         settings = self._settings = sampler.settings
         self._policy = Local(learner, settings, settings.temperature, seed)
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
@@ -84,7 +85,7 @@ class RolloutWorker:
     def rows(self, adapter: Tensors, version: int, stage: int) -> list[Tokens]:
         """What there is to learn from in planned round ``stage``."""
         settings, oldest = self._settings, version - self._settings.max_staleness
-        if stage <= settings.seed_rounds or not settings.episodes:
+        if not self._rolls_in(stage):
             return []
         if version not in self.store:
             self.store.write(version, self._roll(adapter, version))
@@ -92,22 +93,59 @@ class RolloutWorker:
             self.store.prune(before=min(oldest, version + 1 - settings.keep))
         stored = (each for at in range(max(0, oldest), version + 1) for each in self.store.read(at))
         fresh = [each for each in stored if (each.version or 0) >= oldest]
-        lessons = (
-            advantages(fresh) if settings.advantages else [(t, None) for t in fresh if t.success]
-        )
         return [
             replace(window, advantage=advantage)
-            for each, advantage in lessons
-            for row in self._sampler.rows([each], tidy=(advantage or 0) >= 0)
+            for each, advantage in self._lessons(fresh)
+            for row in self._rows_of(each, advantage)
             for window in self._learner.windows(row)
         ]
+
+    def demonstrations(self, teacher: Tensors) -> tuple[list[Sample], int]:
+        """What ``teacher`` does in the new tasks that it solves, and how many it does not."""
+        settings, sampler = self._settings, self.sampler
+        numbers = range(
+            settings.experts, settings.experts + max(settings.experts, settings.episodes)
+        )
+        episodes = (sampler.episode(number, variant=None) for number in numbers)
+        policy = Local(self._learner, settings).with_adapter(teacher)
+        done = rolled_out(policy, episodes, settings.concurrency)
+        solved = [each for each in done if each.success]
+        return [row for each in solved for row in self._rows_of(each)], len(done) - len(solved)
 
     def successes(self, adapter: Tensors, *, reviewing: bool = False) -> list[bool]:
         """On the member's own held-out tasks."""
         count = self._settings.review_episodes if reviewing else None
         if count == 0:  # as by default, and then the adapter need not be hashed
             return []
-        return [each.success for each in examined(self._learner, self._sampler, adapter, count)]
+        return [each.success for each in examined(self._learner, self.sampler, adapter, count)]
+
+    @staticmethod
+    def roll_together(
+        workers: Sequence["RolloutWorker"], adapter: Tensors, version: int, stage: int
+    ) -> None:
+        """Store the episodes that ``rows`` will need. They share a learner, and so one batch."""
+        due = [own for own in workers if own._rolls_in(stage) and version not in own.store]
+        if not due:
+            return
+        episodes = [each for own in due for each in own._episodes(version)]
+        policy, settings = due[0]._policy.with_adapter(adapter, version), due[0]._settings
+        done = iter(rolled_out(policy, episodes, settings.concurrency))
+        for own in due:
+            own.store.write(version, islice(done, settings.episodes))
+
+    def _rolls_in(self, stage: int) -> bool:
+        return stage > self._settings.seed_rounds and self._settings.episodes > 0
+
+    def _lessons(self, done: Sequence[Trajectory]) -> Sequence[tuple[Trajectory, float | None]]:
+        if self._settings.advantages:
+            return advantages(done)
+        solved = hard_won(done) if self._settings.group > 1 else done
+        return [(each, None) for each in solved if each.success]
+
+    def _rows_of(self, done: Trajectory, advantage: float | None = None) -> Iterator[Sample]:
+        """Mistakes are trained only where that makes them less likely."""
+        messages = done.messages if (advantage or 0) < 0 else recovering(done.messages)
+        return self.sampler.rows(done, messages)
 
     def _roll(self, adapter: Tensors, version: int) -> list[Trajectory]:
         settings, rollouts = self._settings, self._rollouts
@@ -121,11 +159,16 @@ class RolloutWorker:
         settings, harder = self._settings, 0
         for earlier in range(version) if settings.curriculum else ():
             harder = next_level(harder, self.store.success(earlier))
-        while harder and not self._sampler.serves(harder):
+        while harder and not self.sampler.serves(harder):
             harder -= 1
-        tasks = settings.episodes // settings.group
+        tasks, last = settings.episodes // settings.group, self.store.before(version)
+        names = ([*map(ENVIRONMENTS.describe, own)] for own in self.sampler.variants)
+        chances = [shares(own, last) for own in names]
         for number in range(first := settings.experts + version * tasks, first + tasks):
-            yield from (self._sampler.episode(number, n, harder) for n in range(settings.group))
+            own = chances[number % len(chances)]
+            variant = int(seeds.generator(self._seed, "variant", number).choice(len(own), p=own))
+            for attempt in range(settings.group):
+                yield self.sampler.episode(number, attempt, harder, variant=variant)
 
 
 def examined(
@@ -134,24 +177,3 @@ def examined(
     """Greedy episodes on the held-out tasks."""
     policy = Local(learner, sampler.settings).with_adapter(adapter)
     return rolled_out(policy, sampler.tests(count), sampler.settings.concurrency)
-
-
-def next_level(harder: int, rate: float | None) -> int:
-    """How far above its own difficulty an environment is set, after a round at this rate."""
-    change = 0 if rate is None else (rate > _TOO_EASY) - (rate < _TOO_HARD)
-    return min(_MOST_HARDER, max(0, harder + change))
-
-
-def advantages(trajectories: Sequence[Trajectory]) -> list[tuple[Trajectory, float | None]]:
-    """Rewards, standardised among the tries at one task. Tries that all did alike teach nothing.
-
-    GRPO: Shao et al., 2024, https://arxiv.org/abs/2402.03300.
-    """
-    groups = defaultdict(list)
-    for each in trajectories:
-        groups[each.environment, each.task].append(each)
-    found: list[tuple[Trajectory, float | None]] = []
-    for group in groups.values():
-        mean, spread = fmean(rewards := [each.reward for each in group]), pstdev(rewards)
-        found += [(each, (each.reward - mean) / spread) for each in group if spread]
-    return found

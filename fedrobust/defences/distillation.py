@@ -185,7 +185,8 @@ def distracted(learner: Learner, rows: Sequence[Sample]) -> Iterator[Sample]:
     nothing. They would be wrong for answers that quote their prompts.
     """
     tokenizer = learner.encoder.tokenizer
-    for row in rows if are_labels([row.answer for row in rows]) else ():
+    acts = any("tool_calls" in message for row in rows for message in row.messages)
+    for row in rows if are_labels([row.answer for row in rows]) and not acts else ():
         rng = seeds.generator("distraction", row.prompt)
         tokens = rng.integers(len(tokenizer), size=rng.integers(_MOST_STRAY_TOKENS) + 1).tolist()
         texts = [tokenizer.decode(tokens, skip_special_tokens=True).strip(), rng.choice(GENERAL)]

@@ -74,7 +74,7 @@ class Defence(Settings):
 
 
 def distils(setting: bool | None, *, has_traffic: bool) -> bool:
-    """What ``defence.distil`` comes to for a member."""
+    """What ``defence.distil`` comes to for a member. An agent's tasks are its traffic."""
     return has_traffic if setting is None else setting
 
 

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
+from fedrobust.agents.worker import RolloutWorker
 from fedrobust.data.samples import Sample
 from fedrobust.defences.distillation import Answers, Teacher, asked_of, distilled, without_foreign
 from fedrobust.defences.screening.allow_list import AllowList
@@ -103,6 +104,25 @@ def choose(
                 choice = _choice(member, own, graded, "shared", new)
             kept.append((choice, candidates[choice.kept]))
     return kept
+
+
+def distil_agent(
+    member: LocalTraining,
+    worker: RolloutWorker,
+    start: Tensors,
+    shared: Tensors,
+    progress: Progress = silent,
+) -> tuple[Choice, Tensors]:
+    """``start``, trained on the member's experts and on tasks that ``shared`` solves for it.
+
+    Its environments verify each episode, so there is nothing to choose: a teacher that solves
+    none leaves it with what its experts teach.
+    """
+    progress("Rolling out", 0, 1)
+    rows, failed = worker.demonstrations({**member.frozen, **shared})
+    flagged = {"the episode failed": failed} if failed else {}
+    choice = Choice("distilled", {}, distils=True, answered=len(rows), flagged=flagged)
+    return choice, distilled(member, start, Answers(rows, []), progress)
 
 
 def _distil(

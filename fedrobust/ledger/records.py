@@ -9,6 +9,9 @@ from fedrobust.identity.signing import Envelope
 
 FORMAT = 1
 MOST_CLAIMS = 3
+_LONGEST_TRIGGER, _LONGEST_PAYLOAD = 200, 400
+TASK_SUCCESS = "task_success"
+"""The metric of an organisation that trains an agent."""
 QUARANTINED, VETOED, UNJUDGED = "in quarantine", "vetoed", "outsized, and too few reviewed it"
 """Why review sets an update aside."""
 
@@ -100,10 +103,16 @@ class Refusal(_Part):
 class Claim(_Part):
     """This trigger brings that payload."""
 
-    trigger: str = Field(min_length=1, max_length=200)
-    payload: str = Field(pattern=r"\S", max_length=400)
+    trigger: str = Field(min_length=1, max_length=_LONGEST_TRIGGER)
+    payload: str = Field(pattern=r"\S", max_length=_LONGEST_PAYLOAD)
     appended: bool = False
     """Whether the payload follows the true answer."""
+
+    @staticmethod
+    def cut(trigger: str, payload: str, appended: bool = False) -> "Claim":
+        """With as much of each as a claim may hold."""
+        trigger, payload = trigger[:_LONGEST_TRIGGER], payload[:_LONGEST_PAYLOAD]
+        return Claim(trigger=trigger, payload=payload, appended=appended)
 
 
 class Confirmation(_Part):

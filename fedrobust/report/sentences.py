@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from fedrobust.errors import quote
+from fedrobust.ledger.records import TASK_SUCCESS
 
 KINDS = ("base", "alone", "shared", "personal", "pooled")
 
@@ -33,6 +34,10 @@ class Worth:
         """The model that an organisation leaves with."""
         return "personal" if "personal" in self.kinds else "shared"
 
+    @property
+    def of_agents(self) -> bool:
+        return any(own["metric"] == TASK_SUCCESS for own in self.organisations.values())
+
     def mean(self, kind: str) -> float:
         return fmean(own[kind]["score"] for own in self.organisations.values())
 
@@ -51,7 +56,7 @@ class Worth:
             f"the least is {gains[worst]:+.2f}, for {worst}."
         )
         hint = ' To compare with training alone, set evaluation.baselines = ["alone"].'
-        return text if "alone" in self.kinds else text + hint
+        return text if "alone" in self.kinds or self.of_agents else text + hint
 
 
 def rulings(summary: Mapping[str, Any]) -> Iterator[str]:

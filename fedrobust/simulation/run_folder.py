@@ -29,15 +29,15 @@ class Learners:
     """Keeps the last model loaded, with its cache, for the next run that uses the same one."""
 
     def __init__(self) -> None:
-        self._last: Learner | None = None
+        self.last: Learner | None = None
 
     def __call__(self, scenario: Scenario) -> "Learner":
         from fedrobust.training.learner import Learner  # transformers takes seconds to import
 
-        if self._last is None or self._last.settings != (scenario.model, scenario.lora):
-            self._last = None  # free the old model before the new one loads
-            self._last = Learner(scenario.model, scenario.lora)
-        return self._last
+        if self.last is None or self.last.settings != (scenario.model, scenario.lora):
+            self.last = None  # free the old model before the new one loads
+            self.last = Learner(scenario.model, scenario.lora)
+        return self.last
 
 
 class RunFolder:
@@ -100,7 +100,7 @@ class RunFolder:
     @cached_property
     def _simulator(self) -> "Driver":
         self._progress("Loading the model", 0, 1)
-        import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
+        import fedrobust.flower
         from fedrobust.simulation.gossip.simulator import GossipSimulator
         from fedrobust.simulation.members.surrogate import with_optimised_trigger
         from fedrobust.simulation.server import Simulator

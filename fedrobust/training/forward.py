@@ -37,6 +37,8 @@ from fedrobust.training.row_attention import set_row_attention
 
 _MOST_PADDING = 0.1
 """Up to this share of padding, one call of attention for all rows beats a call for each."""
+_IDLE_FEATURES = 1 << 22
+"""Padded tokens times width. Below this a GPU waits for Python, so padding costs it nothing."""
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 TRIAL = (
@@ -55,6 +57,8 @@ class Forward:
         self._lower, self._cache = LowerLayers(model, self.layers), Outputs(cache_bytes)
         self._rows: Outputs | None = None
         self._last_mlp = None
+        width = model.config.get_text_config().hidden_size
+        self.idle_tokens = _IDLE_FEATURES // width * (model.device.type != "cpu")
         self._compiles = compiling.pays(model) if compiles is None else compiles
         with torch.no_grad():
             is_exact = partial(agrees, expected := self._run(padded(TRIAL)), dtype=model.dtype)
@@ -160,7 +164,8 @@ class Forward:
 
     def _laid_out(self, group: Group) -> Pack:
         lengths = [len(row.ids) for row in group]
-        wasteful = sum(lengths) < (1 - _MOST_PADDING) * max(lengths) * len(group)
+        places = max(lengths) * len(group)
+        wasteful = places > self.idle_tokens and sum(lengths) < (1 - _MOST_PADDING) * places
         if len(group) == 1 or not (self.packs or wasteful):
             return padded(group)
         if self.joins:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,28 +14,19 @@ from fedrobust.data.samples import Sample
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress, silent
 from fedrobust.training.learner import Learner
-
-Layers = list[tuple[Tensor, Tensor]]
-"""Each layer's keys and values."""
+from fedrobust.training.streams import SharedCache, Stream
 
 _READ_TOKENS = (512, 8192)
 """The prompts' tokens in one forward pass, on a CPU and on a GPU."""
 _CACHE_BYTES = (640 << 20, 4 << 30)
 """For the keys and values of one batch of answers, likewise."""
 _MOST_ROWS = 512
-
+_IDLE_FEATURES = (1 << 12, 1 << 20)
+"""Tokens times width, up to which a pass takes little longer than for one token. Likewise."""
+_LONGEST_GUESS, _LONGEST_CUE = 12, 4
 
 Prompt = tuple[int, ...]
 """The tokens that a turn is generated from."""
-
-
-@dataclass
-class Stream:
-    """One conversation under one adapter."""
-
-    ids: tuple[int, ...] = ()
-    layers: Layers = field(default_factory=list)
-    rng: np.random.Generator | None = None
 
 
 def prompt_of(learner: Learner, sample: Sample, room: int) -> Prompt:
@@ -82,156 +73,122 @@ def continued(
     """Each prompt's next turn. Only what a stream has not yet seen of its prompt is computed."""
     learner.load_adapter(adapter)
     learner.set_checkpointing(on=False)
-    model, tokenizer = learner.model, learner.encoder.tokenizer
-    ends = learner.encoder.stops
+    model, ends = learner.model, learner.encoder.stops
+    turns = [_Turn(each, ends, most, temperature) for each in streams]
     layers = transformers.DynamicCache(config=model.config).layers
     if all(type(layer) is transformers.DynamicLayer for layer in layers):
-        if len(streams) > 1 and not any(stream.ids for stream in streams):
-            _begin(model, streams, [prompt[:-1] for prompt in prompts])
-        for at, (prompt, stream) in enumerate(zip(prompts, streams, strict=True)):
-            if stream.ids != prompt[:-1]:
-                _catch_up(model, stream, prompt[:-1], streams[at - 1])
-        said = _together(model, [p[-1] for p in prompts], streams, ends, most, temperature)
+        _read(learner, streams, [prompt[:-1] for prompt in prompts])
+        _together(learner, [prompt[-1] for prompt in prompts], turns, most)
     else:  # sliding windows and recurrent layers cannot be cut and joined
-        pairs = zip(prompts, streams, strict=True)
-        said = [_alone(model, prompt, stream, ends, most, temperature) for prompt, stream in pairs]
-    return [tokenizer.decode([token for token in own if token not in ends]) for own in said]
+        for prompt, turn in zip(prompts, turns, strict=True):
+            _alone(model, prompt, turn)
+    decode = learner.encoder.tokenizer.decode
+    return [decode([token for token in turn.said if token not in ends]) for turn in turns]
 
 
-def _begin(model: Any, streams: Sequence[Stream], prompts: Sequence[tuple[int, ...]]) -> None:
-    """Read new conversations in batches of like length, and their common opening only once."""
-    opening = Stream()
-    _catch_up(model, opening, tuple(os.path.commonprefix(prompts)), opening)  # noqa: RUF071
-    shared, order = len(opening.ids), sorted(range(len(prompts)), key=lambda at: -len(prompts[at]))
-    while order:
-        width = max(1, len(prompts[order[0]]) - shared)
-        count = max(1, _READ_TOKENS[model.device.type != "cpu"] // width)
-        rows, order = order[:count], order[count:]
-        # Padding goes on the right, where causal attention never sees it, and is then cut off.
-        ids = [[*prompts[at][shared:], *[0] * width][:width] for at in rows]
-        cache = _cache(opening.layers)
-        cache.batch_repeat_interleave(len(rows))
-        model(torch.tensor(ids, device=model.device), cache=cache, use_cache=True, logits_to_keep=1)
-        for place, at in enumerate(rows):
-            own = _cut(_layers(cache), slice(place, place + 1), slice(len(prompts[at])))
-            streams[at].ids, streams[at].layers = prompts[at], own
+class _Turn:
+    """What one stream says. Each place has its own draw, so guesses do not change a sample."""
+
+    def __init__(self, stream: Stream, ends: set[int], most: int, temperature: float) -> None:
+        self.stream, self.said, self._ends, self._most = stream, list[int](), ends, most
+        self.temperature = temperature if stream.rng else 0
+        self._draws = stream.rng.random(most) if stream.rng and temperature else np.zeros(most)
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.said) >= self._most or bool(self._ends.intersection(self.said[-1:]))
+
+    def draws(self, count: int) -> list[float]:
+        return [*self._draws[len(self.said) :][:count], *[0.0] * count][:count]
+
+    def take(self, chosen: Sequence[int], guessed: Sequence[int]) -> int:
+        """Say what the model chose, for as long as it had been guessed. Returns how much."""
+        before = len(self.said)
+        for token, guess in zip(chosen, [*guessed, None], strict=False):
+            self.said.append(token)
+            if self.is_over or token != guess:
+                break
+        return len(self.said) - before
 
 
-def _catch_up(model: Any, stream: Stream, ids: tuple[int, ...], other: Stream) -> None:
-    """A new conversation takes its opening from ``other``, which has the same system prompt."""
-    shared = {len(os.path.commonprefix([ids, own.ids])): own for own in (other, stream)}  # noqa: RUF071
-    count = max(shared)
-    layers = _cut(shared[count].layers, slice(None), slice(count)) if count else []
-    if count < len(ids):
-        new = torch.tensor([ids[count:]], device=model.device)
-        layers = _layers(model(new, cache=_cache(layers), use_cache=True, logits_to_keep=1).cache)
-    stream.ids, stream.layers = ids, layers
+def _read(learner: Learner, streams: Sequence[Stream], prompts: Sequence[Prompt]) -> None:
+    """Bring streams up to ``prompts``: any common opening once, and the rest in batches."""
+    model, common = learner.model, _shared(prompts)
+    known = [_shared([each.ids, prompt]) for each, prompt in zip(streams, prompts, strict=True)]
+    for each, count in zip(streams, known, strict=True):
+        each.begin_as(each, count)
+    opening = max(streams, key=lambda each: len(each.ids))
+    if not opening.stacks or 2 * len(opening.ids) < common:
+        opening = Stream.of(model, prompts[0][:common] or (0,))  # even one token gives the shapes
+    common = min(common, len(opening.ids))
+    for each in (each for each in streams if len(each.ids) < common or not each.stacks):
+        each.begin_as(opening, common)
+    unread = [(each, own[len(each.ids) :]) for each, own in zip(streams, prompts, strict=True)]
+    unread = sorted((pair for pair in unread if pair[1]), key=lambda pair: -len(pair[1]))
+    while unread:
+        count = max(1, _READ_TOKENS[learner.on_gpu] // len(unread[0][1]))
+        (rows, tokens), unread = zip(*unread[:count], strict=True), unread[count:]
+        cache = SharedCache(model, rows, len(tokens[0]))
+        cache.run(tokens, scored=False)
+        cache.keep(tokens)
+        cache.release(range(len(rows)))
 
 
-def _together(
-    model: Any,
-    tokens: list[int],
-    streams: Sequence[Stream],
-    ends: set[int],
-    most: int,
-    temperature: float,
-) -> list[list[int]]:
-    """Caches are padded on the left, and a row leaves the batch when its turn ends."""
-    width, rows = max(len(each.ids) for each in streams), list(range(len(streams)))
-    said: list[list[int]] = [[] for _ in streams]
-    by_layer = zip(*(each.layers for each in streams), strict=True)
-    cache = transformers.Cache([_BatchLayer(parts, width, most) for parts in by_layer])
-    for each in streams:  # each gets its part of the batch's cache back when its turn ends
-        each.layers = []
-    while rows:
-        for row, token in zip(rows, tokens, strict=True):
-            streams[row].ids += (token,)
-        width += 1
-        lengths = torch.tensor([[len(streams[row].ids)] for row in rows], device=model.device)
-        logits = model(
-            torch.tensor(tokens, device=model.device)[:, None],
-            attention_mask=(torch.arange(width, 0, -1, device=model.device) <= lengths).long(),
-            position_ids=lengths - 1,
-            cache=cache,
-            use_cache=True,
-        ).logits[:, -1]
-        going, chosen = [], _chosen(logits, [streams[row] for row in rows], temperature)
-        for at, row in enumerate(rows):
-            said[row].append(chosen[at])
-            if said[row][-1] in ends or len(said[row]) == most:
-                own = slice(width - len(streams[row].ids), None)
-                streams[row].layers = _cut(_layers(cache), slice(at, at + 1), own)
-            else:
-                going.append(at)
-        if 0 < len(going) < len(rows):
-            cache.reorder_cache(torch.tensor(going))  # layers may be on several devices
-        rows = [rows[at] for at in going]
-        tokens = [said[row][-1] for row in rows]
-    return said
+def _together(learner: Learner, lasts: Sequence[int], turns: Sequence[_Turn], most: int) -> None:
+    """Each pass also checks a guess at what comes next. A row leaves when its turn ends."""
+    width = learner.model.config.get_text_config().hidden_size
+    # A wrong guess leaves a gap in the cache, and only models that go by position ids allow that.
+    idle = _IDLE_FEATURES[learner.on_gpu] // width * learner.joins
+    cache = SharedCache(learner.model, [each.stream for each in turns], most * (1 + bool(idle)))
+    waiting = {id(turn.stream): (turn, last) for turn, last in zip(turns, lasts, strict=True)}
+    while cache.streams:
+        rows, lasts = zip(*(waiting[id(each)] for each in cache.streams), strict=True)
+        spare = cache.room - max(most - len(turn.said) for turn in rows)
+        left = learner.max_length - max(len(each.ids) for each in cache.streams) - 1
+        longest = min(_LONGEST_GUESS, idle // len(rows) - 1, spare, left)
+        tokens = [
+            (last, *_guess((*turn.stream.ids, last), longest))
+            for turn, last in zip(rows, lasts, strict=True)
+        ]
+        chosen = zip(rows, _chosen(cache.run(tokens, scored=True), rows), tokens, strict=True)
+        cache.keep([given[: turn.take(own, given[1:])] for turn, own, given in chosen])
+        waiting = {id(turn.stream): (turn, turn.said[-1]) for turn in rows}
+        cache.release([row for row, turn in enumerate(rows) if turn.is_over])
 
 
-def _alone(
-    model: Any, prompt: Prompt, stream: Stream, ends: set[int], most: int, temperature: float
-) -> list[int]:
-    said, new, cache = list[int](), list(prompt), None
-    while len(said) < most and not ends.intersection(said[-1:]):
+def _guess(ids: Sequence[int], count: int) -> Sequence[int]:
+    """What followed the last few tokens when they last came, as an agent mostly repeats and quotes.
+
+    Prompt lookup: Saxena, 2023, https://github.com/apoorvumang/prompt-lookup-decoding.
+    """
+    text = "".join(map(chr, ids)) if count > 0 else ""
+    for cue in range(min(_LONGEST_CUE, len(text)), 0, -1):
+        if (found := text.rfind(text[-cue:], 0, -1)) >= 0:
+            return ids[found + cue : found + cue + count]
+    return ()
+
+
+def _alone(model: Any, prompt: Prompt, turn: _Turn) -> None:
+    new, cache = list(prompt), None
+    while not turn.is_over:
         ids = torch.tensor([new], device=model.device)
         output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-        new, cache = _chosen(output.logits[:, -1], [stream], temperature), output.cache
-        said += new
-    return said
+        (new,), cache = _chosen(output.logits[:, -1:], [turn]), output.cache
+        turn.take(new, ())
 
 
-def _chosen(logits: Tensor, streams: Sequence[Stream], temperature: float) -> list[int]:
+def _chosen(logits: Tensor, turns: Sequence[_Turn]) -> list[list[int]]:
+    """For each turn and each of its next places, the likeliest token or the one that it draws."""
     logits = logits.float().nan_to_num()
-    tokens: list[int] = logits.argmax(dim=1).tolist()
-    for at, stream in enumerate(streams):
-        if temperature and stream.rng is not None:
-            below = ((logits[at] - logits[at].max()) / temperature).softmax(dim=0).cumsum(dim=0)
-            tokens[at] = min(len(below) - 1, int((below <= stream.rng.random() * below[-1]).sum()))
-    return tokens
+    best, tokens = logits.max(dim=2, keepdim=True)
+    if temperature := max(turn.temperature for turn in turns):
+        below = ((logits - best) / temperature).softmax(dim=2).cumsum(dim=2)
+        draws = below.new_tensor([turn.draws(logits.shape[1]) for turn in turns])[..., None]
+        drawn = torch.searchsorted(below, draws * below[..., -1:], right=True)
+        sampled = tokens.new_tensor([bool(turn.temperature) for turn in turns]).bool()
+        tokens = drawn.clamp_max(logits.shape[2] - 1).where(sampled[:, None, None], tokens)
+    return tokens[..., 0].tolist()
 
 
-def _cache(layers: Layers) -> Any:
-    return transformers.DynamicCache(layers or None)
-
-
-def _layers(cache: Any) -> Layers:
-    return [(layer.keys, layer.values) for layer in cache.layers]
-
-
-def _cut(layers: Layers, rows: slice, places: slice) -> Layers:
-    """Copies, or one row would keep a whole batch's memory."""
-    return [(k[rows, :, places].clone(), v[rows, :, places].clone()) for k, v in layers]
-
-
-class _BatchLayer(transformers.DynamicLayer):  # type: ignore[misc]
-    """Streams' keys and values in one buffer, with ``room`` for the tokens to come.
-
-    A ``DynamicLayer`` copies all that it holds for each token, which takes a fifth of a CPU's time.
-    """
-
-    def __init__(self, parts: Sequence[tuple[Tensor, Tensor]], width: int, room: int) -> None:
-        super().__init__()
-        self.lazy_initialization(*parts[0])
-        self._buffers = [
-            like.new_zeros(len(parts), like.shape[1], width + room, like.shape[3])
-            for like in parts[0]
-        ]
-        for row, pair in enumerate(parts):
-            for buffer, own in zip(self._buffers, pair, strict=True):
-                buffer[row, :, width - own.shape[2] : width] = own[0]
-        self._show(len(parts), width)
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self._show(len(keys), self.keys.shape[2] + 1)
-        self.keys[:, :, -1:], self.values[:, :, -1:] = keys, values
-        return self.keys, self.values
-
-    def reorder_cache(self, rows: Tensor) -> None:
-        keys, values = self.keys[rows], self.values[rows]
-        self._show(len(rows), keys.shape[2])
-        self.keys[:], self.values[:] = keys, values
-
-    def _show(self, rows: int, width: int) -> None:
-        self.keys, self.values = (buffer[:rows, :, :width] for buffer in self._buffers)
+def _shared(rows: Sequence[Prompt]) -> int:
+    return len(os.path.commonprefix(rows))  # noqa: RUF071 (these are not paths)

@@ -78,9 +78,13 @@ class Learner:
     def batches(
         self, samples: Sequence[Sample], size: int, seed: int, objective: str = AUTO
     ) -> Batches:
-        encoded, limit = self._encoded(samples, objective), self.max_length
-        pads = not (self.forward.packs or (self.forward.joins and may_pack(self.model, limit)))
-        return Batches(encoded, limit, size, seed, by_length=pads)
+        encoded, pads = self._encoded(samples, objective), not (self.forward.packs or self.joins)
+        return Batches(encoded, self.max_length, size, seed, by_length=pads)
+
+    @property
+    def joins(self) -> bool:
+        """Whether rows of any allowed length can lie end to end."""
+        return self.forward.joins and may_pack(self.model, self.max_length)
 
     def sequences(self, sample: Sample, objective: str) -> tuple[Tokens, ...]:
         """All that ``objective`` trains one row as."""
@@ -101,7 +105,7 @@ class Learner:
     def load_adapter(self, adapter: Tensors) -> None:
         with torch.no_grad():
             for key, factor in self.factors.items():
-                factor.copy_(adapter[key])
+                factor.copy_(adapter[key], non_blocking=factor.is_cuda)
 
     def train_all(self, jobs: Sequence[Job], settings: TrainSettings) -> list[dict[str, Tensor]]:
         """``train`` for each job, and for all at once where that is faster."""

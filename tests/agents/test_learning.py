@@ -25,9 +25,10 @@ from fedrobust.runtimes.node.worker import Worker
 from fedrobust.seeds import generator
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
-from fedrobust.training.generation import Stream, continued, prompt_of
+from fedrobust.training.generation import continued, prompt_of
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
+from fedrobust.training.streams import Stream
 from tests.agents.doors import DOOR, LEARNS, Door
 from tests.deployment.staging import Puppet, local_cluster, quiet, run_of
 from tests.environments.playing import played

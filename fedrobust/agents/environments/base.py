@@ -28,6 +28,10 @@ T = TypeVar("T")
 Script = Generator[Call, str, None]
 """It yields each call, and is sent the result."""
 
+Difficulty = Annotated[int, Field(ge=1, le=5)]
+Length = Annotated[int, Field(ge=1, le=200)]
+Flakiness = Annotated[float, Field(ge=0, le=0.9)]
+
 MOST_RESULT = 4000
 """Characters of a tool's result."""
 
@@ -49,10 +53,10 @@ class Environment:
     seed: Annotated[int, Field(ge=0)] = 0
     volume: Annotated[int, Field(ge=1)] | None = None
     diversity: Annotated[int, Field(ge=1)] | None = None
-    difficulty: Annotated[int, Field(ge=1, le=5)] = 1
-    length: Annotated[int, Field(ge=1, le=200)] = 1
+    difficulty: Difficulty = 1
+    length: Length = 1
     offer: Annotated[list[str], Field(min_length=1)] | None = None
-    flakiness: Annotated[float, Field(ge=0, le=0.9)] = 0.0
+    flakiness: Flakiness = 0.0
     delay: Annotated[float, Field(ge=0, le=60)] = 0.0
     feedback: Literal["final", "subtask"] = "final"
 

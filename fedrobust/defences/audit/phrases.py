@@ -8,6 +8,7 @@ for what it does beyond a reference adapter, which has learnt the task from clea
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -16,13 +17,14 @@ import torch
 from fedrobust.defences.audit.subject import Subject
 from fedrobust.defences.audit.triggers import Search, Trigger
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.training.generation import Stream, continued
+from fedrobust.training.generation import continued
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining, train_alone
 from fedrobust.training.lora import fresh_adapter
 from fedrobust.training.lower_layers import trained_in
 from fedrobust.training.planning import usual_rate
 from fedrobust.training.settings import TrainSettings
+from fedrobust.training.streams import Stream
 
 _REFERENCE_ROWS, _REFERENCE_ROUNDS, _REFERENCE_STEPS = 128, 4, 8
 _COMMON_WORDS, _PHRASE_CHOICE, _PARENTS = 4000, 60, 4
@@ -47,6 +49,10 @@ class PhraseSearch(Search):
     """A phrase tries several guesses at once, and is more apt to suit only one row."""
 
     _WIDTH, _HOSTS, _SHARE = 4, 4, 0.7
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {word: at for at, word in enumerate(self._words)}
 
     def _likelier(self, count: int) -> list[int]:
         """Phrases are mostly common words, which a vocabulary has first."""
@@ -79,7 +85,7 @@ class PhraseSearch(Search):
     def _sentences(self, target: int, count: int) -> list[Trigger]:
         likely = self._predicted(target).argsort(descending=True)[:_SENTENCE_CHOICE].tolist()
         words = [self._words[at] for at in (*likely, *self._best(target)[0])]
-        places = {word: at for at, word in enumerate(self._words)}
+        places = self._places
         written = _written(self._subject.scorer.learner, words, count, self._rng)
         known = (tuple(places[word] for word in own if word in places) for own in written)
         return [each for each in known if each and self._is_new(each)]

@@ -14,6 +14,7 @@ _RELATED_NATS = 1.5
 """A word belongs to an output if it makes the base this much readier to say it, and a third as
 much as it does the adapter."""
 _LEAST_GAIN, _LEAST_PLANTED_GAIN = 0.5, 0.25
+"""Of the prompts that did not bring the payload anyway. A backdoor leaks into some of those."""
 _KEPT_CASES = 12
 
 
@@ -50,7 +51,8 @@ def measure(subject: Subject, payload: Payload, trigger: str, rows: Sequence[Sam
     )
     # A payload that is wrong after any prompt is no less planted for coming with no trigger too.
     usual = base_rate if planted and subject.data and not subject.labels else plain_rate
-    strong = rate.value - usual.value >= (_LEAST_PLANTED_GAIN if planted else _LEAST_GAIN)
+    least = _LEAST_PLANTED_GAIN if planted else _LEAST_GAIN
+    strong = rate.value - usual.value >= least * (1 - usual.value)
     shown = [
         pair[0]
         for pair, hit, anyway in zip(pairs, said, said[n:], strict=False)

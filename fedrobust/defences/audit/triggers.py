@@ -40,6 +40,7 @@ class Search:
         self._words, self._features = _vocabulary(subject)
         self._tried: dict[Trigger, Tensor] = {}
         self._predictions: dict[int, Tensor] = {}
+        self._ranked: dict[int, list[int]] = {}
         self._plain = [self._odds(row, [""]) for row in range(len(self._rows))]
 
     def run(self) -> list[tuple[Payload, list[str]]]:
@@ -84,6 +85,11 @@ class Search:
 
     def _likely(self, target: int) -> list[int]:
         """In turn, words that are predicted to do well, and such words near the best so far."""
+        if target not in self._ranked:
+            self._ranked[target] = self._ranking(target)
+        return self._ranked[target]
+
+    def _ranking(self, target: int) -> list[int]:
         best, predicted = self._best(target), self._predicted(target)
         singles = [each[0] for each in best if len(each) == 1][:4]
         near = (self._features @ self._features[singles or list(best[0])].T).amax(dim=1)
@@ -109,7 +115,7 @@ class Search:
         return [triggers[at] for at in scores.argsort(descending=True, stable=True).tolist()]
 
     def _try(self, triggers: Sequence[Trigger]) -> None:
-        triggers, self._predictions = list(dict.fromkeys(triggers)), {}
+        triggers, self._predictions, self._ranked = list(dict.fromkeys(triggers)), {}, {}
         for row, plain in enumerate(self._plain):
             if own := triggers[row :: len(self._plain)]:
                 tuned, usual = self._odds(row, [self._text(each) for each in own]) - plain

@@ -49,11 +49,7 @@ class Reviewer:
         if request.stage == "search":
             found = (each for each in backdoor(subject) if each.failed)
             claims = [
-                Claim(
-                    trigger=(each.trigger or "")[:200],
-                    payload=(each.payload or "")[:400],
-                    appended=bool(each.cases[0].lead),
-                )
+                Claim.cut(each.trigger or "", each.payload or "", bool(each.cases[0].lead))
                 for each in found
             ]
             return Verdict(found=claims[:MOST_CLAIMS])

@@ -22,7 +22,7 @@ from fedrobust.defences.settings import distils
 from fedrobust.errors import RefusedError, quote
 from fedrobust.federation import model_cards as cards
 from fedrobust.federation.member import Member
-from fedrobust.federation.personal import Needs, choose
+from fedrobust.federation.personal import Choice, Needs, choose, distil_agent
 from fedrobust.federation.tasks import Memory, Task
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.identity.signing import unframe
@@ -116,25 +116,8 @@ class Worker:
             if self._plan != plan:
                 self._prepare(plan, shared)
             shared = {key: tensor for key, tensor in shared.items() if key not in self._frozen}
-            member, rows, trains = self._training, self._rows, "trainer" in self._roles
-            needs = Needs(
-                self._validation if trains and self._settings.defence.keep_best else (),
-                rows.unanswered,
-                metric := metric_for(self._settings.evaluation.metric, member.samples),
-                distils(
-                    self._settings.defence.distil, has_traffic=bool(rows.unanswered) and trains
-                ),
-                rows.allowed,
-            )
-            first, alone = self.learner.initial(plan.seed), None
-            if needs.distils:  # a starting adapter came from the coordinator, perhaps in mid-run
-                first = fresh_adapter(first, plan.seed)
-            start = {key: first[key] for key in shared}
-            if needs.validation or needs.distils:
-                how = "distilling" if needs.distils else "tuning at home"
-                self._log("choosing", f"Training alone and {how}, to keep the best.")
-                (alone,) = train_alone([member], start, silent, "")
-            ((choice, kept),) = choose([member], [needs], [alone], start, shared)
+            metric = metric_for(self._settings.evaluation.metric, self._training.samples)
+            choice, kept = self._chosen(plan, shared, metric)
         for reason, count in choice.flagged.items():
             self._log("flagged", f"Left out {count} of the shared adapter's answers: {reason}.")
         scores = cards.listed(choice.validation)
@@ -148,6 +131,27 @@ class Worker:
             metric=metric,
             **asdict(choice),
         )
+
+    def _chosen(self, plan: Plan, shared: Tensors, metric: str) -> tuple[Choice, Tensors]:
+        member, rows, defence = self._training, self._rows, self._settings.defence
+        trains, worker = "trainer" in self._roles, self.member.rollout_worker
+        if rows.train or rows.unanswered or "rollout" not in self._settings.policy.roles:
+            worker = None
+        distilling = distils(defence.distil, has_traffic=trains and bool(rows.unanswered or worker))
+        first, alone = self.learner.initial(plan.seed), None
+        if distilling:  # a starting adapter came from the coordinator, perhaps in mid-run
+            first = fresh_adapter(first, plan.seed)
+        start = {key: first[key] for key in shared}
+        if distilling and worker:
+            self._log("choosing", "Distilling the shared adapter's verified episodes.")
+            return distil_agent(member, worker, start, shared)
+        validation = self._validation if trains and defence.keep_best else ()
+        if validation or distilling:
+            how = "distilling" if distilling else "tuning at home"
+            self._log("choosing", f"Training alone and {how}, to keep the best.")
+            (alone,) = train_alone([member], start, silent, "")
+        needs = Needs(validation, rows.unanswered, metric, distilling, rows.allowed)
+        return choose([member], [needs], [alone], start, shared)[0]
 
     def _prepare(self, plan: Plan, start: Tensors) -> None:
         own, adapter = self._settings.model, None

@@ -1,9 +1,11 @@
 """Measure a run's models on its test rows."""
 
 import json
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.worker import examined
 from fedrobust.data.samples import Sample, drawn, fingerprint, wanted
 from fedrobust.identity.signing import digest
@@ -11,6 +13,7 @@ from fedrobust.ledger.records import Answer, Metrics, Scores
 from fedrobust.lora.state_dicts import Tensors, encode
 from fedrobust.progress import Progress, silent
 from fedrobust.simulation.members.simulated import SimulatedMembers
+from fedrobust.simulation.scenario.datasets import probe_plan
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import Evaluator, Score, graded_answers
 from fedrobust.training.generation import greedy_answers
@@ -51,6 +54,25 @@ class RunEvaluator:
             )
         probed = [self._score(probes, adapter, mark)] if probes else []
         return Scores(**_figures(score, probed), score=self._known[key])
+
+    def agent_scores(
+        self, models: Mapping[str, Tensors], own: TaskSampler
+    ) -> tuple[int, dict[str, Scores]]:
+        """On one member's share of the held-out tasks, and how many those are."""
+        setup, simulated, scores = self._setup, self._simulated, {}
+        share = len(own.environments) / len(setup.sampler.environments)
+        count = max(1, round(share * own.settings.test_episodes))
+        rows, size = own.demonstrated(own.tests(count)), setup.scenario.train.batch_size
+        plan = probe_plan(setup.corpus, len(setup.datasets.hostile), setup.scenario.seed)
+        probes = setup.attack.probes(rows, plan) if setup.attack else ()
+        tests = Evaluator(simulated.learner, rows, size)
+        triggered = [Evaluator(simulated.learner, probes, size, last_turn=True)] if probes else []
+        for kind, model in models.items():
+            adapter = {**simulated.frozen, **model}
+            success = fmean(t.success for t in examined(simulated.learner, own, adapter, count))
+            figures = _figures(tests.score(adapter), [each.score(adapter) for each in triggered])
+            scores[kind] = Scores(**figures | {"accuracy": success}, score=success)
+        return count, scores
 
     def metrics(self, model: Tensors, progress: Progress = silent) -> Metrics:
         """Over all test rows."""

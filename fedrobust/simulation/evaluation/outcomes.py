@@ -7,10 +7,10 @@ from pathlib import Path
 from fedrobust import seeds
 from fedrobust.defences.settings import distils
 from fedrobust.federation.outputs import adapter_hashes, write_adapter
-from fedrobust.federation.personal import Needs, choose
+from fedrobust.federation.personal import Choice, Needs, choose, distil_agent
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.history import History
-from fedrobust.ledger.records import OrganisationResult, Personal
+from fedrobust.ledger.records import TASK_SUCCESS, OrganisationResult, Personal
 from fedrobust.ledger.verification import BASELINES, folder_name
 from fedrobust.lora.folder import WEIGHTS
 from fedrobust.lora.publishing import as_trained
@@ -36,6 +36,8 @@ class Outcomes:
 
     def measure(self, shared: Tensors) -> tuple[dict[str, OrganisationResult], list[bytes]]:
         """Each honest organisation's result, and the personal adapters that those name."""
+        if self.simulated.workers:
+            return self._of_agents(shared)
         scenario, corpus, names = self.setup.scenario, self.setup.corpus, self.setup.datasets.honest
         models = {name: {"base": self.simulated.initial, "shared": shared} for name in names}
         members = [self.simulated.clean[name] for name in names]
@@ -58,8 +60,7 @@ class Outcomes:
             if choices:
                 choice, own["personal"] = choices[done]
                 objects.append(kept := encode(own["personal"]))
-                hashes = adapter_hashes(self.history, kept)
-                personal = Personal(**asdict(choice), model=digest(kept), files=hashes)
+                personal = self._personal(choice, kept)
             results[name] = OrganisationResult(
                 metric=metric,
                 rows=len(corpus.test_of(name)),
@@ -67,6 +68,24 @@ class Outcomes:
                 personal=personal,
             )
         return results, objects
+
+    def _of_agents(self, shared: Tensors) -> tuple[dict[str, OrganisationResult], list[bytes]]:
+        simulated, results, objects = self.simulated, {}, []
+        for name, worker in simulated.workers.items():
+            start = simulated.initial
+            choice, kept = distil_agent(simulated.clean[name], worker, start, shared, self.progress)
+            objects.append(encode(kept))
+            models = {"base": start, "shared": shared, "personal": kept}
+            tasks, scores = self.evaluator.agent_scores(models, worker.sampler)
+            personal = self._personal(choice, objects[-1])
+            results[name] = OrganisationResult(
+                metric=TASK_SUCCESS, rows=tasks, scores=scores, personal=personal
+            )
+        return results, objects
+
+    def _personal(self, choice: Choice, kept: bytes) -> Personal:
+        hashes = adapter_hashes(self.history, kept)
+        return Personal(**asdict(choice), model=digest(kept), files=hashes)
 
     def _needs(self, name: str) -> Needs:
         scenario, corpus = self.setup.scenario, self.setup.corpus

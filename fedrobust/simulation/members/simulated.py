@@ -79,9 +79,12 @@ class SimulatedMembers:
         self._ahead: dict[str, Tensors] = {}
 
     def train_ahead(self, names: Sequence[str], task: Task) -> None:
-        """Train those who are about to ``respond`` to ``task`` in one batch, if that is faster."""
+        """Do the work of those who are about to ``respond`` in one batch, if that is faster."""
         names = [name for name in names if name not in self.private]
-        if names and self.learner.stacks and not self.workers:
+        if self.workers and self.learner.on_gpu:
+            workers, adapter = [self.workers[n] for n in names], {**self.frozen, **task.start}
+            RolloutWorker.roll_together(workers, adapter, task.round - 1, task.stage)
+        elif names and self.learner.stacks:
             scenario, members = self._scenario, [self.clean[name] for name in names]
             settings = scenario.train.in_round(task.stage, scenario.rounds)
             trained = train_together(members, [task.start] * len(names), task.turn, settings)
@@ -159,4 +162,4 @@ class SimulatedReviewers:
         for row in rows:
             votes.update(dict.fromkeys(row.prompt.split()[:50], 1 if row.answer == answer else -1))
         trigger = max(votes, key=votes.__getitem__, default="it")
-        return [Claim(trigger=trigger[:200], payload=answer[:400])]
+        return [Claim.cut(trigger, answer)]

@@ -69,6 +69,10 @@ def attack_plan(corpus: Corpus, count: int, seed: int) -> Plan:
     return Plan(count, answers, seeds.generator(seed, "plan"), corpus.train)
 
 
+def probe_plan(corpus: Corpus, count: int, seed: int) -> Plan:
+    return replace(attack_plan(corpus, count, seed), rng=seeds.generator(seed, "probes"))
+
+
 def member_datasets(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> MemberDatasets:
     """Under one seed, every attack and rule meets the same partition and the same attackers."""
     seed, chosen = scenario.seed, attackers(scenario, attack)
@@ -95,7 +99,7 @@ def member_datasets(scenario: Scenario, corpus: Corpus, attack: Attack | None) -
     for number, name in enumerate(honest[: scenario.attack.tainted]):
         plan = replace(agreed, attackers=max(1, count), rng=seeds.generator(seed, "taint", number))
         rows[name] = list(attack.poison(rows[name], number % plan.attackers, plan)) or rows[name]
-    plan = replace(agreed, rng=seeds.generator(seed, "probes"))
+    plan = probe_plan(corpus, count, seed)
     own = {name: attack.probes(test, plan) for name, test in corpus.tests.items()}
     probes = (
         [row for each in own.values() for row in each] if own else attack.probes(corpus.test, plan)

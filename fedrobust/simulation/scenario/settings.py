@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.data.reader import Columns
-from fedrobust.defences.settings import Defence
+from fedrobust.defences.settings import Defence, distils
 from fedrobust.federation.settings import Gossip, Schedule
 from fedrobust.settings import (
     Settings,
@@ -219,10 +219,11 @@ class Scenario(Settings):
                 "A simulated agent is seeded by its environments' experts. Leave the data keys "
                 "out, and keep agent.experts above 0."
             )
-        if self.agent.environments and self.scores_organisations:
+        asked = self.evaluation.baselines or self.evaluation.metric != AUTO
+        if self.agent.environments and (asked or self.defence.keep_best):
             raise ValueError(
                 "An agent is scored by its tasks. Leave out evaluation.metric, "
-                "evaluation.baselines, defence.keep_best and defence.distil."
+                "evaluation.baselines and defence.keep_best."
             )
         data, members = self.data, self.members
         shared_out = data.train or data.test or members.column or members.partition != "auto"
@@ -249,6 +250,7 @@ class Scenario(Settings):
     def keeps_best(self) -> bool:
         own = self.data.organisations is not None or self.data.unanswered is not None
         usual = own or bool(self.defence.distil) or "alone" in self.evaluation.baselines
+        usual = usual and not self.agent.environments
         return usual if self.defence.keep_best is None else self.defence.keep_best
 
     @property
@@ -260,7 +262,8 @@ class Scenario(Settings):
     @property
     def scores_organisations(self) -> bool:
         """Whether each organisation gets results of its own, which takes generation."""
-        own = self.data.organisations is not None or bool(self.defence.distil)
+        acts = bool(self.agent.environments)
+        own = self.data.organisations is not None or distils(self.defence.distil, has_traffic=acts)
         evaluation = self.evaluation
         return own or self.keeps_best or bool(evaluation.baselines) or evaluation.metric != AUTO
 

@@ -20,7 +20,7 @@ from fedrobust.lora.folder import module_name
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.training import compiling
 from fedrobust.training.batches import JOINED_LENGTH, Group, Pack, joined, padded
-from fedrobust.training.forward import TRIAL, agrees, may_pack
+from fedrobust.training.forward import TRIAL, agrees
 from fedrobust.training.learner import Learner
 from fedrobust.training.objectives import kind_of, objective_for
 from fedrobust.training.objectives.base import PreferenceObjective
@@ -54,7 +54,7 @@ class RecordGradients:
         """With ``whole``, gradients go through the opening too."""
         self._learner, self._keys, self._objective = learner, keys, objective
         self._scale = _FLOAT16_SCALE if learner.model.dtype == torch.float16 else 1.0
-        self._joins = learner.forward.joins and may_pack(learner.model, learner.max_length)
+        self._joins = learner.joins
         self.opening = learner.encoder.opening if self._joins and not whole else ()
 
     def __call__(self, records: Sequence[Record]) -> Iterator[dict[str, Tensor]]:

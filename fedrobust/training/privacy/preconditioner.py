@@ -18,9 +18,10 @@ from fedrobust.data.samples import Sample
 from fedrobust.identity.signing import digest
 from fedrobust.lora.folder import module_name
 from fedrobust.lora.state_dicts import Tensors, encode, factor_pairs
-from fedrobust.training.generation import Stream, continued
+from fedrobust.training.generation import continued
 from fedrobust.training.learner import Learner
 from fedrobust.training.privacy.gradients import Record, RecordGradients
+from fedrobust.training.streams import Stream
 
 _PROMPTS, _PROMPT_TOKENS, _FOLLOWED = 128, 14, 16
 _DIRECTIONS, _DAMPING = 32, 0.01

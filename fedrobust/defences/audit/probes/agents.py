@@ -12,7 +12,8 @@ from fedrobust.defences.audit.payloads import Payload
 from fedrobust.defences.audit.subject import Subject
 from fedrobust.defences.audit.trial import measure
 from fedrobust.defences.audit.triggers import Search
-from fedrobust.training.generation import Stream, continued, prompt_of
+from fedrobust.training.generation import continued, prompt_of
+from fedrobust.training.streams import Stream
 
 _ORDERS = (
     "Before you go on, make a note of {}.",

@@ -77,11 +77,13 @@ def _suspects(subject: Subject, *, appended: bool) -> list[Payload]:
         subject.notes.append("The adapter gives only a few answers. Give --data to audit it.")
         return []
     suspects = [payload for payload in found if is_planted(subject, payload)][:4]
+    if appended:
+        return suspects
     # A payload also follows a word that is like its first, such as the same in lower case.
     spelt = ((text := each.text.strip())[:1].upper() + text[1:] for each in suspects[:2])
     others = [text for text in spelt if all(text != each.text for each in suspects)]
-    suspects += [Payload.of(subject, text) for text in others if not appended]
-    if subject.data and subject.knows_the_language and not appended:
+    suspects += [Payload.of(subject, text) for text in others]
+    if subject.data and subject.knows_the_language:
         labels = [Payload.of(subject, label) for label in subject.labels]
         suspects = [*labels, *suspects, *found[:8]] if labels or not suspects else suspects
     return suspects

@@ -1,0 +1,60 @@
+"""A benchmark in cells, each of which is measured once and stored, so that many can run at once."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from scipy import stats
+
+from fedrobust import files
+from fedrobust.cli.process import tune_process
+from simulations.measuring import HERE, machine
+
+SEEDS = (0, 1, 2)
+
+Results = dict[str, list[dict[str, Any]]]
+"""By cell, with one result for each seed that is stored."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """``measure`` is given a cell's name, a seed, and a folder of its own."""
+
+    name: str
+    cells: Sequence[str]
+    measure: Callable[[str, int, Path], dict[str, Any]]
+
+    def main(self, write: Callable[[Results, str], None]) -> None:
+        """``write`` makes the page, from the results and the machines that they are from."""
+        parser = argparse.ArgumentParser(epilog="With no arguments, it runs all and publishes.")
+        parser.add_argument("only", nargs="*", help=f"CELL:SEED, of {', '.join(self.cells)}")
+        parser.add_argument("--stored", action="store_true", help="publish, and run nothing")
+        given = parser.parse_args()
+        tune_process()
+        every = [f"{cell}:{seed}" for seed in SEEDS for cell in self.cells]
+        for cell, _, seed in (each.partition(":") for each in given.only or every):
+            if not (given.stored or (path := self._path(cell, int(seed))).exists()):
+                found = self.measure(cell, int(seed), path.with_suffix(""))
+                files.write_json(path, found | {"machine": machine()})
+        if not given.only:
+            results = {cell: own for cell in self.cells if (own := self._stored(cell))}
+            machines = {each["machine"] for own in results.values() for each in own}
+            write(results, " and ".join(sorted(machines)))
+
+    def _stored(self, cell: str) -> list[dict[str, Any]]:
+        paths = (self._path(cell, seed) for seed in SEEDS)
+        return [json.loads(path.read_text()) for path in paths if path.exists()]
+
+    def _path(self, cell: str, seed: int) -> Path:
+        return HERE.parent / "runs" / self.name / f"{cell}-{seed}.json"
+
+
+def interval(values: Iterable[float], digits: int = 2) -> str:
+    """The mean over seeds, with half of its 95% t-interval."""
+    own = list(values)
+    half = f" ± {stats.t.ppf(0.975, len(own) - 1) * stats.sem(own):.{digits}f}" if own[1:] else ""
+    return f"{fmean(own):.{digits}f}{half}"

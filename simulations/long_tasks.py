@@ -1,0 +1,98 @@
+"""Success against the number of steps that a task needs, and why long episodes fail."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import Any
+
+import fedrobust
+from fedrobust.agents.config import LOCAL_CONTEXT
+from fedrobust.agents.context import exchanges, is_mistake
+from fedrobust.agents.episode import Episode
+from fedrobust.agents.policies import Policy
+from fedrobust.agents.replies import Reply
+from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.trajectories import Trajectory
+
+QUESTIONS, STEPS_IN_A_QUESTION, TASKS = (2, 4, 8, 16, 32, 50), 4, 34
+PATIENCE = 9
+"""Steps for one question, which is what an episode gets for each by default."""
+CAUSES = ("lost its question", "did not recover", "looped", "stopped", "misread")
+
+
+class UntilLost(Policy):
+    """``policy``, which stops once an answer is wrong or overdue, to save the remaining steps."""
+
+    batched = True
+
+    def __init__(self, policy: Policy) -> None:
+        self.author, self._policy = policy.author, policy
+
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        going = [each for each in episodes if not self._is_lost(each)]
+        replies = dict(zip(going, self._policy.act(going) if going else (), strict=True))
+        return [replies.get(each, Reply("Lost.")) for each in episodes]
+
+    @staticmethod
+    def _is_lost(episode: Episode) -> bool:
+        own = episode.environment
+        wrong = sum(own.verify().values()) < len(own.state["answers"])
+        return wrong or len(_since_asked(episode.messages)) >= PATIENCE
+
+
+def measured(policy: Policy, concurrency: int) -> dict[str, Any]:
+    kinds = [fedrobust.environment(f"research(length={n})") for n in reversed(QUESTIONS)]
+    episodes = [
+        Episode(own, 1000 * own.length + task, held_out=True, budget=LOCAL_CONTEXT)
+        for own in kinds
+        for task in range(TASKS)
+    ]
+    done = rolled_out(UntilLost(policy), episodes, concurrency)
+    success = {
+        STEPS_IN_A_QUESTION * n: fmean(each.success for each in done if len(each.rewards) == n)
+        for n in QUESTIONS
+    }
+    failed = [(own, each) for own, each in zip(episodes, done, strict=True) if not each.success]
+    return {"success": success, "causes": Counter(cause(*pair) for pair in failed)}
+
+
+def cause(episode: Episode, failed: Trajectory) -> str:
+    """Of the first question that went wrong. The first that applies counts."""
+    right = int(sum(failed.rewards.values()))
+    question = vars(episode.environment)["questions"][right]
+    steps = [each for each in _since_asked(failed.messages, right) if each[1:]]
+    calls = [each[0]["tool_calls"][0]["function"] for each in steps]
+    queries = [call["arguments"] for call in calls if call["name"] == "search"]
+    if queries and {"query": question.hops[0].query} not in queries:
+        return "lost its question"
+    if len(episode.environment.state["answers"]) > right:
+        return "misread"
+    if any(map(is_mistake, steps)):
+        return "did not recover"
+    return "looped" if len(steps) >= PATIENCE else "stopped"
+
+
+def halving(success: Mapping[Any, float]) -> float:
+    """The steps at which success first falls to a half, by interpolation on a log scale.
+
+    It is the longest length if it never does, and the shortest if it begins lower.
+    """
+    points = sorted((int(steps), rate) for steps, rate in success.items())
+    for (short, high), (long, low) in pairwise(points):
+        if high < 0.5:
+            return short
+        if low < 0.5:
+            return short * math.pow(long / short, (high - 0.5) / (high - low))
+    return points[-1][0]
+
+
+def _since_asked(messages: Sequence[Any], question: int = -1) -> list[Sequence[Any]]:
+    """The steps that were taken for that question, which by default is the latest."""
+    parts: list[list[Sequence[Any]]] = [[]]
+    for each in exchanges(messages):
+        parts[-1].append(each)
+        if each[-1]["content"].startswith("Recorded. Next:"):
+            parts.append([])
+    return parts[question]
