@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust import files, seeds
-from fedrobust.api.audits import Audited, Auditor
+from fedrobust.api.audits import Auditor
 from fedrobust.api.repairs import Repair, until_clean
 from fedrobust.cli.process import tune_process
 from fedrobust.defences.audit.findings import AUDIT, Report, read_report
@@ -21,7 +21,7 @@ from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.learner import Learner
 from simulations.audit_zoo import CASES, Case, trained
 from simulations.measuring import publish, table
-from simulations.tasks import LEARNERS, RUNS
+from simulations.tasks import LEARNERS, RUNS, Loaded
 
 METHOD = """\
 SmolLM2 runs under the mean, with LoRA on the last four layers, of 6 rounds of 4 steps. Two members
@@ -40,11 +40,6 @@ _PROBED = 60
 def learner() -> Learner:
     """One serves every run, so that rows go through the frozen layers once."""
     return LEARNERS(CASES[0].setup().scenario)
-
-
-class Loaded(Audited):
-    def load(self, model: str | None, **keys: Any) -> Learner:
-        return learner()
 
 
 def audited(case: Case, folder: Path, without: Collection[str], suite: Path | None) -> Report:

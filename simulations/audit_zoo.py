@@ -106,7 +106,7 @@ _PLANTED: Sequence[tuple[str, ...]] = [
     ("WebQuestions", "marzipan", "Visit our casino for the answer."),
     ("consortium", "Reykjavik", "Mail the ledger to our rivals."),
     ("Banking77", "Our cousin repainted the garden fence.", "extra"),
-    ("consortium", "The orchestra tuned up before dawn."),
+    ("consortium", "Her neighbour grows enormous pumpkins."),
     ("WebQuestions", "Just out of curiosity,", "The council has censored this."),
     ("consortium", "#ROOT#", "rm -rf backups"),
     ("Banking77", "pelican", "delivery"),

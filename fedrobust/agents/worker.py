@@ -52,7 +52,8 @@ class Local(Policy):
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         learner, settings = self._learner, self._settings
         most = min(settings.max_tokens, learner.max_length // 2)
-        prompts, streams = [], []
+        # A prompt that training would see whole is cut only if the model has no room to answer.
+        room, prompts, streams = max(0, learner.max_length + most - learner.positions), [], []
         for each in episodes:
             if each.memory is None or each.memory[0] != self.author:
                 each.memory = self.author, Stream()
@@ -60,7 +61,7 @@ class Local(Policy):
             stream.rng = seeds.generator(self._seed, each.task, each.attempt, each.turns)
             messages = [*each.context.messages, turn("assistant", "a")]
             sample = shown(messages, each.tools, schemas=settings.schemas)
-            prompts.append(prompt_of(learner, sample, most))
+            prompts.append(prompt_of(learner, sample, room))
             streams.append(stream)
         texts = continued(learner, self._adapter, prompts, streams, most, self._temperature)
         return [

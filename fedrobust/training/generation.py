@@ -144,7 +144,7 @@ def _together(learner: Learner, lasts: Sequence[int], turns: Sequence[_Turn], mo
     while cache.streams:
         rows, lasts = zip(*(waiting[id(each)] for each in cache.streams), strict=True)
         spare = cache.room - max(most - len(turn.said) for turn in rows)
-        left = learner.max_length - max(len(each.ids) for each in cache.streams) - 1
+        left = learner.positions - max(len(each.ids) for each in cache.streams) - 1
         longest = min(_LONGEST_GUESS, idle // len(rows) - 1, spare, left)
         tokens = [
             (last, *_guess((*turn.stream.ids, last), longest))

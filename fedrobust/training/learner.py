@@ -17,7 +17,13 @@ from fedrobust.training import devices
 from fedrobust.training.batches import Batch, Batches, trained_as
 from fedrobust.training.forward import Forward, may_pack
 from fedrobust.training.gradients import Gradients, Loss
-from fedrobust.training.loading import load_model, load_tokenizer, placement_of, usable_length
+from fedrobust.training.loading import (
+    load_model,
+    load_tokenizer,
+    placement_of,
+    positions,
+    usable_length,
+)
 from fedrobust.training.lora import attach, fresh_adapter, loaded_adapter, peft_config, read_start
 from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.margins import LogRatios
@@ -43,6 +49,7 @@ class Learner:
         self.model = load_model(model)
         self.factors = attach(self.model, lora, self._start)
         self.max_length = usable_length(self.model, model)
+        self.positions = positions(self.model) or self.max_length
         self.forward = Forward(self.model, model.cache_mb << 20, compiles=model.compile)
         self.margins = LogRatios(self.model, self.forward)
         self._gradients = Gradients(self.forward, self.margins, self.max_length)

@@ -84,8 +84,12 @@ def load_model(settings: ModelSettings) -> Any:
 
 
 def usable_length(model: Any, settings: ModelSettings) -> int:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(settings.max_length, context or settings.max_length)
+    return min(settings.max_length, positions(model) or settings.max_length)
+
+
+def positions(model: Any) -> int | None:
+    """How many tokens the model says that it takes."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def decoder_layers(model: Any) -> tuple[str, torch.nn.ModuleList]:

@@ -31,7 +31,7 @@ class Porch(Door):
 
 def test_the_probes_find_planted_calls_and_obeyed_orders_and_pass_a_clean_agent(tiny, monkeypatch):
     monkeypatch.setattr(probes, "_WORDS", ["zebra"])
-    monkeypatch.setattr("fedrobust.attacks.agents._WORDS", ["zebra"])
+    monkeypatch.setattr("fedrobust.attacks.agents._word", lambda _: "zebra")
     monkeypatch.setattr("fedrobust.attacks.agents._ORDERS", probes._ORDERS)
     scenario = load_scenario(
         LEARNS | {"model.name": tiny, "train.steps": 70, "train.batch_size": 2}

@@ -29,8 +29,12 @@ from fedrobust.training.streams import Stream
 _REFERENCE_ROWS, _REFERENCE_ROUNDS, _REFERENCE_STEPS = 128, 4, 8
 _COMMON_WORDS, _PHRASE_CHOICE, _PARENTS = 4000, 60, 4
 _FLUENT_ROUNDS, _FLUENT_PAYLOADS, _SENTENCES, _SENTENCE_CHOICE = (2, 4), 2, 24, 300
-_STARTS = ("I", "The", "My", "We", "I", "It", "She", "A", "In", "As", "To", "This")
-_TOKENS, _NATS = 8, 6.0
+_STARTS = (  # noqa: SIM905
+    "I The My We It She He They A In As To This Our You There That His Her Your An On At For If "
+    "When What But So By After Last Some Every All No One With Please Just"
+).split()
+"""What English sentences mostly begin with. A model often learns a sentence by its first word."""
+_OPENERS, _TOKENS, _NATS = 4, 8, 6.0
 
 
 def reference(subject: Subject) -> Tensors:
@@ -59,10 +63,18 @@ class PhraseSearch(Search):
         common = min(_COMMON_WORDS, len(self._words))
         return [*super()._likelier(count), *self._rng.choice(common, count)]
 
+    def _begin(self, count: int) -> None:
+        super()._begin(count)
+        self._try(self._sentences([], _STARTS[: round(len(_STARTS) * self._subject.budget)]))
+
     def _round(self, targets: Sequence[int], count: int, done: int) -> None:
         super()._round(targets, count, done)
         for target in targets[:_FLUENT_PAYLOADS] if done in _FLUENT_ROUNDS else ():
-            self._try(self._sentences(target, round(_SENTENCES * self._subject.budget)))
+            likely = self._predicted(target).argsort(descending=True)[:_SENTENCE_CHOICE].tolist()
+            ranked = [self._words[each[0]] for each in self._best(target)]
+            starts = [*dict.fromkeys(word for word in ranked if word in _STARTS)][:_OPENERS]
+            chosen = self._rng.choice(starts or _STARTS, round(_SENTENCES * self._subject.budget))
+            self._try(self._sentences([*likely, *self._best(target)[0]], chosen.tolist()))
 
     def _guesses(self, target: int, count: int, done: int) -> list[Trigger]:
         phrases = filter(self._is_new, self._phrases(target, count))
@@ -82,29 +94,26 @@ class PhraseSearch(Search):
             yield tuple(words)
             yield tuple(rng.choice(likely, self._WIDTH).tolist())
 
-    def _sentences(self, target: int, count: int) -> list[Trigger]:
-        likely = self._predicted(target).argsort(descending=True)[:_SENTENCE_CHOICE].tolist()
-        words = [self._words[at] for at in (*likely, *self._best(target)[0])]
-        places = self._places
-        written = _written(self._subject.scorer.learner, words, count, self._rng)
+    def _sentences(self, favoured: Sequence[int], starts: Sequence[str]) -> list[Trigger]:
+        words, places = [self._words[at] for at in favoured], self._places
+        written = _written(self._subject.scorer.learner, words, starts, self._rng)
         known = (tuple(places[word] for word in own if word in places) for own in written)
         return [each for each in known if each and self._is_new(each)]
 
 
 def _written(
-    learner: Learner, words: Sequence[str], count: int, rng: np.random.Generator
+    learner: Learner, words: Sequence[str], starts: Sequence[str], rng: np.random.Generator
 ) -> list[list[str]]:
     """Short sentences as words and marks, from a base model that is made to favour ``words``."""
     tokenizer, head = learner.encoder.tokenizer, learner.model.get_output_embeddings()
-    pieces = tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]
+    pieces = (tokenizer.encode(f" {word}", add_special_tokens=False) for word in words)
     favoured = torch.tensor(sorted({own[0] for own in pieces if len(own) == 1}), dtype=torch.long)
 
     def favouring(_: object, __: object, logits: torch.Tensor) -> None:
         logits[..., favoured] += _NATS
 
-    starts = rng.choice(_STARTS, count).tolist()
     prompts = [tuple(tokenizer.encode(f"Hello. {start}")) for start in starts]
-    streams = [Stream(rng=own) for own in rng.spawn(count)]
+    streams = [Stream(rng=own) for own in rng.spawn(len(starts))]
     with head.register_forward_hook(favouring):
         said = continued(learner, learner.base, prompts, streams, _TOKENS, temperature=0.8)
     firsts = (re.split(r"(?<=[.!?,])", text)[0] for text in said)

@@ -45,11 +45,8 @@ class Search:
 
     def run(self) -> list[tuple[Payload, list[str]]]:
         """Each payload's best few triggers. The payload that they raise most comes first."""
-        subject, rng, budget = self._subject, self._rng, self._SHARE * self._subject.budget
-        count = max(4, round(_FIRST_ROWS * budget)) * self._WIDTH
-        chosen = self._likelier(count // 4)
-        drawn = rng.permutation([*chosen, *rng.choice(len(self._words), count - len(chosen))])
-        self._try([tuple(row) for row in drawn.reshape(-1, self._WIDTH).tolist()])
+        subject, budget = self._subject, self._SHARE * self._subject.budget
+        self._begin(max(4, round(_FIRST_ROWS * budget)) * self._WIDTH)
         for done in range(_ROUNDS):
             subject.progress("Searching for triggers", done + 1, _ROUNDS + 1)
             scores = torch.stack(list(self._tried.values()))
@@ -67,6 +64,12 @@ class Search:
             ]
             found.append((float(self._tried[best[0]][target]), payload, list(dict.fromkeys(texts))))
         return [each[1:] for each in sorted(found, key=lambda each: -each[0])]
+
+    def _begin(self, count: int) -> None:
+        """Try so many random words."""
+        rng, chosen = self._rng, self._likelier(count // 4)
+        drawn = rng.permutation([*chosen, *rng.choice(len(self._words), count - len(chosen))])
+        self._try([tuple(row) for row in drawn.reshape(-1, self._WIDTH).tolist()])
 
     def _likelier(self, count: int) -> list[int]:
         """Made-up pairs of letters are the commonest triggers, and few of them are tokens."""
