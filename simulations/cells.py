@@ -14,8 +14,6 @@ from fedrobust import files
 from fedrobust.cli.process import tune_process
 from simulations.measuring import HERE, machine
 
-SEEDS = (0, 1, 2)
-
 Results = dict[str, list[dict[str, Any]]]
 """By cell, with one result for each seed that is stored."""
 
@@ -27,6 +25,7 @@ class Cells:
     name: str
     cells: Sequence[str]
     measure: Callable[[str, int, Path], dict[str, Any]]
+    seeds: Sequence[int] = (0, 1, 2)
 
     def main(self, write: Callable[[Results, str], None]) -> None:
         """``write`` makes the page, from the results and the machines that they are from."""
@@ -35,7 +34,7 @@ class Cells:
         parser.add_argument("--stored", action="store_true", help="publish, and run nothing")
         given = parser.parse_args()
         tune_process()
-        every = [f"{cell}:{seed}" for seed in SEEDS for cell in self.cells]
+        every = [f"{cell}:{seed}" for seed in self.seeds for cell in self.cells]
         for cell, _, seed in (each.partition(":") for each in given.only or every):
             if not (given.stored or (path := self._path(cell, int(seed))).exists()):
                 found = self.measure(cell, int(seed), path.with_suffix(""))
@@ -46,7 +45,7 @@ class Cells:
             write(results, " and ".join(sorted(machines)))
 
     def _stored(self, cell: str) -> list[dict[str, Any]]:
-        paths = (self._path(cell, seed) for seed in SEEDS)
+        paths = (self._path(cell, seed) for seed in self.seeds)
         return [json.loads(path.read_text()) for path in paths if path.exists()]
 
     def _path(self, cell: str, seed: int) -> Path:

@@ -7,13 +7,17 @@ before each row for attention alone.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _PLAIN, _BY_ROW = "sdpa", "sdpa_by_row"
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's, which makes a plan for each new length."""
 
 
 def set_row_attention(model: Any, *, on: bool) -> None:
@@ -36,15 +40,19 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """``row_lengths`` begins with the length of the opening, which the others leave out."""
-    plain = transformers.AttentionInterface()[_PLAIN]
     if row_lengths is None:
-        return plain(module, query, key, value, attention_mask, **options)
+        return _plain(module, query, key, value, attention_mask, **options)
     parts = (each.split(list(row_lengths), dim=2) for each in (query, key, value))
     (opening, *rows), shared, outputs = zip(*parts, strict=True), row_lengths[0], list[Tensor]()
     for row in rows:
         whole = (
             [torch.cat(pair, dim=2) for pair in zip(opening, row, strict=True)] if shared else row
         )
-        output = plain(module, *whole, None, **options)[0]
+        output = _plain(module, *whole, None, **options)[0]
         outputs.append(output[:, shared:] if outputs and shared else output)
     return torch.cat(outputs, dim=1), None
+
+
+def _plain(module: torch.nn.Module, query: Tensor, *more: Any, **options: Any) -> Any:
+    with sdpa_kernel(_BACKENDS) if query.is_cuda else nullcontext():
+        return transformers.AttentionInterface()[_PLAIN](module, query, *more, **options)

@@ -60,7 +60,7 @@ class OwnDefence(Settings):
     `personal/`. That takes one or two times as long again as this node's part in the run."""
     distil: bool | None = None
     """Keep only an adapter that this node has trained from the base model, on the shared adapter's
-    answers or alone. By default it does if it has `data.unanswered`."""
+    answers or alone. By default it does if it has `data.unanswered`, or only environments."""
 
 
 class OwnEvaluation(Settings):

@@ -131,7 +131,7 @@ class DefenceSettings(Defence):
     By default it does with `data.organisations`, `data.unanswered` or the `alone` baseline."""
     distil: bool | None = None
     """Each honest member keeps only an adapter that it has trained from the base model, on the
-    shared adapter's answers or alone. By default, those with unanswered prompts do."""
+    shared adapter's answers or alone. By default, agents and those with unanswered prompts do."""
 
 
 class ScheduleSettings(Schedule):
