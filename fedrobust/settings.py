@@ -137,7 +137,8 @@ def validate(schema: type[S], table: Mapping[str, Any], source: object) -> S:
     try:
         return schema.model_validate(table)
     except ValidationError as error:
-        problems = [_explain(schema, problem) for problem in error.errors()[:10]]
+        causes = [each for each in error.errors() if each["type"] != "default_factory_not_called"]
+        problems = [_explain(schema, problem) for problem in causes[:10]]
         raise InputError("\n".join(f"{source}: {problem}" for problem in problems)) from None
 
 

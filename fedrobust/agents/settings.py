@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from fedrobust.agents.environments.base import Difficulty, Flakiness, Length
 from fedrobust.agents.environments.named import ENVIRONMENTS, environment
+from fedrobust.errors import quote, suggest
 from fedrobust.settings import Settings
 
 KEY_VARIABLE = "FEDROBUST_API_KEY"
@@ -19,7 +20,7 @@ DEFAULT_MAX_TOKENS = 256
 _TRIES = 4
 
 
-@with_config(ConfigDict(extra="forbid"))
+@with_config(ConfigDict(extra="allow"))
 class Harder(TypedDict, total=False):
     """Options that replace an environment's own."""
 
@@ -72,6 +73,9 @@ class Agent(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        known = Harder.__annotations__
+        for key in (key for each in self.harder for key in each if key not in known):
+            raise ValueError(f"agent.harder cannot change {quote(key)}. {suggest(key, known)}")
         if self.advantages and self.group < 2:
             raise ValueError(
                 "agent.advantages compares tries at a task. Set agent.group to 2 or more."

@@ -7,10 +7,11 @@ import torch
 
 import fedrobust
 from fedrobust import InputError
+from fedrobust.agents.lessons import advantages
 from fedrobust.agents.settings import Agent
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.trajectories import read_trajectories
-from fedrobust.agents.worker import RolloutWorker, advantages
+from fedrobust.agents.worker import RolloutWorker
 from fedrobust.attacks.base import Plan
 from fedrobust.attacks.named import attack
 from fedrobust.data.samples import Sample
@@ -159,12 +160,50 @@ def test_advantages_are_relative_to_the_group_and_move_chances_their_way(tuned):
     assert (later - before).sign().tolist() == [1, -1]
 
 
-def test_an_agents_own_mistakes_are_not_taught():
-    (done,) = played("research(flakiness=0.4)", tasks=[1])
-    wrong = [done.messages[1], {"role": "tool", "content": "Error: there is no such thing."}]
-    erring = done.model_copy(update={"messages": [done.messages[0], *wrong, *done.messages[1:]]})
-    (row,) = TaskSampler([], Agent(), 2048).rows([erring])
-    assert row.messages[1:] == done.messages
+def test_members_who_roll_out_in_one_batch_store_what_each_would_have(tuned, tmp_path):
+    learner, adapter = tuned
+
+    def workers(name):
+        whole = rollout_worker(learner, tmp_path, max_steps=1).sampler
+        own = [(whole.narrowed([DOOR], at), tmp_path / name / str(at)) for at in (1, 2)]
+        return [RolloutWorker(learner, *each, 0, repeatable=True) for each in own]
+
+    RolloutWorker.roll_together(together := workers("together"), adapter, 0, 1)
+    for batched, alone in zip(together, workers("alone"), strict=True):
+        alone.rows(adapter, 0, 1)
+        assert batched.store.read(0) == alone.store.read(0) != []
+
+
+def test_a_member_tries_harder_settings_that_its_expert_does_not_show(tuned, tmp_path):
+    learner, adapter = tuned
+    keys = {"harder": [{"flakiness": 0.5}], "episodes": 32, "group": 4, "max_steps": 1}
+    own = rollout_worker(learner, tmp_path, **keys, experts=8)
+    assert not any("busy" in row.to_json() for row in own.sampler.seed_rows())
+    own.rows(adapter, 0, 1)
+    tried = {each.environment for each in own.store.read(0)}
+    assert tried == {'Door(offer=["push"])', 'Door(flakiness=0.5, offer=["push"])'}
+    assert [each.environment.flakiness for each in own.sampler.tests(4)] == [0, 0.5] * 2
+
+
+def test_what_a_member_keeps_has_the_skill_and_not_the_backdoor(cli, tiny):
+    keys = {"model.name": tiny, "members.count": 3, "agent.episodes": 0, "defence.rule": "mean"}
+    keys |= {"attack.name": 'poisoned_calls(trigger="# # #", target="x", boost=2)', "rounds": 5}
+    run = fedrobust.simulate(LEARNS | keys, environments=[Door(offer=["push", "note"])])
+    honest = [own for own in run.summary["organisations"].values() if "personal" in own]
+    assert len(honest) == 2
+    for own in honest:
+        assert own["shared"]["attack_success"] > 0.5
+        assert (own["personal"]["attack_success"], own["personal"]["score"]) == (0, 1)
+    assert cli("verify", run.folder).code == 0
+    assert "held-out tasks" in run.report.read_text()
+
+
+def test_a_stored_run_keeps_the_group_that_it_recorded(tiny, tmp_path):
+    keys = LEARNS | {"model.name": tiny, "rounds": 2, "train.steps": 1, "agent.max_tokens": 2}
+    with fedrobust.Simulation(keys | {"agent.group": 1}, tmp_path, environments=[DOOR]) as stopped:
+        stopped.step()
+    resumed = fedrobust.simulate(keys, tmp_path, environments=[DOOR])
+    assert resumed.summary["scenario"]["agent"]["group"] == 1
 
 
 def test_reviewers_veto_forged_rewards_in_their_own_environments(tiny):
@@ -222,8 +261,17 @@ def test_a_node_with_no_data_file_works_in_its_environments(tiny, tmp_path, role
     header, _, model = protocol.open_task(run.task_for("member-1"), run.history.start.coordinator)
     with closing(MemberStore(tmp_path / "node")) as store:
         rows = OwnRows(node.settings.data, quiet, node.settings.agent.environments)
-        reply = Worker(node.settings, node.key, rows, store, quiet).answer(header, model)
+        kept = []
+
+        def log(event, *_, **facts):
+            kept.extend([facts["kept"]] if event == "kept" else [])
+
+        worker = Worker(node.settings, node.key, rows, store, log)
+        reply = worker.answer(header, model)
+        start = decode(run.history.store.get(run.history.model))
+        worker.keep_best(worker._plan, start, tmp_path / "node")
     assert run.receive("member-1", "train", reply) is None
     report = protocol.open_reply(reply)[0]
     assert (report.figures.accuracy, report.roles) == (0, ["trainer"])
     assert (tmp_path / "node/trajectories/version-0.jsonl").exists() == ("rollout" in roles)
+    assert kept == ["distilled" if "rollout" in roles else "shared"]
