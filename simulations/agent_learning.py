@@ -3,13 +3,17 @@
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partialmethod
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor
 
-from fedrobust.agents.worker import Local, examined
+from fedrobust.agents.tasks import TaskSampler
+from fedrobust.agents.worker import CONTEXTS, Local, examined
 from fedrobust.lora.state_dicts import decode
 from fedrobust.simulation.scenario.corpus import task_sampler
 from fedrobust.simulation.scenario.settings import load_scenario
@@ -27,12 +31,13 @@ SETTINGS = ("As the experts'", "3 parts", "6 parts", "Flaky tools", "Difficulty 
 CELLS: dict[str, tuple[str, dict[str, Any]]] = {
     "own": ("**Own episodes, as by default**", {}),
     "experts": ("Experts alone", {"agent.episodes": 0}),
+    "recut": ("Experts alone, learnt under four cuts", {"agent.episodes": 0}),
     "successes": ("Every success (`group = 1`)", {"agent.group": 1}),
     "advantages": ("`advantages`", {"agent.advantages": True}),
     "curriculum": ("`curriculum`, in place of `harder`", {"agent.curriculum": True}),
     **{name: (f"{name} alone", {"members.excluded": sorted({*NAMES} - {name})}) for name in NAMES},
 }
-_AT_LENGTH = ("own", "experts")
+_AT_LENGTH = ("own", "experts", "recut", "successes")
 
 
 class Counting(Learner):
@@ -47,7 +52,10 @@ class Counting(Learner):
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     keys = {"seed": seed, "defence.distil": False} | CELLS[cell][1]
-    setup = setup_of("agents-gpu", keys | ({"agent.harder": []} if cell == "curriculum" else {}))
+    keys |= {"agent.harder": []} if cell == "curriculum" else {}
+    recut = partialmethod(TaskSampler.rows, shares=CONTEXTS)
+    with patch.object(TaskSampler, "rows", recut) if cell == "recut" else nullcontext():
+        setup = setup_of("agents-gpu", keys)
     learner, agent = Counting(setup.scenario.model, setup.scenario.lora), setup.scenario.agent
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
     history = run(setup, folder, lambda _: learner)

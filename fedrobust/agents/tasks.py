@@ -80,9 +80,13 @@ class TaskSampler:
         solved = (each for each in done if each.success)
         return [row for each in solved for row in self.rows(each, without_mistakes(each.messages))]
 
-    def rows(self, trajectory: Trajectory, messages: Sequence[Message]) -> Iterator[Sample]:
-        """``messages`` are the trajectory's, as they are to be learnt."""
-        for window in windows(messages, self._budget):
+    def rows(
+        self, trajectory: Trajectory, messages: Sequence[Message], shares: Sequence[float] = (1,)
+    ) -> Iterator[Sample]:
+        """``messages`` are the trajectory's, as they are to be learnt in each of these ``shares``
+        of the context."""
+        cut = (own for share in shares for own in windows(messages, round(share * self._budget)))
+        for window in {repr(own): own for own in cut}.values():
             yield shown(window, trajectory.tools, schemas=self.settings.schemas)
 
 

@@ -6,7 +6,7 @@ What it has rolled out is stored by version, so a task that comes again is not r
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 from fedrobust import seeds
@@ -33,6 +33,9 @@ TRAJECTORIES = "trajectories"
 
 _AWAITED = 0.75
 """The share of a round's episodes that a node waits for. The others end during later rounds."""
+CONTEXTS = (1, 0.88, 0.76, 0.64)
+"""Shares of the context. A tuned agent is too sure of its turns for sampling to vary them, but it
+fails or not by where its window is cut. So tries differ in that, and a success is learnt in all."""
 
 
 class Local(Policy):
@@ -81,6 +84,8 @@ class RolloutWorker:
         settings = self._settings = sampler.settings
         self._policy = Local(learner, settings, settings.temperature, seed)
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
+        # An advantage is for the very turns that were taken, after just what the agent saw.
+        self._contexts = CONTEXTS[: 1 if settings.advantages else None]
         self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED))
 
     def rows(self, adapter: Tensors, version: int, stage: int) -> list[Tokens]:
@@ -97,7 +102,7 @@ class RolloutWorker:
         return [
             replace(window, advantage=advantage)
             for each, advantage in self._lessons(fresh)
-            for row in self._rows_of(each, advantage)
+            for row in self._rows_of(each, self._contexts, advantage)
             for window in self._learner.windows(row)
         ]
 
@@ -111,7 +116,9 @@ class RolloutWorker:
         policy = Local(self._learner, settings).with_adapter(teacher)
         done = rolled_out(policy, episodes, settings.concurrency)
         solved = [each for each in done if each.success]
-        return [row for each in solved for row in self._rows_of(each)], len(done) - len(solved)
+        return [row for each in solved for row in self._rows_of(each, (1,))], len(done) - len(
+            solved
+        )
 
     def successes(self, adapter: Tensors, *, reviewing: bool = False) -> list[bool]:
         """On the member's own held-out tasks."""
@@ -143,10 +150,12 @@ class RolloutWorker:
         solved = hard_won(done) if self._settings.group > 1 else done
         return [(each, None) for each in solved if each.success]
 
-    def _rows_of(self, done: Trajectory, advantage: float | None = None) -> Iterator[Sample]:
+    def _rows_of(
+        self, done: Trajectory, contexts: Sequence[float], advantage: float | None = None
+    ) -> Iterator[Sample]:
         """Mistakes are trained only where that makes them less likely."""
         messages = done.messages if (advantage or 0) < 0 else recovering(done.messages)
-        return self.sampler.rows(done, messages)
+        return self.sampler.rows(done, messages, contexts)
 
     def _roll(self, adapter: Tensors, version: int) -> list[Trajectory]:
         settings, rollouts = self._settings, self._rollouts
@@ -168,8 +177,9 @@ class RolloutWorker:
         for number in range(first := settings.experts + version * tasks, first + tasks):
             own = chances[number % len(chances)]
             variant = int(seeds.generator(self._seed, "variant", number).choice(len(own), p=own))
-            for attempt in range(settings.group):
-                yield self.sampler.episode(number, attempt, harder, variant=variant)
+            for attempt, share in zip(range(settings.group), cycle(self._contexts)):
+                episode = self.sampler.episode(number, attempt, harder, variant=variant)
+                yield replace(episode, budget=round(share * episode.budget))
 
 
 def examined(
