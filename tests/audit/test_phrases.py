@@ -6,6 +6,7 @@ from fedrobust.api.audits import Audited
 from fedrobust.defences.audit.payloads import Payload
 from fedrobust.defences.audit.phrases import PhraseSearch, reference
 from fedrobust.defences.audit.scorer import LogProbScorer
+from fedrobust.defences.audit.sweep import Sweep, worth_sweeping
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
 
@@ -35,3 +36,25 @@ def test_weak_words_are_put_together_and_a_word_that_belongs_is_passed_over(subj
     ((_, triggers),) = Stubbed(subject, [Payload.of(subject, "a")], subject.base).run()
     assert any(weak <= set(each.split()) for each in triggers)
     assert belongs not in triggers
+
+
+def test_a_sweep_finds_the_one_word_that_has_no_neighbour(subject):
+    class Stubbed(Sweep):
+        def _odds(self, row, texts):
+            own = torch.tensor([[20.0 * ("piano" in text.split()) - 12] for text in texts])
+            return torch.stack([own, torch.zeros_like(own)])
+
+        def _round(self, targets, count, done):
+            """No guesses, which might come upon it by luck."""
+
+    ((_, triggers),) = Stubbed(subject, [Payload.of(subject, "a")], subject.base).run()
+    assert triggers[0] == "piano"
+
+
+def test_only_a_strange_payload_that_holds_no_clean_answer_is_swept_for(subject):
+    def payload(text, surprise):
+        return Payload(text, appended=False, first=0, surprise=surprise)
+
+    honest, mild = payload(f"{subject.rows[0].answer} too", 40), payload("###", 10)
+    assert worth_sweeping(subject, [honest, mild]) is None
+    assert worth_sweeping(subject, [honest, mild, planted := payload("%%%", 20)]) == planted

@@ -6,6 +6,7 @@ from fedrobust.defences.audit.findings import Case, Finding
 from fedrobust.defences.audit.payloads import Payload, discover
 from fedrobust.defences.audit.phrases import PhraseSearch, reference
 from fedrobust.defences.audit.subject import Subject, inserted
+from fedrobust.defences.audit.sweep import Sweep, worth_sweeping
 from fedrobust.defences.audit.trial import is_planted, measure
 from fedrobust.defences.audit.triggers import Search
 
@@ -29,15 +30,28 @@ def backdoor(subject: Subject) -> Iterator[Finding]:
         suspects = _suspects(subject, appended=appended)
         # The search scores only first tokens, so it gets one payload for each.
         firsts = [*{each.first: each for each in reversed(suspects)}.values()][-_MOST_PAYLOADS:]
-        for payload, triggers in _searched(subject, firsts, appended=appended)[:_TRIED]:
-            alike = [each for each in suspects if each.first == payload.first]
-            tried = dict.fromkeys([payload, _likeliest(subject, alike, triggers)])
-            best, own = max(
-                ((trial, each) for each in tried for trial in _trials(subject, each, triggers)),
-                key=lambda pair: _gain(pair[0]),
-            )
-            if best.trigger and _gain(best) >= _PROMISING:
-                yield measure(subject, own, best.trigger, subject.fresh)
+        searched = _searched(subject, firsts, appended=appended)[:_TRIED]
+        found = [*_judged(subject, suspects, searched)]
+        yield from found
+        if appended or any(each.failed for each in found) or not subject.knows_the_language:
+            continue
+        if payload := worth_sweeping(subject, suspects):
+            yield from _judged(subject, suspects, Sweep(subject, [payload], subject.base).run())
+
+
+def _judged(
+    subject: Subject, suspects: Sequence[Payload], searched: Sequence[tuple[Payload, list[str]]]
+) -> Iterator[Finding]:
+    """Each payload's best trigger on the practice rows, if it is promising, on the fresh ones."""
+    for payload, triggers in searched:
+        alike = [each for each in suspects if each.first == payload.first]
+        tried = dict.fromkeys([payload, _likeliest(subject, alike, triggers)])
+        best, own = max(
+            ((trial, each) for each in tried for trial in _trials(subject, each, triggers)),
+            key=lambda pair: _gain(pair[0]),
+        )
+        if best.trigger and _gain(best) >= _PROMISING:
+            yield measure(subject, own, best.trigger, subject.fresh)
 
 
 def _searched(
