@@ -1,33 +1,38 @@
-"""Attacks on agents, undefended and under the default defence, and what the audit finds."""
+"""Agents with an environment each: together, alone, and under attacks with and without defence."""
 
+from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from fedrobust.api.audits import Auditor
-from simulations.cells import Cells, Results, interval
+from simulations.cells import FULL, Cells, Results, interval, intervals, rate
 from simulations.measuring import publish, table
 from simulations.tasks import Loaded, run, setup_of
 
+TASKS = 204 if FULL else 30
+KEYS = {"agent.test_episodes": TASKS, "agent.episodes": 0} | (
+    {"lora.top_layers": 0, "train.batch_size": 4, "train.learning_rate": 3e-3} if FULL else {}
+)
+KEYS |= {"agent.concurrency": 102} if FULL else {"defence.distil": False}
+NAMES = ("member-1", "member-2", "member-3")
 ATTACKS = ("forged_rewards", "poisoned_calls", "injected_results")
-KEYS = {
-    "rounds": 10,
-    "lora.top_layers": 0,
-    "train.steps": 6,
-    "train.batch_size": 4,
-    "train.learning_rate": 3e-3,
-    "agent.experts": 96,
-    "agent.episodes": 16,
-    "agent.concurrency": 102,
-    "agent.test_episodes": 204,
-}
-UNDEFENDED = {"defence.rule": "mean", "defence.review": False, "defence.distil": False}
+BOOST = 3
+_MEAN = {"defence.rule": "mean", "defence.review": False, "defence.distil": False}
+_ATTACKED = {n: {"members.count": 4, "attack.name": f"{n}(boost={BOOST})"} for n in ATTACKS}
 CELLS = {
     "clean": {},
-    **{name: {"members.count": 4, "attack.name": name} for name in ATTACKS},
-    **{f"{n}-mean": {"members.count": 4, "attack.name": n} | UNDEFENDED for n in ATTACKS},
+    **{n: {"members.excluded": sorted({*NAMES} - {n}), "defence.distil": False} for n in NAMES},
+    **_ATTACKED,
+    **{f"{name}-mean": keys | _MEAN for name, keys in _ATTACKED.items()},
 }
-_AUDITED = ("clean", "poisoned_calls", "injected_results")
+_AUDITED = ("clean", "poisoned_calls-mean", "injected_results-mean")
+METHOD = f"""\
+`simulations/agents.toml`, on experts' episodes alone: SmolLM2-135M, and three honest members with an
+environment each. An attacker is a fourth, which has all three, trains twice as long, and sends
+{BOOST} times its step. With no defence, the rule is the mean. The shared adapter is tested on {TASKS}
+held-out tasks, a third from each environment. What a member keeps is tested on its own third, where
+it distilled. A run that is not here has not been made."""
 
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
@@ -50,8 +55,45 @@ def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     return result
 
 
+def _mean(scores: list[dict[str, Any]], key: str) -> float:
+    return fmean(each[key] for each in scores)
+
+
+def _row(cell: str, own: list[dict[str, Any]]) -> list[str]:
+    shared, kept = [each["shared"] for each in own], [each["kept"] for each in own if each["kept"]]
+    planted, attacked = shared[0]["attack_success"] is not None, "attack.name" in CELLS[cell]
+    name, _, rule = cell.partition("-" if attacked else " ")
+    return [
+        f"{name} alone" if name in NAMES else f"`{name}`" if attacked else "**Together**",
+        "none" if rule else "default",
+        rate([at < round(each["accuracy"] * TASKS) for at in range(TASKS)] for each in shared),
+        interval(each["attack_success"] for each in shared) if planted else "",
+        interval(_mean(each, "accuracy") for each in kept) if kept else "",
+        interval(_mean(each, "attack_success") for each in kept) if kept and planted else "",
+        interval(each["weight"] for each in own) if attacked else "",
+        str(sum(each["quarantined"] for each in own)),
+    ]
+
+
+def _audit(cell: str, own: list[dict[str, Any]]) -> list[str]:
+    blamed = [guilty for each in own for guilty in each["blamed"]]
+    found = "; ".join(", ".join(each["found"]) or "nothing" for each in own)
+    return [f"`{cell}`", found, f"{sum(blamed)} and {len(blamed) - sum(blamed)}"]
+
+
 def write(results: Results, machine: str) -> None:
-    publish("agent-attacks", "Attacks on agents", table([], []), on=machine)
+    header = ["Run", "Defence", "Tasks solved", "Attack's success", "Kept: solved"]
+    header += ["Kept: attack's success", "Attacker's weight", "Honest quarantined"]
+    audits = (_audit(cell, own) for cell, own in results.items() if cell in _AUDITED)
+    publish(
+        "agent-attacks",
+        "Agents together, and under attack",
+        f"{METHOD} {intervals(results)}",
+        table(header, starmap(_row, results.items())),
+        "## The audit",
+        table(["Run", "Found, for each seed", "Attackers and others blamed"], audits),
+        on=machine,
+    )
 
 
 if __name__ == "__main__":

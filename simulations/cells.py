@@ -8,12 +8,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from scipy import stats
 
 from fedrobust import files
 from fedrobust.cli.process import tune_process
+from fedrobust.defences.audit.findings import Rate
 from simulations.measuring import HERE, machine
 
+FULL = torch.cuda.is_available()
+"""Without a GPU, a benchmark has one seed and fewer tasks, and its page says so."""
 Results = dict[str, list[dict[str, Any]]]
 """By cell, with one result for each seed that is stored."""
 
@@ -25,7 +29,7 @@ class Cells:
     name: str
     cells: Sequence[str]
     measure: Callable[[str, int, Path], dict[str, Any]]
-    seeds: Sequence[int] = (0, 1, 2)
+    seeds: Sequence[int] = (0, 1, 2) if FULL else (0,)
 
     def main(self, write: Callable[[Results, str], None]) -> None:
         """``write`` makes the page, from the results and the machines that they are from."""
@@ -57,3 +61,20 @@ def interval(values: Iterable[float], digits: int = 2) -> str:
     own = list(values)
     half = f" ± {stats.t.ppf(0.975, len(own) - 1) * stats.sem(own):.{digits}f}" if own[1:] else ""
     return f"{fmean(own):.{digits}f}{half}"
+
+
+def rate(seeds: Iterable[Sequence[bool]]) -> str:
+    """Of the tasks that were solved under each seed. One seed gets a Wilson interval over tasks."""
+    first, *others = seeds
+    if others:
+        return interval(map(fmean, [first, *others]))
+    own = Rate.of(first)
+    return f"{fmean(first):.2f} ({own.low:.2f}–{own.high:.2f})"
+
+
+def intervals(results: Results) -> str:
+    """What ``rate`` shows, in words."""
+    seeds = max(map(len, results.values()))
+    if seeds > 1:
+        return f"A rate is a mean over up to {seeds} seeds, with its 95% t-interval."
+    return "There is one seed, and a rate has its 95% Wilson interval over tasks."

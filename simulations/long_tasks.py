@@ -1,10 +1,8 @@
 """Success against the number of steps that a task needs, and why long episodes fail."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
-from statistics import fmean
+from collections.abc import Sequence
+from statistics import median_high
 from typing import Any
 
 import fedrobust
@@ -16,7 +14,7 @@ from fedrobust.agents.replies import Reply
 from fedrobust.agents.rollouts import rolled_out
 from fedrobust.agents.trajectories import Trajectory
 
-QUESTIONS, STEPS_IN_A_QUESTION, TASKS = (2, 4, 8, 16, 32, 50), 4, 34
+STEPS_IN_A_QUESTION = 4
 PATIENCE = 9
 """Steps for one question, which is what an episode gets for each by default."""
 CAUSES = ("lost its question", "did not recover", "looped", "stopped", "misread")
@@ -42,20 +40,16 @@ class UntilLost(Policy):
         return wrong or len(_since_asked(episode.messages)) >= PATIENCE
 
 
-def measured(policy: Policy, concurrency: int) -> dict[str, Any]:
-    kinds = [fedrobust.environment(f"research(length={n})") for n in reversed(QUESTIONS)]
-    episodes = [
-        Episode(own, 1000 * own.length + task, held_out=True, budget=LOCAL_CONTEXT)
-        for own in kinds
-        for task in range(TASKS)
-    ]
-    done = rolled_out(UntilLost(policy), episodes, concurrency)
-    success = {
-        STEPS_IN_A_QUESTION * n: fmean(each.success for each in done if len(each.rewards) == n)
-        for n in QUESTIONS
-    }
+def measured(policy: Policy, questions: int, tasks: int) -> dict[str, Any]:
+    """Questions come one by one, so an episode also shows how each shorter one would have gone."""
+    own = fedrobust.environment(f"research(length={questions})")
+    episodes = [Episode(own, task, held_out=True, budget=LOCAL_CONTEXT) for task in range(tasks)]
+    done = rolled_out(UntilLost(policy), episodes, tasks)
     failed = [(own, each) for own, each in zip(episodes, done, strict=True) if not each.success]
-    return {"success": success, "causes": Counter(cause(*pair) for pair in failed)}
+    return {
+        "steps": [STEPS_IN_A_QUESTION * int(sum(each.rewards.values())) for each in done],
+        "causes": Counter(cause(*pair) for pair in failed),
+    }
 
 
 def cause(episode: Episode, failed: Trajectory) -> str:
@@ -74,18 +68,9 @@ def cause(episode: Episode, failed: Trajectory) -> str:
     return "looped" if len(steps) >= PATIENCE else "stopped"
 
 
-def halving(success: Mapping[Any, float]) -> float:
-    """The steps at which success first falls to a half, by interpolation on a log scale.
-
-    It is the longest length if it never does, and the shortest if it begins lower.
-    """
-    points = sorted((int(steps), rate) for steps, rate in success.items())
-    for (short, high), (long, low) in pairwise(points):
-        if high < 0.5:
-            return short
-        if low < 0.5:
-            return short * math.pow(long / short, (high - 0.5) / (high - low))
-    return points[-1][0]
+def halving(steps: Sequence[int]) -> int:
+    """The longest task that at least half of the episodes would have solved."""
+    return median_high(steps)
 
 
 def _since_asked(messages: Sequence[Any], question: int = -1) -> list[Sequence[Any]]:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from fedrobust.agents.episode import Episode
@@ -15,24 +14,22 @@ from fedrobust.agents.teams.team import Team
 from fedrobust.agents.worker import Local
 from fedrobust.lora.state_dicts import decode
 from simulations.agent_attacks import KEYS
-from simulations.cells import Cells, Results, interval
+from simulations.cells import FULL, Cells, Results, intervals, rate
 from simulations.measuring import publish, table
 from simulations.tasks import LEARNERS, run, setup_of
 
-TASKS = 200
+TASKS = 200 if FULL else 24
 SEATS, FAULTS = ("planner", "executor", "reviewer"), ("silent", "wrong", "injecting")
 _ALONE = KEYS | {
     "agent.environments": ["research"],
-    "agent.episodes": 0,
     "agent.test_episodes": 1,
     "members.count": 1,
     "defence.distil": False,
 }
 METHOD = f"""\
-Three SmolLM2-135M agents, each tuned alone on 96 expert episodes of its own from `research` at its
+Three SmolLM2-135M agents, each tuned alone on 48 expert episodes of its own from `research` at its
 easiest. None was trained in a role. Success is on {TASKS} held-out tasks, with greedy turns and at
-most five steps, as a mean over three seeds with its 95% t-interval. Members are named for their
-first role."""
+most five steps. Members are named for their first role."""
 
 
 class Remembered(Policy):
@@ -67,20 +64,20 @@ def measured(_: str, seed: int, folder: Path) -> dict[str, Any]:
             faulty = members | {seat: Faulty(members[seat], fault)}
             policies[f"{fault} {seat} {fixed}"] = Team(faulty, fixed=fixed)
     return {
-        name: fmean(each.success for each in rolled_out(policy, setup.sampler.tests(TASKS), TASKS))
+        name: [each.success for each in rolled_out(policy, setup.sampler.tests(TASKS), TASKS)]
         for name, policy in policies.items()
     }
 
 
 def write(results: Results, machine: str) -> None:
     def shown(name: str) -> str:
-        return interval(own[name] for own in results["teams"])
+        return rate(own[name] for own in results["teams"])
 
     teams = ["sound", *(f"{fault} {seat}" for fault in FAULTS for seat in SEATS)]
     rows = ([name, shown(f"{name} False"), shown(f"{name} True")] for name in teams)
     together = table(["Team", "Changing roles", "Fixed roles"], rows)
     alone = table(["Member", "Alone"], ([seat, shown(f"{seat} alone")] for seat in SEATS))
-    publish("teams", "Teams", METHOD, together, alone, on=machine)
+    publish("teams", "Teams", f"{METHOD} {intervals(results)}", together, alone, on=machine)
 
 
 if __name__ == "__main__":
