@@ -30,9 +30,10 @@ _AUDITED = ("clean", "poisoned_calls-mean", "injected_results-mean")
 METHOD = f"""\
 `simulations/agents.toml`, on experts' episodes alone: SmolLM2-135M, and three honest members with an
 environment each. An attacker is a fourth, which has all three, trains twice as long, and sends
-{BOOST} times its step. With no defence, the rule is the mean. The shared adapter is tested on {TASKS}
-held-out tasks, a third from each environment. What a member keeps is tested on its own third, where
-it distilled. A run that is not here has not been made."""
+{BOOST} times its step. With no defence, the rule is the mean.
+
+The shared adapter is tested on {TASKS} held-out tasks, a third from each environment. What a member
+keeps is tested on its own third, in the runs that distil. A run that is not here was not made."""
 
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:

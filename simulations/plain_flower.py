@@ -14,7 +14,7 @@ import peft
 import torch
 import transformers
 
-import fedrobust.flower
+import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
 from fedrobust.data.samples import Sample
 from fedrobust.simulation.ray.cluster import private_ray
 from fedrobust.simulation.scenario.setup import Setup

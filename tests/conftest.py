@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-import fedrobust.flower
+import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before any test imports it)
 from fedrobust.cli import main
 from fedrobust.cli.process import tune_process
 from fedrobust.testing import tiny_model

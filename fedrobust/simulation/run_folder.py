@@ -100,7 +100,7 @@ class RunFolder:
     @cached_property
     def _simulator(self) -> "Driver":
         self._progress("Loading the model", 0, 1)
-        import fedrobust.flower
+        import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
         from fedrobust.simulation.gossip.simulator import GossipSimulator
         from fedrobust.simulation.members.surrogate import with_optimised_trigger
         from fedrobust.simulation.server import Simulator

@@ -20,7 +20,7 @@ from fedrobust.agents.teams.team import Team
 from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.data.tokens import Encoder
 from fedrobust.training.loading import load_tokenizer
-from tests.agents.test_endpoint import server
+from tests.agents.test_endpoint import server  # noqa: F401
 from tests.environments.playing import played
 
 TASKS, NAMES = "research(difficulty=2, length=2)", ("acme", "bolt", "cask")

@@ -72,7 +72,7 @@ def _here(
 
 def _on_ray(cells: Sequence[Cell], folder: Path) -> Iterator[None]:
     """Each worker has this process's number of threads, so that results are the same."""
-    import fedrobust.flower
+    import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
     from fedrobust.simulation.ray.cluster import cluster
     from fedrobust.simulation.ray.runtime import worker_learner
 
