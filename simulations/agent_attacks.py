@@ -28,7 +28,7 @@ CELLS = {
 }
 _AUDITED = ("clean", "poisoned_calls-mean", "injected_results-mean")
 METHOD = f"""\
-`simulations/agents.toml`, on experts' episodes alone: SmolLM2-135M, and three honest members with an
+`simulations/agents.toml`, on experts' episodes alone: SmolLM2-135M, and three members with an
 environment each. An attacker is a fourth, which has all three, trains twice as long, and sends
 {BOOST} times its step. With no defence, the rule is the mean.
 
