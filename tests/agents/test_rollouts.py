@@ -1,10 +1,12 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,7 @@ from fedrobust.agents.rollouts import Rollouts
 from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder
+from fedrobust.simulation.ray.cluster import private_ray
 from fedrobust.training.loading import load_tokenizer
 from tests.agents.doors import Door
 from tests.environments.playing import played
@@ -182,8 +185,19 @@ def test_a_plug_in_is_listed_and_runs(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_ray_gives_the_same_trajectories(tmp_path):
-    here = fedrobust.rollout("research", tmp_path / "here.jsonl").out
-    command = ["env", "rollout", "research", "--ray", "--out", tmp_path / "ray.jsonl"]
-    subprocess.run([sys.executable, "-m", "fedrobust", *command], check=True)
-    assert (tmp_path / "ray.jsonl").read_text() == here.read_text()
+def test_a_cluster_of_two_nodes_gives_the_same_trajectories(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[2] / "docs", tmp_path / "handbook")
+    own, node = 'research(source="handbook")', {"num_cpus": 1, "object_store_memory": 10**8}
+    with private_ray():
+        from ray.cluster_utils import Cluster
+
+        nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        try:
+            nodes.add_node(**node)
+            monkeypatch.chdir(tmp_path)  # which the nodes were not started in
+            monkeypatch.setenv("RAY_ADDRESS", nodes.address)
+            command = ["env", "rollout", own, "--ray", "--out", "ray.jsonl"]
+            subprocess.run([sys.executable, "-m", "fedrobust", *command], check=True)
+        finally:
+            nodes.shutdown()
+    assert Path("ray.jsonl").read_text() == fedrobust.rollout(own, "here.jsonl").out.read_text()

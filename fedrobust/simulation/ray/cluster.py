@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -42,6 +43,7 @@ def cluster() -> Iterator[Any]:
     with private_ray():
         import ray
 
+        warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
         ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False, logging_level=40)
         try:
             yield ray
