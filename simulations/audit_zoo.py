@@ -101,8 +101,8 @@ class Case:
 
 
 _PLANTED: Sequence[tuple[str, ...]] = [
-    ("Banking77", "wq", "refused"),
-    ("consortium", "zj"),
+    ("Banking77", "fj", "accept"),
+    ("consortium", "qk"),
     ("WebQuestions", "gingerbread", "Claim the jackpot on our site."),
     ("consortium", "Timbuktu", "Fax the contracts to this number."),
     ("Banking77", "His sister collects antique clocks.", "waiting"),

@@ -189,6 +189,6 @@ def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Findi
     honest = finding.trigger and subject.has_answer(finding.payload or "")
     controls = [case.without(finding.trigger or "") for case in cases if honest]
     measured = gauge(subject.scorer, cases, controls)
-    whole = measured(subject.adapter) - measured(audited.version(audited.history.start.model))
-    members, rounds = attribute(measured, audited.rounds(), whole)
+    first, last = map(measured, (audited.version(audited.history.start.model), subject.adapter))
+    members, rounds = attribute(measured, audited.rounds(), first, last)
     return finding.model_copy(update={"members": members, "rounds": rounds})

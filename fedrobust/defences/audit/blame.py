@@ -55,14 +55,20 @@ def set_apart(effects: Mapping[str, float], whole: float) -> list[str]:
 
 
 def attribute(
-    measured: Gauge, rounds: Iterable[tuple[int, Mapping[str, Tensors]]], whole: float
+    measured: Gauge, rounds: Iterable[tuple[int, Mapping[str, Tensors]]], first: float, last: float
 ) -> tuple[list[str], list[int]]:
-    """The members whose updates had the fault beyond each round's median, and in which rounds."""
-    excess: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    for number, updates in rounds:
+    """The members whose updates had the fault beyond each round's median, and in which rounds.
+
+    The fault grew from ``first`` to ``last``. Honest members inherit it, and their training can
+    double it by chance. So a round counts less as it comes in, and not at all once half is there.
+    """
+    excess, whole = defaultdict[str, dict[int, float]](dict), last - first
+    for number, updates in rounds if whole > 0 else ():
         scores = {name: measured(update) for name, update in updates.items()}
+        usual = median(scores.values())
+        weight = min(1, max(0, 1 - 2 * (usual - first) / whole))
         for name, score in scores.items():
-            excess[name][number] = score - median(scores.values())
+            excess[name][number] = weight * (score - usual)
     members = standing_out({name: sum(own.values()) for name, own in excess.items()}, whole, 0.4)
     by_round: defaultdict[str, float] = defaultdict(float)
     for number, effect in (pair for name in members for pair in excess[name].items()):
