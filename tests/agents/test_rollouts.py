@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -201,3 +202,11 @@ def test_a_cluster_of_two_nodes_gives_the_same_trajectories(tmp_path, monkeypatc
         finally:
             nodes.shutdown()
     assert Path("ray.jsonl").read_text() == fedrobust.rollout(own, "here.jsonl").out.read_text()
+
+
+def test_a_cluster_that_is_not_there_is_named_at_once(tmp_path, monkeypatch):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(fedrobust.InputError, match="No Ray cluster answers"):
+            fedrobust.rollout("research", tmp_path / "t.jsonl", ray=True)

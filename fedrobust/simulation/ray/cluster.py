@@ -1,6 +1,7 @@
 """Ray, started so that it reaches nothing outside this machine."""
 
 import os
+import socket
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from typing import Any
 
 from huggingface_hub.constants import HF_HOME
 
-from fedrobust.errors import InputError
+from fedrobust.errors import InputError, first_line, quote
+
+_CONNECT_SECONDS = 10
 
 
 @contextmanager
@@ -44,8 +47,23 @@ def cluster() -> Iterator[Any]:
         import ray
 
         warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
-        ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False, logging_level=40)
+        ray.init(_address(), include_dashboard=False, logging_level=40)
         try:
             yield ray
         finally:
             ray.shutdown()
+
+
+def _address() -> str:
+    """Ray itself would wait for many minutes on a head that is not there."""
+    address = os.environ.get("RAY_ADDRESS", "local")
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if host and port.isdecimal():
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise InputError(
+                f"No Ray cluster answers at {quote(address)}: {first_line(error)}. "
+                "Start it, or unset RAY_ADDRESS to use this machine."
+            ) from None
+    return address
