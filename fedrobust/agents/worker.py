@@ -13,7 +13,7 @@ from fedrobust import seeds
 from fedrobust.agents.context import recovering, shown
 from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.episode import Author, Episode
-from fedrobust.agents.lessons import advantages, hard_won, next_level, shares
+from fedrobust.agents.lessons import advantages, dealt, hard_won, next_level, shares
 from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply, local_reply
 from fedrobust.agents.rollouts import Rollouts, rolled_out
@@ -116,9 +116,8 @@ class RolloutWorker:
         policy = Local(self._learner, settings).with_adapter(teacher)
         done = rolled_out(policy, episodes, settings.concurrency)
         solved = [each for each in done if each.success]
-        return [row for each in solved for row in self._rows_of(each, (1,))], len(done) - len(
-            solved
-        )
+        rows = [row for each in solved for row in self._rows_of(each, (1,))]
+        return rows, len(done) - len(solved)
 
     def successes(self, adapter: Tensors, *, reviewing: bool = False) -> list[bool]:
         """On the member's own held-out tasks."""
@@ -175,8 +174,8 @@ class RolloutWorker:
         names = ([*map(ENVIRONMENTS.describe, own)] for own in self.sampler.variants)
         chances = [shares(own, last) for own in names]
         for number in range(first := settings.experts + version * tasks, first + tasks):
-            own = chances[number % len(chances)]
-            variant = int(seeds.generator(self._seed, "variant", number).choice(len(own), p=own))
+            task, environment = divmod(number, len(chances))
+            variant = dealt(chances[environment], task)
             for attempt, share in zip(range(settings.group), cycle(self._contexts)):
                 episode = self.sampler.episode(number, attempt, harder, variant=variant)
                 yield replace(episode, budget=round(share * episode.budget))

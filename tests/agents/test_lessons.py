@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 
 from fedrobust import InputError
-from fedrobust.agents.context import recovering, windows, without_mistakes
-from fedrobust.agents.lessons import hard_won, shares
+from fedrobust.agents.context import exchanges, recovering, windows, without_mistakes
+from fedrobust.agents.lessons import dealt, hard_won, shares
 from fedrobust.simulation.scenario.settings import load_scenario
 from tests.environments.playing import played
 
@@ -17,8 +18,30 @@ def tries():
     return [detour, failed[0], first, second, second, failed[1], failed[1]]
 
 
+def trained(lesson):
+    return [at for at, (said, *_) in enumerate(exchanges(lesson.messages)) if said.get("weight", 1)]
+
+
 def test_only_the_shortest_success_at_a_task_that_was_also_failed_is_learnt(tries):
-    assert hard_won(tries) == [tries[2]]
+    (lesson,) = hard_won(tries)
+    assert (lesson.task, len(lesson.messages)) == (0, len(tries[2].messages))
+
+
+def test_only_the_turns_at_which_failures_left_the_success_are_trained():
+    (solved,) = played("research(length=2)", tasks=[0])
+
+    def leaving(step):
+        messages = [*solved.messages[: 1 + 2 * step], {"role": "assistant", "content": "Done."}]
+        return solved.model_copy(update={"messages": messages, "reward": 0.0})
+
+    (lesson,) = hard_won([leaving(5), solved, leaving(2), leaving(5)])
+    assert trained(lesson) == [2, 5]
+
+
+@pytest.mark.parametrize("first", [0, 96, 10**6])
+def test_a_few_tasks_are_dealt_in_proportion(first):
+    counts = np.bincount([dealt(np.array([0.25, 0.5, 0.25]), first + at) for at in range(8)])
+    assert np.abs(counts - [2, 4, 2]).max() <= 1
 
 
 def test_new_tasks_go_where_the_last_could_teach_and_no_setting_is_given_up(tries):
