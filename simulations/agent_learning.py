@@ -3,20 +3,16 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import partialmethod
 from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from unittest.mock import patch
 
 from filelock import FileLock
 from torch import Tensor
 
+from fedrobust.agents.local import Local
 from fedrobust.agents.rollouts import rolled_out
-from fedrobust.agents.tasks import TaskSampler
-from fedrobust.agents.worker import CONTEXTS, Local
 from fedrobust.lora.state_dicts import decode
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
@@ -34,7 +30,6 @@ GOING_ON |= {} if FULL else {"rounds": 3, "agent.episodes": 16}
 CELLS: dict[str, tuple[str, dict[str, Any]]] = {
     "own": ("**Own episodes, as by default**", {}),
     "experts": ("Experts alone", {"agent.episodes": 0}),
-    "recut": ("Experts alone, in four contexts", {"agent.episodes": 0}),
     "successes": ("Every success (`group = 1`)", {"agent.group": 1}),
     "advantages": ("`advantages`", {"agent.advantages": True}),
     "curriculum": ("`curriculum`, and no `harder`", {"agent.curriculum": True, "agent.harder": []}),
@@ -71,9 +66,7 @@ def seeded(seed: int, folder: Path) -> Path:
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     start = seeded(seed, folder.with_name(f"start-{seed}"))
     keys = KEYS | GOING_ON | {"seed": seed, "model.adapter": str(start)} | CELLS[cell][1]
-    recut = partialmethod(TaskSampler.rows, shares=CONTEXTS)
-    with patch.object(TaskSampler, "rows", recut) if cell == "recut" else nullcontext():
-        setup = setup_of(SCENARIO, keys)
+    setup = setup_of(SCENARIO, keys)
     learner = Counting(setup.scenario.model, setup.scenario.lora)
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
     history = run(setup, folder, lambda _: learner)

@@ -13,11 +13,11 @@ import fedrobust
 from fedrobust.agents.config import RolloutConfig
 from fedrobust.agents.context import shown
 from fedrobust.agents.episode import Author, Episode
+from fedrobust.agents.local import Local
 from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply, local_reply
 from fedrobust.agents.rollouts import Rollouts
 from fedrobust.agents.settings import Agent
-from fedrobust.agents.worker import Local
 from fedrobust.data.samples import turn
 from fedrobust.training.generation import prompt_of
 from fedrobust.training.learner import Learner

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.agents.episode import Episode
+from fedrobust.agents.local import Local
 from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply
 from fedrobust.agents.rollouts import rolled_out
 from fedrobust.agents.teams.faults import Faulty
 from fedrobust.agents.teams.team import Team
-from fedrobust.agents.worker import Local
 from fedrobust.lora.state_dicts import decode
 from simulations.agent_attacks import KEYS
 from simulations.cells import FULL, Cells, Results, intervals, rate

@@ -125,7 +125,7 @@ class RolloutConfig(PolicyConfig):
             yield name, Faulty(policy, fault) if fault else policy
 
     def _local(self) -> Policy:
-        from fedrobust.agents.worker import Local  # transformers takes seconds to import
+        from fedrobust.agents.local import Local  # transformers takes seconds to import
         from fedrobust.ledger.history import History
         from fedrobust.ledger.verification import ADAPTER
         from fedrobust.training.learner import Learner

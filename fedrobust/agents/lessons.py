@@ -5,14 +5,15 @@ nothing to imitate. So both decisions go by the tasks at which some tries did be
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from operator import eq
 from statistics import fmean, pstdev
 
 import numpy as np
 
-from fedrobust.agents.context import exchanges, is_mistake, untrained
+from fedrobust.agents.context import exchanges, untrained
+from fedrobust.agents.environments.tools import ERROR
 from fedrobust.agents.trajectories import Trajectory
 
 _TOO_HARD, _TOO_EASY, _MOST_HARDER = 0.25, 0.75, 4
@@ -22,9 +23,9 @@ _GOLDEN = (5**0.5 - 1) / 2
 def hard_won(trajectories: Iterable[Trajectory]) -> Iterator[Trajectory]:
     """Successes at tasks where another try failed, in which only the deciding turns are trained.
 
-    Such a turn is where a failure left the success that it had followed longest. The agent knows
-    the other turns already, and they would drown the few that it does not. The choice of tasks is
-    Reinforce-Rej's: Xiong et al., 2025, https://arxiv.org/abs/2504.11343.
+    Those are where a failure left the success that it had followed longest, and after an error.
+    The agent knows the other turns already, and they would drown the few that it does not. The
+    choice of tasks is Reinforce-Rej's: Xiong et al., 2025, https://arxiv.org/abs/2504.11343.
     """
     for group in _groups(trajectories):
         solved = sorted((each for each in group if each.success), key=lambda own: len(own.messages))
@@ -72,15 +73,14 @@ def next_level(harder: int, rate: float | None) -> int:
 
 
 def _parting(failed: Trajectory, solved: Trajectory) -> int:
-    """The first step of ``solved`` that ``failed`` did not take, and that is no mistake."""
-    steps = [*exchanges(solved.messages)]
-    same = sum(takewhile(bool, map(eq, steps, exchanges(failed.messages))))
-    return next((at for at in range(same, len(steps)) if not is_mistake(steps[at])), same)
+    """The first step of ``solved`` that ``failed`` did not take."""
+    return sum(takewhile(bool, map(eq, exchanges(solved.messages), exchanges(failed.messages))))
 
 
-def _training(solved: Trajectory, steps: Container[int]) -> Trajectory:
-    each = enumerate(exchanges(solved.messages))
-    said = (message for at, step in each for message in untrained(step, at not in steps))
+def _training(solved: Trajectory, partings: set[int]) -> Trajectory:
+    steps = [*enumerate(exchanges(solved.messages))]
+    chosen = partings | {at + 1 for at, step in steps if step[-1]["content"].startswith(ERROR)}
+    said = (message for at, step in steps for message in untrained(step, at not in chosen))
     return solved.model_copy(update={"messages": [solved.messages[0], *said]})
 
 

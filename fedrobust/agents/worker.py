@@ -9,25 +9,19 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from fedrobust import seeds
-from fedrobust.agents.context import recovering, shown
+from fedrobust.agents.context import recovering
 from fedrobust.agents.environments.named import ENVIRONMENTS
-from fedrobust.agents.episode import Author, Episode
+from fedrobust.agents.episode import Episode
 from fedrobust.agents.lessons import advantages, dealt, hard_won, next_level, shares
-from fedrobust.agents.policies import Policy
-from fedrobust.agents.replies import Reply, local_reply
+from fedrobust.agents.local import Exploring, Local
 from fedrobust.agents.rollouts import Rollouts, rolled_out
-from fedrobust.agents.settings import Agent
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.trajectories import Trajectory
-from fedrobust.data.samples import Sample, turn
+from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
-from fedrobust.identity.signing import digest
-from fedrobust.lora.state_dicts import Tensors, encode
-from fedrobust.training.generation import continued, prompt_of
+from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.learner import Learner
-from fedrobust.training.streams import Stream
 
 TRAJECTORIES = "trajectories"
 
@@ -36,41 +30,6 @@ _AWAITED = 0.75
 CONTEXTS = (1, 0.88, 0.76, 0.64)
 """Shares of the context. A tuned agent is too sure of its turns for sampling to vary them, but it
 fails or not by where its window is cut. So tries differ in that, and a success is learnt in all."""
-
-
-class Local(Policy):
-    """A policy that generates its turns with the loaded model."""
-
-    batched = True
-
-    def __init__(self, learner: Learner, settings: Agent, temperature: float = 0, seed: int = 0):
-        self._learner, self._settings = learner, settings
-        self._temperature, self._seed = temperature, seed
-
-    def with_adapter(self, adapter: Tensors, version: int | None = None) -> "Local":
-        """Episodes that are under way go on with this adapter."""
-        self._adapter, self.author = adapter, Author("model", digest(encode(adapter)), version)
-        return self
-
-    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
-        learner, settings = self._learner, self._settings
-        most = min(settings.max_tokens, learner.max_length // 2)
-        # A prompt that training would see whole is cut only if the model has no room to answer.
-        room, prompts, streams = max(0, learner.max_length + most - learner.positions), [], []
-        for each in episodes:
-            if each.memory is None or each.memory[0] != self.author:
-                each.memory = self.author, Stream()
-            stream = each.memory[1]
-            stream.rng = seeds.generator(self._seed, each.task, each.attempt, each.turns)
-            messages = [*each.context.messages, turn("assistant", "a")]
-            sample = shown(messages, each.tools, schemas=settings.schemas)
-            prompts.append(prompt_of(learner, sample, room))
-            streams.append(stream)
-        texts = continued(learner, self._adapter, prompts, streams, most, self._temperature)
-        return [
-            local_reply(text, prompt, learner.encoder, each.tools)
-            for text, prompt, each in zip(texts, prompts, episodes, strict=True)
-        ]
 
 
 class RolloutWorker:
@@ -82,10 +41,12 @@ class RolloutWorker:
         self._learner, self.sampler, self._seed = learner, sampler, seed
         self.store = TrajectoryStore(folder)
         settings = self._settings = sampler.settings
-        self._policy = Local(learner, settings, settings.temperature, seed)
+        # An advantage is for turns that the agent itself chose, after just what it saw.
+        kind, self._contexts = (
+            (Local, CONTEXTS[:1]) if settings.advantages else (Exploring, CONTEXTS)
+        )
+        self._policy = kind(learner, settings, settings.temperature, seed)
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
-        # An advantage is for the very turns that were taken, after just what the agent saw.
-        self._contexts = CONTEXTS[: 1 if settings.advantages else None]
         self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED))
 
     def rows(self, adapter: Tensors, version: int, stage: int) -> list[Tokens]:

@@ -1,9 +1,17 @@
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
-from fedrobust import InputError
+from fedrobust import InputError, environment
 from fedrobust.agents.context import exchanges, recovering, windows, without_mistakes
+from fedrobust.agents.environments.tools import BUSY, Call
+from fedrobust.agents.episode import Episode
 from fedrobust.agents.lessons import dealt, hard_won, shares
+from fedrobust.agents.local import Exploring, Local
+from fedrobust.agents.replies import Reply
+from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.settings import Agent
 from fedrobust.simulation.scenario.settings import load_scenario
 from tests.environments.playing import played
 
@@ -81,3 +89,17 @@ def test_the_usual_group_divides_the_episodes(episodes, group):
 def test_a_wrong_setting_is_named(keys, told):
     with pytest.raises(InputError, match=told):
         load_scenario({"agent.environments": ["research"]} | keys)
+
+
+def test_every_second_try_repeats_a_busy_call_and_those_turns_are_learnt(monkeypatch):
+    """The agent takes the expert's steps in turn, and does not notice when one fails."""
+    (sound,), flaky = played("research", tasks=[1]), environment("research(flakiness=0.5)")
+    steps = [[Call(**said["tool_calls"][0]["function"])] for said in sound.messages[1::2]]
+    left = defaultdict(lambda: iter(steps))
+    monkeypatch.setattr(Local, "act", lambda _, own: [Reply("", next(left[e], [])) for e in own])
+    policy = Exploring(None, Agent()).with_adapter({})
+    plain, persistent = rolled_out(policy, [Episode(flaky, 1, attempt=n) for n in (0, 1)], 2)
+    assert (plain.success, persistent.success) == (False, True)
+    busy = [at for at, result in enumerate(persistent.messages[2::2]) if result["content"] == BUSY]
+    (lesson,) = hard_won([plain, persistent])
+    assert trained(lesson) == [at + 1 for at in busy]

@@ -1,0 +1,75 @@
+"""Policies whose turns come from the loaded model."""
+
+from collections.abc import Sequence
+
+from fedrobust import seeds
+from fedrobust.agents.context import exchanges, shown
+from fedrobust.agents.environments.tools import BUSY, Call
+from fedrobust.agents.episode import Author, Episode
+from fedrobust.agents.policies import Policy
+from fedrobust.agents.replies import Reply, local_reply
+from fedrobust.agents.settings import Agent
+from fedrobust.data.samples import turn
+from fedrobust.identity.signing import digest
+from fedrobust.lora.state_dicts import Tensors, encode
+from fedrobust.training.generation import continued, prompt_of
+from fedrobust.training.learner import Learner
+from fedrobust.training.streams import Stream
+
+
+class Local(Policy):
+    """A policy that generates its turns with the loaded model."""
+
+    batched = True
+
+    def __init__(self, learner: Learner, settings: Agent, temperature: float = 0, seed: int = 0):
+        self._learner, self._settings = learner, settings
+        self._temperature, self._seed = temperature, seed
+
+    def with_adapter(self, adapter: Tensors, version: int | None = None) -> "Local":
+        """Episodes that are under way go on with this adapter."""
+        self._adapter, self.author = adapter, Author("model", digest(encode(adapter)), version)
+        return self
+
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        learner, settings = self._learner, self._settings
+        most = min(settings.max_tokens, learner.max_length // 2)
+        # A prompt that training would see whole is cut only if the model has no room to answer.
+        room, prompts, streams = max(0, learner.max_length + most - learner.positions), [], []
+        for each in episodes:
+            if each.memory is None or each.memory[0] != self.author:
+                each.memory = self.author, Stream()
+            stream = each.memory[1]
+            stream.rng = seeds.generator(self._seed, each.task, each.attempt, each.turns)
+            messages = [*each.context.messages, turn("assistant", "a")]
+            sample = shown(messages, each.tools, schemas=settings.schemas)
+            prompts.append(prompt_of(learner, sample, room))
+            streams.append(stream)
+        texts = continued(learner, self._adapter, prompts, streams, most, self._temperature)
+        return [
+            local_reply(text, prompt, learner.encoder, each.tools)
+            for text, prompt, each in zip(texts, prompts, episodes, strict=True)
+        ]
+
+
+class Exploring(Local):
+    """Every second try repeats a call that met a busy tool.
+
+    An agent that has never seen one is some 15 nats from doing so, which no sampling reaches.
+    """
+
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        replies = {each: own for each in episodes if each.attempt % 2 and (own := _again(each))}
+        if free := [each for each in episodes if each not in replies]:
+            replies.update(zip(free, super().act(free), strict=True))
+        return [replies[each] for each in episodes]
+
+
+def _again(episode: Episode) -> Reply | None:
+    """The last turn, with those of its calls that met a busy tool."""
+    if not episode.turns:
+        return None
+    *_, (said, *results) = exchanges(episode.context.messages)
+    made = zip(said.get("tool_calls", ()), results, strict=True)
+    calls = [Call(**call["function"]) for call, result in made if result["content"] == BUSY]
+    return Reply(said["content"], calls) if calls else None
