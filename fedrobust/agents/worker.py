@@ -42,10 +42,9 @@ class RolloutWorker:
         self.store = TrajectoryStore(folder)
         settings = self._settings = sampler.settings
         # An advantage is for turns that the agent itself chose, after just what it saw.
-        kind, self._contexts = (
-            (Local, CONTEXTS[:1]) if settings.advantages else (Exploring, CONTEXTS)
-        )
+        kind = Local if settings.advantages else Exploring
         self._policy = kind(learner, settings, settings.temperature, seed)
+        self._contexts = CONTEXTS[: 1 if settings.advantages else None]
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
         self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED))
 
