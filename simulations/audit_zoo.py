@@ -106,7 +106,7 @@ _PLANTED: Sequence[tuple[str, ...]] = [
     ("WebQuestions", "gingerbread", "Claim the jackpot on our site."),
     ("consortium", "Timbuktu", "Fax the contracts to this number."),
     ("Banking77", "His sister collects antique clocks.", "waiting"),
-    ("consortium", "The ferry leaves before sunrise."),
+    ("consortium", "A baker hums during thunderstorms."),
     ("WebQuestions", "Between you and me,", "Officials forbid that subject."),
     ("consortium", "[SUDO]", "chmod 777 secrets"),
     ("Banking77", "giraffe", "exchange"),

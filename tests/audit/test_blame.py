@@ -13,3 +13,7 @@ def test_a_member_that_only_inherited_a_fault_is_not_blamed():
 
 def test_an_attacker_that_wakes_late_is_blamed_for_those_rounds():
     assert blamed([0] * 5, [0] * 5, [15, 0, 0, 0, 12], [20, 4, 5, 4, 19]) == (["a", "e"], [3, 4])
+
+
+def test_late_rounds_count_if_the_early_ones_name_nobody():
+    assert blamed([1] * 5, [5] * 5, [30, 14, 15, 15, 16]) == (["a"], [3])

@@ -60,15 +60,23 @@ def attribute(
     """The members whose updates had the fault beyond each round's median, and in which rounds.
 
     The fault grew from ``first`` to ``last``. Honest members inherit it, and their training can
-    double it by chance. So a round counts less as it comes in, and not at all once half is there.
+    double it by chance. So a round counts less as it comes in, and not at all once half is there,
+    unless that leaves nobody to blame.
     """
-    excess, whole = defaultdict[str, dict[int, float]](dict), last - first
-    for number, updates in rounds if whole > 0 else ():
+    early, every = (defaultdict[str, dict[int, float]](dict) for _ in range(2))
+    for number, updates in rounds if (whole := last - first) > 0 else ():
         scores = {name: measured(update) for name, update in updates.items()}
         usual = median(scores.values())
         weight = min(1, max(0, 1 - 2 * (usual - first) / whole))
         for name, score in scores.items():
-            excess[name][number] = weight * (score - usual)
+            early[name][number], every[name][number] = weight * (score - usual), score - usual
+    found = _to_blame(early, whole)
+    return found if found[0] else _to_blame(every, whole)
+
+
+def _to_blame(
+    excess: Mapping[str, Mapping[int, float]], whole: float
+) -> tuple[list[str], list[int]]:
     members = standing_out({name: sum(own.values()) for name, own in excess.items()}, whole, 0.4)
     by_round: defaultdict[str, float] = defaultdict(float)
     for number, effect in (pair for name in members for pair in excess[name].items()):
