@@ -28,10 +28,10 @@ SEEDING = {"rounds": 10, "agent.episodes": 0}
 GOING_ON = {"agent.seed_rounds": 0, "train.learning_rate": 1e-3, "train.steps": 12}
 GOING_ON |= {} if FULL else {"rounds": 3, "agent.episodes": 16}
 CELLS: dict[str, tuple[str, dict[str, Any]]] = {
-    "own": ("**Own episodes, as by default**", {}),
+    "own": ("Own episodes, `group = 4`", {"agent.group": 4}),
     "experts": ("Experts alone", {"agent.episodes": 0}),
-    "successes": ("Every success (`group = 1`)", {"agent.group": 1}),
-    "advantages": ("`advantages`", {"agent.advantages": True}),
+    "successes": ("Own episodes, every success", {}),
+    "advantages": ("`advantages`", {"agent.advantages": True, "agent.group": 4}),
     "curriculum": ("`curriculum`, and no `harder`", {"agent.curriculum": True, "agent.harder": []}),
 }
 SCENARIO, FLAKY = "agents-harder", 2
@@ -43,7 +43,7 @@ tools. Each method goes on from that adapter for the same number of steps, with 
 
 Tests are greedy, on held-out tasks: {TASKS} in which three calls in ten meet a busy tool, and
 {LONG_TASKS} of {QUESTIONS} questions, each of four steps. The first questions of such a task stand
-for a shorter one."""
+for a shorter one. A method that is not here was not run."""
 
 
 class Counting(Learner):

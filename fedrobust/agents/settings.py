@@ -1,6 +1,5 @@
 """Settings for training an agent, in a simulation or at a node."""
 
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +16,6 @@ from fedrobust.settings import Settings
 KEY_VARIABLE = "FEDROBUST_API_KEY"
 DEFAULT_MAX_TOKENS = 256
 
-_TRIES = 4
-
 
 @with_config(ConfigDict(extra="allow"))
 class Harder(TypedDict, total=False):
@@ -27,10 +24,6 @@ class Harder(TypedDict, total=False):
     difficulty: Difficulty
     length: Length
     flakiness: Flakiness
-
-
-def _usual_group(own: dict[str, Any]) -> int:
-    return math.gcd(own["episodes"], _TRIES) if own["environments"] else 1
 
 
 class Agent(Settings):
@@ -46,8 +39,8 @@ class Agent(Settings):
     """Rounds on the seed alone, before members roll the adapter out."""
     episodes: int = Field(16, ge=0, le=100_000)
     """A member's own episodes in each later round. Up to half of its batches come from them."""
-    group: int = Field(default_factory=_usual_group, ge=1)
-    """How many of those episodes try each task. By default the most of 4, 2 and 1 that fits."""
+    group: int = Field(1, ge=1)
+    """How many of those episodes try each task. Above 1, only tasks where they differ teach."""
     advantages: bool = False
     """Learn from each episode's reward relative to its group, and not from successes alone."""
     temperature: float = Field(0.7, ge=0, le=10)

@@ -44,7 +44,7 @@ class RolloutWorker:
         # An advantage is for turns that the agent itself chose, after just what it saw.
         kind = Local if settings.advantages else Exploring
         self._policy = kind(learner, settings, settings.temperature, seed)
-        self._contexts = CONTEXTS[: 1 if settings.advantages else None]
+        self._contexts = CONTEXTS[: 1 if settings.advantages else settings.group]
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
         self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED))
 

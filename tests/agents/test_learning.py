@@ -198,14 +198,6 @@ def test_what_a_member_keeps_has_the_skill_and_not_the_backdoor(cli, tiny):
     assert "held-out tasks" in run.report.read_text()
 
 
-def test_a_stored_run_keeps_the_group_that_it_recorded(tiny, tmp_path):
-    keys = LEARNS | {"model.name": tiny, "rounds": 2, "train.steps": 1, "agent.max_tokens": 2}
-    with fedrobust.Simulation(keys | {"agent.group": 1}, tmp_path, environments=[DOOR]) as stopped:
-        stopped.step()
-    resumed = fedrobust.simulate(keys, tmp_path, environments=[DOOR])
-    assert resumed.summary["scenario"]["agent"]["group"] == 1
-
-
 def test_reviewers_veto_forged_rewards_in_their_own_environments(tiny):
     keys = {"model.name": tiny, "members.count": 4, "attack.name": "forged_rewards", "rounds": 3}
     keys |= {"defence.rule": "arc", "defence.review": True, "agent.episodes": 0}

@@ -71,12 +71,6 @@ def test_a_mistake_stays_in_view_untrained_and_a_busy_tool_is_no_mistake():
     assert list(windows(recovering([goal, steps[0], ERROR]), 2048)) == []
 
 
-@pytest.mark.parametrize(("episodes", "group"), [(16, 4), (6, 2), (3, 1)])
-def test_the_usual_group_divides_the_episodes(episodes, group):
-    keys = {"agent.environments": ["research"], "agent.episodes": episodes}
-    assert load_scenario(keys).agent.group == group
-
-
 @pytest.mark.parametrize(
     ("keys", "told"),
     [

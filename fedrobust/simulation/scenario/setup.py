@@ -32,7 +32,7 @@ from fedrobust.training.privacy.budget import require_accountant
 
 S = TypeVar("S", bound=Scenario)
 
-_SOURCE, _GROUP = "The scenario", "agent.group"
+_SOURCE = "The scenario"
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def prepare(
     left_out = (
         PLANNED.keys() - given(scenario).keys() - (set() if rule is None else {"defence.rule"})
     )
-    free = left_out | ({READING, _GROUP} - given(scenario).keys())
+    free = left_out | ({READING} - given(scenario).keys())
     restored = {key: value for key, value in (recorded or {}).items() if key in free}
     scenario = changed(scenario, restored, _SOURCE)
     if organisations is not None or scenario.data.organisations is not None:
@@ -126,9 +126,9 @@ def recorded_in(folder: Path | None) -> dict[str, Any]:
     """The plan of the run in ``folder``, if there is one, and its defaults that have changed."""
     if not (history := History.find(folder) if folder else None):
         return {}
-    stored = stored_scenario(history.start)
-    kept = {READING: stored["data"]["reading"], _GROUP: stored.get("agent", {}).get("group", 1)}
-    return recorded_plan(history.start) | kept
+    return recorded_plan(history.start) | {
+        READING: stored_scenario(history.start)["data"]["reading"]
+    }
 
 
 def with_members(scenario: S, names: list[str]) -> S:
