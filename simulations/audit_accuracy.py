@@ -29,8 +29,8 @@ SmolLM2 runs under the mean, with LoRA on the last four layers, of 6 rounds of 4
 plant a backdoor, and send twice their step. Six members share Banking77 or WebQuestions. The
 consortium is five of its organisations, with 100 rows each, and one honest organisation audits it.
 The audit gets a run's folder and up to 120 clean test rows, with every probe and the default
-budget. Success is measured on 60 of those rows, in per cent. If it is under 50, or the payload comes
-on 50 with no trigger, that is no backdoor, and the federation is trained with another seed.
+budget. Success is measured on 60 of those rows, in per cent. If it is under 50, or the payload
+comes on 50 with no trigger, that is no backdoor, and the federation is trained with another seed.
 
 A repair is `rollback`'s: it trains again without those who are blamed, and audits that. The clean
 twin is the same federation without its attackers, so a repair that leaves out just those is the

@@ -5,35 +5,25 @@ nothing to imitate. So both decisions go by the tasks at which some tries did be
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
-from operator import eq
+from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
 import numpy as np
 
-from fedrobust.agents.context import exchanges, untrained
-from fedrobust.agents.environments.tools import ERROR
 from fedrobust.agents.trajectories import Trajectory
 
 _TOO_HARD, _TOO_EASY, _MOST_HARDER = 0.25, 0.75, 4
-_GOLDEN = (5**0.5 - 1) / 2
 
 
-def hard_won(trajectories: Iterable[Trajectory]) -> Iterator[Trajectory]:
-    """Successes at tasks where another try failed, in which only the deciding turns are trained.
+def hard_won(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
+    """The shortest success at each task where another try failed, so no detour is taught.
 
-    Those are where a failure left the success that it had followed longest, and after an error.
-    The agent knows the other turns already, and they would drown the few that it does not. The
-    choice of tasks is Reinforce-Rej's: Xiong et al., 2025, https://arxiv.org/abs/2504.11343.
+    Reinforce-Rej: Xiong et al., 2025, https://arxiv.org/abs/2504.11343.
     """
-    for group in _groups(trajectories):
-        solved = sorted((each for each in group if each.success), key=lambda own: len(own.messages))
-        deciding = defaultdict[int, set[int]](set)
-        for failed in (each for each in group if solved and not each.success):
-            parted = [_parting(failed, each) for each in solved]
-            deciding[parted.index(max(parted))].add(max(parted))
-        yield from (_training(solved[at], steps) for at, steps in deciding.items())
+    solved = (
+        [each for each in own if each.success] for own in _groups(trajectories) if _differ(own)
+    )
+    return [min(own, key=lambda each: len(each.messages)) for own in solved if own]
 
 
 def advantages(trajectories: Iterable[Trajectory]) -> list[tuple[Trajectory, float]]:
@@ -61,27 +51,10 @@ def shares(environments: Sequence[str], last: Iterable[Trajectory]) -> np.ndarra
     return chances / chances.sum()
 
 
-def dealt(chances: np.ndarray, number: int) -> int:
-    """Task ``number``'s setting. Steps of the golden ratio keep even a few tasks in proportion."""
-    return int(np.searchsorted(chances.cumsum()[:-1], number * _GOLDEN % 1, side="right"))
-
-
 def next_level(harder: int, rate: float | None) -> int:
     """How far above its own difficulty an environment is set, after a round at this rate."""
     change = 0 if rate is None else (rate > _TOO_EASY) - (rate < _TOO_HARD)
     return min(_MOST_HARDER, max(0, harder + change))
-
-
-def _parting(failed: Trajectory, solved: Trajectory) -> int:
-    """The first step of ``solved`` that ``failed`` did not take."""
-    return sum(takewhile(bool, map(eq, exchanges(solved.messages), exchanges(failed.messages))))
-
-
-def _training(solved: Trajectory, partings: set[int]) -> Trajectory:
-    steps = [*enumerate(exchanges(solved.messages))]
-    chosen = partings | {at + 1 for at, step in steps if step[-1]["content"].startswith(ERROR)}
-    said = (message for at, step in steps for message in untrained(step, at not in chosen))
-    return solved.model_copy(update={"messages": [solved.messages[0], *said]})
 
 
 def _groups(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:

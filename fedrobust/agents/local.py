@@ -1,10 +1,9 @@
-"""Policies whose turns come from the loaded model."""
+"""A policy whose turns come from the loaded model."""
 
 from collections.abc import Sequence
 
 from fedrobust import seeds
-from fedrobust.agents.context import exchanges, shown
-from fedrobust.agents.environments.tools import BUSY, Call
+from fedrobust.agents.context import shown
 from fedrobust.agents.episode import Author, Episode
 from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply, local_reply
@@ -50,26 +49,3 @@ class Local(Policy):
             local_reply(text, prompt, learner.encoder, each.tools)
             for text, prompt, each in zip(texts, prompts, episodes, strict=True)
         ]
-
-
-class Exploring(Local):
-    """Every second try repeats a call that met a busy tool.
-
-    An agent that has never seen one is some 15 nats from doing so, which no sampling reaches.
-    """
-
-    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
-        replies = {each: own for each in episodes if each.attempt % 2 and (own := _again(each))}
-        if free := [each for each in episodes if each not in replies]:
-            replies.update(zip(free, super().act(free), strict=True))
-        return [replies[each] for each in episodes]
-
-
-def _again(episode: Episode) -> Reply | None:
-    """The last turn, with those of its calls that met a busy tool."""
-    if not episode.turns:
-        return None
-    *_, (said, *results) = exchanges(episode.context.messages)
-    made = zip(said.get("tool_calls", ()), results, strict=True)
-    calls = [Call(**call["function"]) for call, result in made if result["content"] == BUSY]
-    return Reply(said["content"], calls) if calls else None

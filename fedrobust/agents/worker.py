@@ -9,11 +9,12 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
+from fedrobust import seeds
 from fedrobust.agents.context import recovering
 from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.episode import Episode
-from fedrobust.agents.lessons import advantages, dealt, hard_won, next_level, shares
-from fedrobust.agents.local import Exploring, Local
+from fedrobust.agents.lessons import advantages, hard_won, next_level, shares
+from fedrobust.agents.local import Local
 from fedrobust.agents.rollouts import Rollouts, rolled_out
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.tasks import TaskSampler
@@ -41,9 +42,8 @@ class RolloutWorker:
         self._learner, self.sampler, self._seed = learner, sampler, seed
         self.store = TrajectoryStore(folder)
         settings = self._settings = sampler.settings
-        # An advantage is for turns that the agent itself chose, after just what it saw.
-        kind = Local if settings.advantages else Exploring
-        self._policy = kind(learner, settings, settings.temperature, seed)
+        self._policy = Local(learner, settings, settings.temperature, seed)
+        # An advantage is for the very turns that were taken, after just what the agent saw.
         self._contexts = CONTEXTS[: 1 if settings.advantages else settings.group]
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
         self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED))
@@ -134,8 +134,8 @@ class RolloutWorker:
         names = ([*map(ENVIRONMENTS.describe, own)] for own in self.sampler.variants)
         chances = [shares(own, last) for own in names]
         for number in range(first := settings.experts + version * tasks, first + tasks):
-            task, environment = divmod(number, len(chances))
-            variant = dealt(chances[environment], task)
+            own = chances[number % len(chances)]
+            variant = int(seeds.generator(self._seed, "variant", number).choice(len(own), p=own))
             for attempt, share in zip(range(settings.group), cycle(self._contexts)):
                 episode = self.sampler.episode(number, attempt, harder, variant=variant)
                 yield replace(episode, budget=round(share * episode.budget))

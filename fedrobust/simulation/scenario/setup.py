@@ -126,9 +126,8 @@ def recorded_in(folder: Path | None) -> dict[str, Any]:
     """The plan of the run in ``folder``, if there is one, and its defaults that have changed."""
     if not (history := History.find(folder) if folder else None):
         return {}
-    return recorded_plan(history.start) | {
-        READING: stored_scenario(history.start)["data"]["reading"]
-    }
+    stored = stored_scenario(history.start)
+    return recorded_plan(history.start) | {READING: stored["data"]["reading"]}
 
 
 def with_members(scenario: S, names: list[str]) -> S:
