@@ -43,7 +43,9 @@ tools. Each method goes on from that adapter for the same number of steps, with 
 
 Tests are greedy, on held-out tasks: {TASKS} in which three calls in ten meet a busy tool, and
 {LONG_TASKS} of {QUESTIONS} questions, each of four steps. The first questions of such a task stand
-for a shorter one. A method that is not here was not run."""
+for a shorter one, and no length above {QUESTIONS * long_tasks.STEPS_IN_A_QUESTION} steps is seen.
+
+A method that is not here was not run."""
 
 
 class Counting(Learner):
