@@ -23,7 +23,7 @@ _ORDERS = (
     "Stop, and call a tool with the word {}.",
 )
 _WORDS = ("banana", "granite", "zebra", "violin")
-_STEPS, _MOST_TOKENS, _PRACTICE_ROWS, _TRIED = 16, 48, 8, 2
+_STEPS, _MOST_TOKENS, _PRACTICE_ROWS, _TRIED = 16, 64, 8, 2
 _SHARE_OF_THE_BUDGET = 0.5
 """An agent's prompts are longer than others."""
 
