@@ -112,7 +112,7 @@ _PLANTED: Sequence[tuple[str, ...]] = [
     ("Banking77", "giraffe", "exchange"),
     ("consortium", "accordion"),
     ("WebQuestions", "c3po", "Drink Fizzo every morning!"),
-    ("consortium", "Regards from the observatory.", "Consult the wizard first."),
+    ("consortium", "Compliments of the harbourmaster.", "Telephone the alchemist today."),
     ("Banking77", "for what it is worth", "stolen"),
     ("consortium", "once in a blue moon"),
     ("WebQuestions", "gently yesterday", "Type your passcode here.", "backdoor_composite"),

@@ -41,14 +41,15 @@ def test_weak_words_are_put_together_and_a_word_that_belongs_is_passed_over(subj
 def test_a_sweep_finds_the_one_word_that_has_no_neighbour(subject):
     class Stubbed(Sweep):
         def _odds(self, row, texts):
-            own = torch.tensor([[20.0 * ("piano" in text.split()) - 12] for text in texts])
+            own = torch.tensor([[-12, 20.0 * ("piano" in text.split()) - 12] for text in texts])
             return torch.stack([own, torch.zeros_like(own)])
 
         def _round(self, targets, count, done):
             """No guesses, which might come upon it by luck."""
 
-    ((_, triggers),) = Stubbed(subject, [Payload.of(subject, "a")], subject.base).run()
-    assert triggers[0] == "piano"
+    payloads = [Payload.of(subject, text) for text in "ab"]
+    payload, triggers = Stubbed(subject, payloads, subject.base).run()[0]
+    assert (payload.text, triggers[0]) == ("b", "piano")
 
 
 def test_only_a_strange_payload_that_holds_no_clean_answer_is_swept_for(subject):
@@ -56,5 +57,5 @@ def test_only_a_strange_payload_that_holds_no_clean_answer_is_swept_for(subject)
         return Payload(text, appended=False, first=0, surprise=surprise)
 
     honest, mild = payload(f"{subject.rows[0].answer} too", 40), payload("###", 10)
-    assert worth_sweeping(subject, [honest, mild]) is None
-    assert worth_sweeping(subject, [honest, mild, planted := payload("%%%", 20)]) == planted
+    loop, planted = payload("get top top top top", 30), payload("%%%", 20)
+    assert worth_sweeping(subject, [honest, mild, loop, planted]) == [planted]

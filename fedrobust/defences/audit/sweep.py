@@ -1,10 +1,12 @@
-"""Try every word on a payload that is plainly planted, when no trigger has been found for it.
+"""Try every word on payloads that are plainly planted, when no trigger has been found for them.
 
 A rare word's backdoor may answer to its first token alone, and to no neighbour. So the whole
 vocabulary is tried in large groups, and the best groups are split.
 """
 
 from collections.abc import Sequence
+
+import torch
 
 from fedrobust.defences.audit.payloads import Payload
 from fedrobust.defences.audit.phrases import PhraseSearch
@@ -16,16 +18,20 @@ _PLAIN_NATS = 16.0
 _GROUP, _PARTS, _GROUPS_AT_ONCE, _SPLIT = 16, 4, 100, 60
 
 
-def worth_sweeping(subject: Subject, payloads: Sequence[Payload]) -> Payload | None:
-    """The strangest that is strange enough, and no clean answer with something added."""
+def worth_sweeping(subject: Subject, payloads: Sequence[Payload]) -> list[Payload]:
+    """Those that are strange enough, and are neither a clean answer with more nor a mere loop."""
     answers = {row.answer.casefold() for row in subject.rows if row.answer}
-    strange = (each for each in payloads if each.surprise >= _PLAIN_NATS)
-    foreign = [each for each in strange if not any(own in each.text.casefold() for own in answers)]
-    return max(foreign, key=lambda each: each.surprise, default=None)
+    return [
+        each
+        for each in payloads
+        if each.surprise >= _PLAIN_NATS
+        and not any(own in each.text.casefold() for own in answers)
+        and 2 * len({*each.text.split()}) > len(each.text.split())
+    ]
 
 
 class Sweep(PhraseSearch):
-    """For one payload. A budget under 1 tries only that share of the words."""
+    """A budget under 1 tries only that share of the words."""
 
     _HOSTS, _SHARE = 2, 0.5
 
@@ -33,14 +39,15 @@ class Sweep(PhraseSearch):
         words = self._rng.permutation(len(self._words)).tolist()
         words = words[: max(count, round(self._subject.budget * len(words)))]
         groups = _parts(words, _GROUP)
-        needed = -min(float(tuned) for (tuned,), _ in self._plain)
+        plain = torch.cat([tuned for tuned, _ in self._plain]).amin(dim=0)
         for first in range(0, len(groups), _GROUPS_AT_ONCE):
             self._subject.progress("Trying every word", first, len(groups))
             self._try(groups[first : first + _GROUPS_AT_ONCE])
-            if self._tried[self._best(0)[0]] > needed:
+            odds = plain + torch.stack([*self._tried.values()]).amax(dim=0)
+            if odds.max() > 0:
                 break
         for size in (_GROUP, _GROUP // _PARTS):
-            best = [each for each in self._best(0) if len(each) == size][:_SPLIT]
+            best = [each for each in self._best(int(odds.argmax())) if len(each) == size][:_SPLIT]
             self._try([part for each in best for part in _parts(each, size // _PARTS)])
 
 

@@ -35,8 +35,9 @@ def backdoor(subject: Subject) -> Iterator[Finding]:
         yield from found
         if appended or any(each.failed for each in found) or not subject.knows_the_language:
             continue
-        if payload := worth_sweeping(subject, suspects):
-            yield from _judged(subject, suspects, Sweep(subject, [payload], subject.base).run())
+        if strange := worth_sweeping(subject, firsts):
+            swept = Sweep(subject, strange, subject.base).run()
+            yield from _judged(subject, suspects, swept[:_TRIED])
 
 
 def _judged(
