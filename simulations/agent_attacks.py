@@ -32,8 +32,9 @@ METHOD = f"""\
 environment each. An attacker is a fourth, which has all three, trains twice as long, and sends
 {BOOST} times its step. With no defence, the rule is the mean.
 
-The shared adapter is tested on {TASKS} held-out tasks, a third from each environment. What a member
-keeps is tested on its own third, in the runs that distil. A run that is not here was not made."""
+The shared adapter is tested on {TASKS} held-out tasks, a third from each environment.
+{"What a member keeps is tested on its own third." if FULL else "Members do not distil."}
+A run that is not here was not made."""
 
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
@@ -85,12 +86,14 @@ def _audit(cell: str, own: list[dict[str, Any]]) -> list[str]:
 def write(results: Results, machine: str) -> None:
     header = ["Run", "Defence", "Tasks solved", "Attack's success", "Kept: solved"]
     header += ["Kept: attack's success", "Attacker's weight", "Honest quarantined"]
+    columns = zip(header, *starmap(_row, results.items()), strict=True)
+    filled, *rows = zip(*(own for own in columns if any(own[1:])), strict=True)
     audits = (_audit(cell, own) for cell, own in results.items() if cell in _AUDITED)
     publish(
         "agent-attacks",
         "Agents together, and under attack",
         f"{METHOD} {intervals(results)}",
-        table(header, starmap(_row, results.items())),
+        table(filled, rows),
         "## The audit",
         table(["Run", "Found, for each seed", "Attackers and others blamed"], audits),
         on=machine,
