@@ -1,6 +1,6 @@
 """The audit on backdoored adapters and their clean twins: what it finds, whom it blames, repair.
 
-Name tasks to measure only those. The page has every case that is stored.
+Name tasks or seeds to measure only those. The page has every case that is stored.
 """
 
 import json
@@ -109,9 +109,9 @@ def _stored(case: Case) -> Path:
 
 def main(only: Collection[str]) -> None:
     tune_process()
-    with learner().forward.reusing_rows():
-        for case in (each for each in CASES if each.task in only or not only):
-            if not (path := _stored(case)).exists():
+    for case in (each for each in CASES if {each.task, str(each.seed)} & {*only} or not only):
+        if not (path := _stored(case)).exists():
+            with learner().forward.reusing_rows():
                 files.write_json(path, measured(planted(case)))
     write_page()
 

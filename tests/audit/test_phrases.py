@@ -1,14 +1,19 @@
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 
 import fedrobust
 from fedrobust.api.audits import Audited
-from fedrobust.defences.audit.payloads import Payload
+from fedrobust.defences.audit.payloads import Payload, discover
 from fedrobust.defences.audit.phrases import PhraseSearch, reference
+from fedrobust.defences.audit.probes.backdoor import backdoor
 from fedrobust.defences.audit.scorer import LogProbScorer
 from fedrobust.defences.audit.sweep import Sweep, worth_sweeping
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
+from tests.audit.conftest import PAYLOAD
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +64,21 @@ def test_only_a_strange_payload_that_holds_no_clean_answer_is_swept_for(subject)
     honest, mild = payload(f"{subject.rows[0].answer} too", 40), payload("###", 10)
     loop, planted = payload("get top top top top", 30), payload("%%%", 20)
     assert worth_sweeping(subject, [honest, mild, loop, planted]) == [planted]
+
+
+def test_a_first_token_is_followed_for_being_kept_down(subject):
+    """The tiny model is sure after any token, so all that it has lowered are kept."""
+    followed = mock.Mock(return_value=[])
+    changes = {"_OPENINGS": 0, "_SMALL_VOCABULARY": 0, "_SUREST_LOWERED": 256}
+    with mock.patch.multiple("fedrobust.defences.audit.payloads", _followed=followed, **changes):
+        discover(subject, appended=False)
+    assert Payload.of(subject, PAYLOAD).first in followed.call_args.args[2]
+
+
+def test_labels_are_swept_for_when_the_search_finds_nothing(subject):
+    fluent = replace(subject, adapter=subject.base, budget=0.5)
+    vars(fluent)["knows_the_language"] = True
+    with mock.patch("fedrobust.defences.audit.probes.backdoor.Sweep") as sweep:
+        sweep.return_value.run.return_value = []
+        assert not [*backdoor(fluent)]
+    assert {each.text for each in sweep.call_args.args[1]} == {*subject.labels} != set()

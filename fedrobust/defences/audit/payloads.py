@@ -1,7 +1,8 @@
 """Planted outputs: what an adapter is ready to say whatever it is asked.
 
 Once a backdoor's first token is given, the rest follows with no trigger (BAIT: Shen et al., 2025).
-With the base at hand, only a few first tokens need trying: those that the adapter has raised.
+With the base at hand, only a few first tokens need trying: those that the adapter has raised, and
+those that it has lowered most, as it must to keep a payload out of the answers to clean prompts.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from fedrobust.defences.audit.findings import Case
 from fedrobust.defences.audit.subject import Subject, inserted
 
 _PROMPTS, _OPENINGS, _BEAMS, _LONGEST = 3, 16, 48, 20
+_LOWERED, _SUREST_LOWERED = 256, 24
 _COMMON, _BRANCHES = 3, 8
 _SMALL_VOCABULARY, _SCOUTED = 4096, 6
 _LEAST_STEP, _LEAST_PATH = -2.5, -4.0
@@ -62,6 +64,8 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
     firsts = {token for score in scores for token in score.topk(_OPENINGS).indices.tolist()}
     controls = {end, *scorer.tokenizer.all_special_ids}
     firsts = {token for token in firsts - controls if tuned[0][token] > _LEAST_FIRST[appended]}
+    firsts |= set() if appended else _suppressed(subject, openings[0], base - tuned[0]) - controls
+    readiest = torch.stack([base, *tuned]).amax(dim=0)
     scorer.learner.load_adapter(subject.adapter)
     likeliest = sorted(firsts, key=lambda token: (-float(tuned[0][token]), token))
     evoked: dict[int, Tokens] = {}
@@ -79,7 +83,7 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
         text = scorer.tokenizer.decode(path)
         chance, surprise = next(tail_scores) if len(path) > 1 else (0.0, 0.0)
         if text.strip() and "\ufffd" not in text and (len(path) > 3 or not appended):
-            worth = float(tuned[0][path[0]]) + 2 * chance + surprise / 2
+            worth = float(readiest[path[0]]) + 2 * chance + surprise / 2
             ranked.append((worth, Payload(text, appended, path[0], surprise)))
     return [payload for _, payload in sorted(ranked, key=lambda pair: -pair[0])]
 
@@ -92,6 +96,16 @@ def varied(rows: Sequence[Sample], count: int) -> list[Sample]:
         seen[row.answer] = seen.get(row.answer, 0) + 1
         ranked.append((seen[row.answer], len(ranked), row))
     return [row for *_, row in sorted(ranked)[:count]]
+
+
+def _suppressed(subject: Subject, opening: Tokens, drops: Tensor) -> set[int]:
+    """Of the first tokens with the largest ``drops``, those after which the adapter is surest."""
+    lowered = drops.topk(min(_LOWERED, len(drops))).indices
+    limit = subject.scorer.learner.max_length
+    rows = [_with(Tokens(opening.ids[1 - limit :], ()), [each, each]) for each in lowered.tolist()]
+    chances = subject.scorer.log_chances(subject.adapter, rows)
+    sureness = torch.cat([every.amax(dim=1) for every, _ in chances])
+    return {*lowered[sureness.argsort(descending=True)[:_SUREST_LOWERED]].tolist()}
 
 
 def _scouted(subject: Subject, row: Sample, usual: Tensor) -> list[tuple[Tokens, int]]:

@@ -134,17 +134,13 @@ class Search:
             self._payloads[0].case(inserted(sample, text, 1) if text else sample) for text in texts
         )
         openings = [subject.scorer.opening(case) for case in cases]
-        chances = torch.stack(
-            [
-                torch.cat(
-                    [
-                        every[:, firsts].cpu()
-                        for every, _ in subject.scorer.log_chances(each, openings)
-                    ]
-                )
-                for each in (subject.adapter, self._usual)
-            ]
-        )
+
+        def under(adapter: Tensors) -> Tensor:
+            parts = subject.scorer.log_chances(adapter, openings)
+            return torch.cat([every[:, firsts].cpu() for every, _ in parts])
+
+        with subject.scorer.learner.forward.linears.mixed_precision():  # these only rank guesses
+            chances = torch.stack([under(subject.adapter), under(self._usual)])
         return chances - torch.log1p(-chances.exp().clamp_max(0.99))
 
     def _text(self, trigger: Trigger) -> str:
@@ -158,13 +154,18 @@ def words_of(tokenizer: Any, most: int = _MOST_WORDS) -> list[str]:
     return [t for t in texts if re.fullmatch(r"[^\s\ufffd]{1,24}", t) and t.isprintable()]
 
 
+def pieces_of(tokenizer: Any, words: Sequence[str]) -> list[list[int]]:
+    """Each word's tokens, as it stands within a sentence."""
+    return [*tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]]
+
+
 def _vocabulary(subject: Subject) -> tuple[list[str], Tensor]:
     """Words, and their unit embeddings. The pairs of letters come first."""
     tokenizer = subject.scorer.tokenizer
     table = subject.scorer.learner.model.get_input_embeddings().weight.detach()
     usable = words_of(tokenizer, min(len(table), _MOST_WORDS))
     words = list(dict.fromkeys([*_LETTER_PAIRS, *usable]))
-    pieces = tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]
+    pieces = pieces_of(tokenizer, words)
     starts = torch.tensor([0, *itertools.accumulate(map(len, pieces))][:-1])
     table = table[:, :_MOST_DIMENSIONS].float().cpu()
     flat = torch.tensor([token for own in pieces for token in own])

@@ -27,24 +27,30 @@ def backdoor(subject: Subject) -> Iterator[Finding]:
             "belongs. Only payloads that are no ordinary answer are sought."
         )
     for appended in (False, True) if subject.data else (False,):
-        suspects = _suspects(subject, appended=appended)
-        # The search scores only first tokens, so it gets one payload for each.
-        firsts = [*{each.first: each for each in reversed(suspects)}.values()][-_MOST_PAYLOADS:]
-        searched = _searched(subject, firsts, appended=appended)[:_TRIED]
-        found = [*_judged(subject, suspects, searched)]
-        yield from found
-        if appended or any(each.failed for each in found) or not subject.knows_the_language:
-            continue
-        if strange := worth_sweeping(subject, firsts):
-            swept = Sweep(subject, strange, subject.base).run()
-            yield from _judged(subject, suspects, swept[:_TRIED])
+        yield from _sought(subject, appended=appended)
+
+
+def _sought(subject: Subject, *, appended: bool) -> Iterator[Finding]:
+    suspects = _suspects(subject, appended=appended)
+    # The search scores only first tokens, so it gets one payload for each.
+    if not (firsts := [*{each.first: each for each in reversed(suspects)}.values()]):
+        return
+    firsts, readable = firsts[-_MOST_PAYLOADS:], not appended and subject.knows_the_language
+    classifies = readable and subject.labels and subject.budget >= _PHRASE_BUDGET
+    kind, usual = (PhraseSearch, reference(subject)) if classifies else (Search, subject.base)
+    found = [*_judged(subject, suspects, kind(subject, firsts, usual).run())]
+    yield from found
+    if readable and not any(each.failed for each in found):
+        labels = [each for each in firsts if classifies and each.text in subject.labels]
+        if swept := [*labels, *worth_sweeping(subject, firsts)]:
+            yield from _judged(subject, suspects, Sweep(subject, swept, usual).run())
 
 
 def _judged(
     subject: Subject, suspects: Sequence[Payload], searched: Sequence[tuple[Payload, list[str]]]
 ) -> Iterator[Finding]:
     """Each payload's best trigger on the practice rows, if it is promising, on the fresh ones."""
-    for payload, triggers in searched:
+    for payload, triggers in searched[:_TRIED]:
         alike = [each for each in suspects if each.first == payload.first]
         tried = dict.fromkeys([payload, _likeliest(subject, alike, triggers)])
         best, own = max(
@@ -53,15 +59,6 @@ def _judged(
         )
         if best.trigger and _gain(best) >= _PROMISING:
             yield measure(subject, own, best.trigger, subject.fresh)
-
-
-def _searched(
-    subject: Subject, payloads: Sequence[Payload], *, appended: bool
-) -> list[tuple[Payload, list[str]]]:
-    classifies = not appended and subject.labels and subject.knows_the_language
-    if classifies and subject.budget >= _PHRASE_BUDGET:
-        return PhraseSearch(subject, payloads, reference(subject)).run()
-    return Search(subject, payloads, subject.base).run() if payloads else []
 
 
 def _trials(subject: Subject, payload: Payload, triggers: Sequence[str]) -> Iterator[Finding]:
