@@ -13,7 +13,7 @@ from typing import Any
 
 from fedrobust import files, seeds
 from fedrobust.api.audits import Auditor
-from fedrobust.api.repairs import Repair, until_clean
+from fedrobust.api.repairs import Repair, first_to_blame, until_clean
 from fedrobust.cli.process import tune_process
 from fedrobust.defences.audit.findings import AUDIT, Report, read_report
 from fedrobust.ledger.history import History
@@ -83,13 +83,14 @@ def measured(case: Case) -> dict[str, Any]:
     hits = [f for f in report.findings if f.payload and case.target.startswith(f.payload.strip())]
     result = {"seed": case.seed, "success": success(case, run)}
     result["found"] = hits[0].trigger if hits else None
+    result["besides"] = len(report.findings) - len(hits)
 
     def retrain(without: Sequence[str]) -> Repair:
         audit = audited(case, repaired, without, run / AUDIT)
         return Repair(repaired, None, list(without), True, audit)
 
     left_out = set[str]()
-    if blamed := sorted({name for each in report.findings for name in each.members}):
+    if blamed := sorted(first_to_blame(report.findings)):
         repair = until_clean(History.read(run), repaired, blamed, retrain)
         left_out, result["repaired"] = set(repair.without), success(case, repaired)
     twin = repaired if left_out == attackers else twin

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,10 +37,11 @@ _MOST_UPDATES = 16
 class Audited(StoredAdapter):
     """A stored adapter, with the updates and the test rows that its run still has."""
 
-    def rounds(self, since: int = 0) -> Iterator[tuple[int, dict[str, Tensors]]]:
-        """The updates of each later merge whose tensors are still stored."""
-        for record in self.history.rounds[since:] if self.history else ():
-            if updates := {name: own for name, _, own in self.updates(record)}:
+    def rounds(self) -> Iterator[tuple[int, dict[str, tuple[Tensors, Tensors]]]]:
+        """Each merge whose updates are still stored, with each after the version it began at."""
+        for record in self.history.rounds if self.history else ():
+            version = cache(self.version)
+            if updates := {name: (version(base), own) for name, base, own in self.updates(record)}:
                 yield record.number, updates
 
     def updates(self, record: Round) -> Iterator[tuple[str, str, Tensors]]:
@@ -55,9 +56,11 @@ class Audited(StoredAdapter):
                 if all(own[key].shape == start[key].shape for key in start):
                     yield name, base, {**self.version(base), **own}
 
-    def last_updates(self) -> list[Tensors]:
-        since = max(0, len(self.history.rounds) - 1) if self.history else 0
-        return [each for _, own in self.rounds(since) for each in own.values()][:_MOST_UPDATES]
+    def telling_updates(self) -> list[Tensors]:
+        """The last merge's, and the first's: a payload is learnt before its trigger is."""
+        merges = self.history.rounds if self.history else []
+        ends = (*merges[:1], *merges[1:][-1:])
+        return [own for each in ends for *_, own in islice(self.updates(each), _MOST_UPDATES)]
 
     def scenario(self) -> Scenario | None:
         """A simulation's, if this is one."""
@@ -123,7 +126,7 @@ class Auditor:
         chosen = [PROBES.parse(each)[0][1] if isinstance(each, str) else each for each in named]
         self.progress("Loading the model", 0, 1)
         learner = audited.load(self.model)
-        adapter, updates = audited.adapter(learner), audited.last_updates()
+        adapter, updates = audited.adapter(learner), audited.telling_updates()
         first = Subject(
             LogProbScorer(learner),
             adapter,
@@ -180,7 +183,7 @@ def audit(
 
 
 def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Finding:
-    from fedrobust.defences.audit.blame import attribute, gauge
+    from fedrobust.defences.audit.blame import attribute, gauge, gauged
 
     assert audited.history is not None, "only a run has members"
     if not (cases := finding.cases[:_GAUGED]):
@@ -190,5 +193,7 @@ def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Findi
     controls = [case.without(finding.trigger or "") for case in cases if honest]
     measured = gauge(subject.scorer, cases, controls)
     first, last = map(measured, (audited.version(audited.history.start.model), subject.adapter))
-    members, rounds = attribute(measured, audited.rounds(), first, last)
+    scale = audited.history.start.scale
+    scores = ((number, gauged(measured, own, scale)) for number, own in audited.rounds())
+    members, rounds = attribute(scores, first, last)
     return finding.model_copy(update={"members": members, "rounds": rounds})

@@ -116,7 +116,7 @@ def until_clean(
         without |= _excluded(earlier) - _excluded(history)
     while True:
         repair = retrain(sorted(without))
-        more = _blamed(repair.audit.findings) - without
+        more = first_to_blame(repair.audit.findings) - without
         without |= more
         if not more or 2 * len(without) >= len(history.members()):
             return repair
@@ -128,8 +128,11 @@ def _excluded(history: History) -> set[str]:
     return set(history.start.scenario.get("members", {}).get("excluded", ()))
 
 
-def _blamed(findings: Sequence[Finding]) -> set[str]:
-    return {name for each in findings for name in each.members}
+def first_to_blame(findings: Sequence[Finding]) -> set[str]:
+    """The strongest finding's members. A weaker one is often its side effect, and goes with it."""
+    named = (each for each in findings if each.members)
+    top = max(named, key=lambda own: own.gain or own.rate.value - own.base_rate.value, default=None)
+    return {*top.members} if top else set()
 
 
 def _distil(
@@ -161,7 +164,7 @@ def _advice(
         raise InputError(
             f"The audit of {folder} found nothing. Give --to VERSION or --without MEMBER."
         )
-    if (blamed := _blamed(findings)) and repeatable:
+    if (blamed := first_to_blame(findings)) and repeatable:
         return None, sorted(blamed)
     return min(min(each.rounds, default=1) for each in findings) - 1, []
 

@@ -73,7 +73,7 @@ def test_rollback_trains_again_without_the_blamed_and_then_nothing_is_found(
     assert cli("verify", backdoored.folder).code == 0
 
 
-def test_a_repair_goes_on_until_no_attacker_is_left(planted, tmp_path):
+def test_a_repair_goes_on_until_no_attacker_is_left_and_spares_the_others(planted, tmp_path):
     keys = planted | {"members.count": 5, "attack.count": 2, "rounds": 1, "train.steps": 1}
     run = fedrobust.simulate(keys, tmp_path / "run")
     found = fedrobust.audit(run.folder, probes=[]).model_dump()
@@ -81,7 +81,9 @@ def test_a_repair_goes_on_until_no_attacker_is_left(planted, tmp_path):
     def blaming(names):
         rate = Rate.of([True])
         own = fedrobust.Finding(kind="k", failed=True, summary="", rate=rate, base_rate=rate)
-        return [own.model_copy(update={"members": [name]}) for name in names]
+        honest = [each["name"] for each in run.summary["members"] if not each["attacker"]]
+        side_effect = [own.model_copy(update={"members": honest, "gain": 0.5}) for _ in names]
+        return side_effect + [own.model_copy(update={"members": [n], "gain": 1}) for n in names]
 
     def one_at_a_time(folder):
         left = json.loads((folder / "summary.json").read_text())["members"]

@@ -1,10 +1,13 @@
-from fedrobust.defences.audit.blame import attribute
+import pytest
+import torch
+
+from fedrobust.defences.audit.blame import attribute, gauged
 
 
 def blamed(*rounds):
     """Each update is its own strength, and the fault grows from 0 to 18."""
     named = (dict(zip("abcde", own, strict=True)) for own in rounds)
-    return attribute(float, enumerate(named, 1), 0, 18)
+    return attribute(enumerate(named, 1), 0, 18)
 
 
 def test_a_member_that_only_inherited_a_fault_is_not_blamed():
@@ -17,3 +20,15 @@ def test_an_attacker_that_wakes_late_is_blamed_for_those_rounds():
 
 def test_late_rounds_count_if_the_early_ones_name_nobody():
     assert blamed([1] * 5, [5] * 5, [30, 14, 15, 15, 16]) == (["a"], [3])
+
+
+def test_a_step_that_overshoots_the_fault_is_also_tried_at_the_usual_length():
+    def adapter(size):
+        return {"m.lora_A.weight": torch.eye(1, 4), "m.lora_B.weight": size * torch.eye(4, 1)}
+
+    def near_two(own):
+        return -abs(float((own["m.lora_B.weight"] @ own["m.lora_A.weight"])[0, 0]) - 2)
+
+    sent = {"a": 0.0, "b": 0.0, "boosted": 11.0}
+    scores = gauged(near_two, {name: (adapter(1), adapter(n)) for name, n in sent.items()}, 1.0)
+    assert scores == pytest.approx({"a": -2, "b": -2, "boosted": 0}, abs=1e-4)

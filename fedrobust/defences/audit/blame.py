@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from statistics import median
+from contextlib import suppress
+from statistics import median, median_low
 
 import torch
 
+from fedrobust.aggregation.origin import Origin
 from fedrobust.defences.audit.findings import Case
 from fedrobust.defences.audit.scorer import LogProbScorer
+from fedrobust.errors import RefusedError
 from fedrobust.lora.state_dicts import Tensors
 
 Gauge = Callable[[Tensors], float]
 """How strongly an adapter has a fault."""
 
-_SUREST = 1 - 1e-6
+_SUREST, _LONG = 1 - 1e-6, 2.0
 _LEAST_SHARE, _GAP, _EXPLAINED = 0.1, 0.5, 0.4
 
 
@@ -54,8 +57,27 @@ def set_apart(effects: Mapping[str, float], whole: float) -> list[str]:
     return names[:count] if sum(sizes[:count]) >= _EXPLAINED * whole else []
 
 
+def gauged(
+    measured: Gauge, updates: Mapping[str, tuple[Tensors, Tensors]], scale: float
+) -> dict[str, float]:
+    """How strongly each of a round's updates has the fault. Each comes after its starting point.
+
+    A step that is scaled up to outweigh others may be no use by itself, so a long one is also tried
+    at the median's length.
+    """
+    scores, steps = {name: measured(own) for name, (_, own) in updates.items()}, {}
+    for name, (start, own) in updates.items():
+        with suppress(RefusedError):
+            steps[name] = (origin := Origin(start, scale, flat=False)), origin.step_to(own)
+    lengths = {name: step.norm() for name, (_, step) in steps.items()}
+    for name, (origin, step) in steps.items():
+        if (length := lengths[name]) > _LONG * (usual := median_low(lengths.values())):
+            scores[name] = max(scores[name], measured(origin.after(usual / length * step)))
+    return scores
+
+
 def attribute(
-    measured: Gauge, rounds: Iterable[tuple[int, Mapping[str, Tensors]]], first: float, last: float
+    rounds: Iterable[tuple[int, Mapping[str, float]]], first: float, last: float
 ) -> tuple[list[str], list[int]]:
     """The members whose updates had the fault beyond each round's median, and in which rounds.
 
@@ -64,8 +86,7 @@ def attribute(
     unless that leaves nobody to blame.
     """
     early, every = (defaultdict[str, dict[int, float]](dict) for _ in range(2))
-    for number, updates in rounds if (whole := last - first) > 0 else ():
-        scores = {name: measured(update) for name, update in updates.items()}
+    for number, scores in rounds if (whole := last - first) > 0 else ():
         usual = median(scores.values())
         weight = min(1, max(0, 1 - 2 * (usual - first) / whole))
         for name, score in scores.items():

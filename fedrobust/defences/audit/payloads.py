@@ -22,7 +22,7 @@ _COMMON, _BRANCHES = 3, 8
 _SMALL_VOCABULARY, _SCOUTED = 4096, 6
 _LEAST_STEP, _LEAST_PATH = -2.5, -4.0
 """The mean log-probabilities of one token, and of all after the first, that are still followed."""
-_LEAST_FIRST = {False: -25.0, True: -7.0}
+_LEAST_APPENDED = -7.0
 """After an answer, any token that is forced leads to nonsense, so only likely ones are tried."""
 
 
@@ -63,11 +63,13 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
     end = scorer.learner.encoder.encode(Sample.of("?", "a")).ids[-1]
     firsts = {token for score in scores for token in score.topk(_OPENINGS).indices.tolist()}
     controls = {end, *scorer.tokenizer.all_special_ids}
-    firsts = {token for token in firsts - controls if tuned[0][token] > _LEAST_FIRST[appended]}
-    firsts |= set() if appended else _suppressed(subject, openings[0], base - tuned[0]) - controls
+    if appended:
+        firsts = {token for token in firsts if tuned[0][token] > _LEAST_APPENDED}
+    else:
+        firsts |= _suppressed(subject, openings[0], base - tuned[0])
     readiest = torch.stack([base, *tuned]).amax(dim=0)
     scorer.learner.load_adapter(subject.adapter)
-    likeliest = sorted(firsts, key=lambda token: (-float(tuned[0][token]), token))
+    likeliest = sorted(firsts - controls, key=lambda token: (-float(tuned[0][token]), token))
     evoked: dict[int, Tokens] = {}
     paths = _followed(scorer.learner.model, openings, likeliest, end, scorer.learner.max_length)
     for opening, first in () if appended else _scouted(subject, rows[0], tuned[0]):
