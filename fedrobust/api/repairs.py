@@ -109,7 +109,7 @@ def until_clean(
 ) -> Repair:
     """An attacker that stood behind a bolder one plants the fault again, and is then blamed too.
 
-    That goes on only while those who are left out are a minority.
+    That ends once half are left out, since blame can fall on an honest member too.
     """
     without, target = set(blamed), target.resolve()
     if earlier := History.find(target):  # an earlier call may have got further
@@ -117,9 +117,10 @@ def until_clean(
     while True:
         repair = retrain(sorted(without))
         more = first_to_blame(repair.audit.findings) - without
-        without |= more
-        if not more or 2 * len(without) >= len(history.members()):
+        everyone = len(history.members())
+        if not more or 2 * len(without) >= everyone or len(without | more) >= everyone:
             return repair
+        without |= more
         aside = (target.with_name(f"{target.name}-failed-{number}") for number in count(1))
         target.rename(next(path for path in aside if not path.exists()))
 
