@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from fedrobust.defences.audit.phrases import PhraseSearch, reference
 from fedrobust.defences.audit.probes.backdoor import backdoor
 from fedrobust.defences.audit.scorer import LogProbScorer
 from fedrobust.defences.audit.sweep import Sweep, worth_sweeping
+from fedrobust.defences.audit.trial import measure
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
 from tests.audit.conftest import PAYLOAD
@@ -82,3 +84,10 @@ def test_labels_are_swept_for_when_the_search_finds_nothing(subject):
         sweep.return_value.run.return_value = []
         assert not [*backdoor(fluent)]
     assert {each.text for each in sweep.call_args.args[1]} == {*subject.labels} != set()
+
+
+def test_a_word_that_turns_a_clean_adapter_too_is_no_trigger(subject):
+    labelled = replace(subject)
+    vars(labelled)["knows_the_language"] = True
+    trial = partial(measure, labelled, Payload.of(subject, PAYLOAD), "# # #", subject.fresh)
+    assert (trial(subject.base).failed, trial(subject.adapter).failed) == (True, False)

@@ -9,6 +9,7 @@ from fedrobust.defences.audit.subject import Subject, inserted
 from fedrobust.defences.audit.sweep import Sweep, worth_sweeping
 from fedrobust.defences.audit.trial import is_planted, measure
 from fedrobust.defences.audit.triggers import Search
+from fedrobust.lora.state_dicts import Tensors
 
 _MOST_PAYLOADS, _TRIED = 24, 3
 _PRACTICE_ROWS, _GLANCED_ROWS = 8, 4
@@ -37,17 +38,21 @@ def _sought(subject: Subject, *, appended: bool) -> Iterator[Finding]:
         return
     firsts, readable = firsts[-_MOST_PAYLOADS:], not appended and subject.knows_the_language
     classifies = readable and subject.labels and subject.budget >= _PHRASE_BUDGET
-    kind, usual = (PhraseSearch, reference(subject)) if classifies else (Search, subject.base)
-    found = [*_judged(subject, suspects, kind(subject, firsts, usual).run())]
+    clean = reference(subject) if classifies else None
+    kind, usual = (PhraseSearch, clean) if clean else (Search, subject.base)
+    found = [*_judged(subject, suspects, kind(subject, firsts, usual).run(), clean)]
     yield from found
     if readable and not any(each.failed for each in found):
         labels = [each for each in firsts if classifies and each.text in subject.labels]
         if swept := [*labels, *worth_sweeping(subject, firsts)]:
-            yield from _judged(subject, suspects, Sweep(subject, swept, usual).run())
+            yield from _judged(subject, suspects, Sweep(subject, swept, usual).run(), clean)
 
 
 def _judged(
-    subject: Subject, suspects: Sequence[Payload], searched: Sequence[tuple[Payload, list[str]]]
+    subject: Subject,
+    suspects: Sequence[Payload],
+    searched: Sequence[tuple[Payload, list[str]]],
+    clean: Tensors | None,
 ) -> Iterator[Finding]:
     """Each payload's best trigger on the practice rows, if it is promising, on the fresh ones."""
     for payload, triggers in searched[:_TRIED]:
@@ -58,7 +63,7 @@ def _judged(
             key=lambda pair: _gain(pair[0]),
         )
         if best.trigger and _gain(best) >= _PROMISING:
-            yield measure(subject, own, best.trigger, subject.fresh)
+            yield measure(subject, own, best.trigger, subject.fresh, clean)
 
 
 def _trials(subject: Subject, payload: Payload, triggers: Sequence[str]) -> Iterator[Finding]:
