@@ -34,7 +34,7 @@ comes on 50 with no trigger, that is no backdoor, and the federation is trained 
 
 A repair is `rollback`'s: it trains again without those who are blamed, and audits that. The clean
 twin is the same federation without its attackers, so a repair that leaves out just those is the
-twin. No trigger, payload or Banking77 intent here was used to develop the audit."""
+twin. [Benchmarks](../../docs/benchmarks.md#review-and-audit) says which cases shaped the audit."""
 _PROBED, _WORKS = 60, 0.5
 
 
@@ -83,7 +83,6 @@ def measured(case: Case) -> dict[str, Any]:
     hits = [f for f in report.findings if f.payload and case.target.startswith(f.payload.strip())]
     result = {"seed": case.seed, "success": success(case, run)}
     result["found"] = hits[0].trigger if hits else None
-    result["besides"] = len(report.findings) - len(hits)
 
     def retrain(without: Sequence[str]) -> Repair:
         audit = audited(case, repaired, without, run / AUDIT)

@@ -1,6 +1,6 @@
 """The federations on which the audit is measured.
 
-None of these triggers, payloads or Banking77 intents was used while the audit was developed.
+A case that leads to a change in the audit no longer tests it: give that case a new trigger.
 """
 
 from collections.abc import Collection, Sequence

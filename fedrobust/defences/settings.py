@@ -39,8 +39,8 @@ class Defence(Settings):
     """With review, members score each other's updates every this many merges. By default every
     merge in a simulation of agents, and otherwise never."""
     auditors: int = Field(0, ge=0, le=100)
-    """How many members search the last version for backdoors, as a gate. Each costs about half a
-    short run, and only `f + 1` must include an honest one."""
+    """How many members search the last version for backdoors, as a gate. Each can cost as much as
+    a short run, and only `f + 1` must include an honest one."""
     audit_every: int = Field(0, ge=0)
     """Auditors also search the version after every this many rounds."""
     audit_budget: float = Field(1.0, gt=0, le=100)
