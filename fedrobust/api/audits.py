@@ -40,21 +40,21 @@ class Audited(StoredAdapter):
     def rounds(self) -> Iterator[tuple[int, dict[str, tuple[Tensors, Tensors]]]]:
         """Each merge whose updates are still stored, with each after the version it began at."""
         for record in self.history.rounds if self.history else ():
-            version = cache(self.version)
-            if updates := {name: (version(base), own) for name, base, own in self.updates(record)}:
+            if updates := {name: (start, own) for name, start, own in self.updates(record)}:
                 yield record.number, updates
 
-    def updates(self, record: Round) -> Iterator[tuple[str, str, Tensors]]:
+    def updates(self, record: Round) -> Iterator[tuple[str, Tensors, Tensors]]:
         """Each stored update of one merge: its sender, the version that it began at, and itself."""
         assert self.history is not None, "only a run has merges"
         store, transport = self.history.store, self.history.start.transport
+        version = cache(self.version)
         for name, sent in record.updates.items():
             base = record.base or sent.base
             if store.has(base) and store.has(sent.payload):
                 start = decode(store.get(base))
                 own = unpack(transport, start, store.get(sent.payload))
                 if all(own[key].shape == start[key].shape for key in start):
-                    yield name, base, {**self.version(base), **own}
+                    yield name, version(base), {**version(base), **own}
 
     def telling_updates(self) -> list[Tensors]:
         """The last merge's, and the first's: a payload is learnt before its trigger is."""

@@ -57,9 +57,9 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
         audited = Audited(folder, history := History.read(folder))
         shared = audited.version(history.start.model), audited.version(history.model)
         updates = [
-            (audited.version(base), own)
+            (start, own)
             for record in history.rounds
-            for name, base, own in audited.updates(record)
+            for name, start, own in audited.updates(record)
             if name == member
         ]
         spent = SimulatedMembers(scenario, datasets, learner, setup.sampler, folder).privacy()
