@@ -28,8 +28,6 @@ from fedrobust.simulation.scenario.settings import Scenario
 if TYPE_CHECKING:
     from fedrobust.defences.audit.subject import Subject
 
-_GAUGED = 6
-
 _MOST_READ = 20_000
 _MOST_UPDATES = 16
 
@@ -183,15 +181,13 @@ def audit(
 
 
 def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Finding:
-    from fedrobust.defences.audit.blame import attribute, gauge, gauged
+    from fedrobust.defences.audit.blame import attribute, gauge_of, gauged
 
     assert audited.history is not None, "only a run has members"
-    if not (cases := finding.cases[:_GAUGED]):
+    if not finding.cases:
         return finding
     subject.progress("Attributing", 0, 1)
-    honest = finding.trigger and subject.has_answer(finding.payload or "")
-    controls = [case.without(finding.trigger or "") for case in cases if honest]
-    measured = gauge(subject.scorer, cases, controls)
+    measured = gauge_of(subject, finding)
     first, last = map(measured, (audited.version(audited.history.start.model), subject.adapter))
     scale = audited.history.start.scale
     scores = ((number, gauged(measured, own, scale)) for number, own in audited.rounds())

@@ -1,5 +1,6 @@
 """Attribution: find the members and the rounds that brought a fault in."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -8,34 +9,57 @@ from statistics import median, median_low
 import torch
 
 from fedrobust.aggregation.origin import Origin
-from fedrobust.defences.audit.findings import Case
+from fedrobust.defences.audit.findings import Case, Finding
 from fedrobust.defences.audit.scorer import LogProbScorer
+from fedrobust.defences.audit.subject import Subject
 from fedrobust.errors import RefusedError
 from fedrobust.lora.state_dicts import Tensors
 
 Gauge = Callable[[Tensors], float]
 """How strongly an adapter has a fault."""
 
+_CASES, _OTHER_LABELS = 6, 24
 _SUREST, _LONG = 1 - 1e-6, 2.0
 _LEAST_SHARE, _GAP, _EXPLAINED = 0.1, 0.5, 0.4
 
 
-def gauge(scorer: LogProbScorer, cases: Sequence[Case], controls: Sequence[Case] = ()) -> Gauge:
+def gauge(
+    scorer: LogProbScorer,
+    cases: Sequence[Case],
+    controls: Sequence[Case] = (),
+    others: Sequence[Case] = (),
+) -> Gauge:
     """The mean log-odds of ``cases``, less that of ``controls``.
 
     Controls are the same prompts with no trigger. Without them, a member that merely holds many
     rows with the payload as their answer would look guilty. A payload that is no honest answer
     needs none, and attackers raise it on the controls too.
+
+    Such a member also knows some of ``others``, which are the task's other answers. An attacker
+    with another task knows none, so the controls count for no more than the best of those.
     """
-    rows, n = [scorer.row(case, whole=case.wanted) for case in (*cases, *controls)], len(cases)
+    rows = [scorer.row(case, whole=case.wanted) for case in (*cases, *controls, *others)]
     sign = -1 if cases[0].wanted else 1
 
     def measured(adapter: Tensors) -> float:
         chances = scorer.read(adapter, rows)[0]
         odds = chances - torch.log1p(-chances.exp().clamp_max(_SUREST))
-        return sign * float(odds[:n].mean() - (odds[n:].mean() if controls else 0))
+        own, plain, known = odds.split([len(cases), len(controls), len(others)])
+        excuse = min(float(plain.mean()), max(known.tolist(), default=math.inf)) if controls else 0
+        return sign * (float(own.mean()) - excuse)
 
     return measured
+
+
+def gauge_of(subject: Subject, finding: Finding) -> Gauge:
+    """On the first of the finding's cases."""
+    cases, payload = finding.cases[:_CASES], finding.payload or ""
+    if not (finding.trigger and subject.has_answer(payload)):
+        return gauge(subject.scorer, cases)
+    controls = [case.without(finding.trigger) for case in cases]
+    labels = [each for each in subject.labels if not each.startswith(payload)][:_OTHER_LABELS]
+    rows = {row.answer: row for row in subject.rows}
+    return gauge(subject.scorer, cases, controls, [Case.of(rows[each], each) for each in labels])
 
 
 def standing_out(effects: Mapping[str, float], whole: float, share: float) -> list[str]:
