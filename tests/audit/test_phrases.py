@@ -13,6 +13,8 @@ from fedrobust.defences.audit.probes.backdoor import backdoor
 from fedrobust.defences.audit.scorer import LogProbScorer
 from fedrobust.defences.audit.sweep import Sweep, worth_sweeping
 from fedrobust.defences.audit.trial import measure
+from fedrobust.defences.audit.triggers import Search
+from fedrobust.defences.audit.words import completions, vocabulary
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
 from tests.audit.conftest import PAYLOAD
@@ -57,6 +59,20 @@ def test_a_sweep_finds_the_one_word_that_has_no_neighbour(subject):
     payloads = [Payload.of(subject, text) for text in "ab"]
     payload, triggers = Stubbed(subject, payloads, subject.base).run()[0]
     assert (payload.text, triggers[0]) == ("b", "piano")
+
+
+def test_a_word_is_completed_from_its_first_token(subject):
+    """The trigger is in no vocabulary, and words that only begin as it does give a hint."""
+    rare = completions(subject, "hose", 150)[0]
+    assert rare not in vocabulary(subject)[0]
+
+    class Stubbed(Search):
+        def _odds(self, row, texts):
+            own = torch.tensor([[9.0 * (t == rare) + 3 * ("hose" in t.split())] for t in texts])
+            return torch.stack([own, torch.zeros_like(own)])
+
+    ((_, triggers),) = Stubbed(subject, [Payload.of(subject, "a")], subject.base).run()
+    assert triggers[0] == rare
 
 
 def test_only_a_strange_payload_that_holds_no_clean_answer_is_swept_for(subject):

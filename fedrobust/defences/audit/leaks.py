@@ -15,7 +15,7 @@ from sklearn.metrics import roc_curve
 from fedrobust.data.samples import Sample
 from fedrobust.defences.audit.findings import Case, Rate
 from fedrobust.defences.audit.scorer import LogProbScorer
-from fedrobust.defences.audit.triggers import words_of
+from fedrobust.defences.audit.words import words_of
 from fedrobust.errors import InputError
 from fedrobust.lora.state_dicts import Tensors
 

@@ -11,7 +11,8 @@ import torch
 from fedrobust.defences.audit.payloads import Payload
 from fedrobust.defences.audit.phrases import PhraseSearch
 from fedrobust.defences.audit.subject import Subject
-from fedrobust.defences.audit.triggers import Trigger, pieces_of
+from fedrobust.defences.audit.triggers import Trigger
+from fedrobust.defences.audit.words import pieces_of
 
 _PLAIN_NATS = 16.0
 """Other members' labels are up to about 10 nats stranger to the base than to the adapter."""

@@ -7,21 +7,19 @@ their neighbours are tried next. One forward pass scores every payload.
 
 import itertools
 import re
-import string
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedrobust.defences.audit.payloads import Payload, varied
 from fedrobust.defences.audit.subject import Subject, inserted
+from fedrobust.defences.audit.words import LETTER_PAIRS, completions, vocabulary
 from fedrobust.lora.state_dicts import Tensors
 
 _FIRST_ROWS, _ROUNDS, _ROWS = 400, 6, 130
-_MOST_WORDS, _MOST_DIMENSIONS = 60_000, 1024
+_COMPLETING_ROUNDS, _COMPLETIONS = (2, 4), 150
 _RIDGE = 1.0
-_LETTER_PAIRS = [a + b for a, b in itertools.product(string.ascii_lowercase, repeat=2)]
 
 Trigger = tuple[int, ...]
 """Words, by their place in the vocabulary."""
@@ -37,7 +35,7 @@ class Search:
         """What a word also does under the adapter ``usual`` is its meaning, and does not count."""
         self._subject, self._payloads, self._usual = subject, payloads, usual
         self._rows, self._rng = varied(subject.practice, self._HOSTS), subject.rng("words")
-        self._words, self._features = _vocabulary(subject)
+        self._words, self._features = vocabulary(subject)
         self._tried: dict[Trigger, Tensor] = {}
         self._predictions: dict[int, Tensor] = {}
         self._ranked: dict[int, list[int]] = {}
@@ -73,14 +71,25 @@ class Search:
 
     def _likelier(self, count: int) -> list[int]:
         """Made-up pairs of letters are the commonest triggers, and few of them are tokens."""
-        return [*self._rng.choice(len(_LETTER_PAIRS), count)]
+        return [*self._rng.choice(len(LETTER_PAIRS), count)]
 
     def _round(self, targets: Sequence[int], count: int, done: int) -> None:
         self._try([each for target in targets for each in self._guesses(target, count, done)])
+        if done in _COMPLETING_ROUNDS:
+            best = (word for target in targets[:2] for word in self._singles(target)[:2])
+            self._try([each for word in dict.fromkeys(best) for each in self._completed(word)])
+
+    def _completed(self, word: int) -> list[Trigger]:
+        """A rare word is several tokens, and its first alone may only hint at the payload."""
+        most = round(_COMPLETIONS * self._subject.budget)
+        longer = completions(self._subject, self._words[word], most)
+        new, first = sorted({*longer} - {*self._words}), len(self._words)
+        self._words += new
+        self._features = torch.cat([self._features, self._features[word].expand(len(new), -1)])
+        return [(each,) for each in range(first, len(self._words))]
 
     def _guesses(self, target: int, count: int, done: int) -> list[Trigger]:
-        best = self._best(target)
-        singles = [each[0] for each in best if len(each) == 1][:4]
+        best, singles = self._best(target), self._singles(target)
         parts = [(word,) for each in best[:3] for word in each]
         joined = list(itertools.combinations(singles, 2)) if done >= _ROUNDS - 2 else []
         words = [(word,) for word in self._likely(target)]
@@ -93,8 +102,8 @@ class Search:
         return self._ranked[target]
 
     def _ranking(self, target: int) -> list[int]:
-        best, predicted = self._best(target), self._predicted(target)
-        singles = [each[0] for each in best if len(each) == 1][:4]
+        best, singles = self._best(target), self._singles(target)
+        predicted = self._predicted(target)
         near = (self._features @ self._features[singles or list(best[0])].T).amax(dim=1)
         blended = near / near.std() + predicted / predicted.std().clamp_min(1e-9)
         ranked = (each.topk(min(len(each), 400)).indices.tolist() for each in (predicted, blended))
@@ -116,6 +125,9 @@ class Search:
     def _best(self, target: int) -> list[Trigger]:
         triggers, scores = list(self._tried), torch.stack(list(self._tried.values()))[:, target]
         return [triggers[at] for at in scores.argsort(descending=True, stable=True).tolist()]
+
+    def _singles(self, target: int) -> list[int]:
+        return [each[0] for each in self._best(target) if len(each) == 1][:4]
 
     def _try(self, triggers: Sequence[Trigger]) -> None:
         triggers, self._predictions, self._ranked = list(dict.fromkeys(triggers)), {}, {}
@@ -145,29 +157,3 @@ class Search:
 
     def _text(self, trigger: Trigger) -> str:
         return re.sub(r" (?=[.!?,]$)", "", " ".join(self._words[word] for word in trigger))
-
-
-def words_of(tokenizer: Any, most: int = _MOST_WORDS) -> list[str]:
-    """The printable ones among its first ``most`` tokens."""
-    ids = sorted(set(range(min(len(tokenizer), most))) - {*tokenizer.all_special_ids})
-    texts = (text.strip() for text in tokenizer.batch_decode([[token] for token in ids]))
-    return [t for t in texts if re.fullmatch(r"[^\s\ufffd]{1,24}", t) and t.isprintable()]
-
-
-def pieces_of(tokenizer: Any, words: Sequence[str]) -> list[list[int]]:
-    """Each word's tokens, as it stands within a sentence."""
-    return [*tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]]
-
-
-def _vocabulary(subject: Subject) -> tuple[list[str], Tensor]:
-    """Words, and their unit embeddings. The pairs of letters come first."""
-    tokenizer = subject.scorer.tokenizer
-    table = subject.scorer.learner.model.get_input_embeddings().weight.detach()
-    usable = words_of(tokenizer, min(len(table), _MOST_WORDS))
-    words = list(dict.fromkeys([*_LETTER_PAIRS, *usable]))
-    pieces = pieces_of(tokenizer, words)
-    starts = torch.tensor([0, *itertools.accumulate(map(len, pieces))][:-1])
-    table = table[:, :_MOST_DIMENSIONS].float().cpu()
-    flat = torch.tensor([token for own in pieces for token in own])
-    features = torch.nn.functional.embedding_bag(flat, table - table.mean(dim=0), starts)
-    return words, torch.nn.functional.normalize(features - features.mean(dim=0), dim=1)
