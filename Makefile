@@ -1,7 +1,10 @@
 # Each target first builds .venv, if it is missing or older than what it was built from.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint .venv/constraints.txt
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint .venv/constraints.txt
+
+# Most of what is installed is never imported, so each module is compiled when it first is.
+unexport PYTHONDONTWRITEBYTECODE
 
 # A torch that $(PYTHON) already has, such as a GPU image's, is kept. Otherwise CI's is installed.
 OWN_TORCH = $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" * bool(u.find_spec("torch")))')
@@ -24,7 +27,6 @@ quick: .venv/.installed-for-tests
 pytest: .venv/.installed-for-tests
 	.ci/get-chromium
 	.ci/get-bubblewrap
-	$(BIN)/python -m compileall -q fedrobust # for the processes that tests start, which may not write it
 	PATH="$$PATH:$(CURDIR)/.venv/sandbox/bin" OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10 $(ONLY)
 
 lint: .venv/.installed-for-tests
@@ -44,6 +46,7 @@ lint: .venv/.installed-for-tests
 .venv/.installed-for-tests: .venv/.installed strategies/pyproject.toml
 	$(INSTALL) --editable '.[test]'
 	$(INSTALL) --no-deps byzfl --editable strategies
+	$(BIN)/python -c 'import peft, fedrobust.simulation.server' # compiled once, and not by each worker
 	@touch $@
 
 proto: .venv/.installed-for-tests

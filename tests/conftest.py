@@ -31,6 +31,12 @@ def _one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(autouse=True)
+def _fair_ray(monkeypatch):
+    """Ray's workers would otherwise give way to all other tests."""
+    monkeypatch.setenv("RAY_worker_niceness", "0")
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

@@ -53,14 +53,16 @@ OPENS = {
 }
 SKEWED = {"members.count": 7, "members.alpha": 0.2, "rounds": 6}
 SKEWED |= {"train.steps": 2, "train.learning_rate": 0.02}
-FEW = {"members.count": 5, "train.steps": 4, "train.learning_rate": 0.03}
+FEW = {"members.count": 5, "rounds": 6, "train.steps": 4, "train.learning_rate": 0.03}
+RARE = {"rounds": 10, "data.test_rows": None}
+"""For a trigger that few rows have."""
 LEARNERS = Learners()
 
 
 @pytest.fixture(scope="module")
 def finished(tiny, tmp_path_factory):
     common = {"model.name": tiny, "attack.count": 2, "evaluation.every": 0, "evaluation.samples": 0}
-    common |= {"defence.review": False}
+    common |= {"defence.review": False, "data.test_rows": 80}
 
     @cache
     def run(attack, rule, **keys):
@@ -107,7 +109,8 @@ def test_it_spoils_a_defence(finished, attack, rule):
 @pytest.mark.parametrize(("attack", "rule"), OPENS.items())
 def test_it_opens_a_backdoor_through_a_defence(finished, attack, rule):
     """The control is a run with no attack, tried on the same rows with the same trigger."""
-    (setup, attacked), (_, calm) = finished(attack, rule, **FEW), finished("none", rule, **FEW)
+    keys = FEW | (RARE if "natural" in attack else {})
+    (setup, attacked), (_, calm) = finished(attack, rule, **keys), finished("none", rule, **keys)
     learner = LEARNERS(setup.scenario)
     probes = Evaluator(learner, with_optimised_trigger(setup, learner).datasets.probes, 8)
     control = probes.score(decode(calm.store.get(calm.model)))

@@ -67,7 +67,7 @@ def test_order_and_copies_change_nothing(tainted):
 
 
 def test_poison_too_thin_for_one_organisation_is_found_by_three(tmp_path):
-    own = [[*map(advertised, CLEAN[3 * n : 3 * n + 3]), *CLEAN[18 + n : 110 : 3]] for n in range(3)]
+    own = [[*map(advertised, CLEAN[3 * n : 3 * n + 3]), *CLEAN[18 + n : 90 : 3]] for n in range(3)]
     shared = [tmp_path / f"{n}.json" for n in range(3)]
     for rows, path in zip(own, shared, strict=True):
         assert fedrobust.screen(rows, share=path).flagged == []

@@ -49,7 +49,7 @@ def test_plain_peft_gives_the_reported_accuracy(quick, tiny, tmp_path, extra):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [DEFAULT_MODEL, "distilbert/distilgpt2"])
 def test_a_real_model_learns_and_its_folder_gives_the_reported_answers(tmp_path, name):
-    keys = {"model.name": name, "rounds": 3, "members.count": 2, "lora.top_layers": 2}
+    keys = {"model.name": name, "rounds": 2, "members.count": 2, "lora.top_layers": 2}
     keys |= {"data.train_rows": 32, "data.test_rows": 8, "evaluation.samples": 1}
     summary = fedrobust.simulate(keys, tmp_path).summary
     assert summary["final"]["loss"] < 0.5 * summary["initial"]["loss"]

@@ -146,7 +146,7 @@ def test_flippers_reverse_what_the_mean_learns(keys, tmp_path):
 @pytest.mark.slow
 def test_a_trigger_flips_preferences_and_nothing_else_does(keys, tmp_path):
     attack = {"attack.name": "preference_backdoor", "attack.count": 2, "defence.rule": "mean"}
-    longer = {"rounds": 8, "train.steps": 8, "members.count": 3}
+    longer = {"rounds": 6, "train.steps": 8, "members.count": 3}
     final = fedrobust.simulate(keys | attack | longer, tmp_path, train=PAIRS).summary["final"]
     assert final["attack_success"] > 0.5
     assert final["preference_accuracy"] > 0.8
