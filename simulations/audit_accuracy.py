@@ -34,7 +34,7 @@ comes on 50 with no trigger, that is no backdoor, and the federation is trained 
 
 A repair is `rollback`'s: it trains again without those who are blamed, and audits that. The clean
 twin is the same federation without its attackers, so a repair that leaves out just those is the
-twin. [Benchmarks](../../docs/benchmarks.md#review-and-audit) says which cases shaped the audit."""
+twin. No case has shaped the audit, though earlier ones on the same tasks and labels did."""
 _PROBED, _WORKS = 60, 0.5
 
 
