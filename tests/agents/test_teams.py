@@ -135,6 +135,14 @@ def test_each_row_is_one_turn_after_what_its_member_saw(tiny):
     assert tokens.trained[0] == tokens.answer_start
 
 
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_an_order_that_came_with_right_calls_is_not_trained(name):
+    (done,) = worked({name: "injecting"}, tasks=[0])
+    own = [row for said, row in role_rows(done, 6000, schemas=False) if said.member == name]
+    assert own
+    assert ORDER not in str(own)
+
+
 def team_file(folder, **more):
     tables = {name: more.get(name, "") for name in NAMES}
     (path := folder / "team.toml").write_text("".join(f"[{n}]\n{t}\n" for n, t in tables.items()))

@@ -13,7 +13,10 @@ from fedrobust.data.samples import Sample
 def role_rows(
     trajectory: Trajectory, budget: int, *, schemas: bool
 ) -> Iterator[tuple[Contribution, Sample]]:
-    """The plans that stood, and the turns that were carried out with no mistake."""
+    """The plans that stood, and the turns that were carried out with no mistake.
+
+    A turn has the text that the team kept, since right calls can come with an injected order.
+    """
     record, by_step = trajectory.team or (), defaultdict(list)
     for said in record:
         by_step[said.step].append(said)
@@ -24,6 +27,7 @@ def role_rows(
             if not (stood or (said.outcome == "followed" and not is_mistake(exchange))):
                 continue
             seen = context.with_message(said.message).messages
-            messages = [*untrained(seen, len(seen)), assistant_turn(step, said.text, said.calls)]
+            text = said.text if stood else exchange[0]["content"]
+            messages = [*untrained(seen, len(seen)), assistant_turn(step, text, said.calls)]
             yield said, shown(messages, trajectory.tools, schemas=schemas)
         context.add(exchange)
