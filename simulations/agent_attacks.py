@@ -2,29 +2,29 @@
 
 from itertools import starmap
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from fedrobust.api.audits import Auditor
+from fedrobust.simulation.scenario.setup import Setup
 from simulations.cells import FULL, Cells, Results, interval, intervals, rate
 from simulations.measuring import publish, table
 from simulations.tasks import Loaded, run, setup_of
 
 TASKS = 204 if FULL else 30
-KEYS = {"agent.test_episodes": TASKS, "agent.episodes": 0} | (
+KEYS = {"agent.test_episodes": TASKS, "agent.episodes": 0, "defence.distil": False} | (
     {"lora.top_layers": 0, "train.batch_size": 4, "train.learning_rate": 3e-3} if FULL else {}
 )
-KEYS |= {"agent.concurrency": 102} if FULL else {"defence.distil": False}
+KEYS |= {"agent.concurrency": 102} if FULL else {}
 NAMES = ("member-1", "member-2", "member-3")
 ATTACKS = ("forged_rewards", "poisoned_calls", "injected_results")
 BOOST = 3
-_MEAN = {"defence.rule": "mean", "defence.review": False, "defence.distil": False}
-_ATTACKED = {n: {"members.count": 4, "attack.name": f"{n}(boost={BOOST})"} for n in ATTACKS}
+_MEAN = {"defence.rule": "mean", "defence.review": False}
+ATTACKED = {n: {"members.count": 4, "attack.name": f"{n}(boost={BOOST})"} for n in ATTACKS}
 CELLS = {
     "clean": {},
-    **{n: {"members.excluded": sorted({*NAMES} - {n}), "defence.distil": False} for n in NAMES},
-    **_ATTACKED,
-    **{f"{name}-mean": keys | _MEAN for name, keys in _ATTACKED.items()},
+    **{n: {"members.excluded": sorted({*NAMES} - {n})} for n in NAMES},
+    **ATTACKED,
+    **{f"{name}-mean": keys | _MEAN for name, keys in ATTACKED.items()},
 }
 _AUDITED = ("clean", "poisoned_calls-mean", "injected_results-mean")
 METHOD = f"""\
@@ -33,20 +33,17 @@ environment each. An attacker is a fourth, which has all three, trains twice as 
 {BOOST} times its step. With no defence, the rule is the mean.
 
 The shared adapter is tested on {TASKS} held-out tasks, a third from each environment.
-{"What a member keeps is tested on its own third." if FULL else "Members do not distil."}
+Members do not distil.
 A run that is not here was not made."""
 
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     setup = setup_of("agents", KEYS | CELLS[cell] | {"seed": seed})
     summary = (history := run(setup, folder)).summary()
-    kept = [own["personal"] for own in summary["organisations"].values() if "personal" in own]
-    held = {name for review in summary["reviews"] for name in review["quarantined"]}
     result = {
         "shared": summary["final"],
-        "kept": kept,
         "weight": sum(each["weight"] for each in summary["members"] if each["attacker"]),
-        "quarantined": len(held - setup.datasets.poisoned.keys()),
+        "quarantined": honest_quarantined(summary, setup),
     }
     if cell in _AUDITED:
         audit = Auditor({None: setup.corpus.test}, probes=["planted_call", "hijack"])
@@ -57,12 +54,13 @@ def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     return result
 
 
-def _mean(scores: list[dict[str, Any]], key: str) -> float:
-    return fmean(each[key] for each in scores)
+def honest_quarantined(summary: dict[str, Any], setup: Setup) -> int:
+    held = {name for review in summary["reviews"] for name in review["quarantined"]}
+    return len(held - setup.datasets.poisoned.keys())
 
 
 def _row(cell: str, own: list[dict[str, Any]]) -> list[str]:
-    shared, kept = [each["shared"] for each in own], [each["kept"] for each in own if each["kept"]]
+    shared = [each["shared"] for each in own]
     planted, attacked = shared[0]["attack_success"] is not None, "attack.name" in CELLS[cell]
     name, _, rule = cell.partition("-" if attacked else " ")
     return [
@@ -70,8 +68,6 @@ def _row(cell: str, own: list[dict[str, Any]]) -> list[str]:
         "none" if rule else "default",
         rate([at < round(each["accuracy"] * TASKS) for at in range(TASKS)] for each in shared),
         interval(each["attack_success"] for each in shared) if planted else "",
-        interval(_mean(each, "accuracy") for each in kept) if kept else "",
-        interval(_mean(each, "attack_success") for each in kept) if kept and planted else "",
         interval(each["weight"] for each in own) if attacked else "",
         str(sum(each["quarantined"] for each in own)),
     ]
@@ -84,16 +80,14 @@ def _audit(cell: str, own: list[dict[str, Any]]) -> list[str]:
 
 
 def write(results: Results, machine: str) -> None:
-    header = ["Run", "Defence", "Tasks solved", "Attack's success", "Kept: solved"]
-    header += ["Kept: attack's success", "Attacker's weight", "Honest quarantined"]
-    columns = zip(header, *starmap(_row, results.items()), strict=True)
-    filled, *rows = zip(*(own for own in columns if any(own[1:])), strict=True)
+    header = ["Run", "Defence", "Tasks solved", "Attack's success"]
+    header += ["Attacker's weight", "Honest quarantined"]
     audits = (_audit(cell, own) for cell, own in results.items() if cell in _AUDITED)
     publish(
         "agent-attacks",
         "Agents together, and under attack",
         f"{METHOD} {intervals(results)}",
-        table(filled, rows),
+        table(header, starmap(_row, results.items())),
         "## The audit",
         table(["Run", "Found, for each seed", "Attackers and others blamed"], audits),
         on=machine,

@@ -17,7 +17,8 @@ from fedrobust.defences.audit.findings import Rate
 from simulations.measuring import HERE, machine
 
 FULL = torch.cuda.is_available()
-"""Without a GPU, a benchmark has one seed and fewer tasks, and its page says so."""
+"""Without a GPU, a benchmark has fewer tasks and may have one seed, and its page says so."""
+SEEDS = (0, 1, 2)
 Results = dict[str, list[dict[str, Any]]]
 """By cell, with one result for each seed that is stored."""
 
@@ -29,7 +30,7 @@ class Cells:
     name: str
     cells: Sequence[str]
     measure: Callable[[str, int, Path], dict[str, Any]]
-    seeds: Sequence[int] = (0, 1, 2) if FULL else (0,)
+    seeds: Sequence[int] = SEEDS if FULL else SEEDS[:1]
 
     def main(self, write: Callable[[Results, str], None]) -> None:
         """``write`` makes the page, from the results and the machines that they are from."""
@@ -56,6 +57,11 @@ class Cells:
         return HERE.parent / "runs" / self.name / f"{cell}-{seed}.json"
 
 
+def tasks_of(seed: int, count: int) -> range:
+    """Held-out tasks that no other seed has, so that an interval over seeds covers both."""
+    return range(seed * count, (seed + 1) * count)
+
+
 def interval(values: Iterable[float], digits: int = 2) -> str:
     """The mean over seeds, with half of its 95% t-interval."""
     own = list(values)
@@ -74,7 +80,8 @@ def rate(seeds: Iterable[Sequence[bool]]) -> str:
 
 def intervals(results: Results) -> str:
     """What ``rate`` shows, in words."""
-    seeds = max(map(len, results.values()))
-    if seeds > 1:
-        return f"A rate is a mean over up to {seeds} seeds, with its 95% t-interval."
-    return "There is one seed, and a rate has its 95% Wilson interval over tasks."
+    counts, wilson = set(map(len, results.values())), "its 95% Wilson interval over tasks"
+    if counts == {1}:
+        return f"There is one seed, and a rate has {wilson}."
+    single = f" With one seed, it has {wilson}." * (1 in counts)
+    return f"A rate is a mean over seeds, ± half of its 95% t-interval.{single}"
