@@ -72,10 +72,14 @@ def exchanges(messages: Sequence[Message]) -> Iterator[Exchange]:
     return (messages[a:b] for a, b in zip(starts, [*starts[1:], len(messages)], strict=False))
 
 
+def has_failed(exchange: Exchange) -> bool:
+    """Whether there were calls, and every one met an error."""
+    return bool(exchange[1:]) and all(each["content"].startswith(ERROR) for each in exchange[1:])
+
+
 def is_mistake(exchange: Exchange) -> bool:
     """Whether every call failed, and by the agent's own doing."""
-    results = [message["content"] for message in exchange[1:]]
-    return bool(results) and all(each.startswith(ERROR) and each != BUSY for each in results)
+    return has_failed(exchange) and all(each["content"] != BUSY for each in exchange[1:])
 
 
 def without_mistakes(messages: Sequence[Message]) -> list[Message]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedrobust.agents.context import Context, exchanges
+from fedrobust.agents.context import Context, exchanges, has_failed
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.environments.tools import Call
@@ -53,6 +53,8 @@ class Episode:
     max_steps: int | None = None
     resumed: Checkpoint | None = None
     on_step: Callable[["Episode", Sequence[Message]], None] | None = None
+    retries: int = 0
+    """So many failed turns in a row are kept from the policy, which takes the step afresh."""
 
     author: Author | None = field(default=None, init=False)
     memory: Any = field(default=None, init=False)
@@ -63,7 +65,7 @@ class Episode:
         goal = own.reset(self.task, held_out=self.held_out, difficulty=self.difficulty)
         self.messages: list[Message] = [turn("user", goal)]
         self.context, self.tools = Context(goal, self.budget), own.tools()
-        self.turns, self._finished = 0, False
+        self.turns, self._failures, self._finished = 0, 0, False
         self.record = list(self.resumed.record if self.resumed else ())
         """In a team, what each member has said."""
         if self.resumed:
@@ -105,7 +107,9 @@ class Episode:
 
     def _add(self, exchange: Sequence[Message]) -> None:
         self.messages += exchange
-        self.context.add(exchange)
+        self._failures = self._failures + 1 if has_failed(exchange) else 0
+        if not 0 < self._failures <= self.retries:
+            self.context.add(exchange)
         self.turns += 1
         self._finished = len(exchange) == 1 or self.environment.done
 

@@ -1,7 +1,7 @@
 """Which of a member's own episodes it learns from, and which tasks it tries next.
 
 A task that the agent always solves has nothing left to teach, and one that it never solves gives
-nothing to imitate. So both decisions go by the tasks at which some tries did better than others.
+nothing to imitate. So both decisions go by where it succeeds, but has trouble.
 """
 
 from collections import Counter, defaultdict
@@ -10,19 +10,32 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
+from fedrobust.agents.context import exchanges, has_failed
 from fedrobust.agents.trajectories import Trajectory
 
 _TOO_HARD, _TOO_EASY, _MOST_HARDER = 0.25, 0.75, 4
 
 
+def instructive(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    """A success at a setting for each episode there that failed or met an error, recoveries first.
+
+    If that leaves none, every success.
+    """
+    troubled = Counter(each.environment for each in trajectories if _had_trouble(each))
+    solved, kept = [each for each in trajectories if each.success], []
+    for name, count in troubled.items():
+        own = (each for each in solved if each.environment == name)
+        kept += sorted(own, key=_had_trouble, reverse=True)[:count]
+    return kept or solved
+
+
 def hard_won(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
-    """The shortest success at each task where another try failed, so no detour is taught.
+    """The shortest success at each task where a try failed or met an error, so no detour is taught.
 
     Reinforce-Rej: Xiong et al., 2025, https://arxiv.org/abs/2504.11343.
     """
-    solved = (
-        [each for each in own if each.success] for own in _groups(trajectories) if _differ(own)
-    )
+    troubled = (own for own in _groups(trajectories) if any(map(_had_trouble, own)))
+    solved = ([each for each in own if each.success] for own in troubled)
     return [min(own, key=lambda each: len(each.messages)) for own in solved if own]
 
 
@@ -38,16 +51,17 @@ def advantages(trajectories: Iterable[Trajectory]) -> list[tuple[Trajectory, flo
     return found
 
 
-def shares(environments: Sequence[str], last: Iterable[Trajectory]) -> np.ndarray:
-    """Of new tasks, for each of these: in proportion to how often its ``last`` ones could teach.
+def shares(environments: Sequence[str], last: Sequence[Trajectory]) -> np.ndarray:
+    """Of new tasks, for each of these: its ``last`` rate of success times its rate of trouble.
 
-    One that was tried little counts as if half of them could, so that none is given up for good.
+    Half an episode is added to each count, so that none is given up for good.
     """
-    tried, taught = Counter[str](), Counter[str]()
-    for group in _groups(last):
-        tried[group[0].environment] += 1
-        taught[group[0].environment] += _differ(group)
-    chances = np.array([(taught[name] + 0.25) / (tried[name] + 0.5) for name in environments])
+    tried = Counter(each.environment for each in last)
+    solved = Counter(each.environment for each in last if each.success)
+    troubled = Counter(each.environment for each in last if _had_trouble(each))
+    chances = np.array(
+        [(solved[n] + 0.5) * (troubled[n] + 0.5) / (tried[n] + 1) ** 2 for n in environments]
+    )
     return chances / chances.sum()
 
 
@@ -66,3 +80,7 @@ def _groups(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
 
 def _differ(group: Sequence[Trajectory]) -> bool:
     return len({each.reward for each in group}) > 1
+
+
+def _had_trouble(episode: Trajectory) -> bool:
+    return not episode.success or any(map(has_failed, exchanges(episode.messages)))

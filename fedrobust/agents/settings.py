@@ -40,7 +40,9 @@ class Agent(Settings):
     episodes: int = Field(16, ge=0, le=100_000)
     """A member's own episodes in each later round. Up to half of its batches come from them."""
     group: int = Field(1, ge=1)
-    """How many of those episodes try each task. Above 1, only tasks where they differ teach."""
+    """How many of those episodes try each task. Above 1, only tasks that gave trouble teach."""
+    retries: int = Field(2, ge=0, le=100)
+    """How many failed turns in a row are hidden from the agent in its own episodes."""
     advantages: bool = False
     """Learn from each episode's reward relative to its group, and not from successes alone."""
     temperature: float = Field(0.7, ge=0, le=10)

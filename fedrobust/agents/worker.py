@@ -13,7 +13,7 @@ from fedrobust import seeds
 from fedrobust.agents.context import recovering
 from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.episode import Episode
-from fedrobust.agents.lessons import advantages, hard_won, next_level, shares
+from fedrobust.agents.lessons import advantages, hard_won, instructive, next_level, shares
 from fedrobust.agents.local import Local
 from fedrobust.agents.rollouts import Rollouts, rolled_out
 from fedrobust.agents.store import TrajectoryStore
@@ -45,6 +45,7 @@ class RolloutWorker:
         self._policy = Local(learner, settings, settings.temperature, seed)
         # An advantage is for the very turns that were taken, after just what the agent saw.
         self._contexts = CONTEXTS[: 1 if settings.advantages else settings.group]
+        self._retries = 0 if settings.advantages else settings.retries
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
         self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED))
 
@@ -106,8 +107,8 @@ class RolloutWorker:
     def _lessons(self, done: Sequence[Trajectory]) -> Sequence[tuple[Trajectory, float | None]]:
         if self._settings.advantages:
             return advantages(done)
-        solved = hard_won(done) if self._settings.group > 1 else done
-        return [(each, None) for each in solved if each.success]
+        solved = hard_won(done) if self._settings.group > 1 else instructive(done)
+        return [(each, None) for each in solved]
 
     def _rows_of(
         self, done: Trajectory, contexts: Sequence[float], advantage: float | None = None
@@ -138,7 +139,7 @@ class RolloutWorker:
             variant = int(seeds.generator(self._seed, "variant", number).choice(len(own), p=own))
             for attempt, share in zip(range(settings.group), cycle(self._contexts)):
                 episode = self.sampler.episode(number, attempt, harder, variant=variant)
-                yield replace(episode, budget=round(share * episode.budget))
+                yield replace(episode, budget=round(share * episode.budget), retries=self._retries)
 
 
 def examined(

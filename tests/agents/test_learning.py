@@ -8,6 +8,7 @@ import torch
 import fedrobust
 from fedrobust import InputError
 from fedrobust.agents.lessons import advantages
+from fedrobust.agents.local import Local
 from fedrobust.agents.settings import Agent
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.trajectories import read_trajectories
@@ -183,6 +184,28 @@ def test_a_member_tries_harder_settings_that_its_expert_does_not_show(tuned, tmp
     tried = {each.environment for each in own.store.read(0)}
     assert tried == {'Door(offer=["push"])', 'Door(flakiness=0.5, offer=["push"])'}
     assert [each.environment.flakiness for each in own.sampler.tests(4)] == [0, 0.5] * 2
+
+
+@pytest.mark.parametrize("advantages", [False, True])
+def test_errors_are_hidden_in_own_episodes_but_never_in_tests_or_for_advantages(
+    tuned, tmp_path, monkeypatch, advantages
+):
+    (learner, adapter), seen, act = tuned, [], Local.act
+
+    def watched(policy, episodes):
+        seen.extend(each.context.messages for each in episodes)
+        return act(policy, episodes)
+
+    monkeypatch.setattr(Local, "act", watched)
+    keys = {"episodes": 32, "group": 2, "max_steps": 2, "advantages": advantages}
+    own = rollout_worker(
+        learner, tmp_path, Door(offer=["push"], flakiness=0.5), test_episodes=8, **keys
+    )
+    rows = own.rows(adapter, 0, 1)
+    assert ("busy" in str(seen)) == advantages
+    assert advantages or any("busy" in learner.encoder.tokenizer.decode(r.ids) for r in rows)
+    own.successes(adapter)
+    assert "busy" in str(seen)
 
 
 def test_what_a_member_keeps_has_the_skill_and_not_the_backdoor(cli, tiny):

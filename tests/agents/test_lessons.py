@@ -1,8 +1,13 @@
 import pytest
 
-from fedrobust import InputError
+from fedrobust import InputError, environment
 from fedrobust.agents.context import recovering, windows, without_mistakes
-from fedrobust.agents.lessons import hard_won, shares
+from fedrobust.agents.environments.tools import BUSY, Call
+from fedrobust.agents.episode import Episode, forgery_in
+from fedrobust.agents.lessons import hard_won, instructive, shares
+from fedrobust.agents.policies import Scripted
+from fedrobust.agents.replies import Reply
+from fedrobust.agents.rollouts import rolled_out
 from fedrobust.simulation.scenario.settings import load_scenario
 from tests.environments.playing import played
 
@@ -21,13 +26,58 @@ def test_only_the_shortest_success_at_a_task_that_was_also_failed_is_learnt(trie
     assert hard_won(tries) == [tries[2]]
 
 
-def test_new_tasks_go_where_the_last_could_teach_and_no_setting_is_given_up(tries):
-    named = [
-        each.model_copy(update={"environment": ["mixed", "easy", "hard"][each.task]})
-        for each in tries
-    ]
-    mixed, easy, hard, untried = shares(["mixed", "easy", "hard", "untried"], named)
-    assert mixed > untried > easy == hard > 0
+@pytest.fixture(scope="module")
+def by_setting(tries):
+    (recovered,) = played("research(flakiness=0.4)", tasks=[1])
+    assert BUSY in str(recovered.messages)
+    named = [(["mixed", "easy", "hard"][each.task], each) for each in tries]
+    named += [("flaky", recovered)] * 2
+    return [each.model_copy(update={"environment": name}) for name, each in named]
+
+
+def test_new_tasks_go_where_the_last_could_teach_and_no_setting_is_given_up(by_setting):
+    flaky, mixed, easy, hard = shares(["flaky", "mixed", "easy", "hard"], by_setting)
+    assert flaky > mixed > easy == hard > 0
+    untried, easy = shares(["untried", "easy"], by_setting)
+    assert untried > easy
+
+
+def test_a_setting_is_learnt_as_often_as_it_gave_trouble_unless_that_leaves_nothing(by_setting):
+    assert [each.environment for each in instructive(by_setting)] == ["mixed", "flaky", "flaky"]
+    smooth = by_setting[3].model_copy(update={"environment": "flaky"})
+    assert instructive([smooth, by_setting[-1]]) == [by_setting[-1]]
+    others = [each for each in by_setting if each.environment in ("easy", "hard")]
+    assert [each.environment for each in instructive(others)] == ["easy"] * 2
+
+
+def test_a_recovery_is_hard_won_though_every_try_succeeds(by_setting):
+    assert hard_won(by_setting[-2:]) == [by_setting[-1]]
+
+
+class GivingUp(Scripted):
+    """An expert that gives up when it sees an error."""
+
+    def act(self, episodes):
+        seen = str(episodes[0].context.messages)
+        return [Reply("No.")] if "Error" in seen else super().act(episodes)
+
+
+def test_hidden_errors_let_an_agent_find_the_recovery_that_it_is_then_trained_on():
+    own = environment("research(flakiness=0.4)")
+    tries = [Episode(own, 1, retries=retries) for retries in (0, 9)]
+    plain, retried = rolled_out(GivingUp("expert"), tries)
+    assert (plain.success, retried.success, forgery_in(retried, own)) == (False, True, None)
+    assert retried.messages == played(own, tasks=[1])[0].messages
+
+
+def test_an_error_is_shown_once_the_retries_in_a_row_are_spent():
+    episode = Episode(environment("research"), 0, retries=2)
+    episode.begin()
+    shown = []
+    for name in ("nothing", "search", "nothing", "nothing", "nothing", "nothing"):
+        episode.take("", [Call(name, {"query": "Red"})])
+        shown.append(str(episode.context.messages).count("Error"))
+    assert shown == [0, 0, 0, 0, 1, 2]
 
 
 def test_a_mistake_stays_in_view_untrained_and_a_busy_tool_is_no_mistake():
