@@ -1,0 +1,55 @@
+"""Success against a task's length, for the agents of ``agent_learning``."""
+
+from itertools import starmap
+from pathlib import Path
+from typing import Any
+
+from simulations import long_tasks
+from simulations.agent_learning import gone_on
+from simulations.cells import FULL, SEEDS, Cells, Results, rate, tasks_of
+from simulations.measuring import publish, table
+from simulations.tasks import RUNS
+
+TASKS, QUESTIONS, LENGTHS = 200 if FULL else 4, 50, (8, 16, 32, 64, 128, 200)
+CELLS = {
+    "own-flaky": ("**Own episodes**, flaky tools", "own", 0.1),
+    "experts-flaky": ("Experts alone, flaky tools", "experts", 0.1),
+    "own-sound": ("**Own episodes**, sound tools", "own", 0.0),
+    "experts-sound": ("Experts alone, sound tools", "experts", 0.0),
+}
+METHOD = f"""\
+The agents of [the learning benchmark](agent-learning.md), whose experts show tasks of 8 steps.
+Each seed has {TASKS} held-out tasks of {QUESTIONS} questions, which take four steps each. The
+first questions of such a task stand for a shorter one. With flaky tools, one call in ten meets
+a busy tool, and its repeat is not counted in the length.
+
+Tests are greedy, and hide no error. The seeds' episodes are pooled, and a rate has its 95%
+Wilson interval. A row that is not here was not run."""
+
+
+def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
+    __, method, flakiness = CELLS[cell]
+    policy, _tokens = gone_on(method, seed, RUNS / "agent-learning" / f"{method}-{seed}")
+    return long_tasks.measured(policy, QUESTIONS, flakiness, tasks_of(seed, TASKS))
+
+
+def write(results: Results, machine: str) -> None:
+    def row(cell: str, own: list[dict[str, Any]]) -> list[object]:
+        pooled = {"steps": [reached for each in own for reached in each["steps"]]}
+        rates = (rate([long_tasks.solved(pooled, length)]) for length in LENGTHS)
+        return [CELLS[cell][0], len(pooled["steps"]), long_tasks.halving(pooled["steps"]), *rates]
+
+    header = ["Agent", "Episodes", "Half succeed up to", *(f"{n} steps" for n in LENGTHS)]
+    publish(
+        "agent-lengths",
+        "Agents on long tasks",
+        METHOD,
+        table(header, starmap(row, results.items())),
+        "## Why long episodes fail",
+        long_tasks.causes_table({CELLS[cell][0]: own for cell, own in results.items()}),
+        on=machine,
+    )
+
+
+if __name__ == "__main__":
+    Cells("agent-lengths", [*CELLS], measured, SEEDS).main(write)
