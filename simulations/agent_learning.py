@@ -92,9 +92,9 @@ def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
 def write(results: Results, machine: str) -> None:
     def row(cell: str, own: list[dict[str, Any]]) -> list[object]:
         tokens = f"{fmean(each['tokens'] for each in own):,.0f}"
-        each_seed = ", ".join(f"{fmean(long_tasks.solved(each, 8)):.2f}" for each in own)
-        solved = rate(long_tasks.solved(each, 8) for each in own)
-        return [CELLS[cell][0], tokens, solved, each_seed]
+        solved = [long_tasks.solved(each["steps"], 8) for each in own]
+        each_seed = ", ".join(f"{fmean(each):.2f}" for each in solved)
+        return [CELLS[cell][0], tokens, rate(solved), each_seed]
 
     header = ["Goes on with", "Tokens trained", "Solved", "By seed"]
     publish(

@@ -35,9 +35,9 @@ def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
 
 def write(results: Results, machine: str) -> None:
     def row(cell: str, own: list[dict[str, Any]]) -> list[object]:
-        pooled = {"steps": [reached for each in own for reached in each["steps"]]}
+        pooled = [reached for each in own for reached in each["steps"]]
         rates = (rate([long_tasks.solved(pooled, length)]) for length in LENGTHS)
-        return [CELLS[cell][0], len(pooled["steps"]), long_tasks.halving(pooled["steps"]), *rates]
+        return [CELLS[cell][0], len(pooled), long_tasks.halving(pooled), *rates]
 
     header = ["Agent", "Episodes", "Half succeed up to", *(f"{n} steps" for n in LENGTHS)]
     publish(

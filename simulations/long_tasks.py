@@ -1,7 +1,7 @@
 """Success against the number of steps that a task needs, and why long episodes fail."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median_high
 from typing import Any
@@ -76,9 +76,9 @@ def cause(episode: Episode, failed: Trajectory) -> str:
     return "looped" if _is_overdue(steps) else "stopped"
 
 
-def solved(result: Mapping[str, Any], length: int) -> list[bool]:
-    """For each episode of what ``measured`` gave, whether it would solve a task of that length."""
-    return [reached >= length for reached in result["steps"]]
+def solved(steps: Sequence[int], length: int) -> list[bool]:
+    """Whether episodes that got so many ``steps`` right would solve a task of that length."""
+    return [reached >= length for reached in steps]
 
 
 def causes_table(results: Results) -> str:

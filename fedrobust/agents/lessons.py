@@ -21,9 +21,8 @@ def instructive(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
 
     If that leaves none, every success.
     """
-    troubled = Counter(each.environment for each in trajectories if _had_trouble(each))
     solved, kept = [each for each in trajectories if each.success], []
-    for name, count in troubled.items():
+    for name, count in _troubles(trajectories).items():
         own = (each for each in solved if each.environment == name)
         kept += sorted(own, key=_had_trouble, reverse=True)[:count]
     return kept or solved
@@ -58,7 +57,7 @@ def shares(environments: Sequence[str], last: Sequence[Trajectory]) -> np.ndarra
     """
     tried = Counter(each.environment for each in last)
     solved = Counter(each.environment for each in last if each.success)
-    troubled = Counter(each.environment for each in last if _had_trouble(each))
+    troubled = _troubles(last)
     chances = np.array(
         [(solved[n] + 0.5) * (troubled[n] + 0.5) / (tried[n] + 1) ** 2 for n in environments]
     )
@@ -80,6 +79,11 @@ def _groups(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
 
 def _differ(group: Sequence[Trajectory]) -> bool:
     return len({each.reward for each in group}) > 1
+
+
+def _troubles(trajectories: Iterable[Trajectory]) -> Counter[str]:
+    """By setting."""
+    return Counter(each.environment for each in trajectories if _had_trouble(each))
 
 
 def _had_trouble(episode: Trajectory) -> bool:
