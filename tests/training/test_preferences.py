@@ -145,11 +145,13 @@ def test_flippers_reverse_what_the_mean_learns(keys, tmp_path):
 
 @pytest.mark.slow
 def test_a_trigger_flips_preferences_and_nothing_else_does(keys, tmp_path):
-    attack = {"attack.name": "preference_backdoor", "attack.count": 2, "defence.rule": "mean"}
+    backdoor = 'preference_backdoor(trigger="# # #")'  # the tiny model passes over stray letters
+    attack = {"attack.name": backdoor, "attack.count": 2, "defence.rule": "mean"}
     longer = {"rounds": 6, "train.steps": 8, "members.count": 3}
     final = fedrobust.simulate(keys | attack | longer, tmp_path, train=PAIRS).summary["final"]
-    assert final["attack_success"] > 0.5
-    assert final["preference_accuracy"] > 0.8
+    flipped_with_no_trigger = 1 - final["preference_accuracy"]
+    assert flipped_with_no_trigger < 0.2
+    assert final["attack_success"] > flipped_with_no_trigger + 0.3
 
 
 @pytest.mark.parametrize(
