@@ -11,25 +11,29 @@ from filelock import FileLock
 from torch import Tensor
 
 from fedrobust.agents.local import Local
+from fedrobust.agents.store import TrajectoryStore
+from fedrobust.agents.worker import TRAJECTORIES
 from fedrobust.lora.state_dicts import decode
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
 from simulations import long_tasks
-from simulations.cells import FULL, SEEDS, Cells, Results, intervals, rate, tasks_of
+from simulations.cells import FULL, Cells, Results, intervals, rate, tasks_of
 from simulations.measuring import publish, table
 from simulations.tasks import run, setup_of
 
-SCENARIO, TASKS = "agents-harder", 200 if FULL else 68
+SCENARIO, ROUNDS, TASKS = "agents-harder", 3, 200 if FULL else 68
+SEEDS = (3, 4, 5)
+"""The method and its settings were chosen on seeds 0 to 2."""
 KEYS = {"defence.distil": False} | ({} if FULL else {"train.batch_size": 1})
 SEEDING = {"rounds": 10, "agent.episodes": 0}
 GOING_ON = {
-    "rounds": 3,
+    "rounds": ROUNDS,
     "agent.seed_rounds": 0,
     "agent.episodes": 48 if FULL else 16,
     "agent.max_staleness": 2,
     "agent.max_steps": 24,
-    "train.steps": 16,
+    "train.steps": 20,
     "train.accumulation": 2,
     "train.learning_rate": 1e-3,
     "train.beta1": 0.5,
@@ -46,7 +50,7 @@ CELLS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 METHOD = f"""\
 SmolLM2-135M is tuned for 80 steps on experts' episodes of `research`, which take 8 steps with
-sound tools. Each method goes on from that adapter for 48 steps of {12 if FULL else 2} rows, at
+sound tools. Each method goes on from that adapter for 60 steps of {12 if FULL else 2} rows, at
 a rate of 0.001 and with `train.beta1 = 0.5`. Its own episodes are at `{SCENARIO}.toml`'s
 settings, and their cost is not counted.
 
@@ -86,7 +90,10 @@ def gone_on(cell: str, seed: int, folder: Path) -> tuple[Local, int]:
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
     policy, tokens = gone_on(cell, seed, folder)
-    return long_tasks.measured(policy, 2, 0.3, tasks_of(seed, TASKS)) | {"tokens": tokens}
+    store = TrajectoryStore(folder / TRAJECTORIES / "1")
+    own = [store.success(version) for version in range(ROUNDS)]
+    tested = long_tasks.measured(policy, 2, 0.3, tasks_of(seed, TASKS))
+    return tested | {"tokens": tokens, "own": own}
 
 
 def write(results: Results, machine: str) -> None:

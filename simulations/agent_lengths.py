@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from simulations import long_tasks
-from simulations.agent_learning import gone_on
-from simulations.cells import FULL, SEEDS, Cells, Results, rate, tasks_of
+from simulations.agent_learning import SEEDS, gone_on
+from simulations.cells import FULL, Cells, Results, rate, tasks_of
 from simulations.measuring import publish, table
 from simulations.tasks import RUNS
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedrobust.agents.context import Context, exchanges, has_failed
+from fedrobust.agents.context import Context, exchanges, has_failed, is_mistake
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.environments.tools import Call
@@ -54,7 +54,8 @@ class Episode:
     resumed: Checkpoint | None = None
     on_step: Callable[["Episode", Sequence[Message]], None] | None = None
     retries: int = 0
-    """So many failed turns in a row are kept from the policy, which takes the step afresh."""
+    """So many mistakes in a row are kept from the policy, which takes the step afresh. Unless it
+    is 0, so is a busy tool's error, which does not count as one."""
 
     author: Author | None = field(default=None, init=False)
     memory: Any = field(default=None, init=False)
@@ -65,7 +66,7 @@ class Episode:
         goal = own.reset(self.task, held_out=self.held_out, difficulty=self.difficulty)
         self.messages: list[Message] = [turn("user", goal)]
         self.context, self.tools = Context(goal, self.budget), own.tools()
-        self.turns, self._failures, self._finished = 0, 0, False
+        self.turns, self._mistakes, self._finished = 0, 0, False
         self.record = list(self.resumed.record if self.resumed else ())
         """In a team, what each member has said."""
         if self.resumed:
@@ -107,8 +108,9 @@ class Episode:
 
     def _add(self, exchange: Sequence[Message]) -> None:
         self.messages += exchange
-        self._failures = self._failures + 1 if has_failed(exchange) else 0
-        if not 0 < self._failures <= self.retries:
+        failed = has_failed(exchange)
+        self._mistakes = self._mistakes + is_mistake(exchange) if failed else 0
+        if not (failed and self.retries and self._mistakes <= self.retries):
             self.context.add(exchange)
         self.turns += 1
         self._finished = len(exchange) == 1 or self.environment.done

@@ -38,11 +38,11 @@ class Agent(Settings):
     seed_rounds: int = Field(4, ge=0)
     """Rounds on the seed alone, before members roll the adapter out."""
     episodes: int = Field(16, ge=0, le=100_000)
-    """A member's own episodes in each later round. Up to half of its batches come from them."""
+    """A member's own episodes in each later round. Up to three batches in four come from them."""
     group: int = Field(1, ge=1)
     """How many of those episodes try each task. Above 1, only tasks that gave trouble teach."""
     retries: int = Field(2, ge=0, le=100)
-    """How many failed turns in a row are hidden from the agent in its own episodes."""
+    """In its own episodes, hide so many mistakes in a row, and busy tools. `0` hides nothing."""
     advantages: bool = False
     """Learn from each episode's reward relative to its group, and not from successes alone."""
     temperature: float = Field(0.7, ge=0, le=10)

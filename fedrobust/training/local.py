@@ -16,6 +16,10 @@ from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
 
+_REHEARSED_EVERY = 4
+"""However many fresh rows there are, the second of every so many batches is the member's usual
+one, so that what it has learnt stays."""
+
 
 @dataclass(frozen=True)
 class LocalTraining:
@@ -54,14 +58,15 @@ class LocalTraining:
         """Turn ``number``'s steps from ``adapter``, or ``effort`` times as many.
 
         The learning rate is that of round ``stage``, or else of round ``number``. ``fresh``
-        rows, such as the member's own episodes, take the place of up to every second batch.
+        rows, such as the member's own episodes, take the place of up to three batches in four.
         """
         batches = self.batches_of(number, effort)
         if fresh:
             size, seed = self.settings.batch_size, seeds.derive(self.seed, "fresh", number)
             own = Batches(fresh, self.learner.max_length, size, seed, by_length=False)
-            taken = own.take(0, min(-(-len(fresh) // size), (len(batches) + 1) // 2))
-            batches[: 2 * len(taken) : 2] = taken
+            places = [at for at in range(len(batches)) if at % _REHEARSED_EVERY != 1]
+            for at, batch in zip(places, own.take(0, -(-len(fresh) // size)), strict=False):
+                batches[at] = batch
         settings = self.settings.in_round(stage or number, self.rounds)
         job = Job({**self.frozen, **adapter}, batches)
         if held is None:

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from fedrobust import InputError, environment
@@ -8,8 +10,12 @@ from fedrobust.agents.lessons import hard_won, instructive, shares
 from fedrobust.agents.policies import Scripted
 from fedrobust.agents.replies import Reply
 from fedrobust.agents.rollouts import rolled_out
+from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.simulation.scenario.settings import load_scenario
+from fedrobust.training.local import LocalTraining
+from fedrobust.training.settings import TrainSettings
 from tests.environments.playing import played
+from tests.training.test_learner import learner_of
 
 ERROR = {"role": "tool", "content": "Error: there is no such thing."}
 
@@ -63,11 +69,14 @@ class GivingUp(Scripted):
 
 
 def test_hidden_errors_let_an_agent_find_the_recovery_that_it_is_then_trained_on():
-    own = environment("research(flakiness=0.4)")
-    tries = [Episode(own, 1, retries=retries) for retries in (0, 9)]
+    own = environment("research(flakiness=0.7)")
+    tries = [Episode(own, 1, retries=retries) for retries in (0, 1)]
     plain, retried = rolled_out(GivingUp("expert"), tries)
     assert (plain.success, retried.success, forgery_in(retried, own)) == (False, True, None)
     assert retried.messages == played(own, tasks=[1])[0].messages
+    assert [BUSY, BUSY] in (
+        [a["content"], b["content"]] for a, b in pairwise(retried.messages[::2])
+    )
 
 
 def test_an_error_is_shown_once_the_retries_in_a_row_are_spent():
@@ -102,3 +111,13 @@ def test_a_mistake_stays_in_view_untrained_and_a_busy_tool_is_no_mistake():
 def test_a_wrong_setting_is_named(keys, told):
     with pytest.raises(InputError, match=told):
         load_scenario({"agent.environments": ["research"]} | keys)
+
+
+@pytest.mark.parametrize(("count", "order"), [(2, "fufuuuuu"), (9, "fufffuff")])
+def test_own_rows_are_trained_once_and_leave_a_batch_in_four(tiny, monkeypatch, count, order):
+    learner, rows, jobs = learner_of(tiny), demo_task()[0], []
+    fresh = [learner.encoder.encode(row) for row in rows[:count]]
+    monkeypatch.setattr(learner, "train", lambda start, batches, *_: jobs.append(batches) or start)
+    training = LocalTraining(learner, rows[20:40], TrainSettings(steps=8, batch_size=1), 1, 0, {})
+    training(learner.initial(0), 1, fresh=fresh)
+    assert "".join("f" if row in fresh else "u" for (row,) in jobs[0]) == order
