@@ -15,13 +15,16 @@ from fedrobust.data.json_values import DECODER, checked, parse
 from fedrobust.data.rows import BadRowError
 from fedrobust.data.tokens import Encoder
 
-_UNREADABLE = Call("unreadable_call")
+UNREADABLE = Call("unreadable_call")
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _OPENING = re.compile(r"<\|?tool_call(?:_start\|)?>")
 _THOUGHT = re.compile(rf"\s*{OPEN_THOUGHT}.*?{CLOSE_THOUGHT}", re.DOTALL)
+_CALL = rf"{_OPENING.pattern}.*?(?:</tool_call>|<tool_call\|>|<\|tool_call_end\|>|\Z)"
+_CALL_OR_END_OF_THOUGHT = re.compile(rf"{_CALL}|({CLOSE_THOUGHT})", re.DOTALL)
 _NAME, _KEY = r"(?P<name>[\w.-]+)", r"(?P<key>[\w.-]+)"
 _VALUE = "(?P<value>.*?)"
-"""It is not stripped, since code needs its white space."""
+"""It is not stripped, since code needs its white space. It also ends with its call, or each tag
+that is not closed would be a search to that end."""
 
 
 def _named(opening: str, closing: str, content: str, **options: Any) -> dict[str, Any]:
@@ -35,13 +38,13 @@ _MARKUPS = {
         rf"<tool_call>\s*<function={_NAME}>",
         r"</function>\s*</tool_call>",
         "xml-inline",
-        tag_pattern=rf"<parameter={_KEY}>\n?{_VALUE}\n?</parameter>",
+        tag_pattern=rf"<parameter={_KEY}>\n?{_VALUE}\n?(?:</parameter>|\Z)",
     ),
     "GLM": _named(
         rf"<tool_call>{_NAME}\s*(?=<arg_key>|</tool_call>)",
         "</tool_call>",
         "xml-inline",
-        tag_pattern=rf"<arg_key>{_KEY}</arg_key>\s*<arg_value>{_VALUE}</arg_value>",
+        tag_pattern=rf"<arg_key>{_KEY}</arg_key>\s*<arg_value>{_VALUE}(?:</arg_value>|\Z)",
     ),
     "Gemma 4": _named(
         rf"<\|tool_call>call:{_NAME}",
@@ -59,6 +62,7 @@ _MARKUPS = {
             "function": {"name": "{name}", "arguments": "{arguments}"},
         },
         "transform_each": True,
+        "repeats": True,
     },
 }
 
@@ -72,7 +76,7 @@ class Reply(NamedTuple):
 
 def reply_in(text: str, tools: Sequence[Any] = ()) -> Reply:
     """``tools`` are the schemas, which say whether a value in markup is a number or text."""
-    thought = found[0] if (found := _THOUGHT.match(text)) else ""  # whose calls are not made
+    thought = _thought_in(text)  # whose calls are not made
     said, calls = _after_thought(text[len(thought) :], tools)
     return Reply(thought + said, calls)
 
@@ -82,7 +86,7 @@ def local_reply(text: str, prompt: Sequence[int], encoder: Encoder, tools: Seque
     chat, tokenizer = encoder.chat, encoder.tokenizer
     if chat.dialect.calls and (template := getattr(tokenizer, "response_template", None)):
         said, calls = _parsed(text, template, tokenizer.decode(prompt), tools)
-        if calls and _UNREADABLE not in calls:
+        if calls and UNREADABLE not in calls:
             return Reply(said, calls)
     lead = tokenizer.decode(prompt[-16:]).rstrip()
     opened = lead.endswith(OPEN_THOUGHT) and CLOSE_THOUGHT in text
@@ -109,9 +113,21 @@ def arguments_in(given: object) -> object:
     return found if isinstance(found, dict) else given or {}
 
 
+def _thought_in(text: str) -> str:
+    """Where the template opens it, only its end is in the text. An argument may quote that too."""
+    if found := _THOUGHT.match(text):
+        return found[0]
+    ends = (each.end() for each in _CALL_OR_END_OF_THOUGHT.finditer(text) if each[1])
+    return "" if _is_bare_call(text) else text[: next(ends, 0)]
+
+
+def _is_bare_call(text: str) -> bool:
+    return text.lstrip().startswith('{"name"')
+
+
 def _after_thought(text: str, tools: Sequence[Any]) -> Reply:
     """The first call's format is the turn's, since an argument may quote any other."""
-    if text.lstrip().startswith('{"name"'):
+    if _is_bare_call(text):
         return Reply("", [_call_in(text)])
     if not (first := _OPENING.search(text)):
         return Reply(text)
@@ -126,7 +142,7 @@ def _marked_up(text: str, markup: dict[str, Any], tools: Sequence[Any]) -> Seque
     """A call that is not closed may lack an argument, so it is not made."""
     ends = [found.end() for found in re.finditer(markup["close_pattern"], text)]
     template = {"start_anchor": "\0", "fields": {"tool_calls": markup}}
-    return _parsed(text[: max(ends, default=0)], template, "", tools).calls or [_UNREADABLE]
+    return _parsed(text[: max(ends, default=0)], template, "", tools).calls or [UNREADABLE]
 
 
 def _parsed(text: str, template: dict[str, Any], prefix: str, tools: Sequence[Any]) -> Reply:
@@ -134,16 +150,17 @@ def _parsed(text: str, template: dict[str, Any], prefix: str, tools: Sequence[An
 
     try:
         found = parse_response(text, template, prefix=prefix, tools=list(tools))
-        calls = [_call_in(json.dumps(each["function"])) for each in found.get("tool_calls") or ()]
+        blocks = (own if isinstance(own, list) else [own] for own in found.get("tool_calls") or ())
+        calls = [_call_in(json.dumps(each["function"])) for block in blocks for each in block]
     except (ValueError, RecursionError):  # what a model writes need not parse
-        return Reply("", [_UNREADABLE])
+        return Reply("", [UNREADABLE])
     return Reply(found.get("content") or "", calls)
 
 
 def _call_in(text: str) -> Call:
     found = plain_json(text)
     if not isinstance(found, dict) or not isinstance(found.get("name"), str):
-        return _UNREADABLE
+        return UNREADABLE
     return Call(found["name"], arguments_in(found.get("arguments") or found.get("parameters")))
 
 
@@ -151,4 +168,4 @@ def _call_at(text: str, start: int, name: str) -> Call:
     try:
         return Call(name, arguments_in(text[start : DECODER.raw_decode(text, start)[1]]))
     except (ValueError, RecursionError):
-        return _UNREADABLE
+        return UNREADABLE

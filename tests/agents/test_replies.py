@@ -67,8 +67,12 @@ def test_a_tokenizers_own_response_template_comes_first():
         (XML.partition("</parameter>")[0], ["unreadable_call"]),
         ("<|tool_call_start|>[a(x=)]<|tool_call_end|>", ["unreadable_call"]),
         (f"<think>Or {XML}?</think><tool_call>b</tool_call>", "b"),
+        (f"Or {XML}?</think><tool_call>b</tool_call>", "b"),
+        (XML.replace("1", "</think>"), "a"),
+        ('{"name": "a", "parameters": {"x": "</think>"}}', "a"),
+        ("<|tool_call_start|>[a(), b()]<|tool_call_end|>" * 2, "abab"),
     ],
-    ids=["tagged", "bare", "none", "surrogate", "deep", "second cut", "cut", "broken", "thought"],
+    ids=lambda value: ascii(value)[:24],
 )
 def test_calls_are_read_from_a_models_text(text, names):
     assert [call.name for call in reply_in(text).calls] == list(names)
