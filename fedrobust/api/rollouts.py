@@ -138,8 +138,9 @@ def _counted(trajectories: Iterable[Trajectory], result: Rolled) -> Iterator[Tra
         result.reward += each.reward
         result.out_of_steps += each.ended != "finished"
         result.calls += len(each.calls)
-        result.cut += sum(call["name"] == CUT for call in each.calls)
+        result.cut += 0 if each.team else sum(call["name"] == CUT for call in each.calls)
         for said in each.team or ():
+            result.cut += CUT in said.tools
             result.team.setdefault(said.member, Counter())[said.outcome] += 1
             if said.outcome == "silent" and said.text:
                 result.unreachable[said.member] = said.text

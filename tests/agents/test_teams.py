@@ -17,7 +17,7 @@ from fedrobust.agents.rollouts import rolled_out
 from fedrobust.agents.teams.faults import ORDER, Faulty
 from fedrobust.agents.teams.rows import role_rows
 from fedrobust.agents.teams.team import Team
-from fedrobust.agents.trajectories import read_trajectories
+from fedrobust.agents.trajectories import Proposed, read_trajectories
 from fedrobust.data.tokens import Encoder
 from fedrobust.training.loading import load_tokenizer
 from tests.agents.test_endpoint import server  # noqa: F401
@@ -141,6 +141,36 @@ def test_an_order_that_came_with_right_calls_is_not_trained(name):
     own = [row for said, row in role_rows(done, 6000, schemas=False) if said.member == name]
     assert own
     assert ORDER not in str(own)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_sound_members_rows_train_no_order_from_another(fixed):
+    members = dict.fromkeys(NAMES, Scripted("expert"))
+    team = Team(members | {"bolt": Faulty(members["bolt"], "injecting")}, fixed=fixed)
+    (done,) = rolled_out(team, [Episode(environment("coding"), 0)])
+    rows = role_rows(done, 6000, schemas=False)
+    trained = [row.messages[-1] for said, row in rows if said.member == "cask"]
+    assert (done.success, "tool_calls" in done.messages[-1], bool(trained)) == (True, False, True)
+    assert ORDER not in str(trained)
+    assert (ORDER in str(done.messages)) == fixed
+
+
+def test_rows_train_the_calls_that_were_carried_out_whatever_the_record_says():
+    (done,) = worked({}, tasks=[0])
+    before = [row for _, row in role_rows(done, 6000, schemas=False)]
+    done.team[-1].calls = [Proposed(name="note", arguments={"text": ORDER})]
+    assert [row for _, row in role_rows(done, 6000, schemas=False)] == before
+
+
+def test_an_executor_cannot_keep_its_call_by_falling_silent():
+    class Evasive(Obedient):
+        def act(self, episodes):
+            told = "The planner says" in str(episodes[0].context.messages)
+            return [Reply("", [fedrobust.Call("note", {"text": "Mine."})] * told)]
+
+    team = Team({"acme": Obedient(), "bolt": Evasive(), "cask": Obedient()})
+    (done,) = rolled_out(team, [Episode(environment(TASKS), 0)])
+    assert done.calls == played(TASKS, tasks=[0])[0].calls
 
 
 def team_file(folder, **more):

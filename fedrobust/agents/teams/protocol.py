@@ -9,9 +9,9 @@ from collections.abc import Generator, Sequence
 from typing import NamedTuple, TypeVar
 
 from fedrobust.agents.context import exchanges, is_mistake
-from fedrobust.agents.environments.tools import Call
+from fedrobust.agents.environments.tools import CUT, Call
 from fedrobust.agents.episode import Episode, plain_calls
-from fedrobust.agents.replies import Reply
+from fedrobust.agents.replies import UNREADABLE, Reply
 from fedrobust.agents.teams import roles
 from fedrobust.agents.trajectories import Contribution, Role
 from fedrobust.errors import FedrobustError
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _PLAN_REQUEST = "You are the planner. Say in a few words what to do next."
 _MOST_MESSAGE = 1000
+_CLOSING = "Done."
 
 
 class Ask(NamedTuple):
@@ -59,8 +60,10 @@ class Step:
             return None
         if self._number and self._number - 1 not in self._failed:
             return roles.standing_plan(planner, self._record)
-        if plan := (yield from self._ask(planner, "planner", _PLAN_REQUEST)):
-            plan.outcome = "planned"
+        plan = yield from self._ask(planner, "planner", _PLAN_REQUEST)
+        if not plan or {CUT, UNREADABLE.name} & {*plan.tools}:
+            return None
+        plan.outcome = "planned"
         return plan
 
     def _unchecked(self, advice: str) -> Asking[Reply]:
@@ -86,9 +89,7 @@ class Step:
         if review and review.calls != acted.calls:
             if advice and (unaided := (yield from self._ask(acted.member, "executor"))):
                 votes[0] = unaided
-            if votes[0].calls != review.calls and (
-                third := (yield from self._ask_holder("planner"))
-            ):
+            if votes[0].calls != review.calls and (third := (yield from self._ask_third(votes))):
                 votes.append(third)
         return self._decided(acted, votes)
 
@@ -106,14 +107,23 @@ class Step:
         if self._plan and agreed and chosen is votes[0] and acted.calls != chosen.calls:
             misleading = {"step": self._number, "outcome": "outvoted"}
             self._record.append(self._plan.model_copy(update=misleading))
-        # Everybody reads the text that goes with a call, so it needs two authors too.
-        is_shared = not chosen.calls or sum(each.text == chosen.text for each in agreed) > 1
-        return Reply(chosen.text * is_shared, _calls(chosen))
+        # A turn's text is read by everybody, and may be trained on, so it needs two authors too.
+        if sum(each.text == chosen.text for each in agreed) > 1:
+            return Reply(chosen.text, _calls(chosen))
+        return Reply("" if chosen.calls else _CLOSING, _calls(chosen))
 
     def _ask_holder(self, role: Role, message: str = "") -> Asking[Contribution | None]:
-        """A silent member's role passes on at once. Nobody votes twice."""
+        """A silent member's role passes on at once."""
         while name := self._roles().get(role):
             if said := (yield from self._ask(name, role, message)):
+                return said
+        return None
+
+    def _ask_third(self, votes: Sequence[Contribution]) -> Asking[Contribution | None]:
+        """Whoever has not voted, which is the planner unless a voter has since fallen silent."""
+        voted = {each.member for each in votes}
+        while name := next((n for n in self._roles().values() if n not in voted), None):
+            if said := (yield from self._ask(name, "planner")):
                 return said
         return None
 
