@@ -19,7 +19,9 @@ from fedrobust.errors import FedrobustError, InputError, first_line, quote
 
 _PAUSES = (0.5, 2.0, 8.0)
 _TIMEOUT_SECONDS, _MOST_PAUSE_SECONDS, _MOST_BYTES = 600, 600, 4 << 20
+_MOST_CHARACTERS_IN_A_TOKEN, _ALWAYS_READ = 32, 32_768
 _PASSING = (408, 429, 500, 502, 503, 504)
+_CUT_OFF = Reply("", (Call(CUT),))
 
 
 class Endpoint(Policy):
@@ -34,7 +36,10 @@ class Endpoint(Policy):
         self._key_variable, key = key_variable, os.environ.get(key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{key_variable} holds a character that no key has. Copy it again.")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._longest = max(_ALWAYS_READ, _MOST_CHARACTERS_IN_A_TOKEN * max_tokens)
+        self._not_before, self._why_not = 0.0, ""
+        headers = {"Accept-Encoding": "identity"}  # a compressed answer can be of any size
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS, limits=limits)
 
@@ -51,7 +56,7 @@ class Endpoint(Policy):
         try:
             message = (choice := answer["choices"][0])["message"]
             if choice.get("finish_reason") == "length":
-                return Reply("", [Call(CUT)])
+                return _CUT_OFF
             functions = [call["function"] for call in message.get("tool_calls") or ()]
             calls = [Call(str(each["name"]), arguments_in(each["arguments"])) for each in functions]
             parts = content if isinstance(content := message.get("content"), list) else []
@@ -63,10 +68,14 @@ class Endpoint(Policy):
                 f"{self._url} did not answer as a chat endpoint does. Check the address, which "
                 "usually ends in /v1."
             ) from None
+        if len(text) + len(str(functions)) > self._longest:  # the server has ignored max_tokens
+            return _CUT_OFF
         return Reply(text, calls) if calls else reply_in(text, episode.tools)
 
     def _posted(self, request: dict[str, Any]) -> str:
         """A pause that the server asks for does not count as a try."""
+        if time.monotonic() < self._not_before:  # a team goes on, and asks again
+            raise FedrobustError(self._why_not)
         pauses, paused = iter(_PAUSES), 0.0
         while True:
             try:
@@ -81,10 +90,12 @@ class Endpoint(Policy):
                     return text
                 cause, asked = self._refusal(response.status_code, text), _retry_after(response)
             if (paused := paused + asked) > _MOST_PAUSE_SECONDS:
-                raise FedrobustError(
+                self._why_not = (
                     f"{self._url} asks for a pause of {asked:,.0f} s: {cause}. Run the same "
                     "command after that to resume, perhaps with a lower --concurrency."
                 )
+                self._not_before = time.monotonic() + asked
+                raise FedrobustError(self._why_not)
             if (pause := asked or next(pauses, None)) is None:
                 raise FedrobustError(
                     f"{self._url} does not answer: {cause}. Start it, and run the same command "
@@ -111,9 +122,11 @@ def _retry_after(response: httpx.Response) -> float:
 
 
 def _bounded(response: httpx.Response) -> str:
-    content = bytearray()
-    for chunk in response.iter_bytes():
+    content, deadline = bytearray(), time.monotonic() + _TIMEOUT_SECONDS
+    for chunk in response.iter_raw():
         content += chunk
+        if time.monotonic() > deadline:  # the client's own limit is for each read
+            raise httpx.ReadTimeout(f"its answer took over {_TIMEOUT_SECONDS} s")
         if len(content) > _MOST_BYTES:
             raise InputError(
                 f"{response.url} sent over {_MOST_BYTES >> 20} MiB. Check the address."

@@ -1,13 +1,16 @@
+import gzip
 import json
 import re
 import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
+import fedrobust
 from fedrobust.agents import endpoint
 from fedrobust.agents.trajectories import read_trajectories
 
@@ -36,13 +39,15 @@ def server(monkeypatch):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             served.seen.append((self.path, self.headers["Authorization"], len(request["tools"])))
-            name, arguments = solve(request["messages"])
+            name, arguments = ("", "") if served.body else solve(request["messages"])
             call = {"id": "x", "function": {"name": name, "arguments": arguments}}
             body = {"choices": [{"message": {"content": None, "tool_calls": [call]}}]}
             body["choices"][0]["finish_reason"] = served.ends.pop(0) if served.ends else "stop"
             self.send_response(served.statuses.pop(0) if served.statuses else 200)
             if served.retry_after:
                 self.send_header("Retry-After", served.retry_after)
+            if served.body.startswith(b"\x1f\x8b"):
+                self.send_header("Content-Encoding", "gzip")
             self.end_headers()
             self.wfile.write(served.body or json.dumps(body).encode())
 
@@ -90,7 +95,7 @@ def test_a_wrong_endpoint_is_explained(server, roll, status, body, message):
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=taken.append))
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=taken.append, monotonic=lambda: 0))
     return taken
 
 
@@ -118,3 +123,46 @@ def test_a_turn_that_was_cut_short_is_not_carried_out(cli, server, roll, tmp_pat
     (done,) = read_trajectories(tmp_path / "t.jsonl")
     assert (done.success, "length limit" in done.messages[2]["content"]) == (True, True)
     assert cli("env", "verify", "research", tmp_path / "t.jsonl").code == 0
+
+
+def answer_with(text):
+    return json.dumps({"choices": [{"message": {"content": text}}]}).encode()
+
+
+@pytest.mark.parametrize(("length", "cut"), [(32_000, False), (33_000, True)])
+def test_a_turn_far_beyond_its_limit_counts_as_cut(server, roll, length, cut):
+    server.body = answer_with("a" * length)
+    assert ("were cut short" in roll().out) == cut
+
+
+def test_a_compressed_answer_is_not_unpacked(server, roll):
+    server.body = gzip.compress(answer_with("Done."))
+    assert "did not answer as a chat endpoint does" in roll().err
+
+
+def test_an_answer_that_drags_on_is_given_up(server, roll, monkeypatch):
+    clock = SimpleNamespace(sleep=time.sleep, monotonic=count(step=601).__next__)
+    monkeypatch.setattr(endpoint, "time", clock)
+    assert "took over 600 s" in roll().err
+
+
+def beside_experts(server):
+    """A team whose planner is the endpoint."""
+    return {
+        "a": {"policy": f"http://127.0.0.1:{server.server_port}", "model": "m"},
+        "b": {},
+        "c": {},
+    }
+
+
+def test_a_team_sends_nothing_to_a_member_during_its_pause(server):
+    server.statuses, server.retry_after = [429] * 9, "3600"
+    done = fedrobust.rollout("research", team=beside_experts(server), episodes=5, concurrency=1)
+    assert (done.successes, len(server.seen)) == (5, 1)
+
+
+def test_a_plan_that_was_cut_short_is_counted_and_not_passed_on(server):
+    server.ends = ["length"]
+    done = fedrobust.rollout("research", team=beside_experts(server), episodes=1)
+    (planned, executed, *_), *_ = (each.team for each in read_trajectories(done.out))
+    assert (done.cut, planned.outcome, executed.message) == (1, "unused", "")
