@@ -6,7 +6,7 @@ from typing import Any
 
 from fedrobust.api.audits import Auditor
 from fedrobust.simulation.scenario.setup import Setup
-from simulations.cells import FULL, Cells, Results, interval, intervals, rate
+from simulations.cells import FULL, Cells, Results, interval, intervals, outcomes, rate
 from simulations.measuring import publish, table
 from simulations.tasks import Loaded, run, setup_of
 
@@ -66,7 +66,7 @@ def _row(cell: str, own: list[dict[str, Any]]) -> list[str]:
     return [
         f"{name} alone" if name in NAMES else f"`{name}`" if attacked else "**Together**",
         "none" if rule else "default",
-        rate([at < round(each["accuracy"] * TASKS) for at in range(TASKS)] for each in shared),
+        rate(outcomes(each["accuracy"], TASKS) for each in shared),
         interval(each["attack_success"] for each in shared) if planted else "",
         interval(each["weight"] for each in own) if attacked else "",
         str(sum(each["quarantined"] for each in own)),

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from simulations.agent_attacks import ATTACKED, KEYS, honest_quarantined
-from simulations.cells import FULL, Cells, Results, intervals, rate
+from simulations.cells import FULL, Cells, Results, intervals, outcomes, rate
 from simulations.measuring import publish, table
 from simulations.tasks import run, setup_of
 
@@ -27,8 +27,7 @@ def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
 
 def _outcomes(result: dict[str, Any], adapter: str, key: str) -> list[bool]:
     honest = [own for own in result["organisations"].values() if "personal" in own]
-    hits = sum(round(own[adapter][key] * own["test_rows"]) for own in honest)
-    return [at < hits for at in range(sum(own["test_rows"] for own in honest))]
+    return [hit for own in honest for hit in outcomes(own[adapter][key], own["test_rows"])]
 
 
 def _row(cell: str, own: list[dict[str, Any]], adapter: str) -> list[object]:

@@ -78,6 +78,11 @@ def rate(seeds: Iterable[Sequence[bool]]) -> str:
     return f"{fmean(first):.2f} ({own.low:.2f}–{own.high:.2f})"
 
 
+def outcomes(share: float, tasks: int) -> list[bool]:
+    """What ``rate`` takes, where a summary has kept only the share that was solved."""
+    return [at < round(share * tasks) for at in range(tasks)]
+
+
 def intervals(results: Results) -> str:
     """What ``rate`` shows, in words."""
     counts, wilson = set(map(len, results.values())), "its 95% Wilson interval over tasks"
