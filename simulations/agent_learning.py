@@ -55,7 +55,8 @@ a rate of 0.001 and with `train.beta1 = 0.5`. Its own episodes are at `{SCENARIO
 settings, and their cost is not counted.
 
 Each seed has a new adapter and {TASKS} held-out tasks of its own, in which three calls in ten
-meet a busy tool. Tests are greedy, and hide no error. A method that is not here was not run."""
+meet a busy tool. Tests are greedy, and hide no error. The last column is the share of its own
+episodes that it solved, with any errors hidden. A method that is not here was not run."""
 
 
 class Counting(Learner):
@@ -101,9 +102,11 @@ def write(results: Results, machine: str) -> None:
         tokens = f"{fmean(each['tokens'] for each in own):,.0f}"
         solved = [long_tasks.solved(each["steps"], 8) for each in own]
         each_seed = ", ".join(f"{fmean(each):.2f}" for each in solved)
-        return [CELLS[cell][0], tokens, rate(solved), each_seed]
+        rounds = zip(*(each["own"] for each in own), strict=True)
+        tried = ", ".join(f"{fmean(rates):.2f}" for rates in rounds if None not in rates)
+        return [CELLS[cell][0], tokens, rate(solved), each_seed, tried]
 
-    header = ["Goes on with", "Tokens trained", "Solved", "By seed"]
+    header = ["Goes on with", "Tokens trained", "Solved", "By seed", "Own episodes, by round"]
     publish(
         "agent-learning",
         "What an agent learns from its own episodes",

@@ -10,7 +10,9 @@ from simulations.cells import FULL, Cells, Results, rate, tasks_of
 from simulations.measuring import publish, table
 from simulations.tasks import RUNS
 
-TASKS, QUESTIONS, LENGTHS = 200 if FULL else 4, 50, (8, 16, 32, 64, 128, 200)
+QUESTIONS, LENGTHS = 50, (8, 16, 32, 64, 128, 200)
+TASKS = {0.1: 200 if FULL else 16, 0.0: 200 if FULL else 4}
+"""By flakiness. With sound tools, episodes last longer and so cost more."""
 CELLS = {
     "own-flaky": ("**Own episodes**, flaky tools", "own", 0.1),
     "experts-flaky": ("Experts alone, flaky tools", "experts", 0.1),
@@ -19,7 +21,7 @@ CELLS = {
 }
 METHOD = f"""\
 The agents of [the learning benchmark](agent-learning.md), whose experts show tasks of 8 steps.
-Each seed has {TASKS} held-out tasks of {QUESTIONS} questions, which take four steps each. The
+Each seed has its own held-out tasks of {QUESTIONS} questions, which take four steps each. The
 first questions of such a task stand for a shorter one. With flaky tools, one call in ten meets
 a busy tool, and its repeat is not counted in the length.
 
@@ -30,7 +32,7 @@ Wilson interval. A row that is not here was not run."""
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
     __, method, flakiness = CELLS[cell]
     policy, _tokens = gone_on(method, seed, RUNS / "agent-learning" / f"{method}-{seed}")
-    return long_tasks.measured(policy, QUESTIONS, flakiness, tasks_of(seed, TASKS))
+    return long_tasks.measured(policy, QUESTIONS, flakiness, tasks_of(seed, TASKS[flakiness]))
 
 
 def write(results: Results, machine: str) -> None:
