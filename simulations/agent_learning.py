@@ -56,7 +56,7 @@ settings, and their cost is not counted.
 
 Each seed has a new adapter and {TASKS} held-out tasks of its own, in which three calls in ten
 meet a busy tool. Tests are greedy, and hide no error. The last column is the share of its own
-episodes that it solved, with any errors hidden. A method that is not here was not run."""
+episodes that it solved, with any errors hidden. A row with one seed has the first."""
 
 
 class Counting(Learner):

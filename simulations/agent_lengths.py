@@ -26,7 +26,7 @@ first questions of such a task stand for a shorter one. With flaky tools, one ca
 a busy tool, and its repeat is not counted in the length.
 
 Tests are greedy, and hide no error. The seeds' episodes are pooled, and a rate has its 95%
-Wilson interval. A row that is not here was not run."""
+Wilson interval, which leaves out how the seeds differ. A row that is not here was not run."""
 
 
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
@@ -39,9 +39,11 @@ def write(results: Results, machine: str) -> None:
     def row(cell: str, own: list[dict[str, Any]]) -> list[object]:
         pooled = [reached for each in own for reached in each["steps"]]
         rates = (rate([long_tasks.solved(pooled, length)]) for length in LENGTHS)
-        return [CELLS[cell][0], len(pooled), long_tasks.halving(pooled), *rates]
+        each_seed = ", ".join(str(long_tasks.halving(each["steps"])) for each in own)
+        return [CELLS[cell][0], len(pooled), long_tasks.halving(pooled), each_seed, *rates]
 
-    header = ["Agent", "Episodes", "Half succeed up to", *(f"{n} steps" for n in LENGTHS)]
+    header = ["Agent", "Episodes", "Half succeed up to", "By seed"]
+    header += [f"{length} steps" for length in LENGTHS]
     publish(
         "agent-lengths",
         "Agents on long tasks",
