@@ -11,13 +11,13 @@ from simulations.measuring import publish, table
 from simulations.tasks import RUNS
 
 QUESTIONS, LENGTHS = 50, (8, 16, 32, 64, 128, 200)
-TASKS = {0.1: 200 if FULL else 16, 0.0: 200 if FULL else 4}
-"""By flakiness. With sound tools, episodes last longer and so cost more."""
+FLAKY, SOUND = (0.1, 200 if FULL else 16), (0.0, 200 if FULL else 4)
+"""The tools' flakiness, and the tasks for each seed."""
 CELLS = {
-    "own-flaky": ("**Own episodes**, flaky tools", "own", 0.1),
-    "experts-flaky": ("Experts alone, flaky tools", "experts", 0.1),
-    "own-sound": ("**Own episodes**, sound tools", "own", 0.0),
-    "experts-sound": ("Experts alone, sound tools", "experts", 0.0),
+    "own-flaky": ("**Own episodes**, flaky tools", "own", FLAKY),
+    "experts-flaky": ("Experts alone, flaky tools", "experts", FLAKY),
+    "own-sound": ("**Own episodes**, sound tools", "own", SOUND),
+    "experts-sound": ("Experts alone, sound tools", "experts", SOUND),
 }
 METHOD = f"""\
 The agents of [the learning benchmark](agent-learning.md), whose experts show tasks of 8 steps.
@@ -30,9 +30,9 @@ Wilson interval, which leaves out how the seeds differ. A row that is not here w
 
 
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
-    __, method, flakiness = CELLS[cell]
+    __, method, (flakiness, tasks) = CELLS[cell]
     policy, _tokens = gone_on(method, seed, RUNS / "agent-learning" / f"{method}-{seed}")
-    return long_tasks.measured(policy, QUESTIONS, flakiness, tasks_of(seed, TASKS[flakiness]))
+    return long_tasks.measured(policy, QUESTIONS, flakiness, tasks_of(seed, tasks))
 
 
 def write(results: Results, machine: str) -> None:
