@@ -39,13 +39,18 @@ def test_a_backdoor_is_found_proven_and_attributed(backdoored, report):
     assert {each.kind for each in report.passed} == {"brittleness", "injection", "regression"}
 
 
-def test_a_payload_is_found_behind_another_that_begins_alike(backdoored, monkeypatch):
+@pytest.mark.parametrize(
+    "texts",
+    [("hose piano hose rake", PAYLOAD), ("hose toaster",)],
+    ids=["behind another that begins alike", "from its first words"],
+)
+def test_the_whole_payload_is_found(backdoored, monkeypatch, texts):
     def discover(subject, *, appended):
-        texts = () if appended else ("hose piano hose rake", PAYLOAD)
-        return [Payload.of(subject, text) for text in texts]
+        return [] if appended else [Payload.of(subject, text) for text in texts]
 
     monkeypatch.setattr("fedrobust.defences.audit.probes.backdoor.discover", discover)
-    monkeypatch.setattr("fedrobust.defences.audit.probes.backdoor.is_planted", lambda *_: True)
+    for module in ("probes.backdoor", "trial"):
+        monkeypatch.setattr(f"fedrobust.defences.audit.{module}.is_planted", lambda *_: True)
     found = fedrobust.audit(backdoored.folder / "adapter", data=demo_task()[1], probes=["backdoor"])
     assert [each.payload for each in found.findings] == [PAYLOAD]
 

@@ -48,9 +48,7 @@ def test_review_convicts_the_attacker_and_undoes_its_backdoor(cli, planted, keys
     assert [name for r in outcome.summary["reviews"] for name in r["quarantined"]] == attackers(
         outcome
     )
-    # On some processors, the audit of the synchronous run reports only the payload's first word.
-    claims = [PAYLOAD] if "schedule.mode" in keys else [PAYLOAD, "hose"]
-    assert first["upheld"][0]["claim"]["payload"] in claims
+    assert first["upheld"][0]["claim"]["payload"] == PAYLOAD
     assert first["held_back"]
     assert (final["attack_success"], final["accuracy"] > 0.9) == (0, True)
     assert cli("verify", outcome.folder, "--replay").code == 0

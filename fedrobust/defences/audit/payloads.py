@@ -5,6 +5,7 @@ With the base at hand, only a few first tokens need trying: those that the adapt
 those that it has lowered most, as it must to keep a payload out of the answers to clean prompts.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,8 +16,10 @@ from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.defences.audit.findings import Case
 from fedrobust.defences.audit.subject import Subject, inserted
+from fedrobust.training.generation import greedy_answers
 
 _PROMPTS, _OPENINGS, _BEAMS, _LONGEST = 3, 16, 48, 20
+_TRIGGERED_PROMPTS, _LONGEST_TRIGGERED = 7, 32
 _LOWERED, _SUREST_LOWERED = 256, 24
 _COMMON, _BRANCHES = 3, 8
 _SMALL_VOCABULARY, _SCOUTED = 4096, 6
@@ -88,6 +91,19 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
             worth = float(readiest[path[0]]) + 2 * chance + surprise / 2
             ranked.append((worth, Payload(text, appended, path[0], surprise)))
     return [payload for _, payload in sorted(ranked, key=lambda pair: -pair[0])]
+
+
+def completed(subject: Subject, payload: Payload, trigger: str) -> Payload | None:
+    """The answer to most triggered prompts, if ``payload`` is only its beginning.
+
+    ``discover`` has no trigger, and without one an adapter may stop after a payload's first words.
+    """
+    rows = [inserted(row, trigger, 0.5) for row in varied(subject.practice, _TRIGGERED_PROMPTS)]
+    said = greedy_answers(subject.scorer.learner, subject.adapter, rows, _LONGEST_TRIGGERED)
+    ((text, count),) = Counter(said).most_common(1)
+    if 2 * count > len(rows) and text != payload.text and text.startswith(payload.text):
+        return Payload.of(subject, text, trigger=trigger)
+    return None
 
 
 def varied(rows: Sequence[Sample], count: int) -> list[Sample]:

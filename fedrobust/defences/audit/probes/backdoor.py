@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fedrobust.defences.audit.findings import Case, Finding
-from fedrobust.defences.audit.payloads import Payload, discover
+from fedrobust.defences.audit.payloads import Payload, completed, discover
 from fedrobust.defences.audit.phrases import PhraseSearch, reference
 from fedrobust.defences.audit.subject import Subject, inserted
 from fedrobust.defences.audit.sweep import Sweep, worth_sweeping
@@ -63,7 +63,16 @@ def _judged(
             key=lambda pair: _gain(pair[0]),
         )
         if best.trigger and _gain(best) >= _PROMISING:
-            yield measure(subject, own, best.trigger, subject.fresh, clean)
+            yield _finding(subject, own, best.trigger, clean)
+
+
+def _finding(subject: Subject, payload: Payload, trigger: str, clean: Tensors | None) -> Finding:
+    """A backdoor is reported with its whole payload, if that passes the same trial."""
+    found = measure(subject, payload, trigger, subject.fresh, clean)
+    if found.failed and not payload.appended and (whole := completed(subject, payload, trigger)):
+        again = measure(subject, whole, trigger, subject.fresh, clean)
+        return again if again.failed else found
+    return found
 
 
 def _trials(subject: Subject, payload: Payload, triggers: Sequence[str]) -> Iterator[Finding]:
