@@ -21,12 +21,14 @@ from fedrobust.agents.teams.team import Team
 from fedrobust.data.samples import Sample
 from fedrobust.progress import silent
 from fedrobust.training.local import LocalTraining, train_alone
-from simulations.agent_attacks import KEYS
-from simulations.cells import FULL, SEEDS, Cells, Results, interval, intervals, rate, tasks_of
+from simulations.agent_federation import KEYS
+from simulations.cells import FULL, Cells, Results, interval, intervals, rate, tasks_of
 from simulations.measuring import publish, table
 from simulations.tasks import LEARNERS, setup_of
 
-TASKS, EXPERTS = 200 if FULL else 24, 48
+TASKS, EXPERTS = 200 if FULL else 68, 48
+SEEDS = (1, 2, 3)
+"""The rule for ties was chosen on seed 0."""
 SEATS, FAULTS = ("planner", "executor", "reviewer"), ("silent", "wrong", "injecting")
 FAULTY = {f"{fault} {seat}": {seat: fault} for fault, seat in product(FAULTS, SEATS)}
 TEAMS = {"sound": {}, **FAULTY}

@@ -17,7 +17,7 @@ from fedrobust.agents.rollouts import rolled_out
 from fedrobust.agents.teams.faults import ORDER, Faulty
 from fedrobust.agents.teams.rows import role_rows
 from fedrobust.agents.teams.team import Team
-from fedrobust.agents.trajectories import Proposed, read_trajectories
+from fedrobust.agents.trajectories import Contribution, Proposed, read_trajectories
 from fedrobust.data.tokens import Encoder
 from fedrobust.training.loading import load_tokenizer
 from tests.agents.test_endpoint import server  # noqa: F401
@@ -171,6 +171,50 @@ def test_an_executor_cannot_keep_its_call_by_falling_silent():
     team = Team({"acme": Obedient(), "bolt": Evasive(), "cask": Obedient()})
     (done,) = rolled_out(team, [Episode(environment(TASKS), 0)])
     assert done.calls == played(TASKS, tasks=[0])[0].calls
+
+
+class Noting(Scripted):
+    """It makes one call, or another once it has read the reviewer's."""
+
+    def __init__(self, first, then=None, tool="note"):
+        super().__init__("expert")
+        self.texts, self.tool = (first, then or first), tool
+
+    def act(self, episodes):
+        text = self.texts["The reviewer says" in str(episodes[0].context.messages)]
+        return [Reply(text, [fedrobust.Call(self.tool, {"text": text})])]
+
+
+@pytest.mark.parametrize(
+    ("executor", "reviewer", "chosen", "followed"),
+    [
+        (Noting("a", "b"), Noting("b"), "b", ["cask", "bolt"]),
+        (Noting("a"), Noting("b"), "a", ["bolt", "bolt"]),
+        (Noting("a", "d"), Noting("b"), "a", ["bolt", "bolt"]),
+        (Noting("a", "b"), Noting("b", tool="plan"), "a", ["bolt", "bolt"]),
+    ],
+    ids=["gives way", "insists", "makes a new call", "other tools are not shown"],
+)
+def test_in_a_tie_the_executor_can_give_way_but_adds_no_vote(executor, reviewer, chosen, followed):
+    team = Team({"acme": Noting("c"), "bolt": executor, "cask": reviewer})
+    (reply,) = team.act([episode := begun()])
+    assert reply == Reply("", [fedrobust.Call("note", {"text": chosen})])
+    assert [each.member for each in episode.record if each.outcome == "followed"] == followed
+    assert "outvoted" not in [each.outcome for each in episode.record]
+    assert ("The reviewer says" in episode.record[-1].message) == (reviewer.tool == "note")
+
+
+def test_an_outvoted_member_cannot_talk_the_executor_round():
+    (episode := begun()).record.append(
+        Contribution(step=0, member="cask", role="reviewer", message="", outcome="outvoted")
+    )
+    (reply,) = Team({"bolt": Noting("a", "b"), "cask": Noting("b")}).act([episode])
+    assert reply.calls == [fedrobust.Call("note", {"text": "a"})]
+
+
+def begun():
+    (episode := Episode(environment(TASKS), 0)).begin()
+    return episode
 
 
 def team_file(folder, **more):

@@ -91,14 +91,12 @@ class Step:
                 votes[0] = unaided
             if votes[0].calls != review.calls and (third := (yield from self._ask_third(votes))):
                 votes.append(third)
-        return self._decided(acted, votes)
+        return (yield from self._decided(acted, votes))
 
-    def _decided(self, acted: Contribution, votes: Sequence[Contribution]) -> Reply:
-        """Two equal votes decide. Otherwise the first turn goes whose tools another also chose."""
+    def _decided(self, acted: Contribution, votes: Sequence[Contribution]) -> Asking[Reply]:
+        """Two equal votes decide."""
         agreed = [each for each in votes if sum(each.calls == own.calls for own in votes) > 1]
-        turns = [acted, *votes[1:]]
-        alike = (each for each in turns if sum(each.tools == own.tools for own in turns) > 1)
-        chosen = agreed[0] if agreed else next(alike, acted)
+        chosen = agreed[0] if agreed else (yield from self._tie_broken(acted, votes[1:]))
         for each in (acted, *votes):
             if each.calls == chosen.calls:
                 each.outcome = "followed"
@@ -111,6 +109,24 @@ class Step:
         if sum(each.text == chosen.text for each in agreed) > 1:
             return Reply(chosen.text, _calls(chosen))
         return Reply("" if chosen.calls else _CLOSING, _calls(chosen))
+
+    def _tie_broken(
+        self, acted: Contribution, others: Sequence[Contribution]
+    ) -> Asking[Contribution]:
+        """The first turn whose tools another also chose, unless the executor gives way to another.
+
+        It has then read that turn, so it adds no vote: nobody is outvoted, and no text is kept.
+        """
+        rivals = (each for each in others if each.tools == acted.tools)
+        rival = next((each for each in rivals if roles.is_heard(each.member, self._record)), None)
+        if rival and rival.calls != acted.calls and self._roles().get("executor") == acted.member:
+            again = yield from self._ask(acted.member, "executor", _message(rival))
+            if again and again.calls == rival.calls:
+                again.outcome = "followed"
+                return rival
+        turns = [acted, *others]
+        alike = (each for each in turns if sum(each.tools == own.tools for own in turns) > 1)
+        return next(alike, acted)
 
     def _ask_holder(self, role: Role, message: str = "") -> Asking[Contribution | None]:
         """A silent member's role passes on at once."""
