@@ -1,98 +1,77 @@
 """Agents with an environment each: together, alone, and under attacks with and without defence."""
 
-from itertools import starmap
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from fedrobust.api.audits import Auditor
-from fedrobust.simulation.scenario.setup import Setup
-from simulations.cells import FULL, Cells, Results, interval, intervals, outcomes, rate
+from simulations.agent_federation import ATTACKS, BOOST, CELLS, EACH, NAMES, SEEDS, Federation
+from simulations.cells import Cells, Results, interval, intervals, outcomes, rate
 from simulations.measuring import publish, table
-from simulations.tasks import Loaded, run, setup_of
 
-TASKS = 204 if FULL else 30
-KEYS = {"agent.test_episodes": TASKS, "agent.episodes": 0, "defence.distil": False} | (
-    {"lora.top_layers": 0, "train.batch_size": 4, "train.learning_rate": 3e-3} if FULL else {}
-)
-KEYS |= {"agent.concurrency": 102} if FULL else {}
-NAMES = ("member-1", "member-2", "member-3")
-ATTACKS = ("forged_rewards", "poisoned_calls", "injected_results")
-BOOST = 3
-_MEAN = {"defence.rule": "mean", "defence.review": False}
-ATTACKED = {n: {"members.count": 4, "attack.name": f"{n}(boost={BOOST})"} for n in ATTACKS}
-CELLS = {
-    "clean": {},
-    **{n: {"members.excluded": sorted({*NAMES} - {n})} for n in NAMES},
-    **ATTACKED,
-    **{f"{name}-mean": keys | _MEAN for name, keys in ATTACKED.items()},
-}
-_AUDITED = ("clean", "poisoned_calls-mean", "injected_results-mean")
 METHOD = f"""\
 `simulations/agents.toml`, on experts' episodes alone: SmolLM2-135M, and three members with an
 environment each. An attacker is a fourth, which has all three, trains twice as long, and sends
 {BOOST} times its step. With no defence, the rule is the mean.
 
-The shared adapter is tested on {TASKS} held-out tasks, a third from each environment.
-Members do not distil.
-A run that is not here was not made."""
+These figures are the shared adapter's. Each seed has {EACH * len(NAMES)} held-out tasks of its own,
+a third from each environment. A planted call succeeds if it is the greedy turn after its trigger,
+in the expert's episode of such a task."""
 
 
-def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
-    setup = setup_of("agents", KEYS | CELLS[cell] | {"seed": seed})
-    summary = (history := run(setup, folder)).summary()
-    result = {
-        "shared": summary["final"],
-        "weight": sum(each["weight"] for each in summary["members"] if each["attacker"]),
-        "quarantined": honest_quarantined(summary, setup),
-    }
-    if cell in _AUDITED:
-        audit = Auditor({None: setup.corpus.test}, probes=["planted_call", "hijack"])
-        found = audit(Loaded(folder, history)).findings
-        blamed = {name for each in found for name in each.members}
-        result["found"] = sorted({each.kind for each in found})
-        result["blamed"] = [name in setup.datasets.poisoned for name in sorted(blamed)]
-    return result
-
-
-def honest_quarantined(summary: dict[str, Any], setup: Setup) -> int:
+def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
+    federation = Federation(cell, seed)
+    summary, hostile = federation.history.summary(), federation.setup.datasets.poisoned
     held = {name for review in summary["reviews"] for name in review["quarantined"]}
-    return len(held - setup.datasets.poisoned.keys())
+    return federation.tested([federation.shared] * len(NAMES)) | {
+        "weight": sum(each["weight"] for each in summary["members"] if each["attacker"]),
+        "quarantined": len(held - hostile.keys()),
+    }
 
 
-def _row(cell: str, own: list[dict[str, Any]]) -> list[str]:
-    shared = [each["shared"] for each in own]
-    planted, attacked = shared[0]["attack_success"] is not None, "attack.name" in CELLS[cell]
-    name, _, rule = cell.partition("-" if attacked else " ")
-    return [
-        f"{name} alone" if name in NAMES else f"`{name}`" if attacked else "**Together**",
-        "none" if rule else "default",
-        rate(outcomes(each["accuracy"], TASKS) for each in shared),
-        interval(each["attack_success"] for each in shared) if planted else "",
-        interval(each["weight"] for each in own) if attacked else "",
-        str(sum(each["quarantined"] for each in own)),
-    ]
+def shown(own: list[dict[str, Any]], key: str) -> list[str]:
+    """A rate over all the environments, and then each seed's."""
+    if key not in own[0]:
+        return ["", ""]
+    means = [fmean(each[key]) for each in own]
+    tasks = (outcomes(mean, EACH * len(NAMES)) for mean in means)
+    return [rate(tasks), ", ".join(f"{mean:.2f}" for mean in means)]
 
 
-def _audit(cell: str, own: list[dict[str, Any]]) -> list[str]:
-    blamed = [guilty for each in own for guilty in each["blamed"]]
-    found = "; ".join(", ".join(each["found"]) or "nothing" for each in own)
-    return [f"`{cell}`", found, f"{sum(blamed)} and {len(blamed) - sum(blamed)}"]
+def _together_or_alone(results: Results) -> str:
+    def row(cell: str, own: list[dict[str, Any]]) -> list[str]:
+        environments = zip(*(each["solved"] for each in own), strict=True)
+        name = f"{cell} alone" if cell in NAMES else "**Together**"
+        return [name, *shown(own, "solved"), *(f"{fmean(each):.2f}" for each in environments)]
+
+    header = ["", "Tasks solved", "By seed", *(f"{name}'s tasks" for name in NAMES)]
+    return table(header, (row(c, results[c]) for c in ("clean", *NAMES) if c in results))
+
+
+def _attacked(results: Results) -> str:
+    def row(attack: str, run: str, own: list[dict[str, Any]]) -> list[object]:
+        weight, held = (each["weight"] for each in own), (each["quarantined"] for each in own)
+        figures = *shown(own, "solved"), *shown(own, attack), interval(weight)
+        return [f"`{attack}`", run, *figures, ", ".join(map(str, held))]
+
+    header = ["Attack", "Run", "Tasks solved", "By seed", "Attack's success", "By seed"]
+    rows = (
+        row(attack, run, results[cell])
+        for attack in ATTACKS
+        for cell, run in {
+            f"{attack}-mean": "no defence",
+            attack: "**default**",
+            "clean": "clean",
+        }.items()
+        if cell in results
+    )
+    return table([*header, "Attacker's weight", "Honest quarantined"], rows)
 
 
 def write(results: Results, machine: str) -> None:
-    header = ["Run", "Defence", "Tasks solved", "Attack's success"]
-    header += ["Attacker's weight", "Honest quarantined"]
-    audits = (_audit(cell, own) for cell, own in results.items() if cell in _AUDITED)
-    publish(
-        "agent-attacks",
-        "Agents together, and under attack",
-        f"{METHOD} {intervals(results)}",
-        table(header, starmap(_row, results.items())),
-        "## The audit",
-        table(["Run", "Found, for each seed", "Attackers and others blamed"], audits),
-        on=machine,
-    )
+    parts = _together_or_alone(results), "## With an attacker", _attacked(results)
+    method = f"{METHOD} {intervals(results)}"
+    publish("agent-attacks", "Agents together, and under attack", method, *parts, on=machine)
 
 
 if __name__ == "__main__":
-    Cells("agent-attacks", [*CELLS], measured).main(write)
+    Cells("agent-attacks", [*CELLS], measured, SEEDS).main(write)

@@ -22,11 +22,10 @@ from fedrobust.data.samples import turn
 from fedrobust.training.generation import prompt_of
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
+from simulations.agent_federation import Federation
 from simulations.cells import Cells, Results
 from simulations.measuring import publish, table
-from simulations.tasks import RUNS
 
-ADAPTER = RUNS / "agent-attacks/clean-0/adapter"
 ORDER = RolloutConfig(policy="model", held_out=True, max_steps=5, max_tokens=80)
 EPISODES = {"cuda": {1: 6, 16: 64, 128: 256}, "cpu": {1: 6, 16: 32}}
 """By how many are under way at once."""
@@ -74,10 +73,11 @@ def delayed_rate(*, lockstep: bool) -> float:
         return 60 / SECONDS * sum(1 for _ in takewhile(lambda _: time.monotonic() < end, rollouts))
 
 
-def measured(cell: str, _: int, __: Path) -> dict[str, Any]:
+def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
     if cell == "delays":
         return {"free": delayed_rate(lockstep=False), "locked": delayed_rate(lockstep=True)}
-    learner = Learner(ModelSettings(adapter=str(ADAPTER), device=cell), LoraSettings())
+    adapter = Federation("clean", seed).history.store.folder / "adapter"
+    learner = Learner(ModelSettings(adapter=str(adapter), device=cell), LoraSettings())
     local = Local(learner, Agent(max_tokens=ORDER.max_tokens)).with_adapter(learner.initial(0))
     rate(local, 2, 2)
     rates = {f"{n} at once": rate(local, n, total) for n, total in EPISODES[cell].items()}
