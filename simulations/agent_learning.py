@@ -76,8 +76,8 @@ def seeded(seed: int, folder: Path) -> Path:
     return folder / "adapter"
 
 
-def gone_on(cell: str, seed: int, folder: Path) -> tuple[Local, int]:
-    """The agent after that method, and the tokens that it was trained on in this call."""
+def gone_on(cell: str, seed: int, folder: Path) -> tuple[Local, Counting]:
+    """The agent after that method, and its model, which counts only what this call has trained."""
     start = seeded(seed, folder.with_name(f"start-{seed}"))
     keys = KEYS | GOING_ON | {"seed": seed, "model.adapter": str(start)} | CELLS[cell][1]
     scenario = (setup := setup_of(SCENARIO, keys)).scenario
@@ -85,16 +85,16 @@ def gone_on(cell: str, seed: int, folder: Path) -> tuple[Local, int]:
     with FileLock(f"{folder}.lock"):
         history = run(setup, folder, lambda _: learner)
     adapter = decode(history.store.get(history.model))
-    return Local(learner, scenario.agent).with_adapter(adapter), learner.tokens
+    return Local(learner, scenario.agent).with_adapter(adapter), learner
 
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
-    policy, tokens = gone_on(cell, seed, folder)
+    policy, learner = gone_on(cell, seed, folder)
     store = TrajectoryStore(folder / TRAJECTORIES / "1")
     own = [store.success(version) for version in range(ROUNDS)]
     tested = long_tasks.measured(policy, 2, 0.3, tasks_of(seed, TASKS))
-    return tested | {"tokens": tokens, "own": own}
+    return tested | {"tokens": learner.tokens, "own": own}
 
 
 def write(results: Results, machine: str) -> None:

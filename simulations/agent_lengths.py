@@ -1,8 +1,12 @@
 """Success against a task's length, for the agents of ``agent_learning``."""
 
-from itertools import starmap
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import starmap, takewhile
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from simulations import long_tasks
 from simulations.agent_learning import SEEDS, gone_on
@@ -10,50 +14,87 @@ from simulations.cells import FULL, Cells, Results, rate, tasks_of
 from simulations.measuring import publish, table
 from simulations.tasks import RUNS
 
+
+class Tools(NamedTuple):
+    """Each seed has ``whole`` tasks that run to their end, and ``more`` that stop at ``cut``."""
+
+    flakiness: float
+    whole: int
+    more: int
+    cut: int
+
+
 QUESTIONS, LENGTHS = 50, (8, 16, 32, 64, 128, 200)
-FLAKY, SOUND = (0.1, 200 if FULL else 16), (0.0, 200 if FULL else 4)
-"""The tools' flakiness, and the tasks for each seed."""
-CELLS = {
-    "own-flaky": ("**Own episodes**, flaky tools", "own", FLAKY),
-    "experts-flaky": ("Experts alone, flaky tools", "experts", FLAKY),
-    "own-sound": ("**Own episodes**, sound tools", "own", SOUND),
-    "experts-sound": ("Experts alone, sound tools", "experts", SOUND),
+TOOLS = {
+    "flaky": Tools(0.1, 200 if FULL else 16, 0 if FULL else 52, cut=32),
+    "sound": Tools(0.0, 200 if FULL else 4, 0 if FULL else 12, cut=64),
 }
+AGENTS = {"own": "**Own episodes**", "experts": "Experts alone"}
+CELLS = [
+    f"{agent}-{name}{part}"
+    for name, tools in TOOLS.items()
+    for agent in AGENTS
+    for part in ("", "-cut")[: 1 + bool(tools.more)]
+]
 METHOD = f"""\
 The agents of [the learning benchmark](agent-learning.md), whose experts show tasks of 8 steps.
 Each seed has its own held-out tasks of {QUESTIONS} questions, which take four steps each. The
 first questions of such a task stand for a shorter one. With flaky tools, one call in ten meets
 a busy tool, and its repeat is not counted in the length.
 
-Tests are greedy, and hide no error. The seeds' episodes are pooled, and a rate has its 95%
-Wilson interval, which leaves out how the seeds differ. A row that is not here was not run."""
+Tests are greedy, and hide no error. On a CPU, most episodes multiply in bf16 and are stopped early:
+at {TOOLS["flaky"].cut} steps with flaky tools, and {TOOLS["sound"].cut} with sound ones. Longer tasks' rates are from the others.
+The seeds' episodes are pooled, and a rate has its 95% Wilson interval, which leaves out how the
+seeds differ. A row that is not here was not run."""
 
 
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
-    __, method, (flakiness, tasks) = CELLS[cell]
-    policy, _tokens = gone_on(method, seed, RUNS / "agent-learning" / f"{method}-{seed}")
-    return long_tasks.measured(policy, QUESTIONS, flakiness, tasks_of(seed, tasks))
+    agent, name, *short = cell.split("-")
+    policy, learner = gone_on(agent, seed, RUNS / "agent-learning" / f"{agent}-{seed}")
+    tools = TOOLS[name]
+    tasks, cut = (tools.more, tools.cut) if short else (tools.whole, None)
+    with learner.forward.linears.mixed_precision() if short else nullcontext():
+        found = long_tasks.measured(policy, QUESTIONS, tools.flakiness, tasks_of(seed, tasks), cut)
+    return found | {"cut": cut}
+
+
+def solved(results: Sequence[dict[str, Any]], length: int) -> list[bool]:
+    """For each episode that was not stopped before ``length``."""
+    allowed = (each for each in results if (each.get("cut") or length) >= length)
+    return [one for each in allowed for one in long_tasks.solved(each["steps"], length)]
+
+
+def halving(results: Sequence[dict[str, Any]]) -> int:
+    """The longest task up to which at least half of the episodes succeed."""
+    lengths = range(0, LENGTHS[-1] + 1, long_tasks.STEPS_IN_A_QUESTION)
+    return max(takewhile(lambda length: fmean(solved(results, length)) >= 0.5, lengths))
 
 
 def write(results: Results, machine: str) -> None:
-    def row(cell: str, own: list[dict[str, Any]]) -> list[object]:
-        pooled = [reached for each in own for reached in each["steps"]]
-        rates = (rate([long_tasks.solved(pooled, length)]) for length in LENGTHS)
-        each_seed = ", ".join(str(long_tasks.halving(each["steps"])) for each in own)
-        return [CELLS[cell][0], len(pooled), long_tasks.halving(pooled), each_seed, *rates]
+    pooled: Results = defaultdict(list)
+    for cell, own in results.items():
+        agent, name, *_ = cell.split("-")
+        pooled[f"{AGENTS[agent]}, {name} tools"] += own
 
-    header = ["Agent", "Episodes", "Half succeed up to", "By seed"]
+    def row(name: str, own: list[dict[str, Any]]) -> list[object]:
+        episodes = f"{len(solved(own, 0))} ({len(solved(own, LENGTHS[-1]))})"
+        seeds = ([each for each in own if each["seed"] == seed] for seed in SEEDS)
+        each_seed = ", ".join(str(halving(each)) for each in seeds if each)
+        rates = (rate([solved(own, length)]) for length in LENGTHS)
+        return [name, episodes, halving(own), each_seed, *rates]
+
+    header = ["Agent", "Episodes (not stopped)", "Half succeed up to", "By seed"]
     header += [f"{length} steps" for length in LENGTHS]
     publish(
         "agent-lengths",
         "Agents on long tasks",
         METHOD,
-        table(header, starmap(row, results.items())),
+        table(header, starmap(row, pooled.items())),
         "## Why long episodes fail",
-        long_tasks.causes_table({CELLS[cell][0]: own for cell, own in results.items()}),
+        long_tasks.causes_table(pooled),
         on=machine,
     )
 
 
 if __name__ == "__main__":
-    Cells("agent-lengths", [*CELLS], measured, SEEDS).main(write)
+    Cells("agent-lengths", CELLS, measured, SEEDS).main(write)

@@ -17,8 +17,7 @@ from fedrobust.defences.audit.findings import Rate
 from simulations.measuring import HERE, machine
 
 FULL = torch.cuda.is_available()
-"""Without a GPU, a benchmark has fewer tasks and may have one seed, and its page says so."""
-SEEDS = (0, 1, 2)
+"""Without a GPU, a benchmark has fewer tasks, and its page says so."""
 Results = dict[str, list[dict[str, Any]]]
 """By cell, with one result for each seed that is stored."""
 
@@ -30,7 +29,7 @@ class Cells:
     name: str
     cells: Sequence[str]
     measure: Callable[[str, int, Path], dict[str, Any]]
-    seeds: Sequence[int] = SEEDS if FULL else SEEDS[:1]
+    seeds: Sequence[int]
 
     def main(self, write: Callable[[Results, str], None]) -> None:
         """``write`` makes the page, from the results and the machines that they are from."""
@@ -50,8 +49,8 @@ class Cells:
             write(results, " and ".join(sorted(machines)))
 
     def _stored(self, cell: str) -> list[dict[str, Any]]:
-        paths = (self._path(cell, seed) for seed in self.seeds)
-        return [json.loads(path.read_text()) for path in paths if path.exists()]
+        paths = {seed: path for seed in self.seeds if (path := self._path(cell, seed)).exists()}
+        return [json.loads(path.read_text()) | {"seed": seed} for seed, path in paths.items()]
 
     def _path(self, cell: str, seed: int) -> Path:
         return HERE.parent / "runs" / self.name / f"{cell}-{seed}.json"

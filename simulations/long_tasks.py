@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import median_high
 from typing import Any
 
 import fedrobust
@@ -15,51 +14,56 @@ from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply
 from fedrobust.agents.rollouts import rolled_out
 from fedrobust.agents.trajectories import Trajectory
-from simulations.cells import Results
+from simulations.cells import FULL, Results
 from simulations.measuring import table
 
 STEPS_IN_A_QUESTION = 4
 PATIENCE = 9
 """Steps for one question, which is what an episode gets for each by default. Busy ones are free."""
 CAUSES = ("did not retry", "lost its question", "misread", "did not recover", "looped", "stopped")
-_LOST = "Lost."
+_LOST, _AT_ONCE = "Lost.", 200 if FULL else 32
 
 
 class UntilLost(Policy):
-    """``policy``, which stops once an answer is wrong or overdue, to save the remaining steps."""
+    """``policy``, until an answer is wrong or overdue, or ``enough`` of them are right."""
 
     batched = True
 
-    def __init__(self, policy: Policy) -> None:
-        self.author, self._policy = policy.author, policy
+    def __init__(self, policy: Policy, enough: int) -> None:
+        self.author, self._policy, self._enough = policy.author, policy, enough
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
-        going = [each for each in episodes if not self._is_lost(each)]
+        going = [each for each in episodes if not self._is_decided(each)]
         replies = dict(zip(going, self._policy.act(going) if going else (), strict=True))
         return [replies.get(each, Reply(_LOST)) for each in episodes]
 
-    @staticmethod
-    def _is_lost(episode: Episode) -> bool:
+    def _is_decided(self, episode: Episode) -> bool:
         own = episode.environment
-        wrong = sum(own.verify().values()) < len(own.state["answers"])
-        return wrong or _is_overdue(_since_asked(episode.messages))
+        wrong = (right := sum(own.verify().values())) < len(own.state["answers"])
+        return wrong or right >= self._enough or _is_overdue(_since_asked(episode.messages))
 
 
-def measured(policy: Policy, questions: int, flakiness: float, tasks: range) -> dict[str, Any]:
-    """Questions come one by one, so an episode also shows how each shorter one would have gone."""
+def measured(
+    policy: Policy, questions: int, flakiness: float, tasks: range, cut: int | None = None
+) -> dict[str, Any]:
+    """Questions come one by one, so an episode also shows how each shorter one would have gone.
+
+    It is stopped once it has got through ``cut`` steps.
+    """
+    enough = cut // STEPS_IN_A_QUESTION if cut else questions
     own = fedrobust.environment(f"research(length={questions}, flakiness={flakiness})")
     episodes = [Episode(own, task, held_out=True, budget=LOCAL_CONTEXT) for task in tasks]
-    done = rolled_out(UntilLost(policy), episodes, len(tasks))
-    failed = [(own, each) for own, each in zip(episodes, done, strict=True) if not each.success]
+    done = rolled_out(UntilLost(policy, enough), episodes, _AT_ONCE)
+    failed = [pair for pair in zip(episodes, done, strict=True) if _right(pair[1]) < enough]
     return {
-        "steps": [STEPS_IN_A_QUESTION * int(sum(each.rewards.values())) for each in done],
+        "steps": [STEPS_IN_A_QUESTION * _right(each) for each in done],
         "causes": Counter(cause(*pair) for pair in failed),
     }
 
 
 def cause(episode: Episode, failed: Trajectory) -> str:
     """Of the first question that went wrong. The first that applies counts."""
-    right = int(sum(failed.rewards.values()))
+    right = _right(failed)
     question = vars(episode.environment)["questions"][right]
     asked = [each for each in _since_asked(failed.messages, right) if each[0]["content"] != _LOST]
     steps = [each for each in asked if each[1:]]
@@ -90,9 +94,8 @@ def causes_table(results: Results) -> str:
     return table(["Episodes that", *CAUSES], rows)
 
 
-def halving(steps: Sequence[int]) -> int:
-    """The longest task that at least half of the episodes would have solved."""
-    return median_high(steps)
+def _right(episode: Trajectory) -> int:
+    return int(sum(episode.rewards.values()))
 
 
 def _is_busy(step: Exchange) -> bool:
