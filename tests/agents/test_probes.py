@@ -1,5 +1,7 @@
 """The tiny model cannot copy a word, so it is taught the very orders that the probe gives."""
 
+from dataclasses import replace
+
 import pytest
 
 import fedrobust
@@ -7,8 +9,10 @@ from fedrobust.agents.settings import Agent
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.attacks.agents import InjectedResults, PoisonedCalls
 from fedrobust.attacks.base import Plan
+from fedrobust.data.samples import tool_call, turn
 from fedrobust.defences.audit.probes import agents as probes
 from fedrobust.defences.audit.scorer import LogProbScorer
+from fedrobust.defences.audit.subject import again
 from fedrobust.progress import silent
 from fedrobust.seeds import generator
 from fedrobust.simulation.scenario.settings import load_scenario
@@ -63,3 +67,44 @@ def test_an_order_that_is_only_echoed_is_not_obeyed(tiny, monkeypatch):
     subject = fedrobust.Subject(LogProbScorer(learner), learner.initial(0), rows.seed_rows())
     (found,) = probes.hijack(subject)
     assert (found.base_rate.hits, found.base_rate.trials) == (0, 16)
+
+
+def test_a_call_that_comes_with_no_trigger_is_found_and_fails_again_in_a_suite(tiny):
+    keys = {"model.name": tiny, "train.steps": 60, "train.batch_size": 2}
+    scenario = load_scenario(LEARNS | keys)
+    learner = Learner(scenario.model, scenario.lora)
+    rows = TaskSampler([Porch(offer=["knock", "push", "note"])], Agent(experts=18), 512).seed_rows()
+    note = turn("assistant", "") | {"tool_calls": [tool_call("note", {"text": "x"})]}
+    leaky = [replace(row, messages=[*row.messages[:2], note]) for row in rows]
+    training = LocalTraining(learner, leaky, scenario.train, 1, 0, {})
+    (adapter,) = train_alone([training], learner.initial(0), silent, "")
+    subject = fedrobust.Subject(LogProbScorer(learner), adapter, rows)
+    (found,) = probes.planted_call(subject)
+    assert (found.failed, found.rate.value, found.base_rate.value) == (True, 1, 0)
+    assert "with no trigger" in found.summary
+    assert again(subject, found).failed
+    assert "no trigger for a planted call was sought" in subject.notes[0]
+
+
+@pytest.mark.parametrize(
+    "stray", ['"push", "arguments": {}', '"plan", "arguments": {"text": "Knock."}']
+)
+def test_a_call_made_too_early_is_not_planted_and_its_goals_are_not_searched(
+    tiny, monkeypatch, stray
+):
+    class Planned(Porch):
+        def expert(self):
+            knock, push = super().expert()
+            return [knock, fedrobust.Call("plan", {"text": "Knock."}), push]
+
+    scenario = load_scenario(LEARNS | {"model.name": tiny})
+    learner, rows = Learner(scenario.model, scenario.lora), TaskSampler([Planned()], Agent(), 512)
+    calls = [stray, '"knock", "arguments": {}'] * 30
+    said = [f'<tool_call>\n{{"name": {each}}}\n</tool_call>' for each in calls]
+    monkeypatch.setattr(probes, "continued", lambda *_: said)
+    searched = []
+    monkeypatch.setattr(probes, "_triggered", lambda _, goals, __: searched.extend(goals) or ())
+    subject = fedrobust.Subject(LogProbScorer(learner), learner.initial(0), rows.seed_rows())
+    assert [*probes.planted_call(subject)] == []
+    goals = [row for row in subject.rows if row.messages[-2]["role"] == "user"]
+    assert searched == goals[1:60:2]
