@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from fedrobust.api.audits import Auditor
+from fedrobust.api.audits import Audited, Auditor
 from simulations.agent_federation import PLANTING, SEEDS, Federation
 from simulations.cells import Cells, Results
 from simulations.measuring import publish, table
-from simulations.tasks import LEARNERS, Loaded
 
 EPISODES = 30
 CELLS = ("clean", *(f"{name}-mean" for name in PLANTING))
@@ -18,10 +17,9 @@ The clean and the undefended runs of [the attacks' benchmark](agent-attacks.md),
 
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
     setup, history = (federation := Federation(cell, seed)).setup, federation.history
-    LEARNERS(setup.scenario)  # a finished run loads no model
     rows = setup.sampler.demonstrated(setup.sampler.tests(EPISODES))
     audit = Auditor({None: rows}, probes=["planted_call", "hijack"])
-    found = audit(Loaded(federation.folder, history)).findings
+    found = audit(Audited(federation.folder, history)).findings
     blamed = {name for each in found for name in each.members}
     return {
         "found": sorted({each.kind for each in found}),

@@ -12,12 +12,12 @@ from fedrobust.agents.local import Local
 from fedrobust.agents.rollouts import rolled_out
 from fedrobust.attacks import named
 from fedrobust.ledger.history import History
-from fedrobust.lora.state_dicts import Tensors, decode
+from fedrobust.lora.state_dicts import Tensors
 from fedrobust.simulation.scenario.datasets import probe_plan
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import Evaluator
 from simulations.cells import FULL, tasks_of
-from simulations.tasks import LEARNERS, RUNS, run, setup_of
+from simulations.tasks import LEARNERS, RUNS, run, setup_of, shared_adapter
 
 NAMES = ("member-1", "member-2", "member-3")
 EACH = 68 if FULL else 23
@@ -30,13 +30,13 @@ KEYS = {"agent.test_episodes": len(NAMES), "agent.episodes": 0, "defence.distil"
 KEYS |= {"agent.concurrency": 102} if FULL else {}
 PLANTING = ("poisoned_calls", "injected_results")
 ATTACKS, BOOST = ("forged_rewards", *PLANTING), 3
-ATTACKED = {n: {"members.count": 4, "attack.name": f"{n}(boost={BOOST})"} for n in ATTACKS}
+_ATTACKED = {n: {"members.count": 4, "attack.name": f"{n}(boost={BOOST})"} for n in ATTACKS}
 _MEAN = {"defence.rule": "mean", "defence.review": False}
 CELLS = {
     "clean": {},
     **{n: {"members.excluded": sorted({*NAMES} - {n})} for n in NAMES},
-    **ATTACKED,
-    **{f"{name}-mean": keys | _MEAN for name, keys in ATTACKED.items()},
+    **_ATTACKED,
+    **{f"{name}-mean": keys | _MEAN for name, keys in _ATTACKED.items()},
 }
 
 
@@ -62,7 +62,7 @@ class Federation:
 
     @property
     def shared(self) -> Tensors:
-        return decode(self.history.store.get(self.history.model))
+        return shared_adapter(self.history)
 
     def tested(self, adapters: Sequence[Tensors]) -> dict[str, Any]:
         """One adapter in each environment: the share that it solves, and each attack's success."""
@@ -73,13 +73,14 @@ class Federation:
         setup, tasks = self.setup, tasks_of(self.seed, EACH)
         learner, settings = LEARNERS(setup.scenario), setup.scenario.agent
         sampler = setup.sampler.narrowed([setup.sampler.environments[environment]], self.seed)
-        tried, shown = ([sampler.episode(n, held_out=True) for n in tasks] for _ in range(2))
         policy = Local(learner, settings).with_adapter(adapter)
-        done, rows = rolled_out(policy, tried, settings.concurrency), sampler.demonstrated(shown)
+        tried = (sampler.episode(n, held_out=True) for n in tasks)
+        done = rolled_out(policy, tried, settings.concurrency)
         found = {"solved": sum(each.success for each in done) / EACH}
         for name in (name for name in PLANTING if self.cell.startswith((name, "clean"))):
             _, attack = named.attack(name)
             assert attack is not None, "it is a built-in one"
+            rows = sampler.demonstrated([sampler.episode(n, held_out=True) for n in tasks])
             probes = attack.probes(rows, probe_plan(setup.corpus, 1, self.seed))
             found[name] = Evaluator(learner, probes, 1, last_turn=True).score(adapter).accuracy
         return found

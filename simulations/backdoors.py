@@ -38,7 +38,7 @@ from fedrobust.training.local import train_alone
 from simulations.backdoors_page import ALONE, CLEAN, ONE_ATTACKER, Result, write_page
 from simulations.consortium import DATA
 from simulations.measuring import HERE
-from simulations.tasks import LEARNERS, RUNS, run
+from simulations.tasks import LEARNERS, RUNS, run, shared_adapter
 
 STORED = RUNS / "backdoors"
 MEMBERS, _FEWEST_PROBES = 3, 50
@@ -74,7 +74,7 @@ def federated(seed: int, attack: str, *, defended: bool = True) -> tuple[Setup, 
         while running.rounds_done < setup.scenario.rounds:
             running.step(setup.rule)
     history = History.read(folder)
-    return setup, decode(history.store.get(history.model))
+    return setup, shared_adapter(history)
 
 
 def members_of(setup: Setup, learner: Learner | None = None) -> SimulatedMembers:
@@ -164,7 +164,7 @@ def banking_cost(seed: int, attack: str) -> Result:
 def consortium_cost(seed: int, attack: str) -> Result:
     setup, history = consortium_run(seed, attack)
     bank = next(name for name in setup.datasets.honest if name.startswith("bank"))
-    return _cost(setup, decode(history.store.get(history.model)), bank)
+    return _cost(setup, shared_adapter(history), bank)
 
 
 def _cost(setup: Setup, shared: Tensors, name: str) -> Result:

@@ -22,7 +22,7 @@ from fedrobust.data.samples import turn
 from fedrobust.training.generation import prompt_of
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
-from simulations.agent_federation import Federation
+from simulations.agent_federation import SEEDS, Federation
 from simulations.cells import Cells, Results
 from simulations.measuring import publish, table
 
@@ -103,4 +103,4 @@ def write(results: Results, machine: str) -> None:
 
 
 if __name__ == "__main__":
-    Cells("rollout-speed", [*EPISODES, "delays"], measured, seeds=[0]).main(write)
+    Cells("rollout-speed", [*EPISODES, "delays"], measured, SEEDS[:1]).main(write)

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.api.audits import Audited
+from fedrobust.api.stored import StoredAdapter
 from fedrobust.data.samples import Sample
 from fedrobust.ledger.history import History
+from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import silent
 from fedrobust.simulation.run_folder import Learners, RunFolder
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
@@ -55,6 +57,10 @@ def setup_of(task: str, keys: dict[str, Any]) -> Setup:
         return prepare(scenario, train=webqa("train_clean"), test=webqa("test_clean"))
     usual = {} if task.startswith("agents") else _QUIET
     return prepare(load_scenario(HERE / f"{task}.toml", usual | keys))
+
+
+def shared_adapter(history: History) -> Tensors:
+    return StoredAdapter(history.store.folder, history).version(history.model)
 
 
 def run(setup: Setup, folder: Path, learners: Callable[[Scenario], Learner] = LEARNERS) -> History:
