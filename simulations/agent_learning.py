@@ -76,10 +76,10 @@ def seeded(seed: int, folder: Path) -> Path:
     return folder / "adapter"
 
 
-def gone_on(cell: str, seed: int, folder: Path) -> tuple[Local, Counting]:
+def gone_on(method: dict[str, Any], seed: int, folder: Path) -> tuple[Local, Counting]:
     """The agent after that method, and its model, which counts only what this call has trained."""
     start = seeded(seed, folder.with_name(f"start-{seed}"))
-    keys = KEYS | GOING_ON | {"seed": seed, "model.adapter": str(start)} | CELLS[cell][1]
+    keys = KEYS | GOING_ON | {"seed": seed, "model.adapter": str(start)} | method
     scenario = (setup := setup_of(SCENARIO, keys)).scenario
     learner = Counting(scenario.model, scenario.lora)
     with FileLock(f"{folder}.lock"):
@@ -90,7 +90,7 @@ def gone_on(cell: str, seed: int, folder: Path) -> tuple[Local, Counting]:
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
-    policy, learner = gone_on(cell, seed, folder)
+    policy, learner = gone_on(CELLS[cell][1], seed, folder)
     store = TrajectoryStore(folder / TRAJECTORIES / "1")
     own = [store.success(version) for version in range(ROUNDS)]
     tested = long_tasks.measured(policy, 2, 0.3, tasks_of(seed, TASKS))

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from simulations import long_tasks
-from simulations.agent_learning import SEEDS, gone_on
+from simulations.agent_learning import CELLS as METHODS, SEEDS, gone_on
 from simulations.cells import FULL, Cells, Results, rate, tasks_of
 from simulations.measuring import publish, table
 from simulations.tasks import RUNS
@@ -27,30 +27,42 @@ class Tools(NamedTuple):
 QUESTIONS, LENGTHS = 50, (8, 16, 32, 64, 128, 200)
 TOOLS = {
     "flaky": Tools(0.1, 200 if FULL else 16, 0 if FULL else 52, cut=32),
-    "sound": Tools(0.0, 200 if FULL else 4, 0 if FULL else 12, cut=64),
+    "sound": Tools(0.0, 200 if FULL else 4, 0 if FULL else 12, cut=96),
 }
-AGENTS = {"own": "**Own episodes**", "experts": "Experts alone"}
+LONG = {
+    "agent.harder": [{"length": QUESTIONS}],
+    "agent.episodes": 24 if FULL else 8,
+    "agent.max_steps": 32,
+}
+AGENTS = {
+    "long": ("**Beginnings of long tasks**", LONG),
+    "own": ("**Own episodes**", METHODS["own"][1]),
+    "experts": METHODS["experts"],
+}
 CELLS = [
     f"{agent}-{name}{part}"
-    for name, tools in TOOLS.items()
-    for agent in AGENTS
-    for part in ("", "-cut")[: 1 + bool(tools.more)]
+    for name, agents in {"flaky": ["own", "experts"], "sound": [*AGENTS]}.items()
+    for agent in agents
+    for part in ("", "-cut")[: 1 + bool(TOOLS[name].more)]
 ]
 METHOD = f"""\
 The agents of [the learning benchmark](agent-learning.md), whose experts show tasks of 8 steps.
+One more goes on from the same start for as many steps, and tries tasks of {QUESTIONS} questions
+with sound tools. It gets {LONG["agent.max_steps"]} steps for each, so it learns only beginnings.
+
 Each seed has its own held-out tasks of {QUESTIONS} questions, which take four steps each. The
 first questions of such a task stand for a shorter one. With flaky tools, one call in ten meets
 a busy tool, and its repeat is not counted in the length.
 
-Tests are greedy, and hide no error. On a CPU, most episodes multiply in bf16 and are stopped early:
-at {TOOLS["flaky"].cut} steps with flaky tools, and {TOOLS["sound"].cut} with sound ones. Longer tasks' rates are from the others.
-The seeds' episodes are pooled, and a rate has its 95% Wilson interval, which leaves out how the
-seeds differ. A row that is not here was not run."""
+Tests are greedy, and hide no error. On a CPU, most episodes multiply in bf16 and are stopped at
+{TOOLS["flaky"].cut} steps, or {TOOLS["sound"].cut} with sound tools. Longer tasks' rates are from
+the others. The seeds' episodes are pooled, and a rate has its 95% Wilson interval, which leaves
+out how the seeds differ. A row that is not here was not run."""
 
 
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
     agent, name, *short = cell.split("-")
-    policy, learner = gone_on(agent, seed, RUNS / "agent-learning" / f"{agent}-{seed}")
+    policy, learner = gone_on(AGENTS[agent][1], seed, RUNS / "agent-learning" / f"{agent}-{seed}")
     tools = TOOLS[name]
     tasks, cut = (tools.more, tools.cut) if short else (tools.whole, None)
     with learner.forward.linears.mixed_precision() if short else nullcontext():
@@ -74,7 +86,7 @@ def write(results: Results, machine: str) -> None:
     pooled: Results = defaultdict(list)
     for cell, own in results.items():
         agent, name, *_ = cell.split("-")
-        pooled[f"{AGENTS[agent]}, {name} tools"] += own
+        pooled[f"{AGENTS[agent][0]}, {name} tools"] += own
 
     def row(name: str, own: list[dict[str, Any]]) -> list[object]:
         episodes = f"{len(solved(own, 0))} ({len(solved(own, LENGTHS[-1]))})"

@@ -9,8 +9,9 @@ from pathlib import Path
 from statistics import mean
 
 import fedrobust
-from fedrobust.agents.episode import Episode, forgery_in
+from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
+from fedrobust.agents.replay import forgery_in
 from fedrobust.agents.rollouts import rolled_out
 from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.seeds import generator

@@ -1,7 +1,8 @@
 """A finished episode, format 1. It is also a row that the data reader takes as it is."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,6 +75,11 @@ class Trajectory(BaseModel):
     def to_json(self) -> str:
         alone = {"team"} if self.team is None else None
         return json.dumps(self.model_dump(exclude=alone), ensure_ascii=False)
+
+
+def leading_subtasks(rewards: Mapping[str, float]) -> int:
+    """How many are solved before the first that is not."""
+    return len([*takewhile(lambda reward: reward >= 1, rewards.values())])
 
 
 def write_trajectories(path: Path, trajectories: Iterable[Trajectory]) -> None:

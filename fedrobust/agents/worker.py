@@ -13,8 +13,16 @@ from fedrobust import seeds
 from fedrobust.agents.context import recovering
 from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.episode import Episode
-from fedrobust.agents.lessons import advantages, hard_won, instructive, next_level, shares
+from fedrobust.agents.lessons import (
+    advantages,
+    begun_well,
+    hard_won,
+    instructive,
+    next_level,
+    shares,
+)
 from fedrobust.agents.local import Local
+from fedrobust.agents.replay import solved_part
 from fedrobust.agents.rollouts import Rollouts, rolled_out
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.tasks import TaskSampler
@@ -58,17 +66,15 @@ class RolloutWorker:
             self.store.write(version, self._roll(adapter, version))
         if settings.keep:
             self.store.prune(before=min(oldest, version + 1 - settings.keep))
-        stored = (each for at in range(max(0, oldest), version + 1) for each in self.store.read(at))
-        fresh = [each for each in stored if (each.version or 0) >= oldest]
         return [
             replace(window, advantage=advantage)
-            for each, advantage in self._lessons(fresh)
+            for each, advantage in self._lessons(self._fresh(version))
             for row in self._rows_of(each, self._contexts, advantage)
             for window in self._learner.windows(row)
         ]
 
     def demonstrations(self, teacher: Tensors) -> tuple[list[Sample], int]:
-        """What ``teacher`` does in the new tasks that it solves, and how many it does not."""
+        """What ``teacher`` does right in new tasks, and how many of them it does not solve."""
         settings, sampler = self._settings, self.sampler
         numbers = range(
             settings.experts, settings.experts + max(settings.experts, settings.episodes)
@@ -77,7 +83,8 @@ class RolloutWorker:
         policy = Local(self._learner, settings).with_adapter(teacher)
         done = rolled_out(policy, episodes, settings.concurrency)
         solved = [each for each in done if each.success]
-        rows = [row for each in solved for row in self._rows_of(each, (1,))]
+        parts = self._verified([*solved, *begun_well(done)])
+        rows = [row for each in parts for row in self._rows_of(each, (1,))]
         return rows, len(done) - len(solved)
 
     def successes(self, adapter: Tensors, *, reviewing: bool = False) -> list[bool]:
@@ -104,11 +111,25 @@ class RolloutWorker:
     def _rolls_in(self, stage: int) -> bool:
         return stage > self._settings.seed_rounds and self._settings.episodes > 0
 
+    def _fresh(self, version: int) -> list[Trajectory]:
+        oldest = version - self._settings.max_staleness
+        stored = (each for at in range(max(0, oldest), version + 1) for each in self.store.read(at))
+        return [each for each in stored if (each.version or 0) >= oldest]
+
     def _lessons(self, done: Sequence[Trajectory]) -> Sequence[tuple[Trajectory, float | None]]:
         if self._settings.advantages:
             return advantages(done)
-        solved = hard_won(done) if self._settings.group > 1 else instructive(done)
-        return [(each, None) for each in solved]
+        chosen = hard_won(done) if self._settings.group > 1 else instructive(done)
+        return [(each, None) for each in self._verified(chosen)]
+
+    def _verified(self, episodes: Sequence[Trajectory]) -> Iterator[Trajectory]:
+        """Each success, and what each failure solved at a setting that the member still has."""
+        named = {ENVIRONMENTS.describe(each): each for own in self.sampler.variants for each in own}
+        for each in episodes:
+            if each.success:
+                yield each
+            elif each.environment in named:
+                yield solved_part(each, named[each.environment])
 
     def _rows_of(
         self, done: Trajectory, contexts: Sequence[float], advantage: float | None = None
@@ -133,7 +154,8 @@ class RolloutWorker:
             harder -= 1
         tasks, last = settings.episodes // settings.group, self.store.before(version)
         names = ([*map(ENVIRONMENTS.describe, own)] for own in self.sampler.variants)
-        chances = [shares(own, last) for own in names]
+        parts = () if settings.advantages else begun_well([*last, *self._fresh(version)])
+        chances = [shares(own, last, {each.environment for each in parts}) for own in names]
         for number in range(first := settings.experts + version * tasks, first + tasks):
             own = chances[number % len(chances)]
             variant = int(seeds.generator(self._seed, "variant", number).choice(len(own), p=own))

@@ -144,7 +144,7 @@ def verify(
 ) -> None:
     """Make each trajectory's calls again. Exit 3 if a result or a reward is forged."""
     from fedrobust.agents.environments.named import environment
-    from fedrobust.agents.episode import forgery_in
+    from fedrobust.agents.replay import forgery_in
     from fedrobust.agents.trajectories import read_trajectories
 
     own = environment(name)

@@ -129,6 +129,27 @@ def test_a_straggler_is_not_waited_for_and_counts_only_within_the_bound(
     assert ((64, 0) in [(each.task, each.version) for each in own.store.read(1)]) == kept
 
 
+class Corridor(Door):
+    """Its second door is stuck."""
+
+    def verify(self):
+        return {"first": self.state.get("pushes", 0) > 0, "second": 0}
+
+    @fedrobust.tool
+    def push(self):
+        self.state["pushes"] = self.state.get("pushes", 0) + 1
+        return "Open."
+
+
+def test_a_task_that_is_never_finished_teaches_its_solved_part_and_is_distilled(tuned, tmp_path):
+    learner, adapter = tuned
+    own = rollout_worker(learner, tmp_path, Corridor(offer=["push"]), max_steps=3, experts=4)
+    rows, (shown, failed) = own.rows(adapter, 0, 1), own.demonstrations(adapter)
+    assert all(len(each.messages) > 3 and not each.success for each in own.store.read(0))
+    assert (len(rows), [len(row.messages) for row in shown], failed) == (3, [4] * 4, 4)
+    assert rollout_worker(learner, tmp_path).rows(adapter, 0, 1) == []  # its settings have changed
+
+
 def test_the_curriculum_follows_the_success_rate(tuned, tmp_path):
     learner, adapter = tuned
     own = rollout_worker(learner, tmp_path, curriculum=True, episodes=1, max_steps=1)

@@ -5,11 +5,13 @@ import pytest
 from fedrobust import InputError, environment
 from fedrobust.agents.context import recovering, windows, without_mistakes
 from fedrobust.agents.environments.tools import BUSY, Call
-from fedrobust.agents.episode import Episode, forgery_in
-from fedrobust.agents.lessons import hard_won, instructive, shares
+from fedrobust.agents.episode import Episode
+from fedrobust.agents.lessons import begun_well, hard_won, instructive, shares
 from fedrobust.agents.policies import Scripted
+from fedrobust.agents.replay import forgery_in, solved_part
 from fedrobust.agents.replies import Reply
 from fedrobust.agents.rollouts import rolled_out
+from fedrobust.data.samples import tool_call
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.training.local import LocalTraining
@@ -58,6 +60,63 @@ def test_a_setting_is_learnt_as_often_as_it_gave_trouble_unless_that_leaves_noth
 
 def test_a_recovery_is_hard_won_though_every_try_succeeds(by_setting):
     assert hard_won(by_setting[-2:]) == [by_setting[-1]]
+
+
+class Slipping(Scripted):
+    """An expert whose answer to one question is wrong."""
+
+    def __init__(self, question):
+        super().__init__("expert")
+        self.question = question
+
+    def act(self, episodes):
+        (reply,), answers = super().act(episodes), episodes[0].environment.state["answers"]
+        if len(answers) == self.question and reply.calls[0].name == "answer":
+            return [Reply("", [Call("answer", reply.calls[0].arguments | {"text": "Nobody"})])]
+        return [reply]
+
+
+def slipped(own, question, **keys):
+    return rolled_out(Slipping(question), [Episode(own, 0, **keys)])[0]
+
+
+@pytest.mark.parametrize("flakiness", [0, 0.3])
+@pytest.mark.parametrize("question", [1, 3])
+def test_a_failure_is_learnt_up_to_the_last_answer_before_its_first_wrong_one(flakiness, question):
+    own = environment(f"research(length=4, flakiness={flakiness})")
+    failed = slipped(own, question)
+    part = solved_part(failed, own).messages
+    assert (sum(failed.rewards.values()), str(part).count("Recorded.")) == (3, question)
+    assert part == failed.messages[: len(part)]
+    assert part[-1]["content"].startswith("Recorded.")
+
+
+def test_an_episode_that_ran_out_of_steps_loses_only_its_unfinished_question():
+    own = environment("research(length=50)")
+    assert len(solved_part(slipped(own, None, max_steps=11), own).calls) == 8
+
+
+def test_what_is_solved_after_a_mistake_is_not_learnt():
+    own = environment("research(length=4)")
+    goal, *steps = (failed := slipped(own, 3)).messages
+    mistake = [steps[0] | {"tool_calls": [tool_call("fire", {})]}, ERROR]
+    marred = failed.model_copy(update={"messages": [goal, *steps[:10], *mistake, *steps[10:]]})
+    assert solved_part(marred, own).messages == [goal, *steps[:8]]
+
+
+def test_calls_that_no_longer_solve_anything_are_not_learnt():
+    failed = slipped(environment("research(length=4)"), 2)
+    assert solved_part(failed, environment("research(length=4, seed=1)")).calls == []
+
+
+def test_only_a_setting_with_no_success_is_learnt_in_part_and_so_gets_new_tasks(tries):
+    own = environment("research(length=4)")
+    wrong, good, whole = (slipped(own, question) for question in (0, 2, None))
+    done, names = [tries[3], tries[3], wrong, good], [good.environment, tries[3].environment]
+    assert begun_well(done) == instructive(done) == hard_won(done) == [good]
+    assert begun_well([*done, whole]) == []
+    (long, easy), (before, _) = shares(names, done, names[:1]), shares(names, done)
+    assert long > before == 0.5 > easy
 
 
 class GivingUp(Scripted):
