@@ -1,16 +1,19 @@
 """Success against a task's length, for the agents of ``agent_learning``."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import starmap, takewhile
+from itertools import starmap
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
 
 from simulations import long_tasks
 from simulations.agent_learning import CELLS as METHODS, SEEDS, gone_on
-from simulations.cells import FULL, Cells, Results, rate, tasks_of
+from simulations.cells import FULL, Cells, Results, tasks_of
 from simulations.measuring import publish, table
 from simulations.tasks import RUNS
 
@@ -55,9 +58,9 @@ first questions of such a task stand for a shorter one. With flaky tools, one ca
 a busy tool, and its repeat is not counted in the length.
 
 Tests are greedy, and hide no error. On a CPU, most episodes multiply in bf16 and are stopped at
-{TOOLS["flaky"].cut} steps, or {TOOLS["sound"].cut} with sound tools. Longer tasks' rates are from
-the others. The seeds' episodes are pooled, and a rate has its 95% Wilson interval, which leaves
-out how the seeds differ. A row that is not here was not run."""
+{TOOLS["flaky"].cut} steps, or {TOOLS["sound"].cut} with sound tools. So a rate is the
+Kaplan–Meier estimate, with its 95% log-log interval. It pools the seeds' episodes, and leaves out
+how the seeds differ. A row that is not here was not run."""
 
 
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
@@ -70,16 +73,30 @@ def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
     return found | {"cut": cut}
 
 
-def solved(results: Sequence[dict[str, Any]], length: int) -> list[bool]:
-    """For each episode that was not stopped before ``length``."""
-    allowed = (each for each in results if (each.get("cut") or length) >= length)
-    return [one for each in allowed for one in long_tasks.solved(each["steps"], length)]
+def survival(results: Sequence[dict[str, Any]]) -> Any:
+    """The Kaplan–Meier estimate of the share of episodes that get through so many steps."""
+    ends = [(steps, each.get("cut") or LENGTHS[-1]) for each in results for steps in each["steps"]]
+    failed = [steps + 1 for steps, most in ends if steps < most]
+    stopped = [most for steps, most in ends if steps >= most]
+    return stats.ecdf(stats.CensoredData(failed, right=stopped)).sf
 
 
 def halving(results: Sequence[dict[str, Any]]) -> int:
-    """The longest task up to which at least half of the episodes succeed."""
-    lengths = range(0, LENGTHS[-1] + 1, long_tasks.STEPS_IN_A_QUESTION)
-    return max(takewhile(lambda length: fmean(solved(results, length)) >= 0.5, lengths))
+    """The longest task that at least half of the episodes solve."""
+    lengths = np.arange(0, LENGTHS[-1] + 1, long_tasks.STEPS_IN_A_QUESTION)
+    return int(lengths[survival(results).evaluate(lengths).round(9) >= 0.5].max())
+
+
+def rates(results: Sequence[dict[str, Any]]) -> list[str]:
+    """At each of ``LENGTHS``. A rate of 0 or 1 has no interval."""
+    curve = survival(results)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        bounds = curve.confidence_interval(method="log-log")
+    columns = (each.evaluate(LENGTHS) for each in (curve, bounds.low, bounds.high))
+    return [
+        f"{rate:.2f}" + f" ({low:.2f}–{high:.2f})" * bool(0 < rate < 1)
+        for rate, low, high in zip(*columns, strict=True)
+    ]
 
 
 def write(results: Results, machine: str) -> None:
@@ -89,11 +106,11 @@ def write(results: Results, machine: str) -> None:
         pooled[f"{AGENTS[agent][0]}, {name} tools"] += own
 
     def row(name: str, own: list[dict[str, Any]]) -> list[object]:
-        episodes = f"{len(solved(own, 0))} ({len(solved(own, LENGTHS[-1]))})"
+        whole = sum(len(each["steps"]) for each in own if not each.get("cut"))
+        episodes = f"{sum(len(each['steps']) for each in own)} ({whole})"
         seeds = ([each for each in own if each["seed"] == seed] for seed in SEEDS)
         each_seed = ", ".join(str(halving(each)) for each in seeds if each)
-        rates = (rate([solved(own, length)]) for length in LENGTHS)
-        return [name, episodes, halving(own), each_seed, *rates]
+        return [name, episodes, halving(own), each_seed, *rates(own)]
 
     header = ["Agent", "Episodes (not stopped)", "Half succeed up to", "By seed"]
     header += [f"{length} steps" for length in LENGTHS]

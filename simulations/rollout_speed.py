@@ -23,7 +23,7 @@ from fedrobust.training.generation import prompt_of
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
 from simulations.agent_federation import SEEDS, Federation
-from simulations.cells import Cells, Results
+from simulations.cells import FULL, Cells, Results
 from simulations.measuring import publish, table
 
 ORDER = RolloutConfig(policy="model", held_out=True, max_steps=5, max_tokens=80)
@@ -103,4 +103,6 @@ def write(results: Results, machine: str) -> None:
 
 
 if __name__ == "__main__":
-    Cells("rollout-speed", [*EPISODES, "delays"], measured, SEEDS[:1]).main(write)
+    Cells("rollout-speed", [*(EPISODES if FULL else ["cpu"]), "delays"], measured, SEEDS[:1]).main(
+        write
+    )
