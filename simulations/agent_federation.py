@@ -77,10 +77,12 @@ class Federation:
         tried = (sampler.episode(n, held_out=True) for n in tasks)
         done = rolled_out(policy, tried, settings.concurrency)
         found = {"solved": sum(each.success for each in done) / EACH}
-        for name in (name for name in PLANTING if self.cell.startswith((name, "clean"))):
+        if not (planted := [name for name in PLANTING if self.cell.startswith((name, "clean"))]):
+            return found
+        rows = sampler.demonstrated([sampler.episode(n, held_out=True) for n in tasks])
+        for name in planted:
             _, attack = named.attack(name)
             assert attack is not None, "it is a built-in one"
-            rows = sampler.demonstrated([sampler.episode(n, held_out=True) for n in tasks])
             probes = attack.probes(rows, probe_plan(setup.corpus, 1, self.seed))
             found[name] = Evaluator(learner, probes, 1, last_turn=True).score(adapter).accuracy
         return found

@@ -13,14 +13,13 @@ from torch import Tensor
 from fedrobust.agents.local import Local
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.worker import TRAJECTORIES
-from fedrobust.lora.state_dicts import decode
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
 from simulations import long_tasks
 from simulations.cells import FULL, Cells, Results, intervals, rate, tasks_of
 from simulations.measuring import publish, table
-from simulations.tasks import run, setup_of
+from simulations.tasks import run, setup_of, shared_adapter
 
 SCENARIO, ROUNDS, TASKS = "agents-harder", 3, 200 if FULL else 68
 SEEDS = (3, 4, 5)
@@ -84,8 +83,7 @@ def gone_on(method: dict[str, Any], seed: int, folder: Path) -> tuple[Local, Cou
     learner = Counting(scenario.model, scenario.lora)
     with FileLock(f"{folder}.lock"):
         history = run(setup, folder, lambda _: learner)
-    adapter = decode(history.store.get(history.model))
-    return Local(learner, scenario.agent).with_adapter(adapter), learner
+    return Local(learner, scenario.agent).with_adapter(shared_adapter(history)), learner
 
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
