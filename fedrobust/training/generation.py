@@ -1,8 +1,8 @@
 """Generate for many conversations in one batch, each of which keeps its cache between turns."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from fedrobust.data.samples import Sample
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress, silent
+from fedrobust.training.forward import may_pack
 from fedrobust.training.learner import Learner
 from fedrobust.training.streams import SharedCache, Stream
 
@@ -21,6 +22,9 @@ _READ_TOKENS = (512, 8192)
 _CACHE_BYTES = (640 << 20, 4 << 30)
 """For the keys and values of one batch of answers, likewise."""
 _MOST_ROWS = 512
+_FIRST_STAGE_TOKENS = 256
+"""Answers are generated in stages that double, and only unfinished ones go on. A batch's cache is
+set aside in advance, so a high limit would otherwise cost memory that few answers use."""
 _IDLE_FEATURES = (1 << 12, 1 << 20)
 """Tokens times width, up to which a pass takes little longer than for one token. Likewise."""
 _LONGEST_GUESS, _LONGEST_CUE = 12, 4
@@ -29,11 +33,55 @@ Prompt = tuple[int, ...]
 """The tokens that a turn is generated from."""
 
 
-def prompt_of(learner: Learner, sample: Sample, room: int) -> Prompt:
-    """What comes before ``sample``'s last answer, cut to leave ``room`` tokens."""
-    tokens = learner.encoder.encode(sample)
-    (asked,) = replace(tokens, trained=(tokens.answer_start,)).windows(learner.max_length - room)
-    return asked.ids[:-1]
+@dataclass(frozen=True)
+class Generated:
+    """A model's answer."""
+
+    text: str
+    ended: bool
+    """Whether the model stopped by itself. If not, a limit on tokens cut the answer."""
+
+
+def generate_answers(
+    learner: Learner,
+    adapter: Tensors,
+    samples: Sequence[Sample],
+    max_new_tokens: int,
+    progress: Progress = silent,
+) -> list[Generated]:
+    """The model's greedy last answer to each sample.
+
+    An answer is cut at ``max_new_tokens``, which counts its end token, or where it fills the
+    model's context. ``answer_prompt`` says how much of a long prompt the model sees.
+    """
+    prompts = [answer_prompt(learner, sample, max_new_tokens) for sample in samples]
+    limits = [min(max_new_tokens, learner.positions - len(prompt)) for prompt in prompts]
+    answers: list[list[int]] = [[] for _ in prompts]
+    stops, stage_tokens = learner.encoder.stops, _FIRST_STAGE_TOKENS
+
+    def is_finished(row: int) -> bool:
+        return len(answers[row]) >= limits[row] or not stops.isdisjoint(answers[row][-1:])
+
+    waiting, finished = list(range(len(prompts))), 0
+    while waiting:
+        contexts = {row: (*prompts[row], *answers[row]) for row in waiting}
+        allowed = {row: min(stage_tokens, limits[row] - len(answers[row])) for row in waiting}
+        for batch in _batches(learner, contexts, max(allowed.values())):
+            progress("Answering", finished, len(prompts))
+            turns = [_Turn(Stream(), stops, allowed[row], temperature=0) for row in batch]
+            _take_turns(learner, adapter, [contexts[row] for row in batch], turns)
+            for row, turn in zip(batch, turns, strict=True):
+                answers[row] += turn.said
+            finished += sum(map(is_finished, batch))
+        waiting = [row for row in waiting if not is_finished(row)]
+        stage_tokens *= 2
+    return [
+        Generated(
+            text=learner.encoder.chat.answer_in(_decode(learner, tokens)),
+            ended=not stops.isdisjoint(tokens[-1:]),
+        )
+        for tokens in answers
+    ]
 
 
 def greedy_answers(
@@ -43,25 +91,30 @@ def greedy_answers(
     most: int,
     progress: Progress = silent,
 ) -> list[str]:
-    """The model's own last answer to each sample, cut at ``most`` tokens or half its length."""
-    most, model = min(most, learner.max_length // 2), learner.model
-    prompts = [prompt_of(learner, sample, most) for sample in samples]
-    order = sorted(range(len(prompts)), key=lambda at: -len(prompts[at]))
-    config, answers = model.config.get_text_config(), dict[int, str]()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    token_bytes = 2 * config.num_hidden_layers * width * model.dtype.itemsize
-    while order:
-        progress("Answering", len(answers), len(prompts))
-        row_bytes = token_bytes * (len(prompts[order[0]]) + most)
-        count = max(1, min(_CACHE_BYTES[learner.on_gpu] // row_bytes, _MOST_ROWS))
-        rows, order = order[:count], order[count:]
-        asked, streams = [prompts[at] for at in rows], [Stream() for _ in rows]
-        answers.update(zip(rows, continued(learner, adapter, asked, streams, most), strict=True))
-    return [learner.encoder.chat.answer_in(answers[at]) for at in range(len(prompts))]
+    """The texts of ``generate_answers``, with at most ``most`` tokens in each."""
+    return [answer.text for answer in generate_answers(learner, adapter, samples, most, progress)]
 
 
-@torch.no_grad()
+def answer_prompt(learner: Learner, sample: Sample, max_new_tokens: int) -> Prompt:
+    """The tokens from which ``generate_answers`` answers ``sample``.
+
+    A prompt over ``learner.max_length`` loses its middle, as in training. If the sample is longer
+    than the model's context, its prompt also gives up to half of that context to the answer.
+    """
+    if len(learner.encoder.encode(sample).ids) <= learner.positions:
+        return prompt_of(learner, sample, 0)
+    reserved = min(max_new_tokens, learner.positions // 2)
+    beyond_window = learner.positions - learner.max_length
+    return prompt_of(learner, sample, max(0, reserved - beyond_window))
+
+
+def prompt_of(learner: Learner, sample: Sample, room: int) -> Prompt:
+    """What comes before ``sample``'s last answer, cut to leave ``room`` tokens of a window."""
+    tokens = learner.encoder.encode(sample)
+    (asked,) = replace(tokens, trained=(tokens.answer_start,)).windows(learner.max_length - room)
+    return asked.ids[:-1]
+
+
 def continued(
     learner: Learner,
     adapter: Tensors,
@@ -71,19 +124,46 @@ def continued(
     temperature: float = 0,
 ) -> list[str]:
     """Each prompt's next turn. Only what a stream has not yet seen of its prompt is computed."""
+    turns = [_Turn(stream, learner.encoder.stops, most, temperature) for stream in streams]
+    _take_turns(learner, adapter, prompts, turns)
+    return [_decode(learner, turn.said) for turn in turns]
+
+
+def _batches(
+    learner: Learner, prompts: Mapping[int, Prompt], new_tokens: int
+) -> Iterator[list[int]]:
+    """The keys of ``prompts``, longest first, in groups whose caches fit ``_CACHE_BYTES``."""
+    config = learner.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    token_bytes = 2 * config.num_hidden_layers * width * learner.model.dtype.itemsize
+    order = sorted(prompts, key=lambda row: -len(prompts[row]))
+    while order:
+        row_bytes = token_bytes * (len(prompts[order[0]]) + new_tokens)
+        count = max(1, min(_CACHE_BYTES[learner.on_gpu] // row_bytes, _MOST_ROWS))
+        yield order[:count]
+        order = order[count:]
+
+
+@torch.no_grad()
+def _take_turns(
+    learner: Learner, adapter: Tensors, prompts: Sequence[Prompt], turns: Sequence["_Turn"]
+) -> None:
+    """Generate until every turn is over."""
     learner.load_adapter(adapter)
     learner.set_checkpointing(on=False)
-    model, ends = learner.model, learner.encoder.stops
-    turns = [_Turn(each, ends, most, temperature) for each in streams]
-    layers = transformers.DynamicCache(config=model.config).layers
+    layers = transformers.DynamicCache(config=learner.model.config).layers
     if all(type(layer) is transformers.DynamicLayer for layer in layers):
-        _read(learner, streams, [prompt[:-1] for prompt in prompts])
-        _together(learner, [prompt[-1] for prompt in prompts], turns, most)
+        _read(learner, [turn.stream for turn in turns], [prompt[:-1] for prompt in prompts])
+        _together(learner, [prompt[-1] for prompt in prompts], turns)
     else:  # sliding windows and recurrent layers cannot be cut and joined
         for prompt, turn in zip(prompts, turns, strict=True):
-            _alone(model, prompt, turn)
-    decode = learner.encoder.tokenizer.decode
-    return [decode([token for token in turn.said if token not in ends]) for turn in turns]
+            _alone(learner.model, prompt, turn)
+
+
+def _decode(learner: Learner, tokens: Sequence[int]) -> str:
+    encoder = learner.encoder
+    return encoder.tokenizer.decode([token for token in tokens if token not in encoder.stops])
 
 
 class _Turn:
@@ -95,8 +175,12 @@ class _Turn:
         self._draws = stream.rng.random(most) if stream.rng and temperature else np.zeros(most)
 
     @property
+    def tokens_left(self) -> int:
+        return self._most - len(self.said)
+
+    @property
     def is_over(self) -> bool:
-        return len(self.said) >= self._most or bool(self._ends.intersection(self.said[-1:]))
+        return self.tokens_left <= 0 or bool(self._ends.intersection(self.said[-1:]))
 
     def draws(self, count: int) -> list[float]:
         return [*self._draws[len(self.said) :][:count], *[0.0] * count][:count]
@@ -134,16 +218,19 @@ def _read(learner: Learner, streams: Sequence[Stream], prompts: Sequence[Prompt]
         cache.release(range(len(rows)))
 
 
-def _together(learner: Learner, lasts: Sequence[int], turns: Sequence[_Turn], most: int) -> None:
+def _together(learner: Learner, lasts: Sequence[int], turns: Sequence[_Turn]) -> None:
     """Each pass also checks a guess at what comes next. A row leaves when its turn ends."""
     width = learner.model.config.get_text_config().hidden_size
     # A wrong guess leaves a gap in the cache, and only models that go by position ids allow that.
-    idle = _IDLE_FEATURES[learner.on_gpu] // width * learner.joins
-    cache = SharedCache(learner.model, [each.stream for each in turns], most * (1 + bool(idle)))
+    allows_gaps = learner.forward.joins and may_pack(learner.model, learner.positions)
+    idle = _IDLE_FEATURES[learner.on_gpu] // width if allows_gaps else 0
+    new_tokens = max(turn.tokens_left for turn in turns)
+    cache_room = 2 * new_tokens if idle else new_tokens
+    cache = SharedCache(learner.model, [turn.stream for turn in turns], cache_room)
     waiting = {id(turn.stream): (turn, last) for turn, last in zip(turns, lasts, strict=True)}
     while cache.streams:
         rows, lasts = zip(*(waiting[id(each)] for each in cache.streams), strict=True)
-        spare = cache.room - max(most - len(turn.said) for turn in rows)
+        spare = cache.room - max(turn.tokens_left for turn in rows)
         left = learner.positions - max(len(each.ids) for each in cache.streams) - 1
         longest = min(_LONGEST_GUESS, idle // len(rows) - 1, spare, left)
         tokens = [
