@@ -166,7 +166,7 @@ def _parts(
         files = list(_files(Path(source), reading))
         several = len(files) > 1 and shapes.rules > 1
         for path in files_of(split, Path(source), files, reading.notes) if several else files:
-            yield str(path), _guarded(path, shapes, reading)
+            yield str(path), file_rows(path, shapes, reading)
     elif isinstance(source, Mapping):
         keys = ", ".join(map(repr, list(source)[:9]))
         raise InputError(f"Pass rows, not a mapping. If these are splits, pick one: {keys}.")
@@ -194,7 +194,8 @@ def _files(path: Path, reading: Reading) -> Iterator[Path]:
             reading.notes.append(f"{file}: passed over, as its name is not that of a data file.")
 
 
-def _guarded(path: Path, shapes: Shapes, reading: Reading) -> Iterator[Row]:
+def file_rows(path: Path, shapes: Shapes, reading: Reading) -> Iterator[Row]:
+    """The rows of one file, in any supported format, under a header that ``shapes`` knows."""
     try:
         yield from _rows(path, shapes, reading)
     except FedrobustError:
