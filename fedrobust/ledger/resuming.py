@@ -10,9 +10,11 @@ from fedrobust.ledger.records import Start
 
 HASHED = "sha256:"
 READING = "data.reading"
+MAX_LENGTH = "model.max_length"
 
 PLANNED = {
     "rounds": 8,
+    MAX_LENGTH: 512,
     "lora.top_layers": 4,
     "train.steps": 3,
     "train.learning_rate": 1e-2,
@@ -33,7 +35,10 @@ def recorded_plan(start: Start) -> dict[str, Any]:
     stored = {key: start.identity[key] for key in PLANNED if key in start.identity}
     if start.planned is None:
         return {key: value for key, value in stored.items() if value == PLANNED[key]}
-    return {key: value for key, value in stored.items() if key in start.planned}
+    planned = set(start.planned)
+    if stored.get(MAX_LENGTH) == PLANNED[MAX_LENGTH]:  # early plans left it at its default
+        planned.add(MAX_LENGTH)
+    return {key: value for key, value in stored.items() if key in planned}
 
 
 def hashed(text: str) -> str:

@@ -24,6 +24,7 @@ from fedrobust.simulation.evaluation.outcomes import Outcomes
 from fedrobust.simulation.members.simulated import SimulatedMembers, SimulatedReviewers
 from fedrobust.simulation.scenario.identity import run_id
 from fedrobust.simulation.scenario.setup import Setup
+from fedrobust.training.evaluation import scoring_notes
 from fedrobust.training.learner import Learner
 from fedrobust.training.objectives import objective_notes
 
@@ -161,4 +162,6 @@ def _token_notes(setup: Setup, simulated: SimulatedMembers) -> list[str]:
             f"{cut} preference row(s) fill all {learner.max_length} tokens. A longer one loses the "
             "middle of its prompt, and then the end of its answer."
         )
+    if setup.scenario.scores_organisations and not setup.sampler.environments:
+        notes += scoring_notes(learner, setup.corpus.test)
     return notes + template_notes(sum((each.left_out for each in batches), Counter[str]()))

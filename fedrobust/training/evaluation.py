@@ -16,7 +16,7 @@ from fedrobust.lora.folder import module_name
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import Progress, silent
 from fedrobust.training.batches import PACK_LENGTH, Batch
-from fedrobust.training.generation import greedy_answers
+from fedrobust.training.generation import answer_prompt, greedy_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.metrics import PREFERENCE, metric
 
@@ -185,6 +185,36 @@ def answer_room(learner: Learner, samples: Sequence[Sample]) -> int:
     """The most tokens that are generated for these samples: well beyond the longest answer."""
     encoded = map(learner.encoder.encode, samples)
     return max(len(each.ids) - each.answer_start for each in encoded) * 3 // 2 + 8
+
+
+def scoring_notes(learner: Learner, samples: Sequence[Sample]) -> list[str]:
+    """For people: the rows that ``graded_answers`` cannot score whole."""
+    samples = wanted(samples) or samples
+    max_new_tokens = answer_room(learner, samples)
+    cut_prompts = cut_answers = 0
+    for sample in samples:
+        tokens = learner.encoder.encode(sample)
+        prompt_tokens = len(answer_prompt(learner, sample, max_new_tokens))
+        answer_tokens = len(tokens.ids) - tokens.answer_start
+        if prompt_tokens < tokens.answer_start:
+            cut_prompts += 1
+        if prompt_tokens + answer_tokens > learner.positions:
+            cut_answers += 1
+
+    notes = []
+    context = f"the model's context of {learner.positions:,} tokens"
+    if cut_answers:
+        notes.append(
+            f"In {cut_answers:,} scored row(s), the expected answer does not fit {context}, so "
+            "the model's answer is scored cut off. Use a model with a longer context."
+        )
+    if cut_prompts:
+        window = f"model.max_length, which is {learner.max_length:,}"
+        limit = window if learner.max_length < learner.positions else context
+        notes.append(
+            f"In {cut_prompts:,} scored row(s), the prompt loses its middle to fit {limit}."
+        )
+    return notes
 
 
 def expected_answer(learner: Learner, sample: Sample) -> str:

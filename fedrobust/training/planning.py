@@ -4,6 +4,7 @@ The choice never depends on a timing, so one scenario gets one plan on every CPU
 of its time measures the machine.
 """
 
+import heapq
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,10 +15,14 @@ from typing import Any
 import torch
 
 from fedrobust.data.samples import Sample
+from fedrobust.data.tokens import Encoder
 from fedrobust.lora.matmul import matmul
 from fedrobust.training import devices
+from fedrobust.training.batches import PACK_LENGTH
+from fedrobust.training.memory import Footprint
 from fedrobust.training.metrics import are_labels
 from fedrobust.training.objectives import AUTO, takes_preferences
+from fedrobust.training.settings import DEFAULT_MAX_LENGTH, ModelSettings
 
 _PASSES = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 16
@@ -34,6 +39,12 @@ _ACHIEVED = 0.5
 """The share of a bare matrix product's speed that training reaches."""
 _BUSY_WIDTH = 2048
 """A narrower model leaves a GPU partly idle."""
+_LONGEST_CHOSEN = 8192
+"""Tokens. A node accepts no more unless its policy says so."""
+_CPU_ACTIVATION_BYTES, _GPU_ACTIVATION_BYTES = 4 << 30, 8 << 30
+"""What the smallest training pass may take. It is fixed, so that a plan is too."""
+_MEASURED_ROWS = 64
+"""Only so many rows, those with the most text, are tokenised to find the longest."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +137,35 @@ def plan(
     if work and not work.few_labels and "train.learning_rate" not in given:
         chosen["train.beta1"] = beta1_for(given.get("train.steps", chosen["train.steps"]))
     return chosen | {key: given[key] for key in chosen if key in given}
+
+
+def max_length_for(model: ModelSettings, rows: Iterable[Sample], batch_size: int) -> int:
+    """A value for ``model.max_length``: 512, doubled until it holds the longest of ``rows``.
+
+    It stops short of that at the model's context, and where training would take too much memory.
+    """
+    from fedrobust.training import loading  # transformers takes seconds to import
+    from fedrobust.training.forward import may_pack
+
+    encoder = Encoder(loading.load_tokenizer(model.name, model.revision))
+    sides = [side for row in rows for side in ([row, row.flipped()] if row.rejected else [row])]
+    measured = heapq.nlargest(_MEASURED_ROWS, sides, key=lambda row: len(row.to_json().encode()))
+    longest = max((len(encoder.encode(row).ids) for row in measured), default=0)
+    if longest <= DEFAULT_MAX_LENGTH:
+        return DEFAULT_MAX_LENGTH
+
+    skeleton = loading.load_skeleton(model.name, model.revision)
+    footprint = Footprint.of(skeleton)
+    if devices.named(model.device)[0].type != "cpu":
+        affordable = _GPU_ACTIVATION_BYTES // footprint.token(torch.bfloat16)
+    else:
+        affordable = _CPU_ACTIVATION_BYTES // footprint.token(torch.float32)
+        if not may_pack(skeleton, PACK_LENGTH):  # such a model takes a whole batch in one pass
+            affordable //= batch_size
+    length = DEFAULT_MAX_LENGTH
+    while length < longest and 2 * length <= min(affordable, _LONGEST_CHOSEN):
+        length *= 2
+    return min(length, loading.positions(skeleton) or length)
 
 
 def usual_rate(width: int, adapted: float) -> float:

@@ -62,7 +62,8 @@ class ModelSettings(Weights):
     adapter: str | None = None
     """A PEFT folder to start from. Its modules and rank replace those of `lora`."""
     max_length: int = Field(DEFAULT_MAX_LENGTH, ge=16)
-    """The most tokens in a sequence. Longer samples become windows that keep every answer token."""
+    """The most tokens in a training sequence. Longer samples become windows that keep every answer
+    token. It does not limit generated answers."""
 
 
 class LoraSettings(Settings):

@@ -5,11 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedrobust.defences.settings import distils
+from fedrobust.ledger.resuming import MAX_LENGTH
 from fedrobust.settings import given
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.settings import Scenario
-from fedrobust.training.planning import ModelSize, Workload, operations_per_second, plan
+from fedrobust.training.planning import (
+    ModelSize,
+    Workload,
+    max_length_for,
+    operations_per_second,
+    plan,
+)
 
 _EVALUATION_SHARE, _FREE_OPERATIONS = 0.12, 1e13
 """Learning curves may cost this share of the training, or else this many operations on a CPU."""
@@ -30,7 +37,9 @@ def plan_for(scenario: Scenario, corpus: Corpus) -> dict[str, Any]:
     training = work.operations(size, top, rounds * chosen["train.steps"] * _batch(scenario))
     curve = rounds * _reading(size, work, len(corpus.test)) * size.adapted(top)
     every = 1 if size.on_gpu else curve / max(_EVALUATION_SHARE * training, _FREE_OPERATIONS)
-    return chosen | {"evaluation.every": own.get("evaluation.every", min(rounds, math.ceil(every)))}
+    chosen["evaluation.every"] = own.get("evaluation.every", min(rounds, math.ceil(every)))
+    chosen[MAX_LENGTH] = own.get(MAX_LENGTH) or _max_length(scenario, corpus)
+    return chosen
 
 
 def describe_plan(
@@ -49,8 +58,9 @@ def describe_plan(
         f"{'GPU' if size.on_gpu else 'CPU'}, with {scenario.model.adapter or adapted}."
     )
     yield (
-        f"{scenario.rounds} rounds of {train.steps} steps of {_batch(scenario)} rows, at a "
-        f"learning rate of {train.learning_rate:g} and beta1 of {train.beta1:g}. Server step: "
+        f"{scenario.rounds} rounds of {train.steps} steps of {_batch(scenario)} rows of up to "
+        f"{scenario.model.max_length:,} tokens, at a learning rate of {train.learning_rate:g} and "
+        f"beta1 of {train.beta1:g}. Server step: "
         f"{scenario.schedule.server_step or _usual_step(scenario)}."
     )
     if planned:
@@ -97,6 +107,12 @@ def _usual_step(scenario: Scenario) -> str:
 
 def _size(scenario: Scenario) -> ModelSize:
     return ModelSize.of(scenario.model.name, scenario.model.revision, scenario.model.device)
+
+
+def _max_length(scenario: Scenario, corpus: Corpus) -> int:
+    splits = [corpus.train, corpus.test, *corpus.validation.values(), *corpus.unanswered.values()]
+    rows = [row for split in splits for row in split]
+    return max_length_for(scenario.model, rows, scenario.train.batch_size)
 
 
 def _workload(scenario: Scenario, corpus: Corpus) -> Workload:
