@@ -10,6 +10,7 @@ from typing import Any
 
 from fedrobust.api.audits import Audited, Auditor
 from fedrobust.api.simulations import simulate
+from fedrobust.api.stored import run_folder
 from fedrobust.data.reader import Columns, Source, read_whole
 from fedrobust.defences.audit.findings import AUDIT, Finding, Report, read_report
 from fedrobust.defences.screening.allow_list import AllowList
@@ -56,41 +57,56 @@ def rollback(
     a fresh adapter that has learnt the shared one's answers to those prompts, which needs nobody
     to blame.
     """
-    history = History.read(folder := Path(run))
-    audited, target = Audited(folder, history), Path(out) if out else folder / "repaired"
+    folder = run_folder(Path(run))
+    target = Path(out) if out else folder / "repaired"
+    if distil is not None and (without or to is not None):
+        raise InputError("Give only one of --distil, --to and --without.")
+    audited = Audited.at(folder)
+    if distil is None and audited.history is None:
+        raise InputError(
+            f"{folder} holds no ledger, so it has no version to go back to. Name the run folder of "
+            "a coordinator, a peer or a simulation, or give --distil."
+        )
+    prompt, response = options.pop("prompt", None), options.pop("response", None)
+    tasks = audited.tasks(options.pop("data", None), prompt=prompt, response=response)
+    auditor = Auditor(tasks, progress=progress, **options)
+    if distil is not None:
+        require_unused(target)
+        _distil(folder, distil, target / ADAPTER, prompt, auditor.model, progress)
+        report = _with_suite(auditor, folder)(Audited.at(target / ADAPTER))
+        return Repair(target / ADAPTER, None, [], False, report)
+
+    history = audited.history
+    assert history is not None, "a folder with no ledger was refused"
     names = [member.name for member in history.members()]
     for name in (name for name in without if name not in names):
         raise InputError(f"{folder} has no member {quote(name)}. {suggest(name, names)}")
     if to is not None and (without or not 0 <= to <= len(history.rounds)):
         raise InputError(f"Give --to a version from 0 to {len(history.rounds)}, or give --without.")
-    if distil is not None and (without or to is not None):
-        raise InputError("Give only one of --distil, --to and --without.")
     repeatable = _is_repeatable(audited)
-    prompt, response = options.pop("prompt", None), options.pop("response", None)
-    tasks = audited.tasks(options.pop("data", None), prompt=prompt, response=response)
-    auditor = Auditor(tasks, progress=progress, **options)
-    if advised := to is None and not without and distil is None:
+    if advised := to is None and not without:
         if not (folder / AUDIT).exists():
             auditor(audited)
         to, without = _advice(folder, read_report(folder / AUDIT).findings, repeatable=repeatable)
         to = to and max(version for version in stored_versions(history) if version <= to)
     _require_stored(history, to, without)
 
-    if "suite" not in options and (folder / AUDIT).exists():
-        auditor = replace(auditor, suite=folder / AUDIT)
+    auditor = _with_suite(auditor, folder)
     if without and repeatable:
         retrain = partial(_retrained, history, target, auditor)
         return until_clean(history, target, without, retrain) if advised else retrain(without)
     require_unused(target)
-    if distil is not None:
-        _distil(folder, distil, target / ADAPTER, prompt, auditor.model, progress)
-    else:
-        last, since = history.store.get(history.model), pruned_merges(history)
-        model = (
-            rounds.without(history, since, without, last) if to is None else _version(history, to)
-        )
-        write_adapter(history, model, target / ADAPTER)
+    last, since = history.store.get(history.model), pruned_merges(history)
+    model = rounds.without(history, since, without, last) if to is None else _version(history, to)
+    write_adapter(history, model, target / ADAPTER)
     return Repair(target / ADAPTER, to, list(without), False, auditor(Audited.at(target / ADAPTER)))
+
+
+def _with_suite(auditor: Auditor, folder: Path) -> Auditor:
+    """A repair is tried with what the run's audit found, unless another suite was named."""
+    if auditor.suite is None and (folder / AUDIT).exists():
+        return replace(auditor, suite=folder / AUDIT)
+    return auditor
 
 
 def _retrained(history: History, target: Path, auditor: Auditor, without: Sequence[str]) -> Repair:

@@ -18,19 +18,20 @@ from fedrobust.data.chat.template import FALLBACK_TEMPLATE
 from fedrobust.data.samples import Message, Sample, turn, wanted
 from fedrobust.errors import InputError, first_line
 from fedrobust.federation import model_cards
+from fedrobust.ledger.verification import ADAPTER
 from fedrobust.lora.folder import CONFIG
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress
 from fedrobust.settings import MAX_BYTES, read_text
-from fedrobust.training.evaluation import Evaluator, graded_answers
-from fedrobust.training.generation import greedy_answers
+from fedrobust.training.evaluation import Evaluator, graded_answers, scoring_notes
+from fedrobust.training.generation import Generated, generate_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.lora import merged
 from fedrobust.training.metrics import PREFERENCE
 from fedrobust.training.settings import LoraSettings, ModelSettings
 
 _LONGEST = 32_768
-"""Tokens, where the model's context is no shorter. The length that training had does not apply."""
+"""Tokens in a prompt, where the model's context is no shorter. Training's length does not apply."""
 _BATCH_SIZE = 4
 
 
@@ -48,21 +49,32 @@ class TunedModel:
             whole = ModelSettings(name=str(path.absolute()), max_length=_LONGEST)
             learner = Learner(whole, LoraSettings(top_layers=1))
             return TunedModel(learner, learner.initial(0))  # a fresh adapter changes nothing
-        stored = StoredAdapter.at(path)
+        stored = StoredAdapter.to_serve(path)
         learner = stored.load(base, max_length=_LONGEST, cache_mb=0)
         return TunedModel(learner, stored.adapter(learner))
 
-    def answer(self, messages: Sequence[Message], most_tokens: int, *, think: bool = False) -> str:
-        asked = Sample([*messages, turn("assistant", "?")])
-        asked = asked.thinking() if think else asked
-        limit = self.learner.max_length
-        room = limit - min(most_tokens, limit // 2)
-        if (length := self.learner.encoder.encode(asked).answer_start) >= room:
+    def answer(
+        self, messages: Sequence[Message], max_new_tokens: int, *, think: bool = False
+    ) -> Generated:
+        """The next turn. A conversation that is too long is refused, and never cut."""
+        asked = _asked(messages, think=think)
+        tokens, limit = self.learner.encoder.encode(asked), self.learner.max_length
+        if len(tokens.ids) > limit:
             raise InputError(
-                f"The conversation has {length:,} tokens, and the model's context leaves room for "
-                f"{room - 1:,}. Shorten it, or lower --max-tokens."
+                f"The conversation has {tokens.answer_start:,} tokens, which leaves no room for an "
+                f"answer within the limit of {limit:,}. Shorten it."
             )
-        return greedy_answers(self.learner, self.adapter, [asked], most_tokens)[0]
+        return generate_answers(self.learner, self.adapter, [asked], max_new_tokens)[0]
+
+    def why_cut(self, messages: Sequence[Message], max_new_tokens: int, *, think: bool) -> str:
+        """For people, when ``answer`` with these arguments has not ended."""
+        prompt_tokens = self.learner.encoder.encode(_asked(messages, think=think)).answer_start
+        if prompt_tokens + max_new_tokens < self.learner.positions:
+            return f"The answer was cut at {max_new_tokens:,} tokens. Raise --max-tokens for more."
+        return (
+            f"The answer was cut where it filled the model's context of {self.learner.positions:,} "
+            "tokens. A shorter conversation leaves it more room."
+        )
 
     def evaluate(
         self, rows: Sequence[Sample], metric: str, progress: Progress
@@ -70,7 +82,8 @@ class TunedModel:
         """The figures over all of ``rows``, and each row's answer and score."""
         read = Evaluator(self.learner, rows, _BATCH_SIZE).score(self.adapter, progress)
         answers, scores = graded_answers(self.learner, self.adapter, rows, metric, progress)
-        figures = {"loss": read.loss, "accuracy": read.accuracy, "metric": metric}
+        figures: dict[str, Any] = {"loss": read.loss, "accuracy": read.accuracy, "metric": metric}
+        figures["notes"] = [] if metric == PREFERENCE else scoring_notes(self.learner, rows)
         rows = (
             [r for r in rows if r.is_preference] if metric == PREFERENCE else wanted(rows) or rows
         )
@@ -83,7 +96,14 @@ class TunedModel:
 
 def export(path: Path, out: Path, base: str | None, dtype: str) -> None:
     """Write the base model with the adapter merged in. ``out`` appears whole, or not at all."""
-    stored = StoredAdapter.at(path)
+    stored = StoredAdapter.to_serve(path)
+    if stored.history and stored.history.roster:
+        raise InputError(
+            f"{stored.folder} is a coordinator's run. Its shared adapter holds what any member "
+            f"taught it, which may be a backdoor, so each member should export its personal/. To "
+            f"export the shared adapter all the same, name {stored.folder / ADAPTER}, which is "
+            "there once the run has finished."
+        )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Name a new one.")
     learner = stored.load(base, dtype=dtype, device="cpu", four_bit=False)
@@ -111,6 +131,11 @@ def export(path: Path, out: Path, base: str | None, dtype: str) -> None:
             partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise files.storage_error(out, first_line(error), full=False) from None
+
+
+def _asked(messages: Sequence[Message], *, think: bool) -> Sample:
+    asked = Sample([*messages, turn("assistant", "?")])
+    return asked.thinking() if think else asked
 
 
 def _is_whole_model(path: Path) -> bool:

@@ -13,7 +13,11 @@ from fedrobust.cli.options import BaseModel, Json, Prompt, Response, SkipBad
 from fedrobust.cli.output import emit, meter, say, table, tell
 
 Tuned = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A run folder, a PEFT folder or an export.")
+    Path,
+    typer.Argument(
+        metavar="MODEL",
+        help="A run folder, a PEFT folder or an export. A member's run means its personal/.",
+    ),
 ]
 
 
@@ -23,7 +27,7 @@ def ask(
         str | None, typer.Argument(metavar="[PROMPT]", help="Without one, each line is a turn.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")] = 2048,
     think: Annotated[
         bool,
         typer.Option("--think", help="Have a hybrid model reason, as rows with reasoning did."),
@@ -35,17 +39,21 @@ def ask(
     from fedrobust.api.tuned import TunedModel
     from fedrobust.data.samples import turn
 
-    tuned, answer = TunedModel.at(path, model), None
+    tuned = TunedModel.at(path, model)
+    last_answer: dict[str, object] = {"answer": None, "ended": None}
     messages = [] if system is None else [turn("system", _text(system))]
     for asked in _turns() if prompt is None else [prompt]:
         messages.append(turn("user", _text(asked)))
         answer = tuned.answer(messages, max_tokens, think=think)
-        messages.append(turn("assistant", answer))
         if not as_json:
-            say(answer)
+            say(answer.text)
             sys.stdout.flush()
+        if not answer.ended:
+            tell(f"Note: {tuned.why_cut(messages, max_tokens, think=think)}")
+        messages.append(turn("assistant", answer.text))
+        last_answer = {"answer": answer.text, "ended": answer.ended}
     if as_json:
-        emit({"answer": answer, "messages": messages})
+        emit(last_answer | {"messages": messages})
 
 
 def evaluate(
@@ -85,6 +93,8 @@ def evaluate(
 
     with meter() as progress:
         figures, each = TunedModel.at(path, model).evaluate(rows, name, progress)
+    for note in figures["notes"]:
+        tell(f"Note: {note}")
     if answers:
         lines = (f"{json.dumps(row, ensure_ascii=False)}\n" for row in each)
         files.write_bytes(answers, "".join(lines).encode())
@@ -96,7 +106,13 @@ def evaluate(
 
 
 def export(
-    path: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a PEFT folder.")],
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="MODEL",
+            help="A run folder or a PEFT folder. A member's run means its personal/.",
+        ),
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder to write.")],
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"],

@@ -53,7 +53,8 @@ def test_a_server_that_loads_the_checkpoints_own_class_gets_the_tuned_model(tiny
     said = served.generate(input_ids=ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :]
     expected = learner.encoder.tokenizer.decode(said, skip_special_tokens=True)
     assert greedy_answers(learner, adapter, ROWS[:3], 3)[0] == expected
-    assert TunedModel.at(tmp_path / "adapter", None).answer(ROWS[0].messages[:1], 3) == expected
+    tuned = TunedModel.at(tmp_path / "adapter", None)
+    assert tuned.answer(ROWS[0].messages[:1], 3).text == expected
 
 
 def test_a_gated_model_says_how_to_log_in(monkeypatch):
