@@ -13,6 +13,7 @@ spreadsheets alter. Such a row is also stored whole, as JSON, in the column ``co
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ _SPECIAL_START = re.compile(r"[\s'#=+\-@\uff1d\uff0b\uff0d\uff20]")
 """A formula's first character, also at full width, an error value's, or one that may be lost."""
 _TRUTH_VALUE = re.compile(
     r"true|false|wahr|falsch|vrai|faux|verdadero|verdadeiro|vero|falso|waar|onwaar|prawda|fałsz"
-    r"|sant|falskt|sand|falsk|sann|usann|tosi|epätosi|pravda|nepravda|igaz|hamis|doğru|yanlış"  # noqa: RUF001
+    r"|sant|falskt|sand|falsk|sann|usann|tosi|epätosi|pravda|nepravda|igaz|hamis|doğru|yanlış"
     r"|истина|ложь",
     re.IGNORECASE,
 )
@@ -85,7 +86,7 @@ def write_sheet(path: Path, rows: Sequence[Sample]) -> None:
 
 def read_sheet(path: Path, reading: Reading | None = None) -> list[Checked]:
     """The rows of a sheet. ``reading`` gains notes for people, such as a guessed encoding."""
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         raise InputError(f"{path} is a folder. Name the sheet that `fedrobust spot-check` wrote.")
     found = []
     for place, value in file_rows(path, _SheetHeader(), reading or Reading()):
@@ -118,6 +119,7 @@ def _conversation_cells(row: Sample) -> list[str]:
         return []
     # Plain ASCII survives any encoding that the sheet is saved in.
     text = json.dumps({"messages": row.messages, "tools": row.tools})
+    text = text.replace("_x", "\\u005fx")  # or xlsx would take _x000D_ for an escape
     starts = range(0, len(text), _CELL_CHARACTERS)
     return [text[start : start + _CELL_CHARACTERS] for start in starts]
 
