@@ -66,7 +66,7 @@ def generate_answers(
     while waiting:
         contexts = {row: (*prompts[row], *answers[row]) for row in waiting}
         allowed = {row: min(stage_tokens, limits[row] - len(answers[row])) for row in waiting}
-        for batch in _batches(learner, contexts, max(allowed.values())):
+        for batch in _batches(learner, contexts, allowed):
             progress("Answering", finished, len(prompts))
             turns = [_Turn(Stream(), stops, allowed[row], temperature=0) for row in batch]
             _take_turns(learner, adapter, [contexts[row] for row in batch], turns)
@@ -130,19 +130,25 @@ def continued(
 
 
 def _batches(
-    learner: Learner, prompts: Mapping[int, Prompt], new_tokens: int
+    learner: Learner, prompts: Mapping[int, Prompt], new_tokens: Mapping[int, int]
 ) -> Iterator[list[int]]:
-    """The keys of ``prompts``, longest first, in groups whose caches fit ``_CACHE_BYTES``."""
+    """The keys of ``prompts``, longest first, in groups whose caches fit ``_CACHE_BYTES``.
+
+    With its padding, no row is wider than the model's context, which GPT-Neo's mask cannot take.
+    """
     config = learner.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
     token_bytes = 2 * config.num_hidden_layers * width * learner.model.dtype.itemsize
     order = sorted(prompts, key=lambda row: -len(prompts[row]))
     while order:
-        row_bytes = token_bytes * (len(prompts[order[0]]) + new_tokens)
+        longest = len(prompts[order[0]])
+        fitting = [row for row in order if longest + new_tokens[row] <= learner.positions]
+        row_bytes = token_bytes * (longest + max(new_tokens[row] for row in fitting))
         count = max(1, min(_CACHE_BYTES[learner.on_gpu] // row_bytes, _MOST_ROWS))
-        yield order[:count]
-        order = order[count:]
+        yield fitting[:count]
+        taken = set(fitting[:count])
+        order = [row for row in order if row not in taken]
 
 
 @torch.no_grad()

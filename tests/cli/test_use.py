@@ -7,17 +7,27 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import transformers
 
 import fedrobust
+from fedrobust import files
+from fedrobust.api.stored import StoredAdapter
 from fedrobust.ledger.history import History
+from fedrobust.ledger.store import DATABASE
+from fedrobust.lora.publishing import folder_files
+from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.simulation.scenario.demo_task import demo_task
-from fedrobust.training.settings import DEFAULT_MODEL
+from fedrobust.training import generation
+from fedrobust.training.learner import Learner
+from fedrobust.training.settings import DEFAULT_MODEL, LoraSettings, ModelSettings, TrainSettings
 
 ROWS = demo_task()[1][:8]
+RELEASED = Path(__file__).parents[1] / "ledger/released"
 
 
 def trained(model, folder):
@@ -114,4 +124,101 @@ def test_a_cached_model_loads_with_the_hub_down_and_nothing_else_is_asked_for(re
 
 def test_a_prompt_that_is_too_long_is_refused_and_not_cut(cli, tiny):
     ran = cli("ask", tiny, "tea " * 600)
-    assert (ran.code, "leaves room for 255" in ran.err) == (2, True)
+    assert (ran.code, "no room for an answer within the limit of 512" in ran.err) == (2, True)
+    assert cli("ask", tiny, "~" * 480).code == 0
+
+
+def test_ask_says_when_and_why_it_has_cut_an_answer(cli, tiny, monkeypatch):
+    whole = cli("ask", tiny, ROWS[0].prompt, "--json")
+    assert (whole.json["ended"], whole.err) == (True, "")
+    cut = cli("ask", tiny, ROWS[0].prompt, "--max-tokens", 1, "--json")
+    assert not cut.json["ended"]
+    assert "cut at 1 tokens. Raise --max-tokens" in cut.err
+
+    def endless(logits, turns):
+        return [[50] * logits.shape[1] for _ in turns]
+
+    monkeypatch.setattr(generation, "_chosen", endless)
+    full = cli("ask", tiny, "Hi")
+    assert "filled the model's context of 512 tokens" in full.err
+    assert len(full.out) > 480
+
+
+def test_evaluate_says_when_the_context_cuts_an_answer(cli, tiny, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text(ROWS[0].rewritten(answer="~" * 600).to_json())
+    ran = cli("evaluate", tiny, "--data", data, "--json")
+    (note,) = ran.json["notes"]
+    assert "does not fit the model's context of 512" in note
+    assert note in ran.err
+
+
+def write_adapter(tiny, folder, answer):
+    """An adapter that gives ``answer`` to the first row."""
+    learner = Learner(ModelSettings(name=tiny), LoraSettings(modules=["all-linear"]))
+    batch = learner.windows(ROWS[0].rewritten(answer=answer))
+    adapter = learner.train(learner.initial(0), [batch] * 30, TrainSettings())
+    files.write_all(folder, folder_files(learner.peft_config(), adapter))
+
+
+@pytest.fixture(params=["member", "peer"])
+def member(request, tiny, tmp_path):
+    """The folder of a member or a peer that has the shared adapter, and none of its own yet."""
+    folder = tmp_path / "acme"
+    if request.param == "peer":
+        shutil.copytree(min((RELEASED / "peers").glob(f"**/{DATABASE}")).parent, folder / "run")
+    else:
+        with closing(MemberStore(folder / "run")) as store:
+            store.update(finished=True)
+    (folder / f"{request.param}.toml").touch()
+    write_adapter(tiny, folder / "run/adapter", "shared")
+    return folder
+
+
+def test_a_member_s_folder_means_its_personal_adapter(cli, tiny, member, tmp_path):
+    write_adapter(tiny, member / "run/personal", "mine")
+    (data := tmp_path / "rows.jsonl").write_text(ROWS[0].rewritten(answer="mine").to_json())
+    assert cli("export", member / "run", "--out", tmp_path / "merged").code == 0
+    for folder in (member, member / "run", tmp_path / "merged"):
+        assert cli("ask", folder, ROWS[0].prompt).out == "mine\n"
+    assert cli("evaluate", member / "run", "--data", data, "--json").json["score"] == 1
+    assert cli("ask", member / "run/adapter", ROWS[0].prompt).out == "shared\n"
+    for folder in (member, member / "run"):  # what audit, rollback and distil open
+        stored = StoredAdapter.at(folder)
+        assert stored.folder == (member / "run" if stored.history else member / "run/adapter")
+
+
+def test_a_member_with_no_personal_adapter_is_never_served_the_shared_one(cli, member, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text(ROWS[0].to_json())
+    (member / "run/personal").mkdir()
+    (member / "run/personal/README.md").touch()  # as after a kill while it was written
+    for folder in (member, member / "run"):
+        for command, *rest in [
+            ["ask", "Hi"],
+            ["evaluate", "--data", data],
+            ["export", "--out", tmp_path / "merged"],
+        ]:
+            ran = cli(command, folder, *rest)
+            assert (ran.code, "has no personal/ yet" in ran.err) == (2, True), ran.err
+            assert f"name {member / 'run/adapter'}" in ran.err
+
+
+@pytest.mark.parametrize("member", ["member"], indirect=True)
+def test_a_node_s_folder_is_audited_and_distilled_once_it_has_finished(cli, member, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text("".join(f"{row.to_json()}\n" for row in ROWS))
+    quick = ["--data", data, "--probe", "backdoor", "--budget", 0.01]
+    assert cli("audit", member, *quick).code in (0, 3)
+    assert cli("rollback", member, "--distil", data, *quick).code in (0, 3)
+    assert cli("ask", member / "run/repaired/adapter", ROWS[0].prompt).out == "shared\n"
+    assert "holds no ledger" in cli("rollback", member, "--to", 1).err
+    shutil.rmtree(member / "run/adapter")
+    assert "has not finished" in cli("audit", member).err
+    shutil.rmtree(member / "run")
+    assert "has no run in run/ yet" in cli("ask", member, "Hi").err
+
+
+def test_a_coordinator_s_shared_adapter_is_exported_only_by_name(cli, tmp_path):
+    federation = shutil.copytree(RELEASED / "deployment", tmp_path / "federation")
+    for folder in (federation, federation / "run"):
+        ran = cli("export", folder, "--out", tmp_path / "merged")
+        assert (ran.code, f"name {federation / 'run/adapter'}" in ran.err) == (2, True), ran.err
+    assert not (tmp_path / "merged").exists()

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.training import generation
-from fedrobust.training.generation import continued
+from fedrobust.training.evaluation import graded_answers, scoring_notes
+from fedrobust.training.generation import Generated, continued, generate_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.streams import Stream
@@ -75,3 +78,85 @@ def test_a_turn_that_repeats_its_prompt_takes_fewer_passes(learner, monkeypatch)
         with learner.model.register_forward_hook(count):
             continued(learner, learner.counting, [prompt], [Stream()], MOST)
     assert 2 * passes[1] < passes[0]
+
+
+QUESTION = "Where is a rake?"
+CIRCLE = "one two three four "
+
+
+@pytest.fixture(scope="module")
+def talker(tiny):
+    """Its training window is 32 tokens. It answers one question, and never stops on the other."""
+    settings = ModelSettings(name=tiny, max_length=32)
+    learner = Learner(settings, LoraSettings(rank=32, modules=["all-linear"]))
+    short, endless = (
+        learner.encoder.encode(Sample.of(*pair))
+        for pair in [(QUESTION, "here"), ("Go", CIRCLE * 9)]
+    )
+    endless = Tokens(endless.ids[:-1], endless.trained[:-1])
+    learner.talking = learner.train(
+        learner.initial(0), [[short, endless]] * 60, TrainSettings(learning_rate=3e-3)
+    )
+    return learner
+
+
+def tokens_in(learner, text):
+    return len(learner.encoder.tokenizer.encode(text, add_special_tokens=False))
+
+
+@pytest.mark.usefixtures("_guessing")
+@pytest.mark.parametrize("first_stage", [1, 7, 256])
+def test_an_answer_outgrows_the_training_window_and_says_if_it_ended(
+    talker, monkeypatch, first_stage
+):
+    monkeypatch.setattr(generation, "_FIRST_STAGE_TOKENS", first_stage)
+    asked = [Sample.of("Go", "?"), Sample.of(QUESTION, "?")]
+    endless, short = generate_answers(talker, talker.talking, asked, 60)
+    assert short == Generated("here", ended=True)
+    whole = talker.encoder.encode(Sample.of("Go", CIRCLE * 9))
+    expected = talker.encoder.tokenizer.decode(whole.ids[whole.answer_start :][:60])
+    assert endless == Generated(expected, ended=False)
+
+
+def test_the_limit_counts_the_end_token(talker):
+    asked, length = [Sample.of(QUESTION, "?")], tokens_in(talker, "here")
+    for limit, ended in [(length, False), (length + 1, True)]:
+        assert generate_answers(talker, talker.talking, asked, limit) == [Generated("here", ended)]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neo", "opt"])
+def test_each_answer_stops_where_it_fills_a_context_of_learnt_positions(tiny, tmp_path, family):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shape |= {"attention_types": [[["global"], 2]]} if family == "gpt_neo" else {}
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=len(tokenizer), max_position_embeddings=64, **shape
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    learner = Learner(ModelSettings(name=str(tmp_path)), LoraSettings())
+    learner.encoder.stops = set()
+    asked = [Sample.of("x" * count, "?") for count in (1, 40, 300)]
+    answers = generate_answers(learner, learner.base, asked, 10**9)
+    prompts = [generation.answer_prompt(learner, sample, 10**9) for sample in asked]
+    assert len(prompts[1]) == learner.encoder.encode(asked[1]).answer_start, "it fits, so is whole"
+    assert len(prompts[2]) == 31, "it leaves half of the context"
+    for prompt, answer in zip(prompts, answers, strict=True):
+        ids = list(prompt)
+        while len(ids) < 64:
+            ids.append(int(learner.model(torch.tensor([ids])).logits[0, -1].argmax()))
+        assert answer == Generated(tokenizer.decode(ids[len(prompt) :]), ended=False)
+
+
+def test_a_long_answer_is_scored_whole_and_a_note_says_what_cannot_be(talker, monkeypatch):
+    rows = [Sample.of("Go", CIRCLE * 6)]
+    assert tokens_in(talker, rows[0].answer) > talker.max_length
+    (answer,), _ = graded_answers(talker, talker.talking, rows, "token_f1")
+    assert answer.startswith(rows[0].answer)
+    assert scoring_notes(talker, rows) == []
+    (note,) = scoring_notes(talker, [*rows, Sample.of(CIRCLE * 6, "here")])
+    assert "In 1 scored row(s), the prompt loses its middle to fit model.max_length" in note
+    monkeypatch.setattr(talker, "positions", 40)
+    (note,) = scoring_notes(talker, [*rows, Sample.of(QUESTION, "here")])
+    assert "In 1 scored row(s), the expected answer does not fit the model's context of 40" in note
