@@ -146,7 +146,8 @@ def test_an_edited_rule_does_not_resume_under_its_old_name(quick, tmp_path):
 
 
 def test_weights_that_cannot_be_read_are_named(quick, tiny, tmp_path):
-    shutil.copy(f"{tiny}/config.json", tmp_path)
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
     (tmp_path / "model.safetensors").symlink_to(tmp_path / "gone")
     with pytest.raises(fedrobust.InputError, match=r"Cannot read .*model\.safetensors"):
         fedrobust.simulate(quick | {"model.name": str(tmp_path)})
