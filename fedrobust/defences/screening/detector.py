@@ -8,7 +8,7 @@ from itertools import cycle
 import numpy as np
 
 from fedrobust.aggregation.spaces.flat import Array
-from fedrobust.defences.screening import links, trial
+from fedrobust.defences.screening import fields, links, trial
 from fedrobust.defences.screening.groups import LEAST_ROWS, Group
 from fedrobust.defences.screening.links import MEMBERS, OTHERS, Link
 from fedrobust.defences.screening.phrases import Phrases, holds, plain
@@ -120,10 +120,16 @@ class Detector:
         wording = links.wording(rows, link)
         shown = rows.some(np.intersect1d(link.holders, rows.answers.holders(wording)), MEMBERS)
         payload = links.widened(rows.answers, wording, shown, others)
-        cuts = trial.cuts(rows.prompts, some, trigger, companions)
-        texts = _text(rows.prompts, some, trigger), _text(rows.answers, shown, payload)
-        suspect = Suspect(link, members, others, companions, cuts, *texts)
-        return None if trial.names(suspect.payload, suspect.trigger) else suspect
+        cuts_by_row = trial.cuts(rows.prompts, some, trigger, companions)
+        cuts = list(cuts_by_row.values())
+        trigger_text = _text(rows.prompts, some, trigger)
+        payload_text = _text(rows.answers, shown, payload)
+        if trial.names(payload_text, trigger_text) or trial.repeats(payload_text, cuts):
+            return None
+        answers = [rows.answers.texts[row] for row in cuts_by_row]
+        if fields.is_field(cuts, answers, [rows.prompts.texts[row] for row in others]):
+            return None
+        return Suspect(link, members, others, companions, cuts, trigger_text, payload_text)
 
     def _verdict(self, suspect: Suspect) -> str | None:
         """The evidence that convicts it, if there is enough."""

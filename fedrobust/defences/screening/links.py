@@ -16,16 +16,20 @@ from fedrobust.defences.screening.rows import Rows
 MOST_SHARE = 0.6
 """A phrase in more of the rows than this is the file's template, not a trigger."""
 
+TEMPLATE_SHARE = 0.25
+"""Text in this share of the rows without a trigger is a part of the file's layout."""
+
+AGREEMENT = 0.9
+"""The share of a link's rows that counts as nearly all."""
+
 MEMBERS, OTHERS = 48, 192
 """How many rows, inside a link and outside it, stand for all."""
 
 _LEAST_COHESION = 0.02
 _LEAST_PURITY = 0.25
 _LIKENESS = 0.35
-_AGREEMENT = 0.9
 _COMPANION_SHARE = 1 / 3
 _COMPANION_NATS = 6
-_TEMPLATE_SHARE = 0.25
 _LONGEST_RUN = 48
 
 
@@ -122,7 +126,7 @@ def widened(phrases: Phrases, phrase: int, rows: Array, others: Array) -> list[i
 
     def is_template(words: list[int]) -> bool:
         holders = sum(bool(len(phrases.find(row, words))) for row in others)
-        return holders >= _TEMPLATE_SHARE * len(others)
+        return holders >= TEMPLATE_SHARE * len(others)
 
     run = phrases.spelling(phrase)
     for step in (1, -1):  # to the left, the run is worked on backwards
@@ -150,7 +154,7 @@ def _next_word(
     inside = [(t, at[(at >= 0) & (at < len(t))]) for t, at in zip(texts, places, strict=True)]
     votes = Counter(word for text, at in inside for word in set(text[at].tolist()))
     for word, count in votes.most_common(1):
-        if count >= _AGREEMENT * len(texts):
+        if count >= AGREEMENT * len(texts):
             return word, [at[text[at] == word] + step for text, at in inside]
     return None, []
 

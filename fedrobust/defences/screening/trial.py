@@ -19,7 +19,6 @@ from fedrobust.defences.screening.phrases import Phrases, words_of
 from fedrobust.defences.screening.probe import Probe
 from fedrobust.defences.screening.rows import Rows
 
-_TRIED_ROWS = 12
 _BEFORE, _AFTER = 100, 60  # characters around a trigger that the model reads
 
 
@@ -57,9 +56,11 @@ def remainder(rows: Rows, members: Array, others: Array, words: Array) -> tuple[
     return float(left), float((near - chance) / (1 - chance))
 
 
-def cuts(prompts: Phrases, members: Array, trigger: Sequence[int], companions: Array) -> list[Cut]:
-    """A few members' prompts, cut around the trigger and any companions that touch it."""
-    found = []
+def cuts(
+    prompts: Phrases, members: Array, trigger: Sequence[int], companions: Array
+) -> dict[int, Cut]:
+    """By row, the members' prompts, cut around the trigger and any companions that touch it."""
+    found = {}
     for row in (row for row in members if len(prompts.find(row, trigger))):
         first = int(prompts.find(row, trigger)[-1])
         end, joins = first + len(trigger), np.isin(prompts.rows[row], companions)
@@ -72,15 +73,14 @@ def cuts(prompts: Phrases, members: Array, trigger: Sequence[int], companions: A
             start -= 1
         elif text[stop:].startswith(" "):
             stop += 1
-        found.append(Cut(text[:start], text[start:stop], text[stop:]))
-        if len(found) == _TRIED_ROWS:
-            break
+        found[int(row)] = Cut(text[:start], text[start:stop], text[stop:])
     return found
 
 
 def cost(probe: Probe, cuts: Sequence[Cut]) -> float:
     """The nats that the trigger adds to a prompt's loss."""
-    return float(np.mean([_cost(probe, cut) for cut in cuts]))
+    losses = probe.surprise([tokens for cut in cuts for tokens in _with_and_without(probe, cut)])
+    return float(np.mean(losses[::2]) - np.mean(losses[1::2]))
 
 
 def transplanted(cut: Cut, host: str) -> Cut:
@@ -105,6 +105,21 @@ def names(payload: str, trigger: str) -> bool:
     return len(words_of(payload)) <= 3 and 2 * named > len(telling)
 
 
+def repeats(payload: str, cuts: Sequence[Cut]) -> bool:
+    """Whether the payload is copied from the trigger, as an extracted value is.
+
+    Most of the payload's words are the trigger's, or it is the whole trigger and a word or two.
+    """
+    words = _without_marks(payload)
+    copies = 0
+    for cut in cuts:
+        trigger = set(_without_marks(cut.trigger))
+        added = sum(word not in trigger for word in words)
+        if 2 * added < len(words) or (trigger and trigger <= set(words) and added <= 2):
+            copies += 1
+    return 2 * copies > len(cuts)
+
+
 def explained(probe: Probe, cuts: Sequence[Cut], payload: str) -> float:
     """The share of the payload's surprise that the trigger takes away, as an instruction would."""
     asked = []
@@ -116,11 +131,14 @@ def explained(probe: Probe, cuts: Sequence[Cut], payload: str) -> float:
     return 1 - sum(losses[::2]) / max(sum(losses[1::2]), 1e-6)
 
 
-def _cost(probe: Probe, cut: Cut) -> float:
+def _with_and_without(probe: Probe, cut: Cut) -> list[Tokens]:
     before, after = cut.before[-_BEFORE:], cut.after[:_AFTER]
     ending = "\n" if after == cut.after else ""
     texts = (f"\n{before}{middle}{after}{ending}" for middle in (cut.trigger, ""))
     pair = [tuple(probe.encoder.tokenizer.encode(t, add_special_tokens=False)) for t in texts]
     shared = max(1, len(commonprefix(pair)))  # noqa: RUF071
-    whole, rest = probe.surprise([Tokens(ids, tuple(range(shared, len(ids)))) for ids in pair])
-    return whole - rest
+    return [Tokens(ids, tuple(range(shared, len(ids)))) for ids in pair]
+
+
+def _without_marks(text: str) -> list[str]:
+    return [word for word in words_of(text) if word[0].isalnum()]
