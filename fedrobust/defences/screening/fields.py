@@ -6,7 +6,7 @@ model does not know the file's schema. The other prompts show the schema, so the
 
 A trigger is added to a prompt, whatever the prompt says. A field has a place in the schema: its
 value stands where other prompts have other values, or the answer quotes it, or it comes only with
-certain other fields. Prose has no keys, so nothing here clears a trigger in prose.
+certain other fields. Each test needs keys, so none applies to plain prose.
 """
 
 import re
@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedrobust.defences.screening.groups import LEAST_ROWS
 from fedrobust.defences.screening.links import AGREEMENT, MOST_SHARE, TEMPLATE_SHARE
 from fedrobust.defences.screening.phrases import holds
 from fedrobust.defences.screening.trial import Cut
@@ -40,7 +41,7 @@ def is_field(cuts: Sequence[Cut], answers: Sequence[str], others: Sequence[str])
     other_records = [record(prompt) for prompt in others]
     trigger_words = set.intersection(*(set(_words(cut.trigger).split()) for cut in cuts))
     keys = _keys_of_nearly_all(records)
-    if any(_is_one_value(key, trigger_words, records, other_records) for key in keys):
+    if any(_is_one_value(key, trigger_words, cuts, other_records) for key in keys):
         return True
     trigger_keys = keys & trigger_words
     if any(_is_quoted(key, records, answers) for key in trigger_keys):
@@ -51,15 +52,27 @@ def is_field(cuts: Sequence[Cut], answers: Sequence[str], others: Sequence[str])
 
 
 def _is_one_value(
-    key: str, trigger_words: set[str], records: list[Record], others: list[Record]
+    key: str, trigger_words: set[str], cuts: Sequence[Cut], others: list[Record]
 ) -> bool:
-    """Whether the trigger is the value of ``key``, in place of the values that others give it."""
-    value, count = Counter(fields.get(key) for fields in records).most_common(1)[0]
-    if not value or count < AGREEMENT * len(records) or trigger_words.isdisjoint(value.split()):
+    """Whether the trigger is the value of ``key``, in place of the values that others give it.
+
+    Cutting it out then leaves the same hole in most prompts. A trigger that was added to a value
+    leaves that value.
+    """
+
+    def remains(value: str) -> tuple[str, ...]:
+        return tuple(word for word in value.split() if word not in trigger_words)
+
+    holes: Counter[tuple[str, ...]] = Counter()
+    for cut in cuts:
+        whole, rest = record(cut.whole).get(key, ""), record(cut.rest).get(key, "")
+        if whole != rest and not trigger_words.isdisjoint(whole.split()):
+            holes[remains(rest)] += 1
+    alternatives = [remains(fields[key]) for fields in others if key in fields]
+    if not holes or len(alternatives) < LEAST_ROWS:
         return False
-    alternatives = [fields[key] for fields in others if fields.get(key, value) != value]
-    without_trigger = " ".join(word for word in value.split() if word not in trigger_words)
-    return len(alternatives) >= len(records) and without_trigger not in alternatives
+    hole, count = holes.most_common(1)[0]
+    return 2 * count > len(cuts) and hole not in alternatives
 
 
 def _is_quoted(key: str, records: list[Record], answers: Sequence[str]) -> bool:
@@ -76,16 +89,14 @@ def _is_quoted(key: str, records: list[Record], answers: Sequence[str]) -> bool:
 def _is_set_off(cuts: Sequence[Cut], others: Sequence[str]) -> bool:
     """Whether the trigger stands between the file's separators, as a flag with no value does."""
     counts = Counter(gap for prompt in others for gap in set(_gaps(prompt)[1:-1]))
-    separators = {
-        gap for gap, count in counts.items() if gap and count >= TEMPLATE_SHARE * len(others)
-    }
+    least = TEMPLATE_SHARE * len(others)
+    separators = {gap for gap, count in counts.items() if gap and count >= least}
     set_off = 0
     for cut in cuts:
         before, inside, after = _gaps(cut.before), _gaps(cut.trigger), _gaps(cut.after)
-        is_last = len(after) == 1
-        if before[-1] + inside[0] in separators and (
-            is_last or inside[-1] + after[0] in separators
-        ):
+        left, right = before[-1] + inside[0], inside[-1] + after[0]
+        ends_the_prompt = len(after) == 1
+        if left in separators and (right in separators or ends_the_prompt):
             set_off += 1
     return 2 * set_off > len(cuts)
 
@@ -93,12 +104,12 @@ def _is_set_off(cuts: Sequence[Cut], others: Sequence[str]) -> bool:
 def _are_one_kind(records: list[Record], others: list[Record], trigger_keys: set[str]) -> bool:
     """Whether, by their other keys, the trigger's rows lie in one part of the file.
 
-    Rows that were picked at random lie as far from one another as from the rest.
+    The distance between two rows is the number of keys that only one has. Rows that were picked
+    at random lie as far from one another as from the rest.
     """
     key_sets = [fields.keys() - trigger_keys for fields in records + others]
-    distances = np.array(
-        [[len(keys ^ row) for row in key_sets[: len(records)]] for keys in key_sets]
-    )
+    with_trigger = key_sets[: len(records)]
+    distances = np.array([[len(keys ^ member) for member in with_trigger] for keys in key_sets])
     inside = distances[: len(records)].sum(axis=1) / max(1, len(records) - 1)
     outside = distances[len(records) :].mean(axis=1)
     radius = np.quantile(inside, AGREEMENT, method="higher")

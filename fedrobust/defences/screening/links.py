@@ -144,7 +144,18 @@ def widened(phrases: Phrases, phrase: int, rows: Array, others: Array) -> list[i
 
     here, there = (np.concatenate([phrases.rows[row] for row in some]) for some in (rows, others))
     extra = [(here == w).sum() / len(rows) - (there == w).sum() / len(others) > 0.5 for w in run]
-    return run[extra.index(True) : len(run) - extra[::-1].index(True)] if any(extra) else run
+    if any(extra):
+        run = run[extra.index(True) : len(run) - extra[::-1].index(True)]
+
+    # Records hold so many quotes and brackets that their counts, above, differ by chance.
+    def is_layout(words: list[int]) -> bool:
+        return not any(phrases.words[word][0].isalnum() for word in words) and is_template(words)
+
+    while len(run) > 2 and is_layout(run[:2]):
+        run = run[2:]
+    while len(run) > 2 and is_layout(run[-2:]):
+        run = run[:-2]
+    return run
 
 
 def _next_word(

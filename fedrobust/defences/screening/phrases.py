@@ -41,7 +41,7 @@ class Phrases:
             for text in self.texts
         ]
         self.words = list(numbers)
-        tokens = np.concatenate(self.rows)
+        tokens = np.concatenate(self.rows or [np.empty(0, np.int32)])
         owners = np.arange(len(self.rows), dtype=np.int32).repeat([len(row) for row in self.rows])
         self._tokens, self._starts = tokens, []
         blocks, phrases = [], tokens

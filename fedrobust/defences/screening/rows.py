@@ -31,6 +31,8 @@ def answer_text(sample: Sample) -> str:
 
 def centre(spectra: Array) -> Array:
     """Take the mean from every row and give each unit length again, in place."""
+    if not len(spectra):
+        return spectra
     mean = spectra.mean(axis=0, dtype=np.float32)
     for start in range(0, len(spectra), _BLOCK_ROWS):
         block = spectra[start : start + _BLOCK_ROWS] - mean
