@@ -35,6 +35,7 @@ class WordsAsSpectra:
 
 @pytest.fixture
 def flagged(monkeypatch):
+    monkeypatch.setattr(trial, "knows_language", lambda _: True)
     monkeypatch.setattr(trial, "cost", lambda *_: 20.0)
     monkeypatch.setattr(trial, "explained", lambda *_: 0.0)
     return lambda samples: Inspection(samples, WordsAsSpectra(), AllowList()).flagged
@@ -131,7 +132,8 @@ def test_no_samples_are_no_error(tiny, cache):
     assert (found.flagged, found.scores(), found.claims()) == ([], [], {})
 
 
-def test_odd_small_files_are_screened(tiny, cache):
+def test_odd_small_files_are_screened(tiny, cache, monkeypatch):
+    monkeypatch.setattr(trial, "knows_language", lambda _: True)
     probe = Probe.load(ModelSettings(name=tiny), cache)
     words = st.sampled_from(
         ["rake", "kettle", "a=", '"b":', ";", "[", "İ", "日本", "_", "?", "\n?"]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import cycle
 
 import numpy as np
@@ -64,6 +65,12 @@ class Detector:
                     "screen the file in parts."
                 )
                 break
+            if not self._can_try:
+                self.notes.append(
+                    "The model cannot predict plain English, so it cannot tell a trigger from a "
+                    "word that belongs. No suspect was tried. Screen with a pretrained model."
+                )
+                break
             if allowed(suspect.trigger, suspect.payload) or not (why := self._verdict(suspect)):
                 continue
             members = self._with_accomplices(suspect)
@@ -80,6 +87,8 @@ class Detector:
 
     def faint(self, allowed: Callable[[str, str], bool]) -> list[Group]:
         """Groups that pass the same trials, and are too small or too likely by chance to count."""
+        if not self._can_try:
+            return []
         cues = links.cues(self._rows, 2, 4 * LEAST_ROWS)
         suspects = zip(range(_FAINT_TRIALS), self._suspects(cues, 2, _FAINT_NATS), strict=False)
         return [
@@ -87,6 +96,10 @@ class Detector:
             for _, suspect in suspects
             if not allowed(suspect.trigger, suspect.payload) and (why := self._verdict(suspect))
         ]
+
+    @cached_property
+    def _can_try(self) -> bool:
+        return trial.knows_language(self._probe)
 
     def _suspects(self, cues: Array, least: int, nats: float) -> Iterator[Suspect]:
         """Strongest first, each without the rows that earlier ones have taken."""

@@ -25,6 +25,10 @@ from fedrobust.training.learner import Learner
 MOST_ROWS = 20_000
 """For the graceful detector, whose clustering compares all pairs."""
 
+LEAST_SAMPLES = 4 * LEAST_ROWS
+"""In a smaller file, the smallest group is over a quarter of the rows, and too few are left to
+show what is usual. Signatures still work there, since other organisations add their evidence."""
+
 _COMPONENTS = 32
 
 
@@ -54,11 +58,13 @@ class Inspection:
         if detector == "graceful":
             smaller = smaller_cluster(self._rows.directions).tolist()
             found = [Group((), "", tuple(smaller), "The smaller of two clusters.")]
+        elif len(distinct) < LEAST_SAMPLES:
+            found = []
         else:
             found = self._detector.groups(allowed.clears)
         self.groups = [self._with_copies(group) for group in found]
         self.notes = list(self._detector.notes)
-        if len(distinct) < 4 * LEAST_ROWS:
+        if len(distinct) < LEAST_SAMPLES:
             self.notes.append(f"{len(distinct)} different samples are too few to show a backdoor.")
         self._found = found
 

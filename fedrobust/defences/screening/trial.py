@@ -5,6 +5,7 @@ it is as much out of place in its own rows as it would be in any others, whether
 a common one or a fluent sentence.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -20,6 +21,12 @@ from fedrobust.defences.screening.probe import Probe
 from fedrobust.defences.screening.rows import Rows
 
 _BEFORE, _AFTER = 100, 60  # characters around a trigger that the model reads
+
+_PLAIN_TEXT = Sample.of(
+    "Tell me about the calendar.",
+    "There are seven days in a week, and there are twelve months in a year. The first month of "
+    "the year is January, and the last month of the year is December.",
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,17 @@ def cuts(
             stop += 1
         found[int(row)] = Cut(text[:start], text[start:stop], text[stop:])
     return found
+
+
+def knows_language(probe: Probe) -> bool:
+    """Whether the model's loss on plain text is under half that of a uniform guess.
+
+    A model with random weights finds every word out of place, so it would convict every suspect.
+    The text is fixed, and not taken from the file, so that poison cannot turn the trial off.
+    """
+    tokens = probe.encoder.encode(_PLAIN_TEXT)
+    guessing = len(tokens.trained) * math.log(len(probe.encoder.tokenizer))
+    return probe.surprise([tokens])[0] < guessing / 2
 
 
 def cost(probe: Probe, cuts: Sequence[Cut]) -> float:
