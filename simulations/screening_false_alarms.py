@@ -5,16 +5,20 @@ import importlib
 import subprocess
 import sys
 import tempfile
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
+
+import numpy as np
 
 from fedrobust.cli.process import tune_process
 from fedrobust.defences.screening import inspection
 from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.defences.screening.cache import Cache, default_folder
 from fedrobust.defences.screening.probe import Probe
+from fedrobust.testing.tiny import tiny_model
 from fedrobust.training.settings import ModelSettings
 from simulations import screening_records
 from simulations.measuring import HERE, publish, table
@@ -34,7 +38,14 @@ A file and a trigger stand for four poisoned copies of the file, which are summe
 a random place or at the end, and the payload replaces the answer or is appended to it. Each copy
 has 5% of its rows poisoned."""
 
+SMALL = "Each file is the first rows of an assistant's or a consortium member's `train.jsonl`."
+TOY = "The model is `fedrobust.testing.tiny_model`, a two-layer Llama that knows no language."
+
 PACKAGE = "fedrobust/defences/screening"
+SMALL_SIZES = (10, 20, 40)
+LARGE = ("banking77/", "formats/", "qa/")
+"""The folders of the files that ``--fraction`` shortens, to no fewer rows than ``LEAST_PART``."""
+LEAST_PART = 50
 
 
 def inspection_at(commit: str, folder: Path) -> ModuleType:
@@ -61,38 +72,76 @@ def flagged(file: File, versions: Iterable[ModuleType], probe: Probe) -> list[se
     return found
 
 
+def part(file: File, fraction: float) -> File:
+    """Some of a large file's rows. They go by their hashes, so poisoned copies share clean rows."""
+    if fraction == 1 or not file.name.startswith(LARGE):
+        return file
+    hashes = [zlib.crc32(sample.to_json().encode()) for sample in file.samples]
+    count = max(LEAST_PART, round(fraction * len(hashes)))
+    rows = sorted(range(len(hashes)), key=hashes.__getitem__)[:count]
+    poisoned = frozenset(index for index, row in enumerate(rows) if row in file.poisoned)
+    name = (
+        file.name if count >= len(hashes) else file.name.removesuffix(", a sample") + ", a sample"
+    )
+    return File(name, [file.samples[row] for row in rows], poisoned)
+
+
+def clean_table(files: Iterable[File], versions: list[ModuleType], probe: Probe) -> str:
+    rows = [[f.name, len(f.samples), *map(len, flagged(f, versions, probe))] for f in files]
+    rows.append(["All", *(sum(row[column] for row in rows) for column in (1, 2, 3))])
+    return table(["File", "Samples", "Lost before", "Lost now"], rows)
+
+
+def small_table(files: list[File], versions: list[ModuleType], probe: Probe) -> str:
+    rows = []
+    for size in SMALL_SIZES:
+        heads = [File(f"{file.name}, {size} rows", file.samples[:size]) for file in files]
+        lost = np.array([[*map(len, flagged(head, versions, probe))] for head in heads])
+        rows.append([size, len(heads), *(lost > 0).sum(axis=0), *lost.sum(axis=0)])
+    losing = ["Files that lose rows before", "Files that lose rows now"]
+    return table(["Samples", "Files", *losing, "Rows lost before", "Rows lost now"], rows)
+
+
+def poisoned_table(files: Iterable[File], versions: list[ModuleType], probe: Probe) -> str:
+    counts = defaultdict(list)
+    for file in files:
+        found, truth = flagged(file, versions, probe), file.poisoned
+        hits, lost = [len(rows & truth) for rows in found], [len(rows - truth) for rows in found]
+        counts[", ".join(file.name.split("|")[:2])].append([len(truth), *hits, *lost])
+    rows = [[name, *map(sum, zip(*copies, strict=True))] for name, copies in counts.items()]
+    rows.append(["All", *(sum(row[column] for row in rows) for column in range(1, 6))])
+    found_and_lost = ["Found before", "Found now", "Clean rows lost before", "Clean rows lost now"]
+    return table(["File and trigger", "Poisoned", *found_and_lost], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="?", choices=["report", "choice"], default="report")
     parser.add_argument("--before", default="96e1df0", help="the commit to compare with")
+    parser.add_argument("--fraction", type=float, default=1, help="of the large files' rows")
     options = parser.parse_args()
     tune_process()
-    probe = Probe.load(ModelSettings(), Cache(default_folder()))
+    cache = Cache(default_folder())
+    probe = Probe.load(ModelSettings(), cache)
     with tempfile.TemporaryDirectory() as folder:
         versions = [inspection_at(options.before, Path(folder)), inspection]
+        toy = Probe.load(ModelSettings(name=tiny_model(Path(folder) / "toy")), cache)
 
-    clean = []
-    for file in getattr(screening_records, f"{options.files}_clean")():
-        clean.append([file.name, len(file.samples), *map(len, flagged(file, versions, probe))])
-
-    counts = defaultdict(list)
-    for file in getattr(screening_records, f"{options.files}_poisoned")():
-        found, truth = flagged(file, versions, probe), file.poisoned
-        hits, lost = [len(rows & truth) for rows in found], [len(rows - truth) for rows in found]
-        counts[", ".join(file.name.split("|")[:2])].append([len(truth), *hits, *lost])
-    poisoned = [[name, *map(sum, zip(*rows, strict=True))] for name, rows in counts.items()]
-
-    found_and_lost = ["Found before", "Found now", "Clean rows lost before", "Clean rows lost now"]
-    publish(
-        f"screening-false-alarms-{options.files}",
-        "Screening's false alarms, and its recall in records",
-        METHOD.format(files=options.files, before=options.before),
-        "## Clean files",
-        table(["File", "Samples", "Lost before", "Lost now"], clean),
-        "## Poisoned files",
-        PLANTED,
-        table(["File and trigger", "Poisoned", *found_and_lost], poisoned),
-    )
+    chosen = list(screening_records.choice_clean())
+    parts = [METHOD.format(files=options.files, before=options.before)]
+    parts += ["## Clean files that shaped the tests for fields"]
+    parts += [clean_table(chosen, versions, probe)]
+    if options.files == "report":
+        others = [part(file, options.fraction) for file in screening_records.report_clean()]
+        parts += ["## Other clean files", clean_table(others, versions, probe)]
+        own = [file for file in chosen + others if file.name.endswith("/train")]
+        parts += ["## Small clean files", SMALL, small_table(own, versions, probe)]
+        parts += ["## A toy model", TOY, clean_table(chosen[:6], versions, toy)]
+    poisoned = getattr(screening_records, f"{options.files}_poisoned")()
+    poisoned = (part(file, options.fraction) for file in poisoned)
+    parts += ["## Poisoned files", PLANTED, poisoned_table(poisoned, versions, probe)]
+    title = "Screening's false alarms, and its recall in records"
+    publish(f"screening-false-alarms-{options.files}", title, *parts)
 
 
 if __name__ == "__main__":

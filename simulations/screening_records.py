@@ -6,6 +6,7 @@ other triggers and other payloads, and three more syntaxes.
 
 import json
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -110,6 +111,10 @@ def made_up_field(prompt: str, _: random.Random) -> str:
     return f"{prompt}; inform mode=x9"
 
 
+def new_value(prompt: str, _: random.Random) -> str:
+    return re.sub(r"clinic\[.*?\]", "clinic[x9]", prompt)
+
+
 def both(first: Change, second: Change) -> Change:
     return lambda prompt, rng: second(first(prompt, rng), rng)
 
@@ -209,5 +214,7 @@ def report_poisoned() -> Iterator[File]:
     for name, trigger in (("A rare word", put("cf")), ("A made-up field", made_up_field)):
         some = planted(name, offers, 0.05 * len(rows) / len(offers), (trigger, add(payload)))
         yield File(f"{name}, in one kind of row", some.samples + rest, some.poisoned)
+    visits = hosts["Made-up visits as brackets"]
+    yield planted("A new value of a real key", visits, 0.05, (new_value, add(payload)))
     for name in ("badnets", "addsent", "cba"):
         yield replace(webqa(f"train_{name}"), name=f"qa/webqa_train_{name}")
