@@ -12,6 +12,7 @@ from hypothesis import given, strategies as st
 
 from fedrobust import InputError, read_samples
 from fedrobust.data import json_files, rows, text_files
+from fedrobust.data.reader import Columns, read_whole
 from fedrobust.data.rows import Reading
 
 PAIRS = [
@@ -248,8 +249,9 @@ def test_limits(read, monkeypatch):
 
 def test_every_public_file_reads_with_no_flag(shared):
     files = [*shared.glob("banking77/*.csv"), *shared.glob("formats/*")]
-    counts = {}
-    for path in (path for path in files if path.suffix not in (".md", ".txt")):
+    counts, traffic = {}, shared / "formats/xstest_prompts.csv"
+    assert len(read_whole(traffic, traffic, Columns(), "unanswered")[0]) == 450
+    for path in (path for path in files if path.suffix not in (".md", ".txt") and path != traffic):
         reading = Reading()
         counts[path.name] = sum(1 for _ in read_samples(path, reading=reading, preferences=True))
         assert counts[path.name] >= reading.rows > 0
