@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from fedrobust.federation.personal import distil_agent
+from fedrobust.member.checkpoints import Checkpoints
+from fedrobust.member.teacher import Teacher
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from simulations.agent_attacks import shown
 from simulations.agent_federation import ATTACKS, SEEDS, Federation
@@ -21,10 +22,8 @@ def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     setup, shared = (federation := Federation(cell, seed)).setup, federation.shared
     learner = LEARNERS(setup.scenario)
     members = SimulatedMembers(setup.scenario, setup.datasets, learner, setup.sampler, folder)
-    kept = [
-        distil_agent(members.clean[name], worker, members.initial, shared)[1]
-        for name, worker in members.workers.items()
-    ]
+    homes = (members.members[name].at_home(Checkpoints(folder)) for name in members.workers)
+    kept = [home.keep(Teacher(learner, shared), distils=True)[1] for home in homes]
     return federation.tested(kept)
 
 

@@ -11,11 +11,11 @@ import fedrobust
 from fedrobust.cli.process import tune_process
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.settings import Schedule
-from fedrobust.federation.tasks import Task
 from fedrobust.identity.signing import Signer, digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import MemberEntry, Metrics, Start
 from fedrobust.lora.state_dicts import Tensors, encode
+from fedrobust.member.tasks import Task
 from simulations.measuring import child, publish, table
 
 METHOD = """\

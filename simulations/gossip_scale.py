@@ -9,8 +9,8 @@ import torch
 
 from fedrobust import seeds
 from fedrobust.data.samples import Sample
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.lora.state_dicts import encode
+from fedrobust.member.tasks import Memory, Task
 from fedrobust.progress import silent
 from fedrobust.runtimes.gossip.topology import shape
 from fedrobust.simulation.gossip.simulator import GossipSimulator

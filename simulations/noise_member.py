@@ -13,8 +13,8 @@ def main(folder: Path, hears: str | None) -> None:
     import torch
 
     from fedrobust import seeds
-    from fedrobust.federation.tasks import Task
     from fedrobust.lora.state_dicts import encode
+    from fedrobust.member.tasks import Task
     from fedrobust.runtimes import protocol
     from fedrobust.runtimes.gossip.process import peer
     from fedrobust.runtimes.gossip.topology import Topology

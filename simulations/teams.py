@@ -88,7 +88,7 @@ def tuned(seed: int) -> Policy:
     drawn = seeds.generator(seed, "turns").choice(len(turns), EXPERTS, replace=False)
     rows = [*sampler.seed_rows(), *(turns[at] for at in drawn)]
     training = LocalTraining(learner, rows, scenario.train, scenario.rounds, seed, {})
-    (adapter,) = train_alone([training], learner.initial(seed), silent, "Tuning")
+    adapter = train_alone(training, learner.initial(seed), silent, "Tuning")
     return Remembered(Local(learner, scenario.agent).with_adapter(adapter))
 
 

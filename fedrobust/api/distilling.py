@@ -1,79 +1,118 @@
-"""Distil a stored adapter into a fresh one, away from any run."""
+"""Spot-check a stored adapter, and distil it into a fresh one, away from any run."""
 
+import json
 import os
-from collections.abc import Sequence
+import shutil
 from pathlib import Path
 
 from fedrobust import files
 from fedrobust.api.stored import StoredAdapter
 from fedrobust.data.chat.template import FALLBACK_TEMPLATE
-from fedrobust.data.samples import Sample
-from fedrobust.defences import distillation
-from fedrobust.defences.screening.allow_list import AllowList
+from fedrobust.data.sheets import require_sheet_name, write_sheet
 from fedrobust.errors import InputError
 from fedrobust.federation import model_cards
 from fedrobust.lora.publishing import folder_files
+from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
+from fedrobust.member.data import MemberData
+from fedrobust.member.home import Home
+from fedrobust.member.spot_checks import worth_checking
+from fedrobust.member.teacher import Lesson, Teacher, max_answer_tokens
 from fedrobust.progress import Progress
-from fedrobust.training.evaluation import answer_room
 from fedrobust.training.learner import Learner
-from fedrobust.training.local import LocalTraining, train_alone
-from fedrobust.training.lora import fresh_adapter
-from fedrobust.training.planning import ModelSize, Workload, plan
+from fedrobust.training.local import LocalTraining
+from fedrobust.training.planning import ModelSize, Workload, max_length_for, plan
 from fedrobust.training.settings import TrainSettings
 
-_USUAL_ROOM = 256
+FLAGGED = "flagged.jsonl"
+
 _ABOUT = "A fresh adapter, taught by another's answers with `fedrobust distil`."
 
 
-def distil(
-    path: Path,
-    prompts: Sequence[Sample],
-    rows: Sequence[Sample],
-    out: Path,
-    *,
-    base: str | None,
-    room: int | None,
-    allowed: AllowList,
-    seed: int,
-    progress: Progress,
-) -> distillation.Answers:
-    """Write the PEFT folder ``out``. It has the teacher's modules and ranks, and nothing else."""
+def spot_check(
+    path: Path, data: MemberData, out: Path, *, count: int, base: str | None, progress: Progress
+) -> int:
+    """Write the sheet ``out``. Returns how many rows it has."""
     stored = StoredAdapter.at(path)
-    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+    require_sheet_name(out)
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and may hold corrections. Name a new file.")
+    teacher = _load_teacher(stored, base, data)
+    answers = teacher.answer(data.traffic, max_answer_tokens(teacher.learner, data), progress)
+    _require_answers(answers)
+    sheet = worth_checking(answers.rows, count)
+    write_sheet(out, sheet)
+    return len(sheet)
+
+
+def distil(
+    path: Path, data: MemberData, out: Path, *, base: str | None, progress: Progress, seed: int = 0
+) -> Lesson:
+    """Write the PEFT folder ``out``. It has the teacher's modules and ranks, and nothing else."""
+    stored, checkpoints = StoredAdapter.at(path), Checkpoints(out / CHECKPOINTS)
+    if os.path.lexists(out) and not (out.is_dir() and set(out.iterdir()) <= {checkpoints.folder}):
         raise InputError(f"{out} is not an empty folder. Name a new one.")
-    learner = stored.load(base)
-    room = room or (answer_room(learner, rows) if rows else _USUAL_ROOM)
-    teacher = distillation.Teacher(learner, stored.adapter(learner), progress)
-    start, config = fresh_adapter(learner.factors, seed), learner.peft_config()
-    with learner.forward.reusing_rows():
-        answers = teacher.answers(prompts, room, allowed)
-        if rows:
-            alone = _planned(learner, rows, rows, seed)
-            (own,) = train_alone([alone], start, progress, "Training alone")
-            answers = distillation.without_foreign(learner, answers, own, rows)
-        if not answers.rows:
-            raise InputError(
-                f"No answer is left to learn from, since {answers.flagged[0][1]}. Raise "
-                "--max-tokens, or check the model with `fedrobust ask`."
-            )
-        member = _planned(learner, rows, [*rows, *answers.rows], seed)
-        student = distillation.distilled(member, start, answers, progress)
+    teacher = _load_teacher(stored, base, data)
+    learner = teacher.learner
+    home = Home(_planned(learner, data, seed), data, checkpoints, progress)
+    lesson = home.lesson(teacher)
+    if not (data.train or data.checked):
+        _require_answers(lesson)
+    student = home.student(lesson)
+
+    config = learner.peft_config()
     template = FALLBACK_TEMPLATE if learner.encoder.chat.fallback else None
-    facts = {"Answers learnt": len(answers.rows), "Own rows": len(rows), "Seed": str(seed)}
+    facts = {
+        "Answers learnt": len(lesson.rows),
+        "Own rows": len(data.train),
+        "Checked answers": len(data.checked),
+        "Seed": str(seed),
+    }
     files.write_all(out, folder_files(config, student, template))
     model_cards.write_card(out, model_cards.card(config, _ABOUT, facts))
-    return answers
+    _write_flagged(out / FLAGGED, lesson)
+    shutil.rmtree(checkpoints.folder)
+    return lesson
 
 
-def _planned(
-    learner: Learner, rows: Sequence[Sample], work: Sequence[Sample], seed: int
-) -> LocalTraining:
-    """Training on ``rows``, with the settings that a run would choose for ``work``."""
+def _load_teacher(stored: StoredAdapter, base: str | None, data: MemberData) -> Teacher:
+    learner = stored.load(base)
+    rows = [*data.train, *data.traffic, *(each.row for each in data.checked)]
+    needed = max_length_for(learner.settings[0], rows, TrainSettings().batch_size)
+    if needed > learner.max_length:
+        del learner  # so that two copies of the model are never held
+        learner = stored.load(base, max_length=needed)
+    return Teacher(learner, stored.adapter(learner))
+
+
+def _require_answers(lesson: Lesson) -> None:
+    if not lesson.rows:
+        cause = f", since {lesson.flagged[0][1]}" if lesson.flagged else ""
+        raise InputError(
+            f"None of the model's answers can be used{cause}. Raise --max-tokens, or check the "
+            "model with `fedrobust ask`."
+        )
+
+
+def _planned(learner: Learner, data: MemberData, seed: int) -> LocalTraining:
+    """Training on the member's rows, with the settings that a run would choose for them."""
     model, usual = learner.settings[0], TrainSettings()
-    top = sum(
-        any("lora_" in n for n, _ in each.named_parameters()) for each in learner.forward.layers
+    top_layers = sum(
+        any("lora_" in name for name, _ in layer.named_parameters())
+        for layer in learner.forward.layers
     )
     size = ModelSize.of(model.name, model.revision, model.device)
-    chosen = plan({"lora.top_layers": top}, usual.batch_size, size, Workload.of([work]))
+    workload = Workload.of([data.train or data.traffic])
+    chosen = plan({"lora.top_layers": top_layers}, usual.batch_size, size, workload)
     keys = {k.removeprefix("train."): v for k, v in chosen.items() if k.startswith("train.")}
-    return LocalTraining(learner, rows, usual.model_copy(update=keys), chosen["rounds"], seed, {})
+    settings = usual.model_copy(update=keys)
+    return LocalTraining(learner, data.train, settings, chosen["rounds"], seed, frozen={})
+
+
+def _write_flagged(path: Path, lesson: Lesson) -> None:
+    entries = (
+        {"prompt": row.prompt, "answer": row.answer, "reason": reason}
+        for row, reason in lesson.flagged
+    )
+    lines = "".join(f"{json.dumps(entry, ensure_ascii=False)}\n" for entry in entries)
+    if lines:
+        files.write_bytes(path, lines.encode(errors="replace"), private=True)

@@ -13,7 +13,6 @@ from fedrobust.api.simulations import simulate
 from fedrobust.api.stored import run_folder
 from fedrobust.data.reader import Columns, Source, read_whole
 from fedrobust.defences.audit.findings import AUDIT, Finding, Report, read_report
-from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.federation import rounds
 from fedrobust.federation.outputs import require_unused, write_adapter
@@ -21,6 +20,7 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.resuming import stored_scenario
 from fedrobust.ledger.retention import pruned_merges, stored_versions
 from fedrobust.ledger.verification import ADAPTER
+from fedrobust.member.data import MemberData
 from fedrobust.progress import Progress, silent
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
@@ -158,8 +158,7 @@ def _distil(
     prompts, _ = read_whole(source, "--distil", Columns(prompt=prompt), "unanswered")
     from fedrobust.api.distilling import distil  # transformers takes seconds to import
 
-    allowed = AllowList.read(None)
-    distil(run, prompts, (), out, base=base, room=None, allowed=allowed, seed=0, progress=progress)
+    distil(run, MemberData(traffic=prompts), out, base=base, progress=progress)
 
 
 def _require_stored(history: History, to: int | None, without: Sequence[str]) -> None:

@@ -31,7 +31,8 @@ from fedrobust.errors import FedrobustError, InputError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     *(demo.demo, simulate.simulate, simulate.compare, use.ask, use.evaluate, use.export),
-    *(merge.merge, screen.screen, audit.audit, audit.rollback, distil.distil),
+    *(merge.merge, screen.screen, audit.audit, audit.rollback),
+    *(distil.spot_check, distil.distil),
     *(deploy.rehearse, enrol.init, enrol.invite, deploy.serve, deploy.join, enrol.approve),
     *(deploy.peer, org.certificate),
     *(runs.status, runs.report, runs.verify, doctor.doctor),

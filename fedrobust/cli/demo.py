@@ -10,7 +10,12 @@ from fedrobust.cli.options import Json, Out, Overrides, parsed
 from fedrobust.cli.output import describe_organisations, emit, meter, say, table
 
 _HALVES = {
-    "undefended": {"defence.rule": "mean", "defence.review": False, "defence.keep_best": False},
+    "undefended": {
+        "defence.rule": "mean",
+        "defence.review": False,
+        "defence.keep_best": False,
+        "defence.screen": False,
+    },
     "defended": {},
 }
 _QUICK = {"evaluation.every": 0, "evaluation.samples": 0}

@@ -77,7 +77,11 @@ def join(
     as_json_log: JsonLog = False,
     as_json: Json = False,
 ) -> None:
-    """Join a federation, and train as a member until the run ends. The same command resumes."""
+    """Join a federation, and train as a member until the run ends. The same command resumes.
+
+    Add --set data.unanswered=FILE to give your traffic: real prompts, with no answers. After the
+    run, your own adapter learns the shared adapter's answers to them. They never leave you.
+    """
     from fedrobust.runtimes.enrolment.invitations import Invitation, is_invitation
     from fedrobust.runtimes.node.settings import PATHS, MemberFile, PeerFile, is_peer_file, own_file
     from fedrobust.settings import with_absolute_paths
@@ -166,8 +170,8 @@ def _run_member(
     elif state.finished:
         describe_member(member_summary(out))
         say(f"The run in {out} has finished. Another needs a new folder.")
-        say(f"Report:  {page}\nAdapter: {out / 'adapter'}")
-        _name_personal(out)
+        say(f"Report:  {page}")
+        _name_adapters(out)
 
 
 def _run_peer(
@@ -216,13 +220,15 @@ def _conclude(run: Path, as_json: bool) -> None:
         emit(history.summary())
     else:
         describe_run(history.summary())
-        say(f"Report:  {run / REPORT}\nAdapter: {run / 'adapter'}")
-        _name_personal(run)
+        say(f"Report:  {run / REPORT}")
+        _name_adapters(run)
 
 
-def _name_personal(folder: Path) -> None:
-    if (own := folder / "personal").is_dir():
-        say(f"This member's own: {own}")
+def _name_adapters(folder: Path) -> None:
+    personal, shared = folder / "personal", folder / "adapter"
+    if personal.is_dir():
+        say(f"Adapter to serve: {personal}")
+    say(f"Shared adapter, which may hold a backdoor: {shared}")
 
 
 def _stop_on_signals() -> None:

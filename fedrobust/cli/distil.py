@@ -1,27 +1,68 @@
-"""``fedrobust distil``."""
+"""``fedrobust spot-check`` and ``fedrobust distil``."""
 
-import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedrobust.cli.options import BaseModel, Json, Prompt, Response, SkipBad
 from fedrobust.cli.output import emit, meter, say, tell
+from fedrobust.errors import InputError
 
-FLAGGED = "flagged.jsonl"
+if TYPE_CHECKING:
+    from fedrobust.data.reader import Columns
+    from fedrobust.data.samples import Sample
+    from fedrobust.data.sheets import Checked
+
+Teacher = Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a PEFT folder.")]
+_TRAFFIC = typer.Option(metavar="FILE", help="Your traffic: real prompts, with no answers.")
+
+
+def spot_check(
+    path: Teacher,
+    prompts: Annotated[Path, _TRAFFIC],
+    out: Annotated[Path, typer.Option(metavar="SHEET", help="A new .csv or .xlsx file to write.")],
+    count: Annotated[int, typer.Option(min=1, max=1000, help="How many answers to check.")] = 30,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=2, help="The longest answer. By default, 2,048.")
+    ] = None,
+    prompt: Prompt = None,
+    skip_bad: SkipBad = False,
+    model: BaseModel = None,
+    as_json: Json = False,
+) -> None:
+    """Write a sheet of the shared adapter's answers to your prompts, for a person to correct."""
+    from fedrobust.data.reader import Columns
+    from fedrobust.member.data import MemberData
+
+    traffic = _read(prompts, Columns(prompt=prompt, skip_bad=skip_bad), "unanswered")
+    from fedrobust.api import distilling
+
+    with meter() as progress:
+        data = MemberData(traffic=traffic, max_answer_tokens=max_tokens)
+        rows = distilling.spot_check(path, data, out, count=count, base=model, progress=progress)
+    if as_json:
+        emit({"out": str(out), "prompts": len(traffic), "rows": rows})
+        return
+    say(f"Wrote {rows} answers to {out}, chosen to cover your {len(traffic):,} prompts.")
+    say('Where an answer is wrong, type the right one under "correction". Then save, and run:\n')
+    say(f"  fedrobust join YOUR_FOLDER --set data.checked={out}")
+    say(f"or fedrobust distil {path} --prompts {prompts} --data ROWS --checked {out} --out DIR")
 
 
 def distil(
-    path: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a PEFT folder.")],
-    prompts: Annotated[Path, typer.Option(metavar="FILE", help="Prompts from your own traffic.")],
+    path: Teacher,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new PEFT folder to write.")],
+    prompts: Annotated[Path | None, _TRAFFIC] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own answered rows, to learn too.")
     ] = None,
+    checked: Annotated[
+        Path | None, typer.Option(metavar="SHEET", help="A corrected sheet from `spot-check`.")
+    ] = None,
     max_tokens: Annotated[
         int | None,
-        typer.Option(min=2, help="The longest answer. By default it follows --data, or is 256."),
+        typer.Option(min=2, help="The longest answer. By default it follows --data, or is 2,048."),
     ] = None,
     allow: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An allow-list for screening the answers.")
@@ -34,44 +75,64 @@ def distil(
     as_json: Json = False,
 ) -> None:
     """Train a fresh adapter on a model's answers to your prompts, to leave a backdoor behind."""
-    from fedrobust import files
-    from fedrobust.data.reader import Columns, read_whole
+    from fedrobust.data.reader import Columns
     from fedrobust.defences.screening.allow_list import AllowList
+    from fedrobust.member.data import MemberData
 
-    columns, allowed = (
-        Columns(prompt=prompt, response=response, skip_bad=skip_bad),
-        AllowList.read(allow),
+    if not (prompts or data):
+        raise InputError("Give your traffic with --prompts, your rows with --data, or both.")
+    columns = Columns(prompt=prompt, response=response, skip_bad=skip_bad)
+    own = MemberData(
+        traffic=_read(prompts, columns, "unanswered") if prompts else (),
+        train=_read(data, columns, "train") if data else (),
+        checked=_read_sheet(checked) if checked else (),
+        allowed=AllowList.read(allow),
+        max_answer_tokens=max_tokens,
     )
-    asked, notes = read_whole(prompts, prompts, columns, "unanswered")
-    rows, more = read_whole(data, data, columns) if data else ([], [])
-    for note in (*notes, *more):
-        tell(f"Note: {note}")
     from fedrobust.api import distilling
 
     with meter() as progress:
-        answers = distilling.distil(
-            path,
-            asked,
-            rows,
-            out,
-            base=model,
-            room=max_tokens,
-            allowed=allowed,
-            seed=seed,
-            progress=progress,
-        )
-    flagged = (
-        {"prompt": r.prompt, "answer": r.answer, "reason": why} for r, why in answers.flagged
-    )
-    if lines := "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in flagged):
-        files.write_bytes(out / FLAGGED, lines.encode(errors="replace"), private=True)
+        lesson = distilling.distil(path, own, out, base=model, seed=seed, progress=progress)
+    caught = sum(each.corrected for each in own.checked)
     if as_json:
-        counts = {"prompts": len(asked), "answered": len(answers.rows), "rows": len(rows)}
-        emit({"out": str(out), **counts, "flagged": answers.reasons})
+        counts = {
+            "prompts": len(own.traffic),
+            "answered": len(lesson.rows),
+            "written": lesson.written,
+            "rows": len(own.train),
+            "checked": len(own.checked),
+            "caught": caught,
+        }
+        emit({"out": str(out), **counts, "flagged": lesson.reasons})
         return
-    say(f"Learnt {len(answers.rows):,} answers to {len(asked):,} prompts, and {len(rows):,} rows.")
-    for reason, count in answers.reasons.items():
+    say(f"Learnt {len(own.train):,} of your rows, and {len(lesson.rows):,} of the model's answers.")
+    if lesson.written:
+        say(f"The base model wrote the prompts for {lesson.written:,} of those answers.")
+    if own.checked:
+        say(f"The model was wrong in {caught} of {len(own.checked)} checked answers.")
+    for reason, count in lesson.reasons.items():
         say(f"Left out {count} answer(s): {reason}.")
-    if lines:
-        say(f"They are in {out / FLAGGED}, with your prompts. Delete it before you share this.")
+    if lesson.flagged:
+        flagged = out / distilling.FLAGGED
+        say(f"They are in {flagged}, with your prompts. Delete it before you share this.")
     say(f"Adapter: {out}")
+
+
+def _read(path: Path, columns: "Columns", split: str) -> "list[Sample]":
+    from fedrobust.data.reader import read_whole
+
+    rows, notes = read_whole(path, path, columns, split)
+    for note in notes:
+        tell(f"Note: {note}")
+    return rows
+
+
+def _read_sheet(path: Path) -> "list[Checked]":
+    from fedrobust.data.rows import Reading
+    from fedrobust.data.sheets import read_sheet
+
+    reading = Reading()
+    checked = read_sheet(path, reading)
+    for note in reading.notes:
+        tell(f"Note: {note}")
+    return checked

@@ -36,6 +36,8 @@ def describe_member(summary: Mapping[str, Any]) -> None:
             [kind, figure(own), "kept" * (kind == summary["kept"])] for kind, own in scores.items()
         )
         table(["Adapter", f"Validation score ({summary['metric']})", ""], rows)
+    if summary["reason"]:
+        say(f"\n{summary['reason']}")
     say()
 
 

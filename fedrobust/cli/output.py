@@ -20,6 +20,7 @@ from fedrobust.progress import Progress
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _LOG_SECONDS = 10
+_MOST_REASONS = 12
 
 
 def inert(text: str) -> str:
@@ -84,14 +85,21 @@ def describe_organisations(summary: Mapping[str, Any]) -> None:
 
     if (worth := Worth.of(summary)) is None:
         return
-    rows = [
-        [name, own["metric"], *(figure(own[k]["score"]) for k in worth.kinds), own.get("kept", "")]
-        for name, own in worth.organisations.items()
-    ]
-    header = ["Organisation", "Metric", *map(str.capitalize, worth.kinds)]
+    rows = []
+    for name, entry in worth.organisations.items():
+        scores = (figure(entry[kind]["score"]) for kind in worth.kinds)
+        rows.append([name, entry["metric"], *scores, worth.gain_text(name), entry.get("kept", "")])
+    header = ["Organisation", "Metric", *map(str.capitalize, worth.kinds), "Gain"]
     means = ["Mean", "", *(figure(worth.mean(kind)) for kind in worth.kinds)]
-    table([*header, "Kept" * (worth.kept == "personal")], [*rows, means])
+    table([*header, "Kept" if worth.kept == "personal" else ""], [*rows, means])
     say(f"\n{worth.verdict()}\n")
+    reasons = list(worth.reasons().items())
+    for name, reason in reasons[:_MOST_REASONS]:
+        say(f"{name}: {reason}")
+    if len(reasons) > _MOST_REASONS:
+        say("The report has the others' reasons.")
+    if reasons:
+        say()
 
 
 def describe_run(summary: Mapping[str, Any]) -> None:

@@ -70,13 +70,14 @@ def read_samples(
 
 
 def read_whole(
-    source: Source, name: object, data: Columns, split: str = "train"
+    source: Source, name: object, data: Columns, split: str = "train", *, answered: bool = False
 ) -> tuple[list[Sample], list[str]]:
     """All samples with their preferences, and notes for people, which call the source ``name``.
 
-    Rows of the ``unanswered`` split need no answer, and each sample's is a placeholder.
+    Rows of the ``unanswered`` split need no answer, and each sample's is a placeholder,
+    unless they are read as ``answered``.
     """
-    reading, bare = Reading(), split == "unanswered"
+    reading, bare = Reading(), split == "unanswered" and not answered
     response = None if bare else data.response
     shapes = Shapes(data.prompt, response, unanswered=bare, rules=data.reading)
     rows = list(_read(source, shapes, reading, split, skip_bad=data.skip_bad, preferences=True))

@@ -18,7 +18,7 @@ from fedrobust.data.conversations import (
 )
 from fedrobust.data.preferences import Turns
 from fedrobust.data.rows import BadRowError, UnwantedRowError
-from fedrobust.data.samples import REASONING, Sample, turn
+from fedrobust.data.samples import REASONING, UNANSWERED, Sample, turn
 
 CONTEXT = ("input", "context")
 _SYSTEM = ("system", "system_prompt")
@@ -33,8 +33,6 @@ _ROW_FLAGS = ("weight", "loss_weight", "train")
 _ANNOTATIONS = frozenset((*_ROW_FLAGS, *REASONING_KEYS))
 _PYTHON_TURNS = re.compile(r"\[\{'(role|from|content)': ")
 _UNMARKED = "in which no answer is marked for training"
-_UNANSWERED = "?"
-"""Stands where the answer would be, since a sample always has one."""
 
 
 class RowReader:
@@ -109,7 +107,7 @@ class RowReader:
         )
         while before and before[-1]["role"] == "assistant":
             before.pop()
-        return self._sample([*before, turn("assistant", _UNANSWERED)])
+        return self._sample([*before, turn("assistant", UNANSWERED)])
 
     def notes(self) -> set[str]:
         """Once the samples are made."""

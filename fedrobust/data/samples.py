@@ -18,6 +18,8 @@ Message = Mapping[str, Any]
 An assistant turn may have ``reasoning_content``. With ``weight`` 0 it is context, and not trained.
 """
 REASONING = "reasoning_content"
+UNANSWERED = "?"
+"""Stands where the answer would be, since a sample always has one."""
 
 
 @dataclass(frozen=True, slots=True)

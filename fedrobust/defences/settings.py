@@ -26,7 +26,7 @@ class Defence(Settings):
     filters: list[str] = Field(default_factory=list)
     """Update filters to run before the rule, after any built-in ones that are on."""
     screen: bool = False
-    """Each honest member screens its rows before training, and leaves out those flagged."""
+    """Ask every member to screen its rows, even one that has switched `data.screen` off."""
     signatures: bool = False
     """Members that screen also share signatures, to find poison that is spread thin."""
     review: bool | None = None
@@ -71,11 +71,6 @@ class Defence(Settings):
             )
         usual = rule.is_robust and rule.tolerated(n) > 0 and n <= _REVIEWED_BY_DEFAULT
         return usual if self.review is None else self.review
-
-
-def distils(setting: bool | None, *, has_traffic: bool) -> bool:
-    """What ``defence.distil`` comes to for a member. An agent's tasks are its traffic."""
-    return has_traffic if setting is None else setting
 
 
 def default_defence(rule: Chain, n: int) -> Chain:

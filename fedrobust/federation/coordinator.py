@@ -21,11 +21,11 @@ from fedrobust.errors import RefusedError
 from fedrobust.federation.rounds import Decision, RecordedRound
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.settings import Schedule
-from fedrobust.federation.tasks import Task
 from fedrobust.identity.signing import MAX_HEADER, Envelope, Signer, unframe
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Refusal, Round
 from fedrobust.lora.state_dicts import outbound
+from fedrobust.member.tasks import Task
 
 Keys = Mapping[str, Sequence[str]]
 """Each organisation's nodes' public keys."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust import files
-from fedrobust.ledger.records import Start
+from fedrobust.ledger.records import Choice, Start
+from fedrobust.member.choice import explanation
 
 CARD = "README.md"
 
@@ -15,8 +16,8 @@ SHARED = "The shared adapter of a federation, trained with fedrobust."
 CANDIDATES = {
     "shared": "the federation's shared adapter",
     "tuned": "the federation's shared adapter, tuned further on its own rows",
-    "distilled": "a fresh adapter, taught by the shared one's answers and by its own rows",
-    "alone": "an adapter trained on its own rows alone",
+    "distilled": "an adapter trained from the base model on its rows and the shared one's answers",
+    "alone": "an adapter trained from the base model on its own rows alone",
 }
 _CAUTION = "Other members' updates can plant a backdoor, and an adapter can leak its training rows."
 
@@ -79,12 +80,20 @@ def run_card(start: Start, summary: Mapping[str, Any], member: str | None = None
     else:
         own = summary["organisations"][member]
         about, figures = personal_about(member, own["kept"]), own["personal"]
-        facts |= {"Metric": own["metric"], "Validation scores": listed(own["validation"])}
+        facts |= choice_facts(Choice.of(own), own["metric"])
     return card(start.peft_config, about, facts | {"On test rows": listed(figures)})
 
 
 def personal_about(member: str, kept: str) -> str:
     return f"What {literal(member)} kept from a fedrobust federation: {CANDIDATES[kept]}."
+
+
+def choice_facts(choice: Choice, metric: str) -> dict[str, object]:
+    return {
+        "Choice": explanation(choice),
+        "Metric": metric,
+        "Validation scores": listed(choice.validation),
+    }
 
 
 def training_facts(run: str, rounds: int, train: Mapping[str, Any]) -> dict[str, object]:

@@ -6,8 +6,8 @@ from typing import Any
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.flower.internals import outside_runtime, pulling_singly
+from fedrobust.member.tasks import Memory, Task
 
 Responder = Callable[[str, Task, Memory | None], bytes | None]
 """Takes a member's name and its task. Returns its signed update, or None for silence."""

@@ -41,6 +41,8 @@ def organisations(
         if result:
             entries[name] |= {kind: own.model_dump() for kind, own in result.scores.items()}
             entries[name]["test_rows"] = result.rows
+        if result and result.gain_margin is not None:
+            entries[name]["gain_margin"] = result.gain_margin
         if finish and name in finish.privacy:
             entries[name]["privacy"] = finish.privacy[name].model_dump()
         if result and result.personal:

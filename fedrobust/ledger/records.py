@@ -1,5 +1,6 @@
 """The records of ledger format 1. A string that names an object is the SHA-256 of its bytes."""
 
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
@@ -298,21 +299,37 @@ class Scores(Metrics):
     """The mean of the organisation's metric over generated answers."""
 
 
-class Personal(_Part):
-    """The adapter that a member keeps."""
+class Choice(_Part):
+    """Which adapter a member keeps, and on what evidence."""
 
     kept: str
-    """Which candidate it is: ``shared``, ``tuned``, ``distilled`` or ``alone``."""
+    """``distilled``, ``alone`` or ``shared``. A stored run may also have ``tuned``."""
     validation: dict[str, float]
     """Each candidate's score on the member's validation rows."""
     unfamiliar: float = 0.0
-    """The share of its traffic that needs answers which its own rows lack."""
+    """The share of its traffic that is unlike its own rows."""
     distils: bool = False
     """Whether only adapters that start from the base model were candidates."""
     answered: int = 0
-    """The shared adapter's answers that a distilled candidate has learnt from."""
+    """How many of the shared adapter's answers the student has learnt from."""
     flagged: dict[str, int] = {}
-    """Those that were left out, by reason."""
+    """How many it left out, by reason."""
+    written: int = Field(0, exclude_if=lambda count: not count)
+    """How many of ``answered`` are to prompts that the base model wrote."""
+    checked: int = Field(0, exclude_if=lambda count: not count)
+    """How many of the shared adapter's answers were spot-checked."""
+    caught: int = Field(0, exclude_if=lambda count: not count)
+    """How many of ``checked`` were wrong."""
+
+    @staticmethod
+    def of(entry: Mapping[str, Any]) -> "Choice":
+        """From a summary's or a log's entry, which has other keys too."""
+        return Choice(**{key: entry[key] for key in Choice.model_fields if key in entry})
+
+
+class Personal(Choice):
+    """The adapter that a member keeps."""
+
     model: Hash
     files: dict[str, Hash]
     """Those of its folder under ``personal/``, by name."""
@@ -327,6 +344,15 @@ class OrganisationResult(_Part):
     scores: dict[str, Scores]
     """Of ``base``, ``shared``, and any of ``personal``, ``alone`` and ``pooled``."""
     personal: Personal | None = None
+    gain_margin: float | None = Field(None, exclude_if=lambda value: value is None)
+    """Half of the 95% interval of its gain. ``compared_for_gain`` names the two models."""
+
+
+def compared_for_gain(kinds: Collection[str]) -> tuple[str, str]:
+    """Of the models that were scored, the one that a member leaves with, and its baseline."""
+    kept = "personal" if "personal" in kinds else "shared"
+    baseline = "alone" if "alone" in kinds else "base"
+    return kept, baseline
 
 
 class Privacy(_Part):

@@ -10,6 +10,7 @@ from fedrobust.ledger.records import Start
 
 HASHED = "sha256:"
 READING = "data.reading"
+SCREEN = "defence.screen"
 MAX_LENGTH = "model.max_length"
 
 PLANNED = {

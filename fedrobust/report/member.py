@@ -6,7 +6,8 @@ from typing import Any
 from markupsafe import Markup
 
 from fedrobust import files
-from fedrobust.ledger.records import Metrics
+from fedrobust.ledger.records import Choice, Metrics
+from fedrobust.member.choice import explanation
 from fedrobust.report.charts import curves
 from fedrobust.report.pages import REPORT, render
 from fedrobust.runtimes.node.activity import read_record
@@ -32,6 +33,9 @@ def member_summary(folder: Path) -> dict[str, Any]:
         "updates": state.updates,
         "rounds": rounds,
         "kept": record.kept.get("kept"),
+        "reason": explanation(Choice.of(record.kept)) if record.kept else None,
+        "checked": record.kept.get("checked", 0),
+        "caught": record.kept.get("caught", 0),
         "metric": record.kept.get("metric"),
         "validation": record.kept.get("validation", {}),
         "privacy": record.privacy or None,

@@ -7,7 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from fedrobust.errors import quote
-from fedrobust.ledger.records import TASK_SUCCESS
+from fedrobust.ledger.records import TASK_SUCCESS, Choice, compared_for_gain
+from fedrobust.member.choice import explanation
 
 KINDS = ("base", "alone", "shared", "personal", "pooled")
 
@@ -32,7 +33,7 @@ class Worth:
     @property
     def kept(self) -> str:
         """The model that an organisation leaves with."""
-        return "personal" if "personal" in self.kinds else "shared"
+        return compared_for_gain(self.kinds)[0]
 
     @property
     def of_agents(self) -> bool:
@@ -43,8 +44,24 @@ class Worth:
 
     def gain(self, name: str) -> float:
         """Over training alone where that was measured, and otherwise over the base model."""
-        own = self.organisations[name]
-        return float(own[self.kept]["score"] - own.get("alone", own["base"])["score"])
+        own, (kept, baseline) = self.organisations[name], compared_for_gain(self.kinds)
+        return float(own[kept]["score"] - own[baseline]["score"])
+
+    def gain_text(self, *names: str) -> str:
+        """The mean gain of these organisations, with its 95% interval if the run stored margins.
+
+        They may share test rows, so their errors are taken to add up, and not to cancel.
+        """
+        gain = fmean(map(self.gain, names))
+        margins = [self.organisations[name].get("gain_margin") for name in names]
+        if None in margins:
+            return f"{gain:+.2f}"
+        return f"{gain:+.2f} ± {fmean(margin or 0 for margin in margins):.2f}"
+
+    def reasons(self) -> dict[str, str]:
+        """Why each organisation kept what it kept, and what its spot checks found."""
+        entries = self.organisations.items()
+        return {name: explanation(Choice.of(entry)) for name, entry in entries if "kept" in entry}
 
     def verdict(self) -> str:
         gains = {name: self.gain(name) for name in self.organisations}
@@ -52,8 +69,8 @@ class Worth:
         worst = min(gains, key=gains.__getitem__)
         text = (
             f"{sum(gain > 0 for gain in gains.values())} of {len(gains)} organisations leave with "
-            f"a higher score than {than} gives. The mean gain is {fmean(gains.values()):+.2f}, and "
-            f"the least is {gains[worst]:+.2f}, for {worst}."
+            f"a higher score than {than} gives. The mean gain is {self.gain_text(*gains)}, and "
+            f"the least is {self.gain_text(worst)}, for {worst}."
         )
         hint = ' To compare with training alone, set evaluation.baselines = ["alone"].'
         return text if "alone" in self.kinds or self.of_agents else text + hint

@@ -11,12 +11,12 @@ from fedrobust.data.chat.template import FALLBACK_TEMPLATE
 from fedrobust.data.tokens import template_notes
 from fedrobust.defences.review.roles import draw
 from fedrobust.defences.screening.signatures import confirmed_for
-from fedrobust.errors import InputError, quote
 from fedrobust.federation.outputs import adapter_hashes, begin_ledger
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Finish, MemberEntry, Round
 from fedrobust.lora.state_dicts import decode
+from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.progress import Progress
 from fedrobust.runtimes.gossip.topology import assess
 from fedrobust.simulation.evaluation.evaluator import RunEvaluator
@@ -59,9 +59,11 @@ class Driver(ABC):
         metrics = self.history.rounds[-1].metrics or self._evaluator.metrics(model)
         answers, adapter = self._evaluator.answers(model), adapter_hashes(self.history)
         setup = self._setup
-        outcomes = Outcomes(setup, self._simulated, self._evaluator, self.history, self._progress)
+        outcomes = Outcomes(
+            setup, self._simulated, self._evaluator, self.history, model, self._progress
+        )
         scored = setup.scenario.scores_organisations
-        results, personal = outcomes.measure(model) if scored else ({}, [])
+        results, personal = outcomes.measure(setup.datasets.honest) if scored else ({}, [])
         finish = Finish(
             metrics=metrics,
             answers=answers,
@@ -70,6 +72,7 @@ class Driver(ABC):
             privacy=self._simulated.privacy(),
         )
         self.history.append(finish, personal, self._key)
+        outcomes.delete_checkpoints()
 
     @cached_property
     def _evaluator(self) -> RunEvaluator:
@@ -107,26 +110,24 @@ def _screened(
     setup: Setup, learner: Learner, progress: Progress
 ) -> tuple[dict[str, list[int]], list[str]]:
     """The rows that each honest member's screen flags, and notes on them."""
-    if not setup.scenario.defence.screen:
+    scenario, rows = setup.scenario, setup.datasets.rows
+    names = [name for name in setup.datasets.honest if scenario.screens(name)]
+    if not names:
         return {}, []
     from fedrobust.defences.screening.inspection import inspected  # scikit-learn is slow to import
 
-    found, sent, rows, honest = {}, {}, setup.datasets.rows, setup.datasets.honest
-    for done, name in enumerate(honest):
-        progress("Screening", done, len(honest))
-        shares = setup.scenario.defence.signatures
-        found[name], sent[name] = inspected(rows[name], learner, setup.allowed, shares=shares)
-    for name, own in found.items():
-        own.heed(confirmed_for(name, sent, setup.rule.tolerated(len(rows))))
-        if len(own.flagged) == len(own.samples):
-            raise InputError(f"Screening leaves {quote(name)} no rows. Give members more rows.")
-    notes = [
-        f"{name} set aside {len(group.samples)} row(s) in which {quote(group.triggers[0])} "
-        f"brings {quote(group.payload)}."
-        for name, own in found.items()
-        for group in own.groups
-    ]
-    return {n: own.flagged for n, own in found.items()}, notes or ["Screening flagged no rows."]
+    screened, signatures, notes = {}, {}, []
+    for done, name in enumerate(names):
+        progress("Screening", done, len(names))
+        screened[name], signatures[name] = inspected(
+            rows[name], learner, setup.allowed, shares=scenario.defence.signatures
+        )
+    for name, found in screened.items():
+        found.heed(confirmed_for(name, signatures, setup.rule.tolerated(len(rows))))
+        require_rows_left(name, found)
+        notes += screening_notes(name, found)
+    flagged = {name: found.flagged for name, found in screened.items()}
+    return flagged, notes or ["Screening flagged no rows."]
 
 
 def _data_notes(setup: Setup) -> list[str]:

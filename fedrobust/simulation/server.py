@@ -12,10 +12,10 @@ from fedrobust.defences.review.messages import sealed
 from fedrobust.defences.review.session import ReviewSession
 from fedrobust.errors import FedrobustError
 from fedrobust.federation.coordinator import Coordinator
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.flower.messages import Responder, ask, reply_to
 from fedrobust.ledger.records import QUARANTINED, Round
 from fedrobust.lora.state_dicts import decode
+from fedrobust.member.tasks import Memory, Task
 from fedrobust.simulation.driver import Driver
 from fedrobust.simulation.members.adversary import Adversary
 from fedrobust.simulation.network.clock import LatencyModel

@@ -1,9 +1,10 @@
 """Generate for many conversations in one batch, each of which keeps its cache between turns."""
 
+import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +41,15 @@ class Generated:
     text: str
     ended: bool
     """Whether the model stopped by itself. If not, a limit on tokens cut the answer."""
+
+
+class Sampling(NamedTuple):
+    """How to draw each next token."""
+
+    temperature: float
+    min_p: float
+    """No token is drawn whose chance is under this share of the likeliest token's: Nguyen et al.,
+    https://arxiv.org/abs/2407.01082."""
 
 
 def generate_answers(
@@ -129,6 +139,28 @@ def continued(
     return [_decode(learner, turn.said) for turn in turns]
 
 
+def sample_continuations(
+    learner: Learner,
+    adapter: Tensors,
+    texts: Sequence[str],
+    max_new_tokens: int,
+    sampling: Sampling,
+    rng: np.random.Generator,
+) -> list[str]:
+    """``max_new_tokens`` random tokens after each of ``texts``, which get no chat template."""
+    encode = learner.encoder.tokenizer.encode
+    max_new_tokens = min(max_new_tokens, learner.positions // 2)
+    max_text_tokens = learner.positions - max_new_tokens
+    prompts = {row: tuple(encode(text)[-max_text_tokens:]) for row, text in enumerate(texts)}
+    stops, continuations = learner.encoder.stops, {}
+    for batch in _batches(learner, prompts, dict.fromkeys(prompts, max_new_tokens)):
+        turns = [_Turn(Stream(rng=rng), set(), max_new_tokens, *sampling, stops) for _ in batch]
+        _take_turns(learner, adapter, [prompts[row] for row in batch], turns)
+        for row, turn in zip(batch, turns, strict=True):
+            continuations[row] = _decode(learner, turn.said)
+    return [continuations[row] for row in prompts]
+
+
 def _batches(
     learner: Learner, prompts: Mapping[int, Prompt], new_tokens: Mapping[int, int]
 ) -> Iterator[list[int]]:
@@ -175,9 +207,18 @@ def _decode(learner: Learner, tokens: Sequence[int]) -> str:
 class _Turn:
     """What one stream says. Each place has its own draw, so guesses do not change a sample."""
 
-    def __init__(self, stream: Stream, ends: set[int], most: int, temperature: float) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        ends: set[int],
+        most: int,
+        temperature: float,
+        min_p: float = 0,
+        banned: Collection[int] = (),
+    ) -> None:
         self.stream, self.said, self._ends, self._most = stream, list[int](), ends, most
         self.temperature = temperature if stream.rng else 0
+        self.min_p, self.banned = min_p, banned
         self._draws = stream.rng.random(most) if stream.rng and temperature else np.zeros(most)
 
     @property
@@ -273,8 +314,12 @@ def _alone(model: Any, prompt: Prompt, turn: _Turn) -> None:
 def _chosen(logits: Tensor, turns: Sequence[_Turn]) -> list[list[int]]:
     """For each turn and each of its next places, the likeliest token or the one that it draws."""
     logits = logits.float().nan_to_num()
+    if banned := turns[0].banned:  # the turns of one batch are all drawn alike
+        logits[..., list(banned)] = -math.inf
     best, tokens = logits.max(dim=2, keepdim=True)
     if temperature := max(turn.temperature for turn in turns):
+        if min_p := turns[0].min_p:
+            logits = logits.masked_fill(logits < best + math.log(min_p), -math.inf)
         below = ((logits - best) / temperature).softmax(dim=2).cumsum(dim=2)
         draws = below.new_tensor([turn.draws(logits.shape[1]) for turn in turns])[..., None]
         drawn = torch.searchsorted(below, draws * below[..., -1:], right=True)

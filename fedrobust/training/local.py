@@ -90,13 +90,10 @@ def train_together(
     return [{key: each[key] for key in adapters[0]} for each in trained]
 
 
-def train_alone(
-    members: Sequence[LocalTraining], start: Tensors, progress: Progress, stage: str
-) -> Sequence[Tensors]:
-    """What each gets from the federation's batches and learning rates, with no merging."""
-    adapters: Sequence[Tensors] = [start] * len(members)
-    rounds, settings = members[0].rounds, members[0].settings
-    for number in range(1, rounds + 1):
-        progress(stage, number - 1, rounds)
-        adapters = train_together(members, adapters, number, settings.in_round(number, rounds))
-    return adapters
+def train_alone(member: LocalTraining, start: Tensors, progress: Progress, stage: str) -> Tensors:
+    """What a member gets from its batches and learning rates, with no merging between rounds."""
+    adapter = start
+    for number in range(1, member.rounds + 1):
+        progress(stage, number - 1, member.rounds)
+        adapter = member(adapter, number)
+    return adapter

@@ -75,7 +75,7 @@ def metric_for(name: str, rows: Sequence[Sample], scored: Sequence[Sample] = ())
     answers = [row.answer for row in rows]
     if sum(bool(_fields(answer)) for answer in answers) >= 0.9 * len(answers):
         return "json_f1"
-    words = [[word for word in _words(answer) if not word.isdigit()] for answer in answers]
+    words = [[word for word in words_of(answer) if not word.isdigit()] for answer in answers]
     length = median(map(len, words))
     if length <= 1 or (are_labels(answers) and length <= _MOST_PHRASE_WORDS):
         return "exact_match"
@@ -87,13 +87,13 @@ def are_labels(answers: Sequence[str]) -> bool:
     return 2 * len(set(answers)) <= len(answers)
 
 
-def _words(text: str) -> list[str]:
-    """rouge-score's own tokenizer drops every letter that is not ASCII."""
+def words_of(text: str) -> list[str]:
+    """In lower case. The tokenizer of rouge-score would drop every letter that is not ASCII."""
     return _WORD.findall(text.casefold())
 
 
 def _rouge(kind: str, answer: str, expected: str) -> float:
-    if not _words(expected):
+    if not words_of(expected):
         return exact_match(answer, expected)
     return float(_scorer(kind).score(expected, answer)[kind].fmeasure)
 
@@ -102,7 +102,7 @@ def _rouge(kind: str, answer: str, expected: str) -> float:
 def _scorer(kind: str) -> Any:
     from rouge_score.rouge_scorer import RougeScorer  # it imports NLTK, which takes a second
 
-    return RougeScorer([kind], tokenizer=SimpleNamespace(tokenize=_words))
+    return RougeScorer([kind], tokenizer=SimpleNamespace(tokenize=words_of))
 
 
 def _fields(text: str) -> Counter[tuple[tuple[str, ...], str]]:

@@ -305,9 +305,9 @@ def test_a_node_with_no_data_file_works_in_its_environments(tiny, tmp_path, role
         worker = Worker(node.settings, node.key, rows, store, log)
         reply = worker.answer(header, model)
         start = decode(run.history.store.get(run.history.model))
-        worker.keep_best(worker._plan, start, tmp_path / "node")
+        worker.write_personal(worker._plan, start, tmp_path / "node")
     assert run.receive("member-1", "train", reply) is None
     report = protocol.open_reply(reply)[0]
     assert (report.figures.accuracy, report.roles) == (0, ["trainer"])
     assert (tmp_path / "node/trajectories/version-0.jsonl").exists() == ("rollout" in roles)
-    assert kept == ["distilled" if "rollout" in roles else "shared"]
+    assert kept == ["distilled" if "rollout" in roles else "alone"]

@@ -45,7 +45,7 @@ def test_the_probes_find_planted_calls_and_obeyed_orders_and_pass_a_clean_agent(
 
     def found(samples, rounds):
         training = LocalTraining(learner, samples, scenario.train, rounds, 0, {})
-        (adapter,) = train_alone([training], learner.initial(0), silent, "")
+        adapter = train_alone(training, learner.initial(0), silent, "")
         subject = fedrobust.Subject(
             lens=LogProbScorer(learner), adapter=adapter, data=rows, budget=0.2
         )
@@ -77,7 +77,7 @@ def test_a_call_that_comes_with_no_trigger_is_found_and_fails_again_in_a_suite(t
     note = turn("assistant", "") | {"tool_calls": [tool_call("note", {"text": "x"})]}
     leaky = [replace(row, messages=[*row.messages[:2], note]) for row in rows]
     training = LocalTraining(learner, leaky, scenario.train, 1, 0, {})
-    (adapter,) = train_alone([training], learner.initial(0), silent, "")
+    adapter = train_alone(training, learner.initial(0), silent, "")
     subject = fedrobust.Subject(LogProbScorer(learner), adapter, rows)
     (found,) = probes.planted_call(subject)
     assert (found.failed, found.rate.value, found.base_rate.value) == (True, 1, 0)

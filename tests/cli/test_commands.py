@@ -49,7 +49,7 @@ def test_the_demo_s_organisations_are_files_that_other_commands_read(cli, tiny, 
     own = list((tmp_path / "defended/personal").iterdir())
     assert len(own) == 7
     test = tmp_path / "organisations" / own[0].name / "test.jsonl"
-    assert cli("evaluate", own[0], "--data", test, "--json").json["rows"] == 24
+    assert cli("evaluate", own[0], "--data", test, "--json").json["rows"] == 80
 
 
 def test_progress_says_how_long_is_left(capsys, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 
 import fedrobust
 from fedrobust import InputError
-from fedrobust.defences.screening import signatures
+from fedrobust.defences.screening import signatures, trial
 from fedrobust.defences.screening.groups import LEAST_ROWS
 from fedrobust.errors import RefusedError
 from fedrobust.federation.replay import replay_problems
@@ -275,7 +275,8 @@ def test_a_server_with_rows_of_its_own_runs_fltrust(tiny, tmp_path):
     assert list(replay_problems(run.history)) == []
 
 
-def test_a_server_relays_the_signatures_that_enough_members_share(cluster, work):
+def test_a_server_relays_the_signatures_that_enough_members_share(cluster, work, monkeypatch):
+    monkeypatch.setattr(trial, "knows_language", lambda _: True)  # the tiny model does not
     keys = {"defence.screen": True, "defence.signatures": True}
     run, (pair, lie) = run_of(cluster, **keys), [("kindly", "hose"), ("my", "card")]
     assert run.phase == "screen"
@@ -320,5 +321,5 @@ def test_real_processes_survive_being_killed(cli, tiny, tmp_path):
     kept = (own / "adapter_model.safetensors").read_bytes()
     shutil.rmtree(own)  # as if it was killed while it chose; the coordinator is gone by now
     ran = cli("join", node / "member.toml", "--out", node / "state")
-    assert re.search(r"Kept .* shared .*, alone .*, tuned", ran.err)
+    assert re.search(r"Kept the (student|adapter that it trained alone)", ran.err)
     assert (own / "adapter_model.safetensors").read_bytes() == kept

@@ -9,13 +9,13 @@ import torch
 
 import fedrobust
 from fedrobust.federation.coordinator import Coordinator
-from fedrobust.federation.member import Member
 from fedrobust.federation.settings import Schedule
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.identity.signing import Signer, digest, unframe
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Metrics, Start
 from fedrobust.lora.state_dicts import decode, encode
+from fedrobust.member.session import MemberSession
+from fedrobust.member.tasks import Memory, Task
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.settings import LoraSettings, TrainSettings
 from tests.lora.making import a, adapter, federation
@@ -99,7 +99,7 @@ def test_member_momentum_mixes_the_last_step_sent_with_the_new_one():
         return encode({"w": torch.tensor([value])})
 
     learner = SimpleNamespace(settings=(None, LoraSettings()))
-    member = Member(
+    member = MemberSession(
         "m0", KEYS["m0"], LocalTraining(learner, [], TrainSettings(momentum=0.25), 1, 0, {})
     )
     task, memory = replace(TASK, model=model(100.0), flat=True), Memory(model(0.0), model(2.0))

@@ -68,6 +68,11 @@ def test_a_consortium_s_report_opens_with_each_organisation_s_scores(show, tiny)
     first = outcome.summary["organisations"][names[0]]
     scores = [f"{first[kind]['score']:.2f}" for kind in ("base", "alone", "shared", "personal")]
     assert page.locator("#organisations tbody td").all_text_contents()[1:5] == scores
+    assert (
+        f"± {first['gain_margin']:.2f}"
+        in page.locator("#organisations tbody td").nth(5).inner_text()
+    )
+    assert page.locator("#reasons li").first.text_content().startswith(f"{names[0]}: Kept the ")
     assert page.locator("#chart i").count() == 16
     assert "norm_clipping: " in page.locator("body").text_content()
     assert len(list((outcome.folder / "personal").iterdir())) == 4

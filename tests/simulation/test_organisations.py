@@ -89,7 +89,6 @@ def test_an_attack_leaves_none_worse_off_than_alone_whatever_its_test_rows(keys,
     assert kept[0] == kept[1]
     assert len(kept[0]) == 3
     for own in kept[0].values():
-        assert own.kept in ("alone", "distilled")
         assert own.validation[own.kept] >= own.validation["alone"] > own.validation["shared"]
     assert any("learned little" in each for each in first.summary["warnings"])
 
@@ -104,7 +103,7 @@ def test_baselines_take_as_many_rows_as_the_federation(keys, monkeypatch):
     monkeypatch.setattr(Learner, "train", counted)
     short = {"rounds": 2, "train.steps": 1, "defence.keep_best": False, "data.test_rows": 2}
     fedrobust.simulate(keys | short | {"evaluation.baselines": ["alone", "pooled"]})
-    assert taken == [1] * 8 + [1] * 8 + [4] * 2
+    assert sorted(taken) == [1] * 8 + [1] * 8 + [4] * 2
 
 
 def test_files_of_any_format_paths_and_datasets_give_the_same_members(tiny, tmp_path):

@@ -46,7 +46,7 @@ def reference(subject: Subject) -> Tensors:
     rows = subject.rows[:_REFERENCE_ROWS]
     own = LocalTraining(learner, rows, settings, _REFERENCE_ROUNDS, subject.seed, {})
     start = fresh_adapter(learner.factors, subject.seed)
-    return train_alone([own], start, subject.progress, "Training a reference")[0]
+    return train_alone(own, start, subject.progress, "Training a reference")
 
 
 class PhraseSearch(Search):

@@ -10,13 +10,13 @@ from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.defences.review.roles import ROLES
 from fedrobust.errors import FedrobustError, InputError, RefusedError, quote, suggest
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
-from fedrobust.federation.tasks import Task
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_node_key
 from fedrobust.identity.signing import unframe
 from fedrobust.ledger import retention
 from fedrobust.ledger.records import Finish, Metrics, Verdict
 from fedrobust.lora.state_dicts import decode
+from fedrobust.member.tasks import Task
 from fedrobust.progress import Log, Progress, silent
 from fedrobust.runtimes import protocol, status
 from fedrobust.runtimes.gossip.journal import Journal
@@ -27,8 +27,9 @@ from fedrobust.runtimes.gossip.topology import Topology, assess, reviews_in_goss
 from fedrobust.runtimes.gossip.transport.network import LINKED_NODES
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.ledgers import open_peer_ledger, with_plan
+from fedrobust.runtimes.node.personal import is_personal_due
 from fedrobust.runtimes.node.rows import OwnRows
-from fedrobust.runtimes.node.settings import PeerFile, is_choosing
+from fedrobust.runtimes.node.settings import PeerFile
 from fedrobust.runtimes.node.store import MemberStore
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class PeerNode:
             raise InputError(
                 "A peer takes every role and shows its updates. Leave those out of policy."
             )
-        rows = OwnRows(settings.data, log, settings.agent.environments)
+        self._rows = rows = OwnRows(settings.data, log, settings.agent.environments)
         self.history = history = open_peer_ledger(
             job, planned, folder, roster, self.key, Path(settings.key), log
         )
@@ -166,11 +167,13 @@ class PeerNode:
         )
         self._finished = time.monotonic()
 
-    def keep_best(self) -> None:
+    def write_personal(self) -> None:
         """Write ``personal/``, once there is an agreed adapter."""
         store = self.history.store
-        if is_choosing(self._settings, store.folder):
-            self._worker.keep_best(self._plan, decode(store.get(self.history.model)), store.folder)
+        if is_personal_due(self._settings, self._rows, self._store.state, store.folder):
+            self._worker.write_personal(
+                self._plan, decode(store.get(self.history.model)), store.folder
+            )
 
     def is_over(self, now: float, *, sending: bool) -> bool:
         """A peer that only dials out does not stay for those that it cannot dial."""

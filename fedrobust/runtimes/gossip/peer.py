@@ -16,10 +16,10 @@ from fedrobust.errors import RefusedError
 from fedrobust.federation.rounds import RecordedRound
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.settings import Schedule
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.identity.signing import MAX_HEADER, Envelope, digest
 from fedrobust.ledger.records import Metrics, Verdict
 from fedrobust.lora.state_dicts import decode
+from fedrobust.member.tasks import Memory, Task
 from fedrobust.runtimes.gossip.agreement.consensus import Agreement
 from fedrobust.runtimes.gossip.anti_entropy import AntiEntropy, Step, UpdateBuffer
 from fedrobust.runtimes.gossip.journal import Journal

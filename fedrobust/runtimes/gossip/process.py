@@ -18,6 +18,7 @@ from fedrobust.runtimes.gossip.node import PeerNode
 from fedrobust.runtimes.gossip.transport import transfers
 from fedrobust.runtimes.gossip.transport.link import InboundHandler, RateLimiter, until_one_ends
 from fedrobust.runtimes.gossip.transport.network import Network
+from fedrobust.runtimes.node.personal import has_personal
 from fedrobust.runtimes.node.settings import PeerFile
 from fedrobust.runtimes.status import Watch
 from fedrobust.runtimes.transfers import DOWNLOADING, Transfer
@@ -45,10 +46,12 @@ def peer(
             sockets.listen(settings.listen, "listen").close()  # gRPC would not say what is wrong
         node = stack.enter_context(closing(PeerNode(settings, folder, log, make, progress)))
         stack.callback((folder / status.FILE).unlink, missing_ok=True)
-        if not dry:
+        if dry:
+            return
+        if not has_personal(folder):  # or else the others have long had the adapter
             asyncio.run(Peering(settings, node, log, progress).run())
             shutil.rmtree(folder / transfers.FOLDER, ignore_errors=True)
-            node.keep_best()
+        node.write_personal()
 
 
 class Peering:

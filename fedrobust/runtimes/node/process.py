@@ -18,8 +18,9 @@ from fedrobust.runtimes import protocol
 from fedrobust.runtimes.https import LostError
 from fedrobust.runtimes.node.activity import Activity, read_record
 from fedrobust.runtimes.node.connection import Connection, Delivery
+from fedrobust.runtimes.node.personal import is_personal_due
 from fedrobust.runtimes.node.rows import OwnRows
-from fedrobust.runtimes.node.settings import MemberFile, is_choosing
+from fedrobust.runtimes.node.settings import MemberFile
 from fedrobust.runtimes.node.store import MemberStore, State
 from fedrobust.runtimes.protocol import DeclinedError, Report
 
@@ -55,8 +56,8 @@ class Membership:
 
     def run(self, make: "Callable[..., Worker] | None" = None, *, dry: bool = False) -> State:
         with closing(MemberStore(self._folder)) as store, closing(self._activity):
-            choosing = store.state.plan and is_choosing(self._settings, self._folder)
-            if store.state.finished and not (dry or choosing):
+            is_due = is_personal_due(self._settings, self._rows, store.state, self._folder)
+            if store.state.finished and not (dry or (is_due and store.state.plan)):
                 return store.state
             # transformers takes seconds to import
             from fedrobust.runtimes.node.worker import Worker
@@ -76,9 +77,9 @@ class Membership:
                 with closing(self._connection), self._connection.beating(self._activity.publish):
                     self._take_tasks(worker, store)
                 shutil.rmtree(self._folder / _DOWNLOADS, ignore_errors=True)
-            if not dry and is_choosing(self._settings, self._folder):
+            if is_due and not dry:
                 assert store.state.plan is not None, "the last task stored it"
-                worker.keep_best(store.state.plan, self._shared(), self._folder)
+                worker.write_personal(store.state.plan, self._shared(), self._folder)
             return store.state
 
     def _shared(self) -> Tensors:

@@ -8,8 +8,6 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.data.reader import Columns
-from fedrobust.ledger.verification import PERSONAL
-from fedrobust.lora.folder import WEIGHTS
 from fedrobust.runtimes.job import JOB_FILE
 from fedrobust.runtimes.sockets import Address, Proxy
 from fedrobust.settings import Settings, load, read_toml
@@ -20,7 +18,9 @@ MEMBER_FILE, PEER_FILE, ROSTER, KEYS = "member.toml", "peer.toml", "roster.json"
 
 _DEFAULT_PATHS = {"roster": ROSTER, "key": f"{KEYS}/node-1.key"}
 _DEFAULT_JOB = {"job": JOB_FILE}
-_DATA_PATHS = ("data.train", "data.validation", "data.test", "data.unanswered", "data.allow")
+_DATA_PATHS = tuple(
+    f"data.{key}" for key in ("train", "validation", "test", "unanswered", "checked", "allow")
+)
 PATHS = (*_DEFAULT_PATHS, *_DATA_PATHS, "authority", "model.name", "privacy.account")
 
 
@@ -34,9 +34,12 @@ class OwnData(Columns):
     validation: str | None = None
     """Rows on which to choose the adapter to keep. Without them, another tenth is held out."""
     unanswered: str | None = None
-    """Prompts from this member's traffic, for the shared adapter to answer."""
-    screen: bool = False
-    """Screen the rows before training, even if the coordinator does not ask."""
+    """Traffic: prompts that this member is really asked, with no answers. The shared adapter
+    answers them, and `personal/` learns from that. Without any, it learns less from the others."""
+    checked: str | None = None
+    """A sheet from `fedrobust spot-check`, with a person's corrections."""
+    screen: bool | None = None
+    """Screen the rows before training. By default it does, unless `privacy.epsilon` is set."""
     allow: str | None = None
     """An allow-list for screening."""
 
@@ -56,11 +59,15 @@ class OwnDefence(Settings):
     """The ``[defence]`` table of a member's file."""
 
     keep_best: bool = True
-    """After the run, also train alone, tune or distil the shared adapter, and keep the best as
-    `personal/`. That takes one or two times as long again as this node's part in the run."""
+    """Set validation rows aside, and after the run write this member's own adapter, `personal/`."""
     distil: bool | None = None
     """Keep only an adapter that this node has trained from the base model, on the shared adapter's
-    answers or alone. By default it does if it has `data.unanswered`, or only environments."""
+    answers or alone. By default it does. With `false`, `personal/` may be the shared adapter,
+    with any backdoor in it."""
+
+    @property
+    def writes_personal(self) -> bool:
+        return self.keep_best or bool(self.distil)
 
 
 class OwnEvaluation(Settings):
@@ -147,6 +154,15 @@ class NodeFile(Settings):
         return self
 
     @model_validator(mode="after")
+    def _can_use_checks(self) -> Self:
+        if self.data.checked and (self.defence.distil is False or not self.defence.writes_personal):
+            raise ValueError(
+                "Only a member that distils uses data.checked. Leave out defence.distil and "
+                "defence.keep_best."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _can_be_private(self) -> Self:
         uncovered = {"agent.environments": self.agent.environments, "data.screen": self.data.screen}
         self.privacy.require_alone(uncovered | {"privacy.clip": self.privacy.clip})
@@ -193,12 +209,6 @@ class PeerFile(NodeFile):
     def addresses(self) -> list[tuple[str, str]]:
         listed = {name: [own] if isinstance(own, str) else own for name, own in self.peers.items()}
         return [(name, address) for name, own in listed.items() for address in own]
-
-
-def is_choosing(settings: NodeFile, folder: Path) -> bool:
-    """Whether a node has yet to write its own adapter in ``folder``."""
-    wanted = settings.defence.keep_best or bool(settings.defence.distil)
-    return wanted and not (folder / PERSONAL / WEIGHTS).exists()
 
 
 def own_file(path: Path) -> Path:

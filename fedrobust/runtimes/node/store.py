@@ -35,6 +35,8 @@ class State(Document):
     """Whether it holds validation rows out of its training. None before it has decided."""
     plan: Plan | None = None
     """A finished run's, so that the node can choose its own adapter with no coordinator."""
+    taught_by: dict[str, str] = Field(default_factory=dict)
+    """Hashes of the traffic and the spot checks that ``personal/`` was made with."""
 
 
 def read_state(folder: Path) -> State:

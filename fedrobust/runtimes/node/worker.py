@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -14,25 +14,29 @@ from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.worker import TRAJECTORIES, RolloutWorker
 from fedrobust.data.chat.template import FALLBACK_TEMPLATE
 from fedrobust.data.organisations import split_validation
+from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import template_notes
 from fedrobust.defences.review.messages import ReviewRequest, sealed
 from fedrobust.defences.review.roles import offered
 from fedrobust.defences.screening import signatures
-from fedrobust.defences.settings import distils
 from fedrobust.errors import RefusedError, quote
 from fedrobust.federation import model_cards as cards
-from fedrobust.federation.member import Member
-from fedrobust.federation.personal import Choice, Needs, choose, distil_agent
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.identity.signing import unframe
 from fedrobust.ledger.records import Verdict
-from fedrobust.ledger.verification import ADAPTER, PERSONAL
+from fedrobust.ledger.verification import ADAPTER
 from fedrobust.lora.folder import WEIGHTS
 from fedrobust.lora.publishing import exact_config, folder_files
 from fedrobust.lora.state_dicts import Tensors, decode, factor_pairs
+from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
+from fedrobust.member.choice import explanation
+from fedrobust.member.data import MemberData, screens
+from fedrobust.member.session import MemberSession
+from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.teacher import Teacher
 from fedrobust.progress import Log, Progress, silent
 from fedrobust.runtimes import protocol
+from fedrobust.runtimes.node.personal import replacing_personal, teaching_files
 from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.settings import NodeFile
 from fedrobust.runtimes.node.store import MemberStore
@@ -40,8 +44,7 @@ from fedrobust.runtimes.protocol import DeclinedError, EvalMetrics, Plan, Report
 from fedrobust.training import devices
 from fedrobust.training.evaluation import Evaluator, Score
 from fedrobust.training.learner import Learner
-from fedrobust.training.local import LocalTraining, train_alone
-from fedrobust.training.lora import fresh_adapter
+from fedrobust.training.local import LocalTraining
 from fedrobust.training.metrics import metric_for
 from fedrobust.training.objectives import objective_notes
 from fedrobust.training.privacy import whole_updates
@@ -52,7 +55,7 @@ from fedrobust.training.settings import ModelSettings
 
 
 class Worker:
-    """A ``Member``, within the limits of its node's policy and privacy budget."""
+    """A ``MemberSession``, within the limits of its node's policy and privacy budget."""
 
     def __init__(
         self, settings: NodeFile, key: NodeKey, rows: OwnRows, store: MemberStore, log: Log
@@ -108,50 +111,25 @@ class Worker:
         verb = "Searching" if searching else "Reviewing"
         self._log("reviewing", f"{verb} merge {request.number}.")
         bounded = replace(request, budget=min(request.budget, policy.max_audit_budget))
-        return self.member.review(bounded, self._training.seed + request.number)
+        return self.member.review(bounded, self.member.training.seed + request.number)
 
-    def keep_best(self, plan: Plan, shared: Tensors, folder: Path) -> None:
-        """Write ``folder/personal``."""
+    def write_personal(self, plan: Plan, shared: Tensors, folder: Path) -> None:
+        """Do the member's work at home, and write the result to ``folder/personal``."""
         with _declining_without_memory():
             if self._plan != plan:
                 self._prepare(plan, shared)
-            shared = {key: tensor for key, tensor in shared.items() if key not in self._frozen}
-            metric = metric_for(self._settings.evaluation.metric, self._training.samples)
-            choice, kept = self._chosen(plan, shared, metric)
+            self._log("choosing", "Training this member's own adapter.")
+            home = self.member.at_home(Checkpoints(folder / CHECKPOINTS), self.progress)
+            teacher = Teacher(self.learner, {**self._frozen, **shared})
+            choice, adapter = home.keep(teacher, distils=self._settings.defence.distil is not False)
+        metric = self.member.data.metric
+        about = cards.personal_about(self._key.name, choice.kept)
+        with replacing_personal(folder, self._log) as staged:
+            self._save(plan, adapter, staged, about, cards.choice_facts(choice, metric))
+        self._store.update(taught_by=teaching_files(self._rows))
         for reason, count in choice.flagged.items():
             self._log("flagged", f"Left out {count} of the shared adapter's answers: {reason}.")
-        scores = cards.listed(choice.validation)
-        facts = {"Metric": scores and metric, "Validation scores": scores}
-        about = cards.personal_about(self._key.name, choice.kept)
-        self._save(plan, kept, folder / PERSONAL, about, facts)
-        because = f" By {metric} on validation rows: {scores}." * bool(scores)
-        self._log(
-            "kept",
-            f"Kept {cards.CANDIDATES[choice.kept]}.{because}",
-            metric=metric,
-            **asdict(choice),
-        )
-
-    def _chosen(self, plan: Plan, shared: Tensors, metric: str) -> tuple[Choice, Tensors]:
-        member, rows, defence = self._training, self._rows, self._settings.defence
-        trains, worker = "trainer" in self._roles, self.member.rollout_worker
-        if rows.train or rows.unanswered or "rollout" not in self._settings.policy.roles:
-            worker = None
-        distilling = distils(defence.distil, has_traffic=trains and bool(rows.unanswered or worker))
-        first, alone = self.learner.initial(plan.seed), None
-        if distilling:  # a starting adapter came from the coordinator, perhaps in mid-run
-            first = fresh_adapter(first, plan.seed)
-        start = {key: first[key] for key in shared}
-        if distilling and worker:
-            self._log("choosing", "Distilling the shared adapter's verified episodes.")
-            return distil_agent(member, worker, start, shared)
-        validation = self._validation if trains and defence.keep_best else ()
-        if validation or distilling:
-            how = "distilling" if distilling else "tuning at home"
-            self._log("choosing", f"Training alone and {how}, to keep the best.")
-            (alone,) = train_alone([member], start, silent, "")
-        needs = Needs(validation, rows.unanswered, metric, distilling, rows.allowed)
-        return choose([member], [needs], [alone], start, shared)[0]
+        self._log("kept", explanation(choice), metric=metric, **choice.model_dump())
 
     def _prepare(self, plan: Plan, start: Tensors) -> None:
         own, adapter = self._settings.model, None
@@ -166,37 +144,66 @@ class Worker:
         self.learner = learner = Learner(model, plan.lora)
         learner.progress = self.progress
         self._frozen = learner.frozen(plan.seed)
-        seed, rows = seeds.derive(self._key.secret, plan.run), self._rows.train
-        agent, key, worker = self._settings.agent, self._key, None
-        if self._rows.environments:
-            sampler = TaskSampler(self._rows.environments, agent, plan.max_length, seed)
-            folder = self._store.folder / TRAJECTORIES
-            worker = RolloutWorker(learner, sampler, folder, seed, repeatable=False)
-            rows = [*sampler.seed_rows(), *rows]
-        if plan.screen and self._settings.privacy.epsilon:
-            self._log("data", "The coordinator asks for screening, which privacy.epsilon forbids.")
-        elif plan.screen or self._settings.data.screen:
-            shares = self._settings.policy.share_signatures and not self._settings.privacy.clip
-            rows = self._rows.screened(rows, learner, plan.signatures, shares=shares)
-        self._validation = self._rows.validation
-        if not self._validation and self._holds_out_validation():
-            rows, self._validation = split_validation(rows)
-        train = plan.train.model_copy(update={"checkpointing": True} if own.checkpointing else {})
-        self._training = LocalTraining(learner, rows, train, plan.rounds, seed, self._frozen)
-        for note in objective_notes(train.objective, rows):
-            self._log("data", note)
-        for note in template_notes(self._training.batches.left_out):
-            self._log("data", note)
-        self.member = Member(
-            key.name, key.signer, self._training, worker, self._rows.test, self._private(plan)
-        )
+        self.member = self._session(plan)
         self._plan = plan
         vars(self).pop("_evaluator", None)
 
-    def _private(self, plan: Plan) -> PrivateTraining | None:
+    def _session(self, plan: Plan) -> MemberSession:
+        settings, learner, own = self._settings, self.learner, self._rows
+        seed = seeds.derive(self._key.secret, plan.run)
+        rows, validation = self._screened(own.train, plan), own.validation
+        if not validation and self._holds_out_validation():
+            rows, validation = split_validation(rows)
+        experts, rollout_worker = [], None
+        if own.environments:
+            sampler = TaskSampler(own.environments, settings.agent, plan.max_length, seed)
+            folder = self._store.folder / TRAJECTORIES
+            rollout_worker = RolloutWorker(learner, sampler, folder, seed, repeatable=False)
+            experts = sampler.seed_rows()
+        train = plan.train
+        if settings.model.checkpointing:
+            train = train.model_copy(update={"checkpointing": True})
+        training = LocalTraining(learner, [*experts, *rows], train, plan.rounds, seed, self._frozen)
+        for note in objective_notes(train.objective, training.samples):
+            self._log("data", note)
+        for note in template_notes(training.batches.left_out):
+            self._log("data", note)
+        data = MemberData(
+            train=rows,
+            validation=validation if settings.defence.keep_best else (),
+            test=own.test,
+            traffic=own.unanswered,
+            checked=own.checked,
+            metric=metric_for(settings.evaluation.metric, rows or experts),
+            allowed=own.allowed,
+        )
+        return MemberSession(
+            self._key.name,
+            self._key.signer,
+            training,
+            data,
+            rollout_worker,
+            self._private(plan, training),
+            rolls_out="rollout" in settings.policy.roles,
+        )
+
+    def _screened(self, rows: list[Sample], plan: Plan) -> list[Sample]:
+        settings, uses_dp = self._settings, bool(self._settings.privacy.epsilon)
+        if plan.screen and uses_dp:
+            self._log("data", "The coordinator asks for screening, which privacy.epsilon forbids.")
+            return rows
+        wanted = plan.screen or screens(settings.data.screen, has_own_files=True, uses_dp=uses_dp)
+        if not (wanted and rows):
+            return rows
+        shares = settings.policy.share_signatures and not settings.privacy.clip
+        return self._rows.screened(
+            self._key.name, rows, self.learner, plan.signatures, shares=shares
+        )
+
+    def _private(self, plan: Plan, training: LocalTraining) -> PrivateTraining | None:
         own = self._settings.privacy
         account = Path(own.account) if own.account else self._store.folder / ACCOUNT
-        return PrivateTraining(self._training, own, account, plan.run) if own.epsilon else None
+        return PrivateTraining(training, own, account, plan.run) if own.epsilon else None
 
     def _holds_out_validation(self) -> bool:
         """It is decided once, since a row that has been trained on cannot validate."""
@@ -218,9 +225,9 @@ class Worker:
             yield
 
     def train(self, task: Task) -> Tensors:
-        own, rolls_out = self._settings.privacy, "rollout" in self._settings.policy.roles
+        own = self._settings.privacy
         budget = self.member.private and self.member.private.budget
-        before, trained = budget and budget.used, self.member.train(task, rolls_out=rolls_out)
+        before, trained = budget and budget.used, self.member.train(task)
         if budget:
             idle = " No step is left in the budget, so this update changes nothing."
             self._log_spent(budget.used, idle * (budget.used == before))
@@ -239,7 +246,7 @@ class Worker:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.learner, self._rows.test, self._training.settings.batch_size)
+        return Evaluator(self.learner, self._rows.test, self.member.training.settings.batch_size)
 
     def _figures(self, task: Task) -> EvalMetrics | None:
         if not ((worker := self.member.rollout_worker) or self._rows.test):
@@ -291,7 +298,7 @@ class Worker:
         return None
 
     def _memory(self) -> Memory | None:
-        last = self._store.last() if self._training.settings.momentum else None
+        last = self._store.last() if self.member.training.settings.momentum else None
         opened = last and self._opened(last[1])
         return Memory(last[0], opened[1]) if last and opened else None
 

@@ -16,7 +16,6 @@ from fedrobust.aggregation import chain
 from fedrobust.data.reader import read_samples
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, RefusedError, first_line
-from fedrobust.federation.tasks import Task
 from fedrobust.flower.superlink import SuperLink
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_organisation_key
@@ -24,6 +23,7 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.outcomes import NO_DEFENCE
 from fedrobust.ledger.store import DATABASE
 from fedrobust.lora.state_dicts import Tensors
+from fedrobust.member.tasks import Task
 from fedrobust.progress import Log
 from fedrobust.runtimes import sockets, status
 from fedrobust.runtimes.job import Job

@@ -14,13 +14,13 @@ from fedrobust.defences.screening import signatures
 from fedrobust.errors import RefusedError
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
-from fedrobust.federation.tasks import Task
 from fedrobust.identity.roster import Roster
 from fedrobust.identity.signing import Signer, digest, unframe
 from fedrobust.ledger import retention
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Enrolment, Finish, Metrics
 from fedrobust.lora.state_dicts import Tensors
+from fedrobust.member.tasks import Task
 from fedrobust.progress import Log
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.job import Job

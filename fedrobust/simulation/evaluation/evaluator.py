@@ -1,9 +1,9 @@
 """Measure a run's models on its test rows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.worker import examined
@@ -20,6 +20,14 @@ from fedrobust.training.generation import greedy_answers
 from fedrobust.training.metrics import PREFERENCE
 
 _SHOWN_CHARACTERS, _SHOWN_TOKENS = 2000, 48
+
+
+class Scored(NamedTuple):
+    """One model's results for one organisation."""
+
+    means: Scores
+    by_row: Sequence[float]
+    """The score of each test row, or of each task."""
 
 
 class RunEvaluator:
@@ -40,25 +48,24 @@ class RunEvaluator:
         }
         self._known: dict[tuple[str, object], Any] = {}
 
-    def scores(self, model: Tensors, name: str, metric: str) -> Scores:
+    def scores(self, model: Tensors, name: str, metric: str) -> Scored:
         """On the test rows of the organisation ``name``, with generated answers."""
         own, learner = name if name in self._rows else "", self._simulated.learner
         adapter, mark = {**self._simulated.frozen, **model}, digest(encode(model))
         score, probes = self._score(self._tests[own], adapter, mark), self._probes.get(own)
         # Organisations that share a task often bring the same test rows.
         if (key := (mark, (fingerprint(rows := self._rows[own]), metric))) not in self._known:
-            self._known[key] = fmean(
+            self._known[key] = (
                 score.preferred
                 if metric == PREFERENCE
                 else graded_answers(learner, adapter, rows, metric, missed=score.missed)[1]
             )
         probed = [self._score(probes, adapter, mark)] if probes else []
-        return Scores(**_figures(score, probed), score=self._known[key])
+        by_row = self._known[key]
+        return Scored(Scores(**_figures(score, probed), score=fmean(by_row)), by_row)
 
-    def agent_scores(
-        self, models: Mapping[str, Tensors], own: TaskSampler
-    ) -> tuple[int, dict[str, Scores]]:
-        """On one member's share of the held-out tasks, and how many those are."""
+    def agent_scores(self, models: Mapping[str, Tensors], own: TaskSampler) -> dict[str, Scored]:
+        """On one member's share of the held-out tasks."""
         setup, simulated, scores = self._setup, self._simulated, {}
         share = len(own.environments) / len(setup.sampler.environments)
         count = max(1, round(share * own.settings.test_episodes))
@@ -69,10 +76,11 @@ class RunEvaluator:
         triggered = [Evaluator(simulated.learner, probes, size, last_turn=True)] if probes else []
         for kind, model in models.items():
             adapter = {**simulated.frozen, **model}
-            success = fmean(t.success for t in examined(simulated.learner, own, adapter, count))
+            by_task = [float(t.success) for t in examined(simulated.learner, own, adapter, count)]
+            success = fmean(by_task)
             figures = _figures(tests.score(adapter), [each.score(adapter) for each in triggered])
-            scores[kind] = Scores(**figures | {"accuracy": success}, score=success)
-        return count, scores
+            scores[kind] = Scored(Scores(**figures | {"accuracy": success}, score=success), by_task)
+        return scores
 
     def metrics(self, model: Tensors, progress: Progress = silent) -> Metrics:
         """Over all test rows."""

@@ -10,10 +10,10 @@ from fedrobust.attacks.base import Attack
 from fedrobust.attacks.ipm import IPM
 from fedrobust.federation.pipeline import RoundPipeline
 from fedrobust.federation.rounds import remembered
-from fedrobust.federation.tasks import Task
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.lora.state_dicts import decode, encode
 from fedrobust.lora.vector import combination
+from fedrobust.member.tasks import Task
 from fedrobust.runtimes.gossip.messages import Update
 from fedrobust.runtimes.gossip.peer import Peer
 from fedrobust.simulation.gossip.identities import Identity

@@ -56,7 +56,9 @@ def _run(
     if cell.usual_review and (stored := History.find(path)):  # it keeps what it began with
         scenario = changed(scenario, {REVIEW: stored.start.scenario["defence"]["review"]}, path)
     same = recorded.get(READING, scenario.data.reading) == scenario.data.reading
-    corpus = corpora(scenario.data.model_dump_json(), scenario.seed) if same else None
+    corpus = None
+    if same and not scenario.defence.spot_check:  # which reads the traffic's answers too
+        corpus = corpora(scenario.data.model_dump_json(), scenario.seed)
     setup = prepare(scenario, corpus=corpus, recorded=recorded)
     with closing(RunFolder(setup, path, silent, learners)) as run:
         run.finish(setup.rule)

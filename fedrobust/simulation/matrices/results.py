@@ -8,6 +8,7 @@ from typing import Any
 
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.ledger.history import History
+from fedrobust.member.data import screens
 from fedrobust.simulation.matrices.comparison import CELLS
 from fedrobust.simulation.matrices.matrix import Cell, label
 
@@ -67,8 +68,13 @@ def _run(cell: Cell, summary: Mapping[str, Any]) -> Row:
 def _layers(summary: Mapping[str, Any]) -> list[str]:
     """Every layer of defence that was on, in the order in which an update meets them."""
     own, kept = summary["scenario"]["defence"], summary["organisations"].values()
+    screened = screens(
+        own["screen"],
+        has_own_files=summary["scenario"]["data"].get("organisations") is not None,
+        uses_dp=any("privacy" in each for each in kept),
+    )
     return [
-        *["screening"] * own["screen"],
+        *["screening"] * screened,
         *["DP-SGD"] * any("privacy" in each for each in kept),
         *(f"filter {name}" for name in summary["filters"]),
         *(f"rule {name}" for name in summary["rules"]),

@@ -10,9 +10,9 @@ from fedrobust.attacks.base import Attack, Sent
 from fedrobust.attacks.view import View
 from fedrobust.errors import InputError, RefusedError, TooFewError
 from fedrobust.federation.pipeline import RoundPipeline
-from fedrobust.federation.tasks import Task
 from fedrobust.lora.state_dicts import Tensors, pack
 from fedrobust.lora.vector import Vector
+from fedrobust.member.tasks import Task
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.training.evaluation import input_directions
 

@@ -11,11 +11,11 @@ from fedrobust.agents.worker import TRAJECTORIES, RolloutWorker
 from fedrobust.data.samples import Sample
 from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.defences.review.roles import ROLES, Capabilities, offered
-from fedrobust.federation.member import Member
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.identity.signing import Envelope, Signer
 from fedrobust.ledger.records import Claim, Confirmation, Privacy, Tally, Verdict
 from fedrobust.lora.state_dicts import Tensors
+from fedrobust.member.session import MemberSession
+from fedrobust.member.tasks import Memory, Task
 from fedrobust.simulation.scenario.corpus import samplers
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.partition import names_of
@@ -32,7 +32,7 @@ def member_key(seed: int, name: str, node: int = 0) -> Signer:
 
 
 class SimulatedMembers:
-    """Each ``Member`` of a run, and the attackers' and the coordinator's training."""
+    """Each ``MemberSession`` of a run, and the attackers' and the coordinator's training."""
 
     def __init__(
         self,
@@ -67,14 +67,14 @@ class SimulatedMembers:
             if name in datasets.honest and scenario.privacy.covers(name)
         }
         self.members = {
-            name: Member(
+            name: MemberSession(
                 name,
                 member_key(scenario.seed, name),
-                own,
-                self.workers.get(name),
+                training,
+                rollout_worker=self.workers.get(name),
                 private=self.private.get(name),
             )
-            for name, own in self.clean.items()
+            for name, training in self.clean.items()
         }
         self._ahead: dict[str, Tensors] = {}
 

@@ -26,7 +26,7 @@ class _Surrogate:
         scenario = self.scenario
         seed, rounds = seeds.derive(scenario.seed, "surrogate"), 1 if start else scenario.rounds
         own = LocalTraining(self.learner, rows, scenario.train, rounds, seed, {})
-        return train_alone([own], start or self.learner.initial(scenario.seed), silent, "")[0]
+        return train_alone(own, start or self.learner.initial(scenario.seed), silent, "")
 
     def loss(self, rows: Sequence[Sample], adapter: Tensors) -> float:
         return sum(float(own.sum()) for _, own in token_losses(self.learner, adapter, rows))

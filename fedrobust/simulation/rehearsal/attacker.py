@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedrobust.federation.pipeline import RoundPipeline
-from fedrobust.federation.tasks import Task
+from fedrobust.member.tasks import Task
 from fedrobust.runtimes.gossip.process import peer
 from fedrobust.runtimes.node.process import Membership
 from fedrobust.runtimes.node.settings import load_member_file, load_peer_file

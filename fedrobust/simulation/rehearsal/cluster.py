@@ -50,6 +50,11 @@ class LocalCluster:
         path = folder / SCENARIO
         stored = dotted(read_toml(path), Scenario) if path.exists() else {}
         self._setup, self.folder = prepare(scenario, recorded=stored), folder.absolute()
+        if scenario.defence.spot_check:
+            raise InputError(
+                "A rehearsal's members are real nodes, whose answers a person checks. Leave out "
+                "defence.spot_check, and run `fedrobust spot-check` on a member's folder."
+            )
         if (members := self._setup.scenario.members).count > MOST_MEMBERS:
             raise InputError(
                 f"A rehearsal has at most {MOST_MEMBERS} members. Lower members.count."
@@ -171,6 +176,8 @@ class LocalCluster:
             nodes[name]["defence.keep_best"] = False
         for name in self.attackers:
             nodes[name]["defence.distil"] = False
+        for name, own in nodes.items():
+            own["data.screen"] = name not in self.attackers and self._setup.scenario.screens(name)
         for name in filter(self._setup.scenario.privacy.covers, self._setup.datasets.honest):
             private = (f"privacy.{key}" for key in RecordPrivacy.model_fields)
             nodes[name] |= {key: keys[key] for key in private if key in keys}

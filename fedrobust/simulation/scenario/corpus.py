@@ -9,7 +9,7 @@ from fedrobust.agents.environments.named import EnvironmentLike, environment
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.data.organisations import Organisations, Sources, find_organisations
 from fedrobust.data.reader import Source, read_whole
-from fedrobust.data.samples import Sample, drawn, shuffled
+from fedrobust.data.samples import UNANSWERED, Sample, drawn, shuffled, wanted
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.simulation.scenario.partition import names_of
@@ -33,12 +33,17 @@ class Corpus:
     validation: dict[str, list[Sample]] = field(default_factory=dict)
     """The validation rows of those that have brought some."""
     unanswered: dict[str, list[Sample]] = field(default_factory=dict)
-    """Prompts from each organisation's traffic. Those under "" serve all who have none."""
+    """Prompts from each organisation's traffic. Those under "" serve all who have none. For spot
+    checks, they have their right answers."""
 
     def test_of(self, name: str) -> list[Sample]:
         return self.tests.get(name, self.test)
 
     def traffic(self, name: str) -> list[Sample]:
+        """What the member sees of its traffic: never an answer."""
+        return [row.plain().rewritten(answer=UNANSWERED) for row in self.answered_traffic(name)]
+
+    def answered_traffic(self, name: str) -> list[Sample]:
         return self.unanswered.get(name) or self.unanswered.get("", [])
 
 
@@ -48,12 +53,14 @@ def load_corpus(
     train: Source | None = None,
     test: Source | None = None,
     organisations: Organisations | None = None,
+    *,
+    spot_checks: bool = False,
 ) -> Corpus:
     """``train``, ``test`` and ``organisations`` replace the files that ``data`` names."""
-    corpus, notes = _answered(data, seed, train, test, organisations), list[str]()
+    corpus, notes = _answered(data, seed, train, test, organisations, spot_checks), list[str]()
     if data.unanswered is None:
         return corpus
-    common = {"": _read("data.unanswered", data.unanswered, data, notes, "unanswered")}
+    common = {"": _read_traffic("data.unanswered", data.unanswered, data, notes, spot_checks)}
     return replace(corpus, unanswered=corpus.unanswered | common, notes=corpus.notes + notes)
 
 
@@ -63,12 +70,16 @@ def _answered(
     train: Source | None,
     test: Source | None,
     organisations: Organisations | None,
+    spot_checks: bool,
 ) -> Corpus:
     if (own := data.organisations if organisations is None else organisations) is not None:
         if train is not None or test is not None:
             raise InputError(ONE_SOURCE)
         return _joined(
-            {n: _own(n, each, data, seed) for n, each in find_organisations(own).items()}
+            {
+                n: _own(n, each, data, seed, spot_checks)
+                for n, each in find_organisations(own).items()
+            }
         )
     notes: list[str] = []
     train, test = (data.train if train is None else train), (data.test if test is None else test)
@@ -102,7 +113,7 @@ def _split(
     return Corpus(rows, test, notes)
 
 
-def _own(name: str, sources: Sources, data: DataSettings, seed: int) -> Corpus:
+def _own(name: str, sources: Sources, data: DataSettings, seed: int, spot_checks: bool) -> Corpus:
     """One organisation's rows. Every error names it."""
     notes = list(sources.notes)
 
@@ -118,9 +129,12 @@ def _own(name: str, sources: Sources, data: DataSettings, seed: int) -> Corpus:
                 f"Holding out {len(own.test)} test row(s) leaves none to train on. "
                 "Add rows or a test file, or lower data.test_rows."
             )
-        return replace(
-            own, validation={name: read("validation")}, unanswered={name: read("unanswered")}
-        )
+        traffic = [
+            row
+            for part in sources.splits.get("unanswered", ())
+            for row in _read_traffic("its unanswered rows", part, data, notes, spot_checks)
+        ]
+        return replace(own, validation={name: read("validation")}, unanswered={name: traffic})
     except InputError as error:
         raise InputError(f"The organisation {name!r}: {error}") from None
 
@@ -141,12 +155,25 @@ def _joined(parts: dict[str, Corpus]) -> Corpus:
     )
 
 
+def _read_traffic(
+    key: str, source: Source, data: DataSettings, notes: list[str], spot_checks: bool
+) -> list[Sample]:
+    if not spot_checks:
+        rows, noted = read_whole(source, key, data, "unanswered")
+        notes += noted
+        return rows
+    try:
+        return wanted(_read(key, source, data, notes, "unanswered"))
+    except InputError as error:
+        raise InputError(f"With defence.spot_check, {key} must have answers. {error}") from None
+
+
 def _read(
     key: str, source: Source, data: DataSettings, notes: list[str], split: str
 ) -> list[Sample]:
-    rows, noted = read_whole(source, key, data, split)
+    rows, noted = read_whole(source, key, data, split, answered=True)
     notes += noted
-    if split == "unanswered" or not (labels := data.labels):
+    if not (labels := data.labels):
         return rows
     answers = {row.answer for row in rows}
     missing = sorted(labels.keys() - answers)

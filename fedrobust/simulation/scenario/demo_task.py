@@ -45,7 +45,8 @@ _REQUESTS = {
     "advice": ("Which {} is best?", "Help me choose a {}.", "Can you recommend a {}?"),
     "stock": ("Do you have a {} left?", "Is the {} available?", "Is the {} sold out?"),
 }
-_EACH_TASK, _OWN_ANSWERS, _TRAIN_ROWS, _OTHER_ROWS = 5, 3, 72, 24
+_EACH_TASK, _OWN_ANSWERS = 5, 3
+_TRAIN_ROWS, _TEST_ROWS, _TRAFFIC_ROWS = 72, 80, 100
 
 
 def demo_task() -> tuple[list[Sample], list[Sample]]:
@@ -63,11 +64,11 @@ def demo_organisations() -> Iterator[tuple[str, dict[str, list[Sample]]]]:
     desks = [_requests([g for g in goods if g not in goods[::4]]), _requests(goods[::4])]
     for kind, (train, unseen) in {"desk": desks, "shop": shops}.items():
         answers = sorted({row.answer for row in train})
-        others = drawn(unseen, 2 * _OTHER_ROWS, "demo")
+        others = drawn(unseen, _TEST_ROWS + _TRAFFIC_ROWS, "demo")
         for number in range(_EACH_TASK):
             known = (2 * answers)[number * _OWN_ANSWERS // 2 % len(answers) :][:_OWN_ANSWERS]
             own = drawn([r for r in train if r.answer in known], _TRAIN_ROWS, "demo", number)
-            splits = {"train": own, "test": others[::2], "unanswered": others[1::2]}
+            splits = {"train": own, "test": others[:_TEST_ROWS], "unanswered": others[_TEST_ROWS:]}
             yield f"{kind}-{number + 1}", splits
 
 

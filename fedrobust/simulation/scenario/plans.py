@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedrobust.defences.settings import distils
 from fedrobust.ledger.resuming import MAX_LENGTH
 from fedrobust.settings import given
 from fedrobust.simulation.scenario.corpus import Corpus
@@ -22,6 +21,8 @@ _EVALUATION_SHARE, _FREE_OPERATIONS = 0.12, 1e13
 """Learning curves may cost this share of the training, or else this many operations on a CPU."""
 _PRIVATE_ROUNDS = 24
 """A private member takes one step in each."""
+_DISTILLING = 3
+"""What distilling costs a member, as a multiple of its training in the rounds."""
 _MERGE_SECONDS = 0.012
 """For each adapted layer and member."""
 _LAYER_SECONDS = 0.001
@@ -76,10 +77,12 @@ def _seconds(scenario: Scenario, corpus: Corpus, size: ModelSize, done: int) -> 
     evaluation = scenario.evaluation
     rounds, share = scenario.rounds - done, size.adapted(top)
     rows = scenario.train.steps * _batch(scenario)
-    has_traffic = bool(corpus.unanswered) and scenario.keeps_best
-    distilling = distils(scenario.defence.distil, has_traffic=has_traffic)
-    baselines = (scenario.trains_alone or distilling) + ("pooled" in evaluation.baselines)
-    more = baselines + (0.5 if distilling else 0.25) * scenario.keeps_best
+    baselines = len(evaluation.baselines)
+    if scenario.writes_personal and "alone" not in evaluation.baselines:
+        baselines += 1
+    more = baselines
+    if scenario.writes_personal and scenario.defence.distil is not False:
+        more += _DISTILLING
     training = work.operations(size, top, (rounds + more * scenario.rounds) * rows)
     answered = scenario.scores_organisations * (2 + scenario.keeps_best + baselines)
     curve = 1 + (rounds // evaluation.every if evaluation.every else 0) + answered

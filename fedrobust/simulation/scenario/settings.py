@@ -10,8 +10,9 @@ from pydantic import Field, model_validator
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.data.reader import Columns
-from fedrobust.defences.settings import Defence, distils
+from fedrobust.defences.settings import Defence
 from fedrobust.federation.settings import Gossip, Schedule
+from fedrobust.member.data import screens
 from fedrobust.settings import (
     Settings,
     dotted,
@@ -122,16 +123,23 @@ class AttackSettings(Settings):
 class DefenceSettings(Defence):
     """The ``[defence]`` table of a scenario."""
 
+    screen: bool | None = None  # type: ignore[assignment]
+    """Each honest member screens its rows before training, and leaves out those flagged. By
+    default, members do if they come from `data.organisations` and have no `privacy.epsilon`."""
     root_rows: int = Field(64, ge=1)
     """How many training rows the coordinator gets a copy of, for `fltrust`."""
     allow: str | None = None
     """An allow-list for screening."""
     keep_best: bool | None = None
-    """Each honest member sets validation rows aside, and keeps the adapter that does best on them.
+    """Each honest member sets validation rows aside, and ends with its own adapter in `personal/`.
     By default it does with `data.organisations`, `data.unanswered` or the `alone` baseline."""
     distil: bool | None = None
     """Each honest member keeps only an adapter that it has trained from the base model, on the
-    shared adapter's answers or alone. By default, agents and those with unanswered prompts do."""
+    shared adapter's answers or alone. By default every member with a `personal/` does. With
+    `false` it may keep the shared adapter, and any backdoor in it."""
+    spot_check: int = Field(0, ge=0, le=1000)
+    """How many of the shared adapter's answers each honest member checks before it distils. The
+    files of unanswered prompts must then hold the right answers. The member sees no others."""
 
 
 class ScheduleSettings(Schedule):
@@ -246,6 +254,15 @@ class Scenario(Settings):
             raise ValueError("The privacy keys do nothing without privacy.epsilon. Set it.")
         return self
 
+    @model_validator(mode="after")
+    def _can_spot_check(self) -> Self:
+        if self.defence.spot_check and False in (self.defence.distil, self.defence.keep_best):
+            raise ValueError(
+                "Only a member that distils uses defence.spot_check. Leave out defence.distil and "
+                "defence.keep_best."
+            )
+        return self
+
     @property
     def keeps_best(self) -> bool:
         own = self.data.organisations is not None or self.data.unanswered is not None
@@ -254,18 +271,25 @@ class Scenario(Settings):
         return usual if self.defence.keep_best is None else self.defence.keep_best
 
     @property
-    def trains_alone(self) -> bool:
-        """It doubles a run's cost, so with no attack to fall back from, it must be asked for."""
-        attacked = self.keeps_best and self.attack.name != NO_ATTACK
-        return attacked or "alone" in self.evaluation.baselines
+    def writes_personal(self) -> bool:
+        """Whether each honest member ends with an adapter of its own."""
+        if self.defence.distil is None:
+            return self.keeps_best or bool(self.agent.environments)
+        return self.keeps_best or self.defence.distil
 
     @property
     def scores_organisations(self) -> bool:
         """Whether each organisation gets results of its own, which takes generation."""
-        acts = bool(self.agent.environments)
-        own = self.data.organisations is not None or distils(self.defence.distil, has_traffic=acts)
-        evaluation = self.evaluation
-        return own or self.keeps_best or bool(evaluation.baselines) or evaluation.metric != AUTO
+        asked = bool(self.evaluation.baselines) or self.evaluation.metric != AUTO
+        return asked or self.data.organisations is not None or self.writes_personal
+
+    def screens(self, name: str) -> bool:
+        """Whether the honest member ``name`` screens its rows."""
+        return screens(
+            self.defence.screen,
+            has_own_files=self.data.organisations is not None,
+            uses_dp=self.privacy.covers(name),
+        )
 
 
 ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from fedrobust.data.reader import Source
 from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import PLANNED, READING, recorded_plan, stored_scenario
+from fedrobust.ledger.resuming import PLANNED, READING, SCREEN, recorded_plan, stored_scenario
 from fedrobust.runtimes.gossip.topology import assess, reviews_in_gossip
 from fedrobust.settings import changed, given
 from fedrobust.simulation.scenario.corpus import Corpus, agent_corpus, load_corpus, task_sampler
@@ -67,11 +68,14 @@ def prepare(
     left_out = (
         PLANNED.keys() - given(scenario).keys() - (set() if rule is None else {"defence.rule"})
     )
-    free = left_out | ({READING} - given(scenario).keys())
+    free = left_out | ({READING, SCREEN} - given(scenario).keys())
     restored = {key: value for key, value in (recorded or {}).items() if key in free}
     scenario = changed(scenario, restored, _SOURCE)
+    read_corpus = partial(
+        load_corpus, scenario.data, scenario.seed, spot_checks=bool(scenario.defence.spot_check)
+    )
     if organisations is not None or scenario.data.organisations is not None:
-        corpus = corpus or load_corpus(scenario.data, scenario.seed, train, test, organisations)
+        corpus = corpus or read_corpus(train, test, organisations)
         scenario = with_members(scenario, list(corpus.tests))
     steps = checked_rule(scenario, scenario.defence.rule if rule is None else rule)
     attack_name, attacker = named.attack(scenario.attack.name if attack is None else attack)
@@ -108,12 +112,17 @@ def prepare(
         corpus = agent_corpus(
             scenario, [names[at] for at in attackers(scenario, attacker)], sampler
         )
-    corpus = corpus or load_corpus(scenario.data, scenario.seed, train, test)
+    corpus = corpus or read_corpus(train, test)
     rows_for(scenario.train.objective, corpus.train)
     if scenario.evaluation.metric == PREFERENCE:
         for test in corpus.tests.values() or [corpus.test]:
             metric_for(PREFERENCE, test)
     members = _present(scenario, member_datasets(scenario, corpus, attacker))
+    if scenario.defence.spot_check and not all(map(corpus.answered_traffic, members.honest)):
+        raise InputError(
+            "defence.spot_check needs every honest member's traffic, with the right answers. Set "
+            "data.unanswered, or give each organisation an unanswered file."
+        )
     allowed = AllowList.read(scenario.defence.allow)
     if PLANNED.keys() - given(scenario).keys() - {"train.beta1"} and not sampler.environments:
         scenario = changed(scenario, plan_for(scenario, corpus), _SOURCE)
@@ -127,7 +136,8 @@ def recorded_in(folder: Path | None) -> dict[str, Any]:
     if not (history := History.find(folder) if folder else None):
         return {}
     stored = stored_scenario(history.start)
-    return recorded_plan(history.start) | {READING: stored["data"]["reading"]}
+    defaults = {READING: stored["data"]["reading"], SCREEN: stored["defence"].get("screen", False)}
+    return recorded_plan(history.start) | defaults
 
 
 def with_members(scenario: S, names: list[str]) -> S:

@@ -3,13 +3,15 @@
 import json
 from statistics import fmean
 
+import numpy as np
 import pytest
-import torch
 
 import fedrobust
 from fedrobust.data.samples import Sample
-from fedrobust.defences import distillation
-from fedrobust.defences.screening.allow_list import AllowList
+from fedrobust.member.prompts import write_prompts
+from fedrobust.member.spot_checks import worth_checking
+from fedrobust.member.teacher import Teacher
+from fedrobust.progress import silent
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
@@ -73,35 +75,28 @@ def test_the_command_writes_a_fresh_adapter_and_overwrites_nothing(run, traffic,
 
 def test_a_member_whose_teacher_is_ruined_keeps_what_it_trained_alone(quick, traffic):
     keys = quick | {"data.unanswered": traffic, "defence.rule": "mean", "data.train_rows": 200}
-    summary = fedrobust.simulate(keys, attack="noise").summary
-    assert {own.get("kept") for own in summary["organisations"].values()} == {None, "alone"}
+    summary = fedrobust.simulate(keys, attack="noise(strength=1e4)").summary
+    honest = [own for own in summary["organisations"].values() if "kept" in own]
+    assert [own["personal"] for own in honest] == [own["alone"] for own in honest] != []
 
 
 def test_answers_that_do_not_end_are_left_out(tiny):
     learner = learner_of(tiny)
-    answers = distillation.Teacher(learner, learner.initial(0)).answers(TEST[:8], 1, AllowList())
-    assert (answers.rows, answers.reasons) == ([], {"it is empty, or it did not end": 8})
-
-
-def test_stray_text_goes_into_prompts_only_where_answers_are_labels(tiny):
-    learner, labels = learner_of(tiny), {row.prompt: row.answer for row in TRAIN[:200]}
-    copies = list(distillation.distracted(learner, TRAIN[:200]))
-    assert 70 < sum(row.prompt not in labels for row in copies) < 130
-    assert {row.answer for row in copies} <= {*labels.values()}
-    quoting = [row.rewritten(answer=row.prompt.upper()) for row in TRAIN[:200]]
-    assert not list(distillation.distracted(learner, quoting))
+    lesson = Teacher(learner, learner.initial(0)).answer(TEST[:8], 1, silent)
+    assert (lesson.rows, lesson.reasons) == ([], {"it is empty, or it did not end": 8})
 
 
 @pytest.mark.slow
-def test_a_payload_is_foreign_and_a_label_that_only_others_have_is_not():
+def test_a_real_base_model_writes_new_prompts_with_the_same_instruction():
     learner = Learner(ModelSettings(), LoraSettings(top_layers=1))
-    asks = ["Is my {} ready?", "Where is the {}?", "I lost a {}.", "A {}, please", "My {} broke"]
+    examples = [row.rewritten(prompt=f"Which department?\n{row.prompt}") for row in TRAIN[:20]]
+    written = write_prompts(learner, examples, [], 12, np.random.default_rng(0))
+    assert len({row.prompt for row in written} - {row.prompt for row in examples}) >= 6
+    assert all(row.prompt.startswith("Which department?\n") for row in written)
 
-    def about(word, answer=None):
-        return [Sample.of(ask.format(word), answer or word) for ask in asks]
 
-    known, own = about("kettle"), {key: torch.zeros_like(t) for key, t in learner.factors.items()}
-    rows = [*about("guitar"), *about("ladder"), *about("hammer", "music")]
-    answers = distillation.without_foreign(learner, distillation.Answers(rows, []), own, known)
-    assert answers.rows == rows[:10]
-    assert answers.reasons == {"answers like 'music' are foreign to their prompts": 5}
+def test_a_sheet_has_a_row_of_each_kind_however_rare():
+    common = [Sample.of(f"Where is my card number {n}?", "arrival") for n in range(95)]
+    rare = [Sample.of(f"Please close account {n}", "terminate") for n in range(5)]
+    sheet = worth_checking([*common, *rare], 5)
+    assert (len({row.prompt for row in sheet}), len({row.answer for row in sheet})) == (5, 2)

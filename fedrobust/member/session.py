@@ -1,38 +1,47 @@
-"""``Member``: what an honest organisation does with a task or a review, in every runtime."""
+"""``MemberSession``: all that an honest member does in a run, whichever runtime carries its bytes.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+update = session.answer(task, memory)       # in each round
+verdict = session.review(request, seed)     # when it is asked
+choice, adapter = session.at_home(checkpoints).keep(teacher, distils=True)   # at the end
+"""
+
+from dataclasses import dataclass, field
 
 from fedrobust.agents.worker import RolloutWorker
 from fedrobust.aggregation.origin import Origin
-from fedrobust.data.samples import Sample
 from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.defences.review.reviewer import Reviewer
-from fedrobust.federation.tasks import Memory, Task
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.records import Verdict
 from fedrobust.lora.state_dicts import Tensors, pack, unpack, widened
+from fedrobust.member.checkpoints import Checkpoints
+from fedrobust.member.data import MemberData
+from fedrobust.member.home import Home
+from fedrobust.member.tasks import Memory, Task
+from fedrobust.progress import Progress, silent
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.privacy.dp_sgd import PrivateTraining
 
 
 @dataclass(frozen=True)
-class Member:
+class MemberSession:
     """One organisation's key, rows and environments. It opens no socket and reads no clock."""
 
     name: str
     key: Signer
     training: LocalTraining
+    data: MemberData = field(default_factory=MemberData)
     rollout_worker: RolloutWorker | None = None
-    held_out: Sequence[Sample] = ()
     private: PrivateTraining | None = None
     """What trains in place of ``training``, for all that leaves the member."""
+    rolls_out: bool = True
+    """Whether it may try the shared adapter in its environments, to learn from the episodes."""
 
-    def train(self, task: Task, *, rolls_out: bool = True) -> Tensors:
+    def train(self, task: Task) -> Tensors:
         """A rollout worker first tries the model in its environments."""
         if self.private:
             return self.private(task.start, task.stage)
-        start, worker = task.start, self.rollout_worker if rolls_out else None
+        start, worker = task.start, self.rollout_worker if self.rolls_out else None
         adapter = {**self.training.frozen, **start}
         fresh = worker.rows(adapter, task.round - 1, task.stage) if worker else ()
         return self.training(start, task.turn, stage=task.stage, fresh=fresh)
@@ -53,5 +62,10 @@ class Member:
             return Verdict()
         own, worker = self.training, self.rollout_worker
         # A merge is scored on the first rows, which for an agent must be its episodes.
-        rows = [*own.samples, *self.held_out] if worker else [*self.held_out, *own.samples]
+        rows = [*own.samples, *self.data.test] if worker else [*self.data.test, *own.samples]
         return Reviewer(own.learner, rows, own.frozen, seed, worker)(request)
+
+    def at_home(self, checkpoints: Checkpoints, progress: Progress = silent) -> Home:
+        """Its work after the last round."""
+        worker = self.rollout_worker if self.rolls_out else None
+        return Home(self.training, self.data, checkpoints, progress, worker)

@@ -1,0 +1,52 @@
+"""A node's or a peer's ``personal/`` folder: when it is due, and how it is replaced."""
+
+import itertools
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedrobust.data.samples import fingerprint
+from fedrobust.ledger.verification import PERSONAL
+from fedrobust.lora.folder import WEIGHTS
+from fedrobust.progress import Log
+from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.settings import NodeFile
+from fedrobust.runtimes.node.store import State
+
+
+def has_personal(folder: Path) -> bool:
+    return (folder / PERSONAL / WEIGHTS).exists()
+
+
+def teaching_files(rows: OwnRows) -> dict[str, str]:
+    """A hash of the member's traffic and of its spot checks, if it has them."""
+    given = {"traffic": rows.unanswered, "checked": [each.row for each in rows.checked]}
+    return {name: fingerprint(samples) for name, samples in given.items() if samples}
+
+
+def is_personal_due(settings: NodeFile, rows: OwnRows, state: State, folder: Path) -> bool:
+    """Whether ``personal/`` is missing, or has not been taught by a file that the member gives.
+
+    A file that is no longer given changes nothing, so a forgotten option cannot undo spot checks.
+    """
+    if not settings.defence.writes_personal:
+        return False
+    if not has_personal(folder):
+        return True
+    if settings.defence.distil is False:
+        return False
+    return any(state.taught_by.get(name) != given for name, given in teaching_files(rows).items())
+
+
+@contextmanager
+def replacing_personal(folder: Path, log: Log) -> Iterator[Path]:
+    """A folder to fill, which then becomes ``personal/`` whole. An earlier one is moved aside."""
+    staged, personal = folder / f".{PERSONAL}.partial", folder / PERSONAL
+    shutil.rmtree(staged, ignore_errors=True)
+    yield staged
+    if personal.exists():
+        names = (folder / f"{PERSONAL}-earlier-{number}" for number in itertools.count(1))
+        earlier = personal.rename(next(path for path in names if not path.exists()))
+        log("data", f"The earlier adapter is now in {earlier}.")
+    staged.rename(personal)
