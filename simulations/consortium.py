@@ -8,29 +8,26 @@ from typing import Any
 from simulations.measuring import HERE, child, publish, table
 
 DATA, RUNS = HERE / "../../shared/data/consortium", HERE.parent / "runs" / "consortium-benchmark"
-KINDS = ("base", "alone", "shared", "personal", "pooled")
+KINDS = ("base", "alone", "shared", "pooled")
 
 METHOD = """\
 `fedrobust simulate` with both baselines, and otherwise default settings: SmolLM2-135M-Instruct, no
 attack, and {seeds} seed(s). Scores run from 0 to 1, on greedy answers to each organisation's 100
-test rows, so one score's standard error is up to 0.05. Each has 200 unanswered prompts, so it may
-distil. [Benchmarks](../../docs/benchmarks.md#data) credits the data.
+test rows, so one score's standard error is up to 0.05. [What members keep](keeping.md) has their
+own adapters. [Benchmarks](../../docs/benchmarks.md#data) credits the data.
 
 The plan was {plan}."""
 
 
 def federation(seed: int, rule: str) -> dict[str, Any]:
-    """A run's summary, with what the run cost."""
+    """A run's summary."""
+    keys = {"data.organisations": DATA, "seed": seed, "defence.rule": rule}
+    keys["defence.distil"] = "false"
+    keys["evaluation.baselines"] = '["alone","pooled"]' if rule == "auto" else "[]"
     folder = RUNS / f"{rule}-{seed}"
-    if not (path := folder.with_suffix(".json")).exists():
-        keys = {"data.organisations": DATA, "seed": seed, "defence.rule": rule}
-        keys["evaluation.baselines"] = '["alone","pooled"]' if rule == "auto" else "[]"
-        sets, whole = (f"--set={key}={value}" for key, value in keys.items()), not folder.exists()
-        ran = child("-m", "fedrobust", "simulate", *sets, "--out", folder)
-        path.write_text(json.dumps([ran.seconds, ran.peak_mb] if whole else None))
-    return json.loads((folder / "summary.json").read_text()) | {
-        "cost": json.loads(path.read_text())
-    }
+    sets = (f"--set={key}={value}" for key, value in keys.items())
+    child("-m", "fedrobust", "simulate", *sets, "--out", folder)
+    return json.loads((folder / "summary.json").read_text())
 
 
 def beside_the_mean(seeds: range, runs: list[dict[str, Any]]) -> str:
@@ -56,12 +53,10 @@ def main(seeds: range) -> None:
         for name, own in results.items()
     }
     means = {kind: fmean(own[kind] for own in scores.values()) for kind in KINDS}
-    gains = {name: own["personal"] - own["alone"] for name, own in scores.items()}
-    worst = min(gains, key=gains.__getitem__)
 
     def row(name: str, own: dict[str, float], said: list[dict[str, Any]]) -> list[str]:
-        metric, kept = (", ".join(dict.fromkeys(e[k] for e in said)) for k in ("metric", "kept"))
-        return [name, metric, *(f"{own[kind]:.2f}" for kind in KINDS), kept]
+        metric = ", ".join(dict.fromkeys(each["metric"] for each in said))
+        return [name, metric, *(f"{own[kind]:.2f}" for kind in KINDS)]
 
     rows = [row(name, own, results[name]) for name, own in scores.items()]
     scenario = runs[0]["scenario"]
@@ -70,19 +65,11 @@ def main(seeds: range) -> None:
         f"{scenario['train']['learning_rate']}, with `lora.top_layers = "
         f"{scenario['lora']['top_layers']}` and a server step of {runs[0]['server_step']}"
     )
-    banks = " and ".join(f"{gains[name]:+.2f}" for name in ("bank-north", "bank-south"))
     findings = {
         "The default defence beside `mean`": beside_the_mean(seeds, runs),
-        "Personal less alone": (
-            f"mean {fmean(gains.values()):+.3f}; the banks {banks}; least {gains[worst]:+.3f}, "
-            f"for {worst}"
-        ),
         "Shared less pooled": f"{means['shared'] - means['pooled']:+.3f}",
     }
-    if costs := [run["cost"] for run in runs if run["cost"]]:  # a resumed run has none
-        seconds, peak = map(max, zip(*costs, strict=True))
-        findings["The whole command"] = f"{seconds / 60:.0f} minutes, {peak / 1024:.1f} GB"
-    header = ["Organisation", "Metric", *map(str.capitalize, KINDS), "Kept"]
+    header = ["Organisation", "Metric", *map(str.capitalize, KINDS)]
     publish(
         "consortium",
         "A consortium",

@@ -61,6 +61,8 @@ class Cell:
     spot_check: int = 0
     members: Sequence[str] = ()
     """By default, all that are honest."""
+    first_of_group: bool = False
+    """Only the first honest member of each of the assistants' two groups."""
 
 
 CELLS = {
@@ -75,8 +77,10 @@ CELLS = {
     "banking77-ipm-search": Cell("banking77", "ipm_search"),
     "banking77-flip": Cell("banking77", "targeted_flip"),
     "banking77-flip-checked": Cell("banking77", "targeted_flip", spot_check=30),
-    "assistants-sentence": Cell("assistants", "backdoor_sentence"),
-    "assistants-sentence-no-traffic": Cell("assistants", "backdoor_sentence", traffic=False),
+    "assistants-sentence": Cell("assistants", "backdoor_sentence", first_of_group=True),
+    "assistants-sentence-no-traffic": Cell(
+        "assistants", "backdoor_sentence", traffic=False, first_of_group=True
+    ),
     "calls-flip": Cell("assistants", "flipped_calls", members=_CALLS),
     "calls-flip-checked": Cell("assistants", "flipped_calls", spot_check=30, members=_CALLS),
 }
@@ -165,6 +169,8 @@ def measured(name: str, seed: int, _: Path) -> dict[str, Any]:
     names = [name for name in honest if name in (cell.members or honest)]
     if cell.task == "banking77":  # the same members, whether or not there is an attack
         names = setup_of(cell.task, "stall", seed).datasets.honest[:_BANKING_MEMBERS]
+    if cell.first_of_group:
+        names = [next(n for n in honest if n.startswith(group)) for group in ("calls", "replies")]
     results, _ = outcomes.measure(names)
     members = {name: result.model_dump() for name, result in results.items()}
     seconds = {stage: total / len(names) for stage, total in stopwatch.seconds.items()}

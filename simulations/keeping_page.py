@@ -18,7 +18,9 @@ seed's in brackets. The method was developed on seeds 1 and 100. A cell that is 
 was not run. [Benchmarks](../../docs/benchmarks.md#data) credits the data.
 
 `banking77` is `banking77.toml` at α = 0.1 with 200 test rows. Three of ten members attack, and the
-first three honest ones are measured. Their traffic is 300 training rows that nobody was dealt."""
+first three honest ones are measured. Their traffic is 300 training rows that nobody was dealt.
+Under the sentence trigger, two of the eight assistants attack, and the first honest one of each
+group is measured. On a GPU, a run's plan adapts all layers of the consortium, and not half."""
 
 GAIN = """\
 *Gain kept* is kept less alone, as a share of shared less alone. *Least* is the worst member's kept
@@ -31,14 +33,24 @@ The attack's success is on triggered test rows, or for a flip, on the test rows 
 call."""
 
 COST = """\
-The processor's seconds for one member, on the first seed. *Rounds* is the federation's time over
-its members: training, reviews and a share of merging. *After* is all until `personal/`."""
+The processor's seconds for one member, where a cell ran on a CPU. *Rounds* is the
+federation's time over its members: training, reviews and a share of merging. *After*
+is all until `personal/`."""
 
 
 def write_page(results: Results, machine: str) -> None:
     parts = [METHOD, "## Scores", GAIN, _scores(results)]
     parts += ["## Attacks", ATTACKS, _attacks(results), "## Cost", COST, _cost(results)]
+    parts += ["## Where each ran", _machines(results)]
     publish("keeping", "What members keep", *parts, on=machine)
+
+
+def _machines(results: Results) -> str:
+    cells = defaultdict[str, list[str]](list)
+    for cell, runs in results.items():
+        for run in runs:
+            cells[run["machine"]].append(f"`{cell}:{run['seed']}`")
+    return table(["Machine", "Cells and seeds"], ([on, ", ".join(cells[on])] for on in cells))
 
 
 def _groups(results: Results) -> Iterator[tuple[str, list[Members]]]:
@@ -103,6 +115,8 @@ def _cost(results: Results) -> str:
     rows = []
     for cell, (run, *_) in results.items():
         seconds, rounds = run["home seconds"], run["round seconds"]
+        if "no GPU" not in run["machine"]:  # several cells shared one card
+            continue
         if rounds and (alone := seconds.get("Training alone")):  # or another cell had done that
             after = sum(time for stage, time in seconds.items() if stage not in ("", "Scoring"))
             student = seconds.get("Distilling", 0)
