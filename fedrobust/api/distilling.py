@@ -26,6 +26,9 @@ from fedrobust.training.settings import TrainSettings
 FLAGGED = "flagged.jsonl"
 
 _ABOUT = "A fresh adapter, taught by another's answers with `fedrobust distil`."
+_ABOUT_ALONE = (
+    "A fresh adapter from `fedrobust distil`, which learnt none of its teacher's answers."
+)
 
 
 def spot_check(
@@ -64,11 +67,14 @@ def distil(
     facts = {
         "Answers learnt": len(lesson.rows),
         "Own rows": len(data.train),
-        "Checked answers": len(data.checked),
+        "Checked answers": data.checked
+        and f"{len(data.checked)}, of which {lesson.caught} were wrong",
         "Seed": str(seed),
     }
     files.write_all(out, folder_files(config, student, template))
-    model_cards.write_card(out, model_cards.card(config, _ABOUT, facts))
+    model_cards.write_card(
+        out, model_cards.card(config, _ABOUT if lesson.rows else _ABOUT_ALONE, facts)
+    )
     _write_flagged(out / FLAGGED, lesson)
     shutil.rmtree(checkpoints.folder)
     return lesson

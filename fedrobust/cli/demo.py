@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.cli.options import Json, Out, Overrides, parsed
-from fedrobust.cli.output import describe_organisations, emit, meter, say, table
+from fedrobust.cli.output import describe_organisations, emit, meter, name_adapters, say, table
 
 _HALVES = {
     "undefended": {
@@ -23,7 +23,6 @@ _QUICK = {"evaluation.every": 0, "evaluation.samples": 0}
 
 def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Json = False) -> None:
     """Ten organisations tune a small model while three attack, undefended and then defended."""
-    from fedrobust.ledger.verification import ADAPTER, PERSONAL
     from fedrobust.report.pages import REPORT, write_report
     from fedrobust.settings import changed
     from fedrobust.simulation.run_folder import Learners, RunFolder
@@ -53,9 +52,8 @@ def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Jso
         return
     _describe(summaries)
     defended = out / "defended"
-    say(f"Report:  {defended / REPORT}\nAdapter: {defended / ADAPTER}")
-    if (defended / PERSONAL).is_dir():
-        say(f"Each organisation's own: {defended / PERSONAL}")
+    say(f"Report:  {defended / REPORT}")
+    name_adapters(defended)
 
 
 def _is_consortium(out: Path, keys: Mapping[str, Any]) -> bool:

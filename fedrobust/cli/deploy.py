@@ -11,7 +11,7 @@ import typer
 from fedrobust.cli.enrol import Questions
 from fedrobust.cli.live import describe_member
 from fedrobust.cli.options import RUN, Authority, Json, Out, Overrides, Yes, parsed
-from fedrobust.cli.output import describe_run, emit, json_log, meter, say, text_log
+from fedrobust.cli.output import describe_run, emit, json_log, meter, name_adapters, say, text_log
 from fedrobust.cli.process import share_one_heap
 from fedrobust.progress import Log, Progress, silent
 
@@ -171,7 +171,7 @@ def _run_member(
         describe_member(member_summary(out))
         say(f"The run in {out} has finished. Another needs a new folder.")
         say(f"Report:  {page}")
-        _name_adapters(out)
+        name_adapters(out)
 
 
 def _run_peer(
@@ -221,14 +221,7 @@ def _conclude(run: Path, as_json: bool) -> None:
     else:
         describe_run(history.summary())
         say(f"Report:  {run / REPORT}")
-        _name_adapters(run)
-
-
-def _name_adapters(folder: Path) -> None:
-    personal, shared = folder / "personal", folder / "adapter"
-    if personal.is_dir():
-        say(f"Adapter to serve: {personal}")
-    say(f"Shared adapter, which may hold a backdoor: {shared}")
+        name_adapters(run)
 
 
 def _stop_on_signals() -> None:

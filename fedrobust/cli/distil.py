@@ -45,8 +45,9 @@ def spot_check(
         emit({"out": str(out), "prompts": len(traffic), "rows": rows})
         return
     say(f"Wrote {rows} answers to {out}, chosen to cover your {len(traffic):,} prompts.")
-    say('Where an answer is wrong, type the right one under "correction". Then save, and run:\n')
-    say(f"  fedrobust join YOUR_FOLDER --set data.checked={out}")
+    say('Where an answer is wrong, type the right one under "correction". An empty correction')
+    say("means that the answer is right, so delete rows that you do not check. Then run:\n")
+    say(f"   fedrobust join YOUR_FOLDER --set data.unanswered={prompts} --set data.checked={out}")
     say(f"or fedrobust distil {path} --prompts {prompts} --data ROWS --checked {out} --out DIR")
 
 
@@ -93,7 +94,6 @@ def distil(
 
     with meter() as progress:
         lesson = distilling.distil(path, own, out, base=model, seed=seed, progress=progress)
-    caught = sum(each.corrected for each in own.checked)
     if as_json:
         counts = {
             "prompts": len(own.traffic),
@@ -101,15 +101,19 @@ def distil(
             "written": lesson.written,
             "rows": len(own.train),
             "checked": len(own.checked),
-            "caught": caught,
+            "caught": lesson.caught,
         }
         emit({"out": str(out), **counts, "flagged": lesson.reasons})
         return
     say(f"Learnt {len(own.train):,} of your rows, and {len(lesson.rows):,} of the model's answers.")
+    if lesson.teacher_ruined:
+        say("The model is damaged, or is for another task: on your rows, its base does better.")
+    elif not (lesson.rows or own.traffic):
+        say("Give your traffic with --prompts, to learn from the model.")
     if lesson.written:
         say(f"The base model wrote the prompts for {lesson.written:,} of those answers.")
     if own.checked:
-        say(f"The model was wrong in {caught} of {len(own.checked)} checked answers.")
+        say(f"The model was wrong in {lesson.caught} of {len(own.checked)} checked answers.")
     for reason, count in lesson.reasons.items():
         say(f"Left out {count} answer(s): {reason}.")
     if lesson.flagged:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -100,6 +101,13 @@ def describe_organisations(summary: Mapping[str, Any]) -> None:
         say("The report has the others' reasons.")
     if reasons:
         say()
+
+
+def name_adapters(run: Path) -> None:
+    if (run / "personal").is_dir():
+        say(f"To serve: {run / 'personal'}")
+    say(f"Adapter: {run / 'adapter'}")
+    say("That one is the shared adapter, which may hold a backdoor.")
 
 
 def describe_run(summary: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from fedrobust import plug_ins
 from fedrobust.cli.options import Json, Out, Overrides, parsed
-from fedrobust.cli.output import describe_run, emit, meter, say, table, tell
+from fedrobust.cli.output import describe_run, emit, meter, name_adapters, say, table, tell
 
 _WORST = ["Defence", "Lowest accuracy", "No attack", "Highest loss", "Highest backdoor success"]
 _WORST.append("Layers that were on")
@@ -27,7 +27,6 @@ def simulate(
 ) -> None:
     """Run a federation on this machine. The same command resumes it."""
     from fedrobust.api import simulations
-    from fedrobust.ledger.verification import ADAPTER, PERSONAL
     from fedrobust.simulation.scenario.settings import DEMO, ORGANISATIONS, Scenario
 
     keys = parsed(overrides, Scenario)
@@ -48,9 +47,8 @@ def simulate(
             tell(f"Warning: {warning}")
     else:
         describe_run(outcome.summary)
-        say(f"Report:  {outcome.report}\nAdapter: {out / ADAPTER}")
-        if (out / PERSONAL).is_dir():
-            say(f"Each organisation's own: {out / PERSONAL}")
+        say(f"Report:  {outcome.report}")
+        name_adapters(out)
 
 
 def compare(

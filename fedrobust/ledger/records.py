@@ -320,6 +320,8 @@ class Choice(_Part):
     """How many of the shared adapter's answers were spot-checked."""
     caught: int = Field(0, exclude_if=lambda count: not count)
     """How many of ``checked`` were wrong."""
+    teacher_ruined: bool = Field(False, exclude_if=lambda ruined: not ruined)
+    """Whether the shared adapter predicted the member's answers worse than the base model."""
 
     @staticmethod
     def of(entry: Mapping[str, Any]) -> "Choice":

@@ -36,7 +36,7 @@ def _why_kept(choice: Choice) -> str:
         return f"Kept the adapter that it trained alone, since {_against_the_other(choice)}."
     if choice.kept == DISTILLED:
         return f"Kept the student, which {_lesson(choice)}, since {_for_the_other(choice)}."
-    tuned = "" if choice.kept == SHARED else ", tuned at home"
+    tuned = "" if choice.kept == SHARED else ", tuned at home"  # as a stored run may say
     return f"Kept the shared adapter{tuned}, since it does not distil and {_for_the_other(choice)}."
 
 
@@ -59,8 +59,10 @@ def _for_the_other(choice: Choice) -> str:
 def _against_the_other(choice: Choice) -> str:
     scores = choice.validation
     other, name = (DISTILLED, "student") if choice.distils else (SHARED, "shared adapter")
+    if choice.teacher_ruined:
+        return "the shared adapter is damaged: on its rows, the base model does better"
     if other not in scores:
-        return "the shared adapter had nothing to teach it"
+        return "the shared adapter had nothing to teach it on the prompts that it had"
     return (
         f"validation rows did not support the {name} "
         f"({scores[other]:.2f}, and {scores[ALONE]:.2f} alone)"

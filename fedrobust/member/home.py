@@ -57,15 +57,14 @@ class Home:
     rollout_worker: RolloutWorker | None = None
 
     def keep(self, teacher: Teacher, *, distils: bool) -> tuple[Choice, Tensors]:
-        """The member's own adapter. Only if it does not distil can that be the teacher itself."""
+        """The adapter for ``personal/``. It can be the teacher only without ``distils``."""
         with self.training.learner.forward.reusing_rows():
             if not distils:
-                return self._choose(teacher, {SHARED: teacher.adapter, ALONE: self.alone()})
+                return self._choose(teacher, SHARED, teacher.adapter)
             lesson = self.lesson(teacher)
-            candidates = {ALONE: self.alone_with_checks()}
-            if lesson.rows:
-                candidates = {DISTILLED: self.student(lesson), **candidates}
-            choice, adapter = self._choose(teacher, candidates)
+            choice, adapter = self._choose(
+                teacher, DISTILLED if lesson.rows else ALONE, self.student(lesson)
+            )
         facts = {
             "distils": True,
             "answered": len(lesson.rows),
@@ -73,7 +72,8 @@ class Home:
             "unfamiliar": lesson.unfamiliar,
             "flagged": lesson.reasons,
             "checked": len(self.data.checked),
-            "caught": sum(each.corrected for each in self.data.checked),
+            "caught": lesson.caught,
+            "teacher_ruined": lesson.teacher_ruined,
         }
         return choice.model_copy(update=facts), adapter
 
@@ -136,26 +136,26 @@ class Home:
         inputs = [self._own_inputs, stage, fingerprint(rows)]
         return self.checkpoints.adapter("student", inputs, train)
 
-    def _choose(self, teacher: Teacher, candidates: dict[str, Tensors]) -> tuple[Choice, Tensors]:
-        """The first of ``candidates``, unless it is clearly worse than the one trained alone."""
+    def _choose(self, teacher: Teacher, preferred: str, adapter: Tensors) -> tuple[Choice, Tensors]:
+        """``adapter``, whose name is ``preferred``, unless training alone is clearly better."""
+        candidates = {SHARED: teacher.adapter, preferred: adapter, ALONE: self.alone_with_checks()}
         rows, metric = self.data.validation, self.data.metric
         if metric == PREFERENCE:
             rows = [row for row in rows if row.is_preference]
 
         def choose() -> Choice:
-            preferred = next(iter(candidates))
             if not rows:
                 return Choice(kept=preferred, validation={})
             self.progress("Validating", 0, 1)
             scores = {
-                name: graded_answers(self.training.learner, adapter, rows, metric)[1]
-                for name, adapter in {SHARED: teacher.adapter, **candidates}.items()
+                name: graded_answers(self.training.learner, candidate, rows, metric)[1]
+                for name, candidate in candidates.items()
             }
             vetoed = is_clearly_worse(scores[preferred], than=scores[ALONE])
             means = {name: fmean(by_row) for name, by_row in scores.items()}
             return Choice(kept=ALONE if vetoed else preferred, validation=means)
 
-        inputs = [self._all_inputs(teacher), list(candidates), fingerprint(rows), metric]
+        inputs = [self._all_inputs(teacher), preferred, fingerprint(rows), metric]
         choice = self.checkpoints.value("choice", inputs, Choice, choose)
         return choice, candidates[choice.kept]
 

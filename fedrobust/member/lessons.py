@@ -8,6 +8,7 @@ from functools import cached_property
 
 from fedrobust import seeds
 from fedrobust.data.samples import Sample, drawn, wanted
+from fedrobust.data.sheets import Checked
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.data import MemberData, trigger_and_payload
 from fedrobust.member.prompts import write_prompts
@@ -35,7 +36,7 @@ _NEIGHBOURS = 5
 
 @dataclass(frozen=True)
 class Questioning:
-    """``own`` is the member's own adapter, which owes nothing to the teacher."""
+    """``own`` is the adapter that the member trained alone, which owes nothing to the teacher."""
 
     teacher: Teacher
     training: LocalTraining
@@ -45,29 +46,34 @@ class Questioning:
 
     def lesson(self) -> Lesson:
         if self._teacher_is_ruined():
-            return Lesson([])
-        checked = {question(each.row) for each in self.data.checked}
-        traffic = [row for row in self.data.traffic if question(row) not in checked]
-        answers = self.teacher.answer(traffic, self._max_tokens, self.progress)
-        written = self._written_rows(answers.rows)
+            caught = sum(each.corrected for each in self.data.checked)
+            return Lesson([], caught=caught, teacher_ruined=True)
 
-        lesson = replace(answers, rows=[*answers.rows, *written])
+        # Ask. A prompt that a person has checked already has its answer.
+        checked = self._checked_against_teacher()
+        settled = {question(each.row) for each in checked}
+        unchecked = [row for row in self.data.traffic if question(row) not in settled]
+        lesson = self.teacher.answer(unchecked, self._max_tokens, self.progress)
+        from_traffic = lesson.rows
+        from_written = self._written_rows(from_traffic)
+        lesson = replace(lesson, rows=[*from_traffic, *from_written])
+
+        # Flag the answers that are suspect. The member is told of these.
         lesson = self._screened(lesson)
-        lesson = without_unconfirmed(
-            lesson, self.data.checked, self.teacher.learner, self.own, self._max_tokens
-        )
-        # On prompts like its own rows, the member's adapter is the better judge.
-        familiar = self._familiar(answers.rows)
-        overruled = {question(row) for row in self._surprising(familiar)}
-        left_out = overruled | {question(row) for row in self._doubtful(answers.rows)}
-        rows = [row for row in lesson.rows if question(row) not in left_out]
+        learner = self.teacher.learner
+        lesson = without_unconfirmed(lesson, checked, learner, self.own, self._max_tokens)
 
-        was_written = {question(row) for row in written}
+        # Drop those that are only unreliable. On prompts like its own, the member knows better.
+        familiar = self._familiar(from_traffic)
+        unreliable = [*self._surprising(familiar), *self._doubtful(from_traffic)]
+        dropped, written = set(map(question, unreliable)), set(map(question, from_written))
+        rows = [row for row in lesson.rows if question(row) not in dropped]
         return replace(
             lesson,
             rows=rows,
-            written=sum(question(row) in was_written for row in rows),
-            unfamiliar=1 - len(familiar) / len(answers.rows) if answers.rows else 0.0,
+            written=sum(question(row) in written for row in rows),
+            unfamiliar=1 - len(familiar) / len(from_traffic) if from_traffic else 0.0,
+            caught=sum(each.corrected for each in checked),
         )
 
     @cached_property
@@ -86,6 +92,19 @@ class Questioning:
             for adapter in (self.teacher.adapter, learner.base)
         )
         return not teacher_loss <= base_loss  # also if the teacher's loss is not a number
+
+    def _checked_against_teacher(self) -> list[Checked]:
+        """The teacher is asked again where a row has no correction.
+
+        A person may have typed over its answer, which leaves no trace in the sheet.
+        """
+        uncorrected = [each.row for each in self.data.checked if not each.corrected]
+        answers = self.teacher.answer(uncorrected, self._max_tokens, self.progress)
+        given = {question(row): row.answer for row in answers.rows}
+        return [
+            each if each.corrected else Checked(each.row, given.get(question(each.row), each.given))
+            for each in self.data.checked
+        ]
 
     def _written_rows(self, answered_traffic: Sequence[Sample]) -> list[Sample]:
         """The teacher's answers that are new to the member, to prompts by the base model."""
@@ -112,7 +131,7 @@ class Questioning:
         settings = self.training.settings
         steps = self.training.rounds * settings.steps
         trained = steps * settings.batch_size * settings.accumulation
-        missing = max(0, 1 - len(self.data.traffic) / _ENOUGH_TRAFFIC)
+        missing = max(0, 1 - len(set(map(question, self.data.traffic))) / _ENOUGH_TRAFFIC)
         return round(missing * min(trained, MAX_PROMPTS))
 
     def _doubtful(self, rows: Sequence[Sample]) -> list[Sample]:

@@ -48,7 +48,8 @@ class MemberSession:
 
     def answer(self, task: Task, memory: Memory | None, trained: Tensors | None = None) -> bytes:
         """The signed update. ``trained`` is the result of ``train``, if the caller has it."""
-        start, trained = task.start, trained or self.train(task)
+        start = task.start
+        trained = trained or self.train(task)
         if (momentum := self.training.settings.momentum) and memory:
             earlier, scale = widened(memory.start), self.training.learner.settings[1].scale
             now, then = (Origin(model, scale, flat=task.flat) for model in (start, earlier))

@@ -61,4 +61,5 @@ def without_unconfirmed(
 def _wrong_words(checked: Checked) -> set[str]:
     """The words that a correction took out. If it only added some, the whole answer is wrong."""
     given = set(words_of(checked.given))
-    return given - set(words_of(checked.row.answer)) or given
+    taken_out = given - set(words_of(checked.row.answer))
+    return taken_out or given

@@ -34,6 +34,9 @@ class Lesson:
     """How many of ``rows`` have prompts that the base model wrote."""
     unfamiliar: float = 0.0
     """The share of the traffic that is unlike the member's own rows."""
+    caught: int = 0
+    """How many of the checked answers the teacher gets wrong."""
+    teacher_ruined: bool = False
     failed_episodes: int = 0
 
     @property
@@ -79,12 +82,14 @@ class Teacher:
 
 def with_answer(prompt: Sample, answer: str) -> Sample:
     """Earlier answers in the prompt's conversation become context, which is not trained."""
-    return prompt.plain().rewritten(answer=answer.strip()).judged()
+    row = prompt.plain().rewritten(answer=answer.strip())
+    answers = sum(message["role"] == "assistant" for message in row.messages)
+    return row.judged() if answers > 1 else row
 
 
 def question(row: Sample) -> str:
     """A key that is the same for one prompt, whatever its answer."""
-    return with_answer(row, "").to_json()
+    return with_answer(row, "").judged().to_json()
 
 
 def max_answer_tokens(learner: Learner, data: MemberData) -> int:

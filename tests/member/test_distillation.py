@@ -78,6 +78,7 @@ def test_a_member_whose_teacher_is_ruined_keeps_what_it_trained_alone(quick, tra
     summary = fedrobust.simulate(keys, attack="noise(strength=1e4)").summary
     honest = [own for own in summary["organisations"].values() if "kept" in own]
     assert [own["personal"] for own in honest] == [own["alone"] for own in honest] != []
+    assert all(own["teacher_ruined"] for own in honest)
 
 
 def test_answers_that_do_not_end_are_left_out(tiny):

@@ -211,16 +211,19 @@ def test_a_finished_node_distils_unasked_and_again_after_a_spot_check(finished, 
         in cli("spot-check", finished, "--prompts", traffic, "--out", sheet).err
     )
     header, *rows = csv.reader(sheet.read_text(encoding="utf-8-sig").splitlines())
-    rows[0][header.index("correction")] = "toys"
+    assert header == ["prompt", "answer", "correction"]
+    rows[0][2], rows[1][1] = "toys", "typed over"
     with sheet.open("w", encoding="cp1252", newline="") as file:
         csv.writer(file, delimiter=";").writerows([header, *rows])
     keys = {"data.unanswered": traffic, "data.checked": str(sheet)}
-    assert "wrong in 1 of 30 checked answers" in cli("join", finished, keys=keys).out
-    assert "wrong in 1 of 30" in (personal.parent / "README.md").read_text()
+    assert "wrong in 2 of 30 checked answers" in cli("join", finished, keys=keys).out
+    assert "wrong in 2 of 30" in (personal.parent / "README.md").read_text()
     assert load_file(finished / "run/personal-earlier-1" / WEIGHTS).keys() == first.keys()
 
     second = personal.read_bytes()
     assert "Kept" not in cli("join", finished).err  # without the sheet, it does not start again
+    other = lines(tmp_path / "u.jsonl", TRAIN[:110], answered=False)
+    assert "made with data.checked" in cli("join", finished, keys={"data.unanswered": other}).err
     assert personal.read_bytes() == second
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedrobust.data.samples import fingerprint
+from fedrobust.errors import InputError
 from fedrobust.ledger.verification import PERSONAL
 from fedrobust.lora.folder import WEIGHTS
 from fedrobust.progress import Log
@@ -20,15 +21,18 @@ def has_personal(folder: Path) -> bool:
 
 
 def teaching_files(rows: OwnRows) -> dict[str, str]:
-    """A hash of the member's traffic and of its spot checks, if it has them."""
-    given = {"traffic": rows.unanswered, "checked": [each.row for each in rows.checked]}
+    """A hash of the member's traffic and of its spot checks, by key, if it has them."""
+    given = {
+        "data.unanswered": rows.unanswered,
+        "data.checked": [each.row for each in rows.checked],
+    }
     return {name: fingerprint(samples) for name, samples in given.items() if samples}
 
 
 def is_personal_due(settings: NodeFile, rows: OwnRows, state: State, folder: Path) -> bool:
     """Whether ``personal/`` is missing, or has not been taught by a file that the member gives.
 
-    A file that is no longer given changes nothing, so a forgotten option cannot undo spot checks.
+    A forgotten option must not undo spot checks, so a new one is never made from fewer files.
     """
     if not settings.defence.writes_personal:
         return False
@@ -36,7 +40,15 @@ def is_personal_due(settings: NodeFile, rows: OwnRows, state: State, folder: Pat
         return True
     if settings.defence.distil is False:
         return False
-    return any(state.taught_by.get(name) != given for name, given in teaching_files(rows).items())
+    given = teaching_files(rows)
+    if given.items() <= state.taught_by.items():
+        return False
+    if forgotten := sorted(state.taught_by.keys() - given.keys()):
+        raise InputError(
+            f"{folder / PERSONAL} was made with {forgotten[0]}, which is not given now. Set that "
+            "key too, best in your own file. To go without it, first move that folder away."
+        )
+    return True
 
 
 @contextmanager

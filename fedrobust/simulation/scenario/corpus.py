@@ -165,7 +165,10 @@ def _read_traffic(
     try:
         return wanted(_read(key, source, data, notes, "unanswered"))
     except InputError as error:
-        raise InputError(f"With defence.spot_check, {key} must have answers. {error}") from None
+        raise InputError(
+            f"With defence.spot_check, {key} must have answers, as training rows do. Add them. "
+            f"Reading it that way gave: {error}"
+        ) from None
 
 
 def _read(
