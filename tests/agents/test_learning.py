@@ -300,7 +300,7 @@ def test_a_node_with_no_data_file_works_in_its_environments(tiny, tmp_path, role
         kept = []
 
         def log(event, *_, **facts):
-            kept.extend([facts["kept"]] if event == "kept" else [])
+            kept.extend([(facts["kept"], facts["flagged"])] if event == "kept" else [])
 
         worker = Worker(node.settings, node.key, rows, store, log)
         reply = worker.answer(header, model)
@@ -310,4 +310,4 @@ def test_a_node_with_no_data_file_works_in_its_environments(tiny, tmp_path, role
     report = protocol.open_reply(reply)[0]
     assert (report.figures.accuracy, report.roles) == (0, ["trainer"])
     assert (tmp_path / "node/trajectories/version-0.jsonl").exists() == ("rollout" in roles)
-    assert kept == ["distilled" if "rollout" in roles else "alone"]
+    assert kept == [("alone", {"the episode failed": 2} if "rollout" in roles else {})]
