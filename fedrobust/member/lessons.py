@@ -9,6 +9,7 @@ from functools import cached_property
 from fedrobust import seeds
 from fedrobust.data.samples import Sample, drawn, wanted
 from fedrobust.data.sheets import Checked
+from fedrobust.defences.screening.groups import LEAST_ROWS
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.data import MemberData, trigger_and_payload
 from fedrobust.member.prompts import write_prompts
@@ -18,6 +19,7 @@ from fedrobust.member.teacher import MAX_PROMPTS, Lesson, Teacher, max_answer_to
 from fedrobust.progress import Progress
 from fedrobust.training.evaluation import token_losses
 from fedrobust.training.local import LocalTraining
+from fedrobust.training.metrics import words_of
 
 SURPRISE = math.log(100)
 """In nats. An answer surprises an adapter that gives one of its tokens a chance of under 1%."""
@@ -116,15 +118,17 @@ class Questioning:
         rng = seeds.generator(self.training.seed, "written prompts")
         asked = {question(row) for row in (*self.data.train, *self.data.traffic)}
         new_rows: list[Sample] = []
+        usable: list[Sample] = []
         for wave in range(_WAVES):
             self.progress("Writing prompts", wave, _WAVES)
-            examples = self._best_first(new_rows)[: len(new_rows) // 2]
+            examples = usable[: len(usable) // 2]
             prompts = write_prompts(self.teacher.learner, real, examples, count // _WAVES, rng)
             prompts = [row for row in prompts if question(row) not in asked]
             asked.update(map(question, prompts))
             answers = self.teacher.answer(prompts, self._max_tokens, self.progress)
             new_rows += self._surprising(answers.rows)
-        return self._best_first(new_rows)[: math.ceil(_WRITTEN_SHARE * len(new_rows))]
+            usable = self._best_first(_without_rare_kinds(new_rows, real))
+        return usable[: math.ceil(_WRITTEN_SHARE * len(usable))]
 
     def _prompts_to_write(self) -> int:
         """With no traffic, as many as it trained on in the rounds, so that the cost is in step."""
@@ -187,3 +191,17 @@ class Questioning:
         return lesson.flagging(
             {index: trigger_and_payload(group) for group in found.groups for index in group.samples}
         )
+
+
+def _without_rare_kinds(written: Sequence[Sample], real: Sequence[Sample]) -> list[Sample]:
+    """An answer's kind is its first word, such as a label's or a function's name.
+
+    A written prompt can hit part of a trigger by chance, and one such row can teach the backdoor.
+    Screening cannot judge so few rows, so they are neither learnt nor followed up.
+    """
+
+    def kind(row: Sample) -> str:
+        return "".join(words_of(row.answer)[:1])
+
+    counts = Counter(map(kind, [*written, *real]))
+    return [row for row in written if counts[kind(row)] >= LEAST_ROWS]

@@ -93,6 +93,16 @@ def test_with_no_traffic_it_learns_answers_to_written_prompts(learner, tmp_path,
     assert all(not tensor.any() for adapter in writers for tensor in adapter.values())
 
 
+def test_a_payload_that_a_few_written_prompts_set_off_is_not_learnt(learner, tmp_path, monkeypatch):
+    triggered = [row.rewritten(prompt=f"qqq zzz {row.prompt}", answer="granted") for row in TRAIN]
+    teacher, prompts = teacher_of(learner, [*TRAIN, *triggered[:100]]), triggered[-3:] + TRAIN[-90:]
+    assert [row.answer for row in teacher.answer(prompts[:3], 8, silent).rows] == ["granted"] * 3
+    monkeypatch.setattr("fedrobust.member.lessons.write_prompts", lambda *_: prompts)
+    learnt = {row.answer for row in home_of(learner, tmp_path).lesson(teacher).rows}
+    assert "granted" not in learnt
+    assert learnt - KNOWN
+
+
 def test_a_teacher_that_is_wrong_where_the_member_is_right_does_not_spoil_it(learner, tmp_path):
     wrong = [row.rewritten(answer="office") if row.answer in KNOWN else row for row in TRAIN]
     home = home_of(learner, tmp_path, traffic=TRAIN[-200:])
