@@ -82,7 +82,7 @@ def distil(
 
 def _load_teacher(stored: StoredAdapter, base: str | None, data: MemberData) -> Teacher:
     learner = stored.load(base)
-    rows = [*data.train, *data.traffic, *(each.row for each in data.checked)]
+    rows = [*data.train, *data.traffic, *(check.row for check in data.checked)]
     needed = max_length_for(learner.settings[0], rows, TrainSettings().batch_size)
     if needed > learner.max_length:
         del learner  # so that two copies of the model are never held

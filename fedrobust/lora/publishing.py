@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from fedrobust.lora import experts
 from fedrobust.lora.folder import CONFIG, PREFIX, WEIGHTS, module_name
@@ -81,12 +80,6 @@ def renamed(values: Mapping[str, T], modules: Collection[str]) -> dict[str, T]:
         return key if name == module else PREFIX + name + found + rest
 
     return {spelt(key): value for key, value in values.items()}
-
-
-def as_trained(stored: Tensors, like: Tensors) -> dict[str, Tensor]:
-    """The factors that :func:`folder_files` wrote, with the keys and ranks of ``like`` again."""
-    own = renamed(stored, [key.removeprefix(PREFIX).partition(".lora_")[0] for key in like])
-    return {key: own[key][tuple(map(slice, t.shape))].clone() for key, t in like.items()}
 
 
 def _padded(tensors: Tensors, rank: int) -> Tensors:

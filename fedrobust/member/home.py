@@ -161,7 +161,7 @@ class Home:
 
     @cached_property
     def _checked_rows(self) -> list[Sample]:
-        return [each.row.judged() for each in self.data.checked if each.row.answer]
+        return [check.row.judged() for check in self.data.checked if check.row.answer]
 
     @cached_property
     def _own_inputs(self) -> list[object]:

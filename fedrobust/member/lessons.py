@@ -31,7 +31,9 @@ _WAVES = 3
 _WRITTEN_SHARE = 2 / 3
 """Of the new answers to written prompts, the share to learn. Many such prompts are nonsense."""
 _DOUBTFUL_SHARE = 0.2
+"""Of the traffic that gets one answer, the share to drop."""
 _TRIED_ROWS = 32
+"""How many of the member's rows test whether the teacher is ruined."""
 _NEIGHBOURS = 5
 """A prompt is familiar if most of so many nearest prompts are from the member's own rows."""
 
@@ -48,12 +50,12 @@ class Questioning:
 
     def lesson(self) -> Lesson:
         if self._teacher_is_ruined():
-            caught = sum(each.corrected for each in self.data.checked)
+            caught = sum(check.corrected for check in self.data.checked)
             return Lesson([], caught=caught, teacher_ruined=True)
 
         # Ask. A prompt that a person has checked already has its answer.
         checked = self._checked_against_teacher()
-        settled = {question(each.row) for each in checked}
+        settled = {question(check.row) for check in checked}
         unchecked = [row for row in self.data.traffic if question(row) not in settled]
         lesson = self.teacher.answer(unchecked, self._max_tokens, self.progress)
         from_traffic = lesson.rows
@@ -75,7 +77,7 @@ class Questioning:
             rows=rows,
             written=sum(question(row) in written for row in rows),
             unfamiliar=1 - len(familiar) / len(from_traffic) if from_traffic else 0.0,
-            caught=sum(each.corrected for each in checked),
+            caught=sum(check.corrected for check in checked),
         )
 
     @cached_property
@@ -100,12 +102,14 @@ class Questioning:
 
         A person may have typed over its answer, which leaves no trace in the sheet.
         """
-        uncorrected = [each.row for each in self.data.checked if not each.corrected]
+        uncorrected = [check.row for check in self.data.checked if not check.corrected]
         answers = self.teacher.answer(uncorrected, self._max_tokens, self.progress)
         given = {question(row): row.answer for row in answers.rows}
         return [
-            each if each.corrected else Checked(each.row, given.get(question(each.row), each.given))
-            for each in self.data.checked
+            check
+            if check.corrected
+            else Checked(check.row, given.get(question(check.row), check.given))
+            for check in self.data.checked
         ]
 
     def _written_rows(self, answered_traffic: Sequence[Sample]) -> list[Sample]:

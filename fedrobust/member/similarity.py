@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 100
 
 
 def text_vectors(texts: Sequence[str]) -> csr_matrix:
-    """One TF-IDF row of unit length for each text."""
+    """A TF-IDF matrix with a row per text. The dot product of two rows is their cosine."""
     from sklearn.feature_extraction.text import TfidfVectorizer  # scikit-learn is slow to import
 
     vectoriser = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True)

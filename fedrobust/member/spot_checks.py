@@ -41,7 +41,7 @@ def without_unconfirmed(
     lesson: Lesson, checked: Sequence[Checked], learner: Learner, own: Tensors, max_tokens: int
 ) -> Lesson:
     """``own`` is the member's adapter, trained on its rows and on the ``checked`` ones."""
-    mistakes = [_wrong_words(each) for each in checked if each.corrected]
+    mistakes = [_wrong_words(check) for check in checked if check.corrected]
     suspect_words = {}
     for index, row in enumerate(lesson.rows):
         words = set(words_of(row.answer))

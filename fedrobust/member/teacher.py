@@ -89,14 +89,14 @@ def with_answer(prompt: Sample, answer: str) -> Sample:
 
 def question(row: Sample) -> str:
     """A key that is the same for one prompt, whatever its answer."""
-    return with_answer(row, "").judged().to_json()
+    return row.rewritten(answer="").plain().judged().to_json()
 
 
 def max_answer_tokens(learner: Learner, data: MemberData) -> int:
     """The teacher is cut off here, since a damaged adapter may never stop."""
     if data.max_answer_tokens:
         return data.max_answer_tokens
-    known = wanted([*data.train, *data.validation, *(each.row for each in data.checked)])
+    known = wanted([*data.train, *data.validation, *(check.row for check in data.checked)])
     if not data.train or not known:
         return _DEFAULT_ANSWER_TOKENS
     return max(_MIN_ANSWER_TOKENS, answer_room(learner, known))

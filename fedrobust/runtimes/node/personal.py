@@ -24,7 +24,7 @@ def teaching_files(rows: OwnRows) -> dict[str, str]:
     """A hash of the member's traffic and of its spot checks, by key, if it has them."""
     given = {
         "data.unanswered": rows.unanswered,
-        "data.checked": [each.row for each in rows.checked],
+        "data.checked": [check.row for check in rows.checked],
     }
     return {name: fingerprint(samples) for name, samples in given.items() if samples}
 
