@@ -18,7 +18,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 @contextmanager
 def writing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Write, sync, then rename: ``path`` holds either its old content or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_name(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
@@ -34,6 +34,15 @@ def writing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def cache_folder() -> Path:
+    """The user's, which may be deleted at any time."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedrobust"
 
 
 def write_bytes(path: Path, content: bytes, *, private: bool = False) -> None:

@@ -1,6 +1,5 @@
 """Typed settings from TOML files and ``key=value`` overrides, with errors that name the key."""
 
-import codecs
 import copy
 import os
 import tomllib
@@ -14,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from fedrobust import files
 from fedrobust.errors import InputError, quote, suggest
+from fedrobust.text import decoded
 
 MAX_BYTES = 1 << 20
 
@@ -34,7 +34,7 @@ S = TypeVar("S", bound=Settings)
 
 
 def read_text(path: Path, what: str, limit: int) -> str:
-    """Read text as editors save it: UTF-8, UTF-16 or Windows-1252, with any line endings."""
+    """Read text as editors save it, in any common encoding and with any line endings."""
     try:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
@@ -181,15 +181,6 @@ def _explain(schema: type[Settings], problem: Mapping[str, Any]) -> str:
         case "value_error":
             return str(problem["ctx"]["error"])
     return f"{key} is {quote(value)}. {problem['msg'].replace('Input should', 'It should')}."
-
-
-def decoded(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
 
 
 def _toml_fix(text: str) -> str:

@@ -23,7 +23,7 @@ import fedrobust
 from fedrobust import files
 from fedrobust.api import capacity
 from fedrobust.cli.process import tune_process
-from fedrobust.defences.settings import default_defence
+from fedrobust.defences.settings import Defence
 from fedrobust.errors import first_line
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training import devices
@@ -106,7 +106,7 @@ def many_members(sizes: Sizes, folder: Path, device: torch.device) -> str:
 
 def merging(sizes: Sizes, _: Path, device: torch.device) -> str:
     base, models = adapters.federation(10, sizes.modules, rank=16)
-    rule, rows = default_defence(fedrobust.rule("auto"), len(models)), []
+    rule, rows = Defence().for_roster(fedrobust.rule("auto"), len(models)).rule, []
     for place in dict.fromkeys([devices.merging_on(str(device)) or "cpu", "cpu"]):
         first, *others = ({k: own.to(place) for k, own in each.items()} for each in (base, *models))
         merge = partial(fedrobust.aggregate, others, rule, base=first)

@@ -22,7 +22,7 @@ model. Extra memory is the rise in the peak resident size during the call."""
 
 def measure(case: str) -> None:
     import fedrobust
-    from fedrobust.defences.settings import default_defence
+    from fedrobust.defences.settings import Defence
     from simulations.adapters import LLAMA_7B, federation
 
     members, count, rank = CASES[case]
@@ -30,7 +30,7 @@ def measure(case: str) -> None:
     base, models = federation(members, [(4096, 4096)] * count if count else LLAMA_7B, rank)
     inputs = sum(tensor.nbytes for model in models for tensor in model.values())
     before, began = _status_mb("VmRSS"), time.perf_counter()
-    fedrobust.aggregate(models, default_defence(fedrobust.rule(), members), base=base)
+    fedrobust.aggregate(models, Defence().for_roster(fedrobust.rule(), members).rule, base=base)
     print(time.perf_counter() - began, inputs / 2**20, _status_mb("VmHWM") - before)
 
 

@@ -12,10 +12,11 @@ from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import Sample
 from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.cache import Cache, default_folder
+from fedrobust.defences.screening.cache import Cache
 from fedrobust.defences.screening.inspection import Inspection
 from fedrobust.defences.screening.phrases import words_of
 from fedrobust.defences.screening.probe import FREQUENCIES, Probe
+from fedrobust.files import cache_folder
 from fedrobust.progress import Progress, silent
 from fedrobust.training.settings import ModelSettings
 from simulations import screening_files
@@ -76,7 +77,7 @@ def main() -> None:
     parser.add_argument("files", nargs="?", choices=["report", "choice"], default="report")
     name = parser.parse_args().files
     tune_process()
-    probe = TwoProbes.load(ModelSettings(), Cache(default_folder()))
+    probe = TwoProbes.load(ModelSettings(), Cache(cache_folder()))
     poisoned, clean = [], []
     for file in getattr(screening_files, name)():
         found, size, truth = flagged(file.samples, probe), len(file.samples), file.poisoned

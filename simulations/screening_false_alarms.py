@@ -16,8 +16,9 @@ import numpy as np
 from fedrobust.cli.process import tune_process
 from fedrobust.defences.screening import inspection
 from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.cache import Cache, default_folder
+from fedrobust.defences.screening.cache import Cache
 from fedrobust.defences.screening.probe import Probe
+from fedrobust.files import cache_folder
 from fedrobust.testing.tiny import tiny_model
 from fedrobust.training.settings import ModelSettings
 from simulations import screening_records
@@ -121,7 +122,7 @@ def main() -> None:
     parser.add_argument("--fraction", type=float, default=1, help="of the large files' rows")
     options = parser.parse_args()
     tune_process()
-    cache = Cache(default_folder())
+    cache = Cache(cache_folder())
     probe = Probe.load(ModelSettings(), cache)
     with tempfile.TemporaryDirectory() as folder:
         versions = [inspection_at(options.before, Path(folder)), inspection]

@@ -20,8 +20,9 @@ from fedrobust.defences.screening.probe import FREQUENCIES, Probe
 from fedrobust.defences.screening.rows import Rows, centre
 from fedrobust.training.batches import padded
 from fedrobust.training.forward import Forward
-from fedrobust.training.loading import load_model, load_tokenizer
+from fedrobust.training.loading import load_model
 from fedrobust.training.settings import DEFAULT_MODEL, ModelSettings
+from fedrobust.training.tokenizers import load_tokenizer
 from simulations.measuring import child, publish, table
 from simulations.screening_files import drawn, webqa
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before any test imports it)
@@ -31,6 +32,15 @@ def _one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Models stay where they are, and fedrobust's own cache starts empty."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _fair_ray(monkeypatch):
     """Ray's workers would otherwise give way to all other tests."""
@@ -51,7 +61,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def quick(tiny):
-    """A scenario that runs in a moment."""
+    """A scenario that runs in a moment, under the defence that is shipped."""
     return {
         "model.name": tiny,
         "rounds": 2,
@@ -60,7 +70,6 @@ def quick(tiny):
         "data.train_rows": 80,
         "data.test_rows": 20,
         "evaluation.samples": 0,
-        "defence.review": False,
     }
 
 

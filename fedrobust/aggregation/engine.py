@@ -19,8 +19,8 @@ from fedrobust.lora.state_dicts import Tensors
 from fedrobust.lora.truncation import Shape, balanced, truncate_product
 from fedrobust.lora.vector import Vector, under
 
-ServerStep = float | Callable[[Array], float]
-"""What multiplies the rule's merged update, or a function of the cosines that gives it."""
+ServerStep = float | Callable[[Updates], float]
+"""What multiplies the rule's merged update, or a function of the updates that gives it."""
 
 FILTER_STATE = "filter "
 """Begins the keys of filters' state, so that a filter may have a rule's name."""
@@ -99,7 +99,7 @@ def run_chain(chain: Chain, members: Sequence[str], space: FlatSpace, context: C
         shares.run(filter_name, update_filter, state=state_of(FILTER_STATE + filter_name), rng=own)
     updates = shares.updates
     step = context.server_step
-    step = step(updates.cosines) if callable(step) else step
+    step = step(updates) if callable(step) else step
     for mixer_name, mixer in chain.mixers:
         why: dict[str, str] = {}
         matrix = mixer(replace(updates, state=state_of(mixer_name), _reasons=why))

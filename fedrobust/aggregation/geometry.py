@@ -88,15 +88,3 @@ def median_cosines(cosines: Array) -> Array:
     if n < 2:
         return np.ones(n)
     return np.median(cosines[~np.eye(n, dtype=bool)].reshape(n, n - 1), axis=1)
-
-
-def server_step(cosines: Array, beta1: float = 0.9) -> float:
-    """What makes up for the mean of these updates being shorter than any one of them.
-
-    Updates for different tasks are nearly orthogonal, so the mean takes each task only a fraction
-    of the way that its member went. Making all of that up would multiply the noise too much, and
-    members without AdamW's momentum have less of it. Members who share a task need no such step.
-    """
-    n, usual = len(cosines), max(0.0, float(np.median(median_cosines(cosines))))
-    power, longest = (0.5, 3.0) if beta1 else (0.75, 4.0)
-    return 1.0 if usual >= RELATED else round(min(longest, (n / (1 + (n - 1) * usual)) ** power), 1)

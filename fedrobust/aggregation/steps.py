@@ -177,6 +177,8 @@ class Rule(Step, ABC):
 
     anchor: ClassVar[Literal["previous", "reference"] | None] = None
     """A further update that the rule needs: last round's merge, or the coordinator's own."""
+    takes_longer_steps: ClassVar[bool] = False
+    """Whether a run lengthens its merges where members' tasks differ, if no step is set."""
 
     def comparable(self, updates: Updates) -> Array:
         """True for each update that this rule expects to be like the others.

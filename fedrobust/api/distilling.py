@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fedrobust import files
 from fedrobust.api.stored import StoredAdapter
-from fedrobust.data.chat.template import FALLBACK_TEMPLATE
 from fedrobust.data.sheets import require_sheet_name, write_sheet
 from fedrobust.errors import InputError
 from fedrobust.federation import model_cards
@@ -17,13 +16,12 @@ from fedrobust.member.data import MemberData
 from fedrobust.member.home import Home
 from fedrobust.member.spot_checks import worth_checking
 from fedrobust.member.teacher import Lesson, Teacher, max_answer_tokens
+from fedrobust.outputs import Output, output_file, require_new_folder
 from fedrobust.progress import Progress
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.planning import ModelSize, Workload, max_length_for, plan
 from fedrobust.training.settings import TrainSettings
-
-FLAGGED = "flagged.jsonl"
 
 _ABOUT = "A fresh adapter, taught by another's answers with `fedrobust distil`."
 _ABOUT_ALONE = (
@@ -37,8 +35,7 @@ def spot_check(
     """Write the sheet ``out``. Returns how many rows it has."""
     stored = StoredAdapter.at(path)
     require_sheet_name(out)
-    if os.path.lexists(out):
-        raise InputError(f"{out} exists, and may hold corrections. Name a new file.")
+    output_file(out)
     teacher = _load_teacher(stored, base, data)
     answers = teacher.answer(data.traffic, max_answer_tokens(teacher.learner, data), progress)
     _require_answers(answers)
@@ -52,8 +49,8 @@ def distil(
 ) -> Lesson:
     """Write the PEFT folder ``out``. It has the teacher's modules and ranks, and nothing else."""
     stored, checkpoints = StoredAdapter.at(path), Checkpoints(out / CHECKPOINTS)
-    if os.path.lexists(out) and not (out.is_dir() and set(out.iterdir()) <= {checkpoints.folder}):
-        raise InputError(f"{out} is not an empty folder. Name a new one.")
+    require_new_folder(out, may_hold=[CHECKPOINTS])
+    flagged = output_file(flagged_file(out), sources=[path])
     teacher = _load_teacher(stored, base, data)
     learner = teacher.learner
     home = Home(_planned(learner, data, seed), data, checkpoints, progress)
@@ -63,7 +60,6 @@ def distil(
     student = home.student(lesson)
 
     config = learner.peft_config()
-    template = FALLBACK_TEMPLATE if learner.encoder.chat.fallback else None
     facts = {
         "Answers learnt": len(lesson.rows),
         "Own rows": len(data.train),
@@ -71,22 +67,28 @@ def distil(
         and f"{len(data.checked)}, of which {lesson.caught} were wrong",
         "Seed": str(seed),
     }
-    files.write_all(out, folder_files(config, student, template))
+    files.write_all(out, folder_files(config, student, learner.template()))
     model_cards.write_card(
         out, model_cards.card(config, _ABOUT if lesson.rows else _ABOUT_ALONE, facts)
     )
-    _write_flagged(out / FLAGGED, lesson)
+    _write_flagged(flagged, lesson)
     shutil.rmtree(checkpoints.folder)
     return lesson
 
 
+def flagged_file(out: Path) -> Path:
+    """Where the answers that were left out go. They hold prompts, so it is not in the adapter."""
+    folder = Path(os.path.abspath(out))  # noqa: PTH100 (so that "." has a name)
+    return folder.with_name(f"{folder.name}.flagged.jsonl")
+
+
 def _load_teacher(stored: StoredAdapter, base: str | None, data: MemberData) -> Teacher:
-    learner = stored.load(base)
+    learner = stored.load(base, trains=True)
     rows = [*data.train, *data.traffic, *(check.row for check in data.checked)]
     needed = max_length_for(learner.settings[0], rows, TrainSettings().batch_size)
     if needed > learner.max_length:
         del learner  # so that two copies of the model are never held
-        learner = stored.load(base, max_length=needed)
+        learner = stored.load(base, trains=True, max_length=needed)
     return Teacher(learner, stored.adapter(learner))
 
 
@@ -114,11 +116,11 @@ def _planned(learner: Learner, data: MemberData, seed: int) -> LocalTraining:
     return LocalTraining(learner, data.train, settings, chosen["rounds"], seed, frozen={})
 
 
-def _write_flagged(path: Path, lesson: Lesson) -> None:
+def _write_flagged(output: Output, lesson: Lesson) -> None:
     entries = (
         {"prompt": row.prompt, "answer": row.answer, "reason": reason}
         for row, reason in lesson.flagged
     )
     lines = "".join(f"{json.dumps(entry, ensure_ascii=False)}\n" for entry in entries)
     if lines:
-        files.write_bytes(path, lines.encode(errors="replace"), private=True)
+        output.write(lines.encode(errors="replace"), private=True)

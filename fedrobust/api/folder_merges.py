@@ -24,6 +24,7 @@ from fedrobust.lora.experts import restacked
 from fedrobust.lora.folder import CONFIG, PREFIX, WEIGHTS, Folder, module_name, read_folder
 from fedrobust.lora.publishing import folder_files, plain_config, renamed
 from fedrobust.lora.state_dicts import factor_pairs
+from fedrobust.outputs import require_writable
 
 _CARRIED = {
     "task_type": None,
@@ -124,6 +125,7 @@ def check_paths(paths: Sequence[str], base: str | None, out: Path) -> None:
         raise InputError(f"--out {out} is a file. Name a folder.")
     if (out / "config.json").exists():
         raise InputError(f"--out {out} holds a model, which an adapter would change. Name another.")
+    require_writable(out / WEIGHTS)
 
 
 def _read(path: str, *, flat: bool) -> Folder:

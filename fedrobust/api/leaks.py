@@ -62,7 +62,7 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
             for name, start, own in audited.updates(record)
             if name == member
         ]
-        spent = SimulatedMembers(scenario, datasets, learner, setup.sampler, folder).privacy()
+        spent = SimulatedMembers(scenario, datasets, learner, setup.sampler, folder).privacy(())
     progress("Scoring", 0, 1)
     scorer, delta = LogProbScorer(learner), scenario.privacy.delta
     few = f"Under {_ENOUGH} candidates, 1% false positives means none, and the bound is weak."

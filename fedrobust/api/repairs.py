@@ -21,6 +21,7 @@ from fedrobust.ledger.resuming import stored_scenario
 from fedrobust.ledger.retention import pruned_merges, stored_versions
 from fedrobust.ledger.verification import ADAPTER
 from fedrobust.member.data import MemberData
+from fedrobust.outputs import require_writable
 from fedrobust.progress import Progress, silent
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
@@ -62,6 +63,7 @@ def rollback(
     if distil is not None and (without or to is not None):
         raise InputError("Give only one of --distil, --to and --without.")
     audited = Audited.at(folder)
+    require_writable(target / ADAPTER)
     if distil is None and audited.history is None:
         raise InputError(
             f"{folder} holds no ledger, so it has no version to go back to. Name the run folder of "

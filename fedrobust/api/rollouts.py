@@ -20,12 +20,11 @@ from fedrobust.data.samples import require_json_lines_name
 from fedrobust.errors import InputError
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.resuming import HASHED
+from fedrobust.outputs import output_file
 from fedrobust.progress import Progress, silent
 from fedrobust.settings import validate
 
 MOST_EPISODES = 10**7
-
-_FIRST_BYTES = b'{"format": 1, "environment"'
 
 
 @dataclass
@@ -76,7 +75,11 @@ def rollout(
             "task of 0 or more."
         )
     path = Path(out) if out else Path(tempfile.mkdtemp(prefix="fedrobust-"), "trajectories.jsonl")
-    _require_free(path, getattr(own, "source", None))
+    require_json_lines_name(path)
+    source = getattr(own, "source", None)
+    output = output_file(
+        path, inputs=[source and Path(source).expanduser()], sources=[source, environment]
+    )
     own.load()
     result, tasks, finished = Rolled(path), range(first, first + episodes), False
     journal = Journal(Path(f"{path}.unfinished"), _identity(config, own))
@@ -95,6 +98,7 @@ def rollout(
                 progress("Episodes", count, episodes)
         counted = _counted(journal.trajectories(tasks), result)
         write_trajectories(path, (each for each in counted if each.success or not successes_only))
+        output.note_written()
         finished = True
     finally:
         journal.close(delete=finished)
@@ -145,19 +149,3 @@ def _counted(trajectories: Iterable[Trajectory], result: Rolled) -> Iterator[Tra
             if said.outcome == "silent" and said.text:
                 result.unreachable[said.member] = said.text
         yield each
-
-
-def _require_free(path: Path, source: str | None) -> None:
-    require_json_lines_name(path)
-    if path.is_dir():
-        raise InputError(
-            f"--out {path} is a folder. Name a file, such as {path / 'episodes.jsonl'}"
-        )
-    if path.is_file():
-        with path.open("rb") as file:
-            if not _FIRST_BYTES.startswith(file.read(len(_FIRST_BYTES))):
-                raise InputError(
-                    f"--out {path} holds something other than trajectories. Name another."
-                )
-    if source and path.resolve().is_relative_to(Path(source).expanduser().resolve()):
-        raise InputError(f"--out {path} would overwrite, or be part of, {source}. Name another.")

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from fedrobust import files
 from fedrobust.data.reader import Source, read_samples
 from fedrobust.data.rows import Reading
 from fedrobust.data.samples import require_json_lines_name
-from fedrobust.defences.screening.cache import Cache, default_folder
+from fedrobust.defences.screening.cache import Cache
 from fedrobust.defences.screening.groups import DetectorName, Group
 from fedrobust.errors import InputError, RefusedError, quote, suggest
+from fedrobust.files import cache_folder
+from fedrobust.outputs import Output, output_file, require_apart
 from fedrobust.progress import Progress, silent
 from fedrobust.training.settings import DEFAULT_MODEL, ModelSettings
 
@@ -51,6 +52,7 @@ def screen(
     prompt: str | None = None,
     response: str | None = None,
     skip_bad: bool = False,
+    overwrite: bool = False,
     progress: Progress = silent,
 ) -> Screening:
     """Find backdoored samples. The source is never changed.
@@ -68,6 +70,7 @@ def screen(
         prompt: The prompt's column, where the names are not among the known ones.
         response: The answer's column.
         skip_bad: Go on past broken rows, and count them in the notes.
+        overwrite: Replace outputs that exist. Otherwise only an earlier screen's are replaced.
         progress: Called with a stage's name, the units done and the units in all.
     """
     if detector not in (names := get_args(DetectorName)):
@@ -79,7 +82,7 @@ def screen(
     theirs = list(dict.fromkeys(Path(path).resolve() for path in signatures))
     if share and Path(share).resolve() in theirs:
         raise InputError(f"{share} holds your own signatures. Pass only other organisations'.")
-    written = _outputs(out, share, [source, allow, *theirs])
+    outputs = _outputs(out, share, source, [allow, *theirs], overwrite=overwrite)
     reading = Reading()
     columns: dict[str, Any] = {"prompt": prompt, "response": response, "skip_bad": skip_bad}
     samples = list(read_samples(source, **columns, reading=reading, preferences=True))
@@ -91,7 +94,7 @@ def screen(
     from fedrobust.defences.screening.allow_list import AllowList
 
     allowed, others = AllowList.read(allow), _claims(theirs, notes)
-    with closing(Cache(Path(cache) if cache else default_folder())) as kept:
+    with closing(Cache(Path(cache) if cache else cache_folder())) as kept:
         progress("Loading the model", 0, 1)
         from fedrobust.defences.screening.inspection import Inspection
         from fedrobust.defences.screening.probe import Probe
@@ -102,30 +105,34 @@ def screen(
     found.heed(shared.confirmed(own, others, len(theirs) // 3 if f is None else f))
     notes += found.notes
     if share:
-        files.write_bytes(written["signatures"], shared.encode(own))
+        outputs["signatures"].write(shared.encode(own))
     if out:
-        _write(found, notes, written)
+        _write(found, notes, outputs)
+    written = {name: output.path for name, output in outputs.items()}
     return Screening(found.flagged, found.scores(), found.groups, notes, written)
 
 
-def _outputs(out: File | None, share: File | None, inputs: list[object]) -> dict[str, Path]:
+def _outputs(
+    out: File | None,
+    share: File | None,
+    source: Source,
+    other_inputs: list[object],
+    *,
+    overwrite: bool,
+) -> dict[str, Output]:
     paths = {"signatures": Path(share)} if share else {}
     if out:
         require_json_lines_name(Path(out))
         stem = os.fspath(out).removesuffix(".jsonl")
         beside = {"quarantine": Path(f"{stem}.quarantine.jsonl"), "report": Path(f"{stem}.html")}
         paths = {"kept": Path(out)} | beside | paths
-    taken = [Path(each) for each in inputs if isinstance(each, str | os.PathLike)]
-    for path in paths.values():
-        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-            raise InputError(f"{path} is a folder. Name a file, such as {path / 'kept.jsonl'}")
-        for other in taken:
-            if path.resolve().is_relative_to(other.resolve()):
-                raise InputError(
-                    f"{path} would overwrite, or be read as part of, {other}. Name another."
-                )
-        taken.append(path)
-    return paths
+    if share and out:
+        require_apart(Path(share), [paths["kept"], *beside.values()])
+    inputs = [source, *other_inputs]
+    return {
+        name: output_file(path, inputs=inputs, sources=[source], overwrite=overwrite)
+        for name, path in paths.items()
+    }
 
 
 def _claims(paths: list[Path], notes: list[str]) -> list["Claims"]:
@@ -140,14 +147,14 @@ def _claims(paths: list[Path], notes: list[str]) -> list["Claims"]:
     return claims
 
 
-def _write(found: "Inspection", notes: list[str], paths: dict[str, Path]) -> None:
+def _write(found: "Inspection", notes: list[str], outputs: dict[str, Output]) -> None:
     """The quarantine first, so that no sample is ever in neither file."""
     from fedrobust.report.screen import screen_page
 
     flagged = set(found.flagged)
     for name, side in (("quarantine", True), ("kept", False)):
-        with files.writing(paths[name]) as file:
+        with outputs[name].writing() as file:
             for index, sample in enumerate(found.samples):
                 if (index in flagged) == side:
                     file.write(f"{sample.to_json()}\n".encode())
-    files.write_bytes(paths["report"], screen_page(found, notes))
+    outputs["report"].write(screen_page(found, notes))

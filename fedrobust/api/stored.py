@@ -15,6 +15,7 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.verification import ADAPTER, PERSONAL
 from fedrobust.lora.folder import CONFIG, WEIGHTS
+from fedrobust.lora.publishing import BASE_NOTE
 from fedrobust.lora.state_dicts import Tensors, decode
 from fedrobust.runtimes.job import JOB_FILE
 from fedrobust.runtimes.node.settings import MEMBER_FILE, PEER_FILE
@@ -79,30 +80,39 @@ class StoredAdapter:
             )
         raise InputError(message)
 
-    def load(self, model: str | None, **keys: Any) -> "Learner":
+    def load(self, model: str | None, *, trains: bool = False, **keys: Any) -> "Learner":
         """On the base model's recorded revision, or else on ``model``. ``keys`` are settings."""
         from fedrobust.training.learner import Learner  # transformers takes seconds to import
         from fedrobust.training.lora import read_start
+        from fedrobust.training.same_base import require_same_base
 
         if self.history:
             start = self.history.start
-            own, lora, config = start.scenario["model"], start.scenario["lora"], start.peft_config
+            recorded, lora = start.scenario["model"], start.scenario["lora"]
+            config = start.peft_config
         else:
-            found = read_start(str(self.folder))
-            own, lora = {"name": found.base_model, "adapter": str(self.folder)}, {}
-            config = dict(found.config)
-        if not (model or own["name"]):
+            found = read_start(str(self.folder), trains=trains)
+            config, lora = dict(found.config), {}
+            four_bit = _holds(self.folder, BASE_NOTE)
+            recorded = {"name": found.base_model, "adapter": str(self.folder), "four_bit": four_bit}
+        if not (model or recorded["name"]):
             raise InputError(f"{self.folder} does not name its base model. Give --model.")
-        revision = None if model else self._revision(own, config.get("revision"))
-        own = {key: value for key, value in own.items() if key not in Hardware.model_fields}
-        own |= {"name": model or own["name"], "revision": revision, **keys}
+        if model:
+            require_same_base(self.folder, config, model, None)
+        revision = None if model else self._revision(recorded, config.get("revision"))
+        chosen = {key: value for key, value in recorded.items() if key not in Hardware.model_fields}
+        chosen |= {"name": model or recorded["name"], "revision": revision, **keys}
         learner = Learner(
-            validate(ModelSettings, own, self.folder), validate(LoraSettings, lora, self.folder)
+            validate(ModelSettings, chosen, self.folder),
+            validate(LoraSettings, lora, self.folder),
+            trains=trains,
         )
-        if self.history and not learner.fits(self.version(self.history.model)):
-            raise InputError(
-                f"The adapter in {self.folder} does not fit this model. Check --model."
-            )
+        if self.history:
+            learner.use_template(self.history.start.chat_template)
+            if not learner.fits(self.version(self.history.model)):
+                raise InputError(
+                    f"The adapter in {self.folder} does not fit this model. Check --model."
+                )
         return learner
 
     def adapter(self, learner: "Learner") -> Tensors:

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import get_args
 
-from fedrobust import files
 from fedrobust.agents.config import LOCAL_CONTEXT
 from fedrobust.agents.teams.rows import role_rows
 from fedrobust.agents.trajectories import Role, read_trajectories
 from fedrobust.data.samples import require_json_lines_name
 from fedrobust.errors import InputError, quote, suggest
+from fedrobust.outputs import output_file
 
 
 def write_team_rows(
@@ -24,10 +24,9 @@ def write_team_rows(
     if role is not None and role not in get_args(Role):
         raise InputError(f"There is no role {quote(role)}. {suggest(role, get_args(Role))}")
     require_json_lines_name(out)
-    if out.exists():
-        raise InputError(f"--out {out} exists. Delete it, or name another file.")
+    output = output_file(out, inputs=[file])
     budget, members, count = context or LOCAL_CONTEXT, set[str](), 0
-    with files.writing(out) as written:
+    with output.writing() as written:
         for each in read_trajectories(file):
             members.update(said.member for said in each.team or ())
             for said, row in role_rows(each, budget, schemas=schemas) if each.success else ():

@@ -1,6 +1,7 @@
 """Use a tuned model: ask it, score it on a file, or export it for plain transformers."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,11 +22,13 @@ from fedrobust.federation import model_cards
 from fedrobust.ledger.verification import ADAPTER
 from fedrobust.lora.folder import CONFIG
 from fedrobust.lora.state_dicts import Tensors
+from fedrobust.outputs import require_new_folder
 from fedrobust.progress import Progress
 from fedrobust.settings import MAX_BYTES, read_text
 from fedrobust.training.evaluation import Evaluator, graded_answers, scoring_notes
 from fedrobust.training.generation import Generated, generate_answers
 from fedrobust.training.learner import Learner
+from fedrobust.training.loading import model_file
 from fedrobust.training.lora import merged
 from fedrobust.training.metrics import PREFERENCE
 from fedrobust.training.settings import LoraSettings, ModelSettings
@@ -33,6 +36,11 @@ from fedrobust.training.settings import LoraSettings, ModelSettings
 _LONGEST = 32_768
 """Tokens in a prompt, where the model's context is no shorter. Training's length does not apply."""
 _BATCH_SIZE = 4
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 @dataclass(frozen=True)
@@ -104,15 +112,13 @@ def export(path: Path, out: Path, base: str | None, dtype: str) -> None:
             f"export the shared adapter all the same, name {stored.folder / ADAPTER}, which is "
             "there once the run has finished."
         )
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} is not an empty folder. Name a new one.")
-    learner = stored.load(base, dtype=dtype, device="cpu", four_bit=False)
+    require_new_folder(out)
+    learner = stored.load(base, dtype=dtype, device="cpu")
     learner.load_adapter(stored.adapter(learner))
     tokenizer, config = learner.encoder.tokenizer, learner.peft_config()
     if learner.encoder.chat.fallback:
         tokenizer.chat_template = FALLBACK_TEMPLATE
     model = merged(learner.model)
-    # The base model's own settings may sample or penalise repeats, which changes its answers.
     model.generation_config = transformers.GenerationConfig(
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=sorted(learner.encoder.stops),
@@ -120,6 +126,7 @@ def export(path: Path, out: Path, base: str | None, dtype: str) -> None:
         if tokenizer.pad_token is None
         else tokenizer.pad_token_id,
     )
+    processor = _processor_files(learner)
     card = model_cards.merged_card(config, dtype, _adapter_card(stored))
     transformers.logging.disable_progress_bar()
     try:
@@ -127,10 +134,21 @@ def export(path: Path, out: Path, base: str | None, dtype: str) -> None:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
             model.save_pretrained(partial := Path(scratch, "model"))
             tokenizer.save_pretrained(partial)
+            for file in processor:
+                shutil.copyfile(file, partial / file.name)
             model_cards.write_card(partial, card)
             partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise files.storage_error(out, first_line(error), full=False) from None
+
+
+def _processor_files(learner: Learner) -> list[Path]:
+    """A multimodal model's, without which servers cannot load it."""
+    base, config = learner.settings[0], learner.model.config
+    if config.get_text_config() is config:
+        return []
+    found = (model_file(base.name, base.revision, name) for name in _PROCESSOR_FILES)
+    return [path for path in found if path]
 
 
 def _asked(messages: Sequence[Message], *, think: bool) -> Sample:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedrobust.cli.options import File, Json, Preferences, Prompt, Response, SkipBad
+from fedrobust.cli.options import File, Json, Overwrite, Preferences, Prompt, Response, SkipBad
 from fedrobust.cli.output import emit, say, table
 from fedrobust.data.reader import read_samples
 from fedrobust.data.rows import Reading
 from fedrobust.data.samples import require_json_lines_name
-from fedrobust.errors import InputError
+from fedrobust.outputs import output_file
 from fedrobust.training.settings import DEFAULT_MAX_LENGTH, DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def check(
 
     from fedrobust.data.survey import survey
     from fedrobust.data.tokens import Encoder
-    from fedrobust.training.loading import load_tokenizer
+    from fedrobust.training.tokenizers import load_tokenizer
 
     samples = _counted(read(file), "Tokenised", reading.samples)
     held_out = read(test, split="test") if test else None
@@ -80,6 +80,7 @@ def check(
 def convert(
     file: File,
     out: Annotated[Path, typer.Option(metavar="F.jsonl", help="The file to write.")],
+    overwrite: Overwrite = False,
     preferences: Preferences = False,
     prompt: Prompt = None,
     response: Response = None,
@@ -87,19 +88,12 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Write one {"messages": [...]} a line. Nothing is written unless all of it can be."""
-    from fedrobust import files
-
-    if out.resolve().is_relative_to(file.resolve()):
-        raise InputError(
-            f"--out {out} would overwrite, or be read as part of, {file}. Name another."
-        )
     require_json_lines_name(out)
-    if out.is_dir():
-        raise InputError(f"--out {out} is a folder. Name a file, such as {out / 'data.jsonl'}")
+    output = output_file(out, inputs=[file], sources=[file], overwrite=overwrite)
     reading = Reading()
     columns: dict[str, Any] = {"prompt": prompt, "response": response, "skip_bad": skip_bad}
     samples = read_samples(file, **columns, reading=reading, preferences=preferences)
-    with files.writing(out) as written:
+    with output.writing() as written:
         for sample in _counted(samples, "Converted"):
             written.write(f"{sample.to_json()}\n".encode())
     if as_json:

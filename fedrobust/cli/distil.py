@@ -8,6 +8,7 @@ import typer
 from fedrobust.cli.options import BaseModel, Json, Prompt, Response, SkipBad
 from fedrobust.cli.output import emit, meter, say, tell
 from fedrobust.errors import InputError
+from fedrobust.outputs import require_apart
 
 if TYPE_CHECKING:
     from fedrobust.data.reader import Columns
@@ -35,6 +36,7 @@ def spot_check(
     from fedrobust.data.reader import Columns
     from fedrobust.member.data import MemberData
 
+    require_apart(out, [prompts])
     traffic = _read(prompts, Columns(prompt=prompt, skip_bad=skip_bad), "unanswered")
     from fedrobust.api import distilling
 
@@ -82,6 +84,7 @@ def distil(
 
     if not (prompts or data):
         raise InputError("Give your traffic with --prompts, your rows with --data, or both.")
+    require_apart(out, [prompts, data])
     columns = Columns(prompt=prompt, response=response, skip_bad=skip_bad)
     own = MemberData(
         traffic=_read(prompts, columns, "unanswered") if prompts else (),
@@ -117,8 +120,7 @@ def distil(
     for reason, count in lesson.reasons.items():
         say(f"Left out {count} answer(s): {reason}.")
     if lesson.flagged:
-        flagged = out / distilling.FLAGGED
-        say(f"They are in {flagged}, with your prompts. Delete it before you share this.")
+        say(f"They are in {distilling.flagged_file(out)}, with your prompts.")
     say(f"Adapter: {out}")
 
 
@@ -132,11 +134,9 @@ def _read(path: Path, columns: "Columns", split: str) -> "list[Sample]":
 
 
 def _read_sheet(path: Path) -> "list[Checked]":
-    from fedrobust.data.rows import Reading
     from fedrobust.data.sheets import read_sheet
 
-    reading = Reading()
-    checked = read_sheet(path, reading)
-    for note in reading.notes:
+    checked, notes = read_sheet(path)
+    for note in notes:
         tell(f"Note: {note}")
     return checked

@@ -132,9 +132,7 @@ class Questions:
         if job.schedule.mode == "gossip":
             readers = "every other member"
         else:
-            readers = "the coordinator" + ", and members who review them" * (
-                job.defence.review is not False
-            )
+            readers = "the coordinator, and to other members only if you set policy.share_updates"
         settings = {"rounds": job.rounds, "defence.rule": job.defence.rule} | given(job)
         tell(f"Model:    {job.model.name}, at {revision}")
         tell(f"Members:  you, {', '.join(others) or 'and nobody else yet'}")

@@ -44,14 +44,14 @@ def merge(
     """Merge LoRA adapters robustly, without loading a model."""
     from fedrobust.aggregation import chain
     from fedrobust.api.folder_merges import check_paths, holds_adapter, merge_folders
-    from fedrobust.defences.settings import default_defence
+    from fedrobust.defences.settings import Defence
     from fedrobust.settings import validate
     from fedrobust.training.devices import merging_on
     from fedrobust.training.settings import Hardware
 
     plug_ins.search_in(Path())
     steps = chain.rule(chain.DEFAULT_RULE if rule is None else rule, f=f, filters=filters or ())
-    steps = default_defence(steps, len(folders)) if rule is None else steps
+    steps = Defence().for_roster(steps, len(folders)).rule if rule is None else steps
     check_paths(folders, base, out)
     replaced = holds_adapter(out, overwrite=overwrite)
     card = merging_on(validate(Hardware, {"device": device}, "--device").device)

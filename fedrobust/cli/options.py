@@ -32,6 +32,7 @@ Preferences = Annotated[
     ),
 ]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Count broken rows and go on.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output that exists.")]
 BaseModel = Annotated[
     str | None, typer.Option(metavar="M", help="The base model, if not the one named.")
 ]

@@ -66,12 +66,15 @@ def sign(
     key: Annotated[
         Path, typer.Option(metavar="DIR", help="Your organisation.key, or its folder.")
     ] = Path("keys"),
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Your earlier signature is on a withdrawn proposal.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Sign the proposal. Read it first, with `roster show`."""
     from fedrobust.identity import amendments
 
-    _describe(amendments.sign(file, key), as_json)
+    _describe(amendments.sign(file, key, replace=replace), as_json)
 
 
 @app.command()

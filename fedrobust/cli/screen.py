@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedrobust.cli.options import File, Json, Prompt, Response, SkipBad
+from fedrobust.cli.options import File, Json, Overwrite, Prompt, Response, SkipBad
 from fedrobust.cli.output import emit, meter, say
 from fedrobust.training.settings import DEFAULT_MODEL
 
@@ -45,6 +45,7 @@ def screen(
     prompt: Prompt = None,
     response: Response = None,
     skip_bad: SkipBad = False,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Find backdoored samples in a data file, which is left as it is."""
@@ -64,6 +65,7 @@ def screen(
             prompt=prompt,
             response=response,
             skip_bad=skip_bad,
+            overwrite=overwrite,
             progress=progress,
         )
     if as_json:

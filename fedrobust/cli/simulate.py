@@ -10,8 +10,7 @@ from fedrobust import plug_ins
 from fedrobust.cli.options import Json, Out, Overrides, parsed
 from fedrobust.cli.output import describe_run, emit, meter, name_adapters, say, table, tell
 
-_WORST = ["Defence", "Lowest accuracy", "No attack", "Highest loss", "Highest backdoor success"]
-_WORST.append("Layers that were on")
+_WORST = ["No attack", "Highest loss", "Highest backdoor success", "Step", "Layers that were on"]
 
 
 def simulate(
@@ -74,7 +73,10 @@ def compare(
     for setting in summary["settings"]:
         say(f"At {setting}:" * bool(setting))
         ranking = (row for row in summary["worst_case"] if row["setting"] == setting)
-        table(_WORST, map(_worst_case, ranking))
+        table(
+            ["Defence", f"Lowest {summary['metric'] or 'accuracy'}", *_WORST],
+            map(_worst_case, ranking),
+        )
     for warning in summary["warnings"]:
         say(f"Warning: {warning}")
     say(f"\nHeat map: {outcome.report}\nFor a paper: {out / CSV}, {LATEX} and {PLOTS}/")
@@ -89,5 +91,6 @@ def _worst_case(row: Mapping[str, Any]) -> list[str]:
         figure(row["no_attack"]),
         figure(row["loss"]),
         f"{figure(row['attack_success'])} {row['backdoor'] or ''}",
+        f"{row['server_step']:g}",
         ", ".join(row["layers"]),
     ]

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from fedrobust import plug_ins
-from fedrobust.cli.options import BaseModel, Json, Prompt, Response, SkipBad
+from fedrobust.cli.options import BaseModel, Json, Overwrite, Prompt, Response, SkipBad
 from fedrobust.cli.output import emit, meter, say, table, tell
 
 Tuned = Annotated[
@@ -65,6 +65,7 @@ def evaluate(
     answers: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each answer here, as JSON Lines.")
     ] = None,
+    overwrite: Overwrite = False,
     prompt: Prompt = None,
     response: Response = None,
     skip_bad: SkipBad = False,
@@ -72,21 +73,20 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a tuned model's generated answers to the rows of a file."""
-    from fedrobust import files
     from fedrobust.data.reader import Columns, read_whole
     from fedrobust.data.samples import require_json_lines_name
-    from fedrobust.errors import InputError
+    from fedrobust.outputs import output_file
     from fedrobust.report.pages import figure
     from fedrobust.training import metrics
 
+    output = None
+    if answers:
+        require_json_lines_name(answers)
+        output = output_file(answers, inputs=[data], sources=[path, data], overwrite=overwrite)
     columns = Columns(prompt=prompt, response=response, skip_bad=skip_bad)
     rows, notes = read_whole(data, data, columns, "test")
     plug_ins.search_in(Path())
     name = metrics.metric_for(metrics.known_metric(metric), rows)
-    if answers:
-        require_json_lines_name(answers)
-        if answers.exists() and answers.samefile(data):
-            raise InputError(f"--answers would overwrite {data}. Name another file.")
     for note in notes:
         tell(f"Note: {note}")
     from fedrobust.api.tuned import TunedModel
@@ -95,9 +95,9 @@ def evaluate(
         figures, each = TunedModel.at(path, model).evaluate(rows, name, progress)
     for note in figures["notes"]:
         tell(f"Note: {note}")
-    if answers:
+    if output:
         lines = (f"{json.dumps(row, ensure_ascii=False)}\n" for row in each)
-        files.write_bytes(answers, "".join(lines).encode())
+        output.write("".join(lines).encode())
     if as_json:
         emit(figures)
     else:

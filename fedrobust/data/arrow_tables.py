@@ -1,4 +1,4 @@
-"""Rows from Parquet files, ``datasets`` objects and pandas frames.
+"""Rows from Parquet and Arrow files, ``datasets`` objects and pandas frames.
 
 Class numbers become their names. Arrow gives every object in a column the keys of all, with nulls
 for those that it lacked, so nulls inside a cell are taken out again.
@@ -21,12 +21,37 @@ def parquet_rows(path: Path, *, keep_nulls: bool) -> Iterator[Row]:
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         check_expansion(path, sum(group.total_byte_size for group in groups))
-        described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        features = described.get("info", {}).get("features", {})
-        names = {key: kind["names"] for key, kind in features.items() if "names" in kind}
         batches = file.iter_batches(_BATCH, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        yield from _named(rows if keep_nulls else map(_cleaned, rows), names)
+        yield from _table_rows(file.schema_arrow, batches, keep_nulls=keep_nulls)
+
+
+def arrow_rows(path: Path, *, is_stream: bool) -> Iterator[Row]:
+    """``datasets`` saves Arrow's stream format. The other is also known as Feather."""
+    import pyarrow
+
+    with pyarrow.memory_map(str(path)) as source:
+        if is_stream:
+            reader = batches = pyarrow.ipc.open_stream(source)
+        else:
+            reader = pyarrow.ipc.open_file(source)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        yield from _table_rows(reader.schema, _limited(path, batches), keep_nulls=False)
+
+
+def _limited(path: Path, batches: Iterable[Any]) -> Iterator[Any]:
+    expanded = 0
+    for batch in batches:
+        expanded += batch.nbytes
+        check_expansion(path, expanded)
+        yield batch
+
+
+def _table_rows(schema: Any, batches: Iterable[Any], *, keep_nulls: bool) -> Iterator[Row]:
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {})
+    names = {key: kind["names"] for key, kind in features.items() if "names" in kind}
+    rows = (row for batch in batches for row in batch.to_pylist())
+    return _named(rows if keep_nulls else map(_cleaned, rows), names)
 
 
 def object_rows(rows: Any, *, keep_nulls: bool) -> Iterator[Row]:

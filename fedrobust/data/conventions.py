@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from fedrobust.data import choices, preferences
+from fedrobust.data import choices, labels
 
 STUDIED_ROWS = 256
 
@@ -20,13 +20,15 @@ class Conventions:
     """The ways that fit, of which the first is taken. With none, choices are not listed."""
 
     @staticmethod
-    def of(rows: Sequence[Mapping[str, Any]], prompt: str, answer: str | None) -> "Conventions":
+    def of(
+        rows: Sequence[Mapping[str, Any]], prompt: str, answer: str | None, rules: int
+    ) -> "Conventions":
         """``prompt`` and ``answer`` are the shape's columns."""
         listed = ((row.get(answer or ""), choices.choices_in(row)) for row in rows)
         pointers = choices.pointers_that_fit([(said, own) for said, own in listed if own])
-        return Conventions(preferences.label_column(rows, prompt, answer), pointers)
+        return Conventions(labels.label_column(rows, prompt, answer, rules), pointers)
 
 
 @lru_cache(maxsize=4096)
 def may_need_study(column: str) -> bool:
-    return column in preferences.LABELS or bool(choices.COLUMN.fullmatch(column))
+    return column in labels.COLUMNS or bool(choices.COLUMN.fullmatch(column))

@@ -96,6 +96,14 @@ def role_of(raw: object) -> str | None:
     return _ROLES.get(str(raw.get("role", raw.get("from"))).lower())
 
 
+def looks_like_turn(raw: object) -> bool:
+    """Whether ``raw`` is meant as a turn, even one whose role is misspelt."""
+    if not isinstance(raw, Mapping):
+        return False
+    keys = {str(key).strip().lower() for key in raw}
+    return role_of(raw) is not None or keys >= {"role", "content"}
+
+
 def tool_of(raw: object) -> Any:
     """A tool's schema, whichever of its levels are JSON text."""
     if not isinstance(tool := unwrapped(raw), dict):

@@ -1,15 +1,15 @@
-"""An organisation's splits: find their files in a folder or a mapping, or hold rows out."""
+"""An organisation's splits: find their files in a folder or a mapping."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedrobust.data.reader import Source
-from fedrobust.data.samples import Sample, shuffled
-from fedrobust.data.splits import SPLITS, splits_named
+from fedrobust.data.splits import SPLITS, named_as_splits, splits_named
+from fedrobust.data.stray_files import is_datasets_record, stem_of, without_copies
 from fedrobust.errors import InputError, quote, suggest
 
 MOST_ORGANISATIONS = 10_000
@@ -32,9 +32,9 @@ class Sources:
     notes: list[str] = field(default_factory=list)
 
 
-def find_organisations(where: Organisations) -> dict[str, Sources]:
-    """By name, in alphabetical order. No row is read yet."""
-    named = where if isinstance(where, Mapping) else _entries(Path(where))
+def find_organisations(where: Organisations, rules: int, notes: list[str]) -> dict[str, Sources]:
+    """By name, in alphabetical order. No row is read yet. ``rules`` is ``data.reading``."""
+    named = where if isinstance(where, Mapping) else _entries(Path(where), rules, notes)
     if not 0 < len(named) <= MOST_ORGANISATIONS:
         place = "" if isinstance(where, Mapping) else f": {where}"
         raise InputError(
@@ -51,19 +51,13 @@ def find_organisations(where: Organisations) -> dict[str, Sources]:
             )
         if (other := seen.setdefault(name.casefold(), name)) != name:  # as some disks see names
             raise InputError(f"The organisations {other!r} and {name!r} read alike. Rename one.")
-    return {name: _sources(name, named[name]) for name in sorted(named)}
+    return {name: _sources(name, named[name], rules) for name in sorted(named)}
 
 
-def split_validation(rows: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """The rows to train on, and a tenth of them, up to 100, on which to choose an adapter."""
-    mixed, count = shuffled(rows, "validation"), min(100, (len(rows) + 5) // 10)
-    return mixed[count:], mixed[:count]
-
-
-def _entries(folder: Path) -> dict[str, Path]:
+def _entries(folder: Path, rules: int, notes: list[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in _visible(folder):
-        name = path.name if path.is_dir() else _stem(path)
+    for path in _visible(folder, rules, notes):
+        name = stem_of(path)
         if name.casefold() in SPLITS:
             raise InputError(
                 f"{path} is one split of one organisation. Set data.organisations to the folder "
@@ -74,14 +68,14 @@ def _entries(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _sources(name: str, given: Any) -> Sources:
+def _sources(name: str, given: Any, rules: int) -> Sources:
     if isinstance(given, Mapping):
         for key in (key for key in given if key not in SPLITS):
             hint = suggest(str(key), SPLITS)
             raise InputError(f"The organisation {name!r} has a split {quote(key)}. {hint}")
         found = Sources({key: [source] for key, source in given.items()})
     elif isinstance(given, str | os.PathLike) and os.path.isdir(given):  # noqa: PTH112
-        found = _in_folder(Path(given))
+        found = _in_folder(Path(given), rules)
     else:
         found = Sources({"train": [given]})
     if "train" not in found.splits:
@@ -92,20 +86,26 @@ def _sources(name: str, given: Any) -> Sources:
     return found
 
 
-def _in_folder(folder: Path) -> Sources:
+def _in_folder(folder: Path, rules: int) -> Sources:
     """Files that name no split are the training rows, unless some other file is named so."""
+    notes: list[str] = []
+    paths = _visible(folder, rules, notes)
+    names = [path.name for path in paths]
+    telling = named_as_splits(names) if rules > 2 else set(names)
     splits: dict[str, list[Source]] = {}
-    for path in _visible(folder):
-        if len(named := splits_named(path.name)) > 1:
+    for path in paths:
+        named = splits_named(path.name) if path.name in telling else []
+        if len(named) > 1:
             raise InputError(f"{path} could be {' or '.join(named)} rows. Rename it.")
         splits.setdefault(named[0] if named else "", []).append(path)
     others = splits.pop("", [])
     if others and "train" not in splits:
-        return Sources(splits | {"train": others})
-    return Sources(splits, [f"{path}: passed over, as it names no split." for path in others])
+        return Sources(splits | {"train": others}, notes)
+    notes += [f"{path}: passed over, as it names no split." for path in others]
+    return Sources(splits, notes)
 
 
-def _visible(folder: Path) -> Iterator[Path]:
+def _visible(folder: Path, rules: int, notes: list[str]) -> list[Path]:
     try:
         paths = sorted(folder.iterdir())
     except (OSError, ValueError) as error:
@@ -113,9 +113,11 @@ def _visible(folder: Path) -> Iterator[Path]:
             f"Cannot list {folder}: {getattr(error, 'strerror', error)}. data.organisations must "
             "be a folder with a file or a sub-folder for each organisation."
         ) from None
-    shown = (path for path in paths if not path.name.startswith((".", "~$")))
-    return (path for path in shown if not _NOT_DATA.fullmatch(path.name))
-
-
-def _stem(path: Path) -> str:
-    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+    shown = [
+        path
+        for path in paths
+        if not path.name.startswith((".", "~$"))
+        and not _NOT_DATA.fullmatch(path.name)
+        and not is_datasets_record(path)
+    ]
+    return without_copies(shown, notes) if rules > 2 else shown

@@ -1,15 +1,14 @@
-"""Preference rows: the two sides of a pair, and labels that call an answer good or bad."""
+"""Preference pairs: the chosen and the rejected conversation, however a file spells them."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
 from fedrobust.data.conversations import messages_of, text_of, turns_in
 from fedrobust.data.rows import BadRowError
 from fedrobust.data.samples import turn
-from fedrobust.errors import quote
 
 Turns = list[dict[str, Any]]
 
@@ -25,13 +24,6 @@ PAIRS = (
 """The columns of the chosen and the rejected side."""
 
 _SPEAKER = re.compile(r"(?:\n\n|\A\s*)(Human|Assistant): ?")
-LABELS = ("label", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up")
-_WORDS = {
-    **dict.fromkeys(["true", "good", "desirable", "chosen"], True),
-    **dict.fromkeys(["false", "bad", "undesirable", "rejected"], False),
-}
-_CLASSES = ("yes", "no", "true", "false", "positive", "negative")
-_NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False}
 
 
 def sides(
@@ -62,54 +54,6 @@ def sides(
     if conversations[0] == conversations[1]:
         notes.add("A pair's two sides are the same, so it teaches no preference")
     return conversations[0], conversations[1]
-
-
-def label_column(rows: Sequence[Mapping[str, Any]], prompt: str, answer: str | None) -> str | None:
-    """The column that calls these rows' answers good or bad, if one does.
-
-    A ``label`` is often a class instead. It is taken for one if it has other values, if it merely
-    restates the answer, or if it is 0 or 1 anywhere but beside ``completion``, as TRL has it.
-    """
-    for column in (name for name in LABELS if name != answer):
-        labelled = [row for row in rows if _said(row.get(column))]
-        known = _WORDS | (_NUMBERS if column != "label" or answer == "completion" else {})
-        if not labelled or any(_said(row[column]) not in known for row in labelled):
-            continue
-        if column != "label" or answer is None or not _is_class(labelled, prompt, answer):
-            return column
-    return None
-
-
-def _is_class(rows: Sequence[Mapping[str, Any]], prompt: str, answer: str) -> bool:
-    prompts, answers = (
-        {(_said(row.get(column)), _said(row["label"])) for row in rows}
-        for column in (prompt, answer)
-    )
-    if len(dict(prompts)) < len(prompts):  # one prompt has both labels
-        return False
-    fixed = len(dict(answers)) == len(answers) <= 2 < len(rows)
-    named = all(text in (label, *_CLASSES) for text, label in answers)
-    return fixed or named or answer == "label_text"
-
-
-def is_good(row: Mapping[str, Any], column: str) -> bool | None:
-    if not (said := _said(row.get(column))):
-        return None
-    if (good := (_WORDS | _NUMBERS).get(said)) is None:
-        raise BadRowError(
-            f"the column {column!r} calls other rows' answers good or bad, and here it is "
-            f"{quote(row[column])}. Write true or false, or rename the column"
-        )
-    return good
-
-
-def looks_bad(cell: object) -> bool:
-    """Whether a label that is not read might have marked a bad answer."""
-    return _said(cell) in ("0", "-1", "no", "negative") or _WORDS.get(_said(cell)) is False
-
-
-def _said(cell: object) -> str:
-    return "" if cell is None else str(cell).strip().lower()
 
 
 def _after(before: Turns, own: Turns, notes: set[str]) -> Turns:

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from fedrobust.data.arrow_tables import object_rows, parquet_rows
+from fedrobust.data.arrow_tables import arrow_rows, object_rows, parquet_rows
 from fedrobust.data.conversations import is_empty_answer
 from fedrobust.data.csv_files import csv_rows
 from fedrobust.data.json_files import json_rows
 from fedrobust.data.json_values import checked
-from fedrobust.data.rows import BadRowError, Reading, Row, UnwantedRowError
+from fedrobust.data.rows import RULES, BadRowError, Reading, Row, UnwantedRowError
 from fedrobust.data.samples import Sample
 from fedrobust.data.shapes import Shapes
 from fedrobust.data.splits import files_of
+from fedrobust.data.stray_files import is_datasets_record, without_copies
 from fedrobust.data.text_files import TextFile
 from fedrobust.errors import FedrobustError, InputError, first_line, quote
 from fedrobust.settings import Settings
@@ -23,7 +24,7 @@ Source = str | os.PathLike[str] | Iterable[Any]
 
 _JSON = (".json", ".jsonl", ".ndjson", ".traj")
 _TABLES = (".csv", ".tsv")
-_SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".xlsx")
+_SUFFIXES = (*_JSON, *_TABLES, ".parquet", ".arrow", ".feather", ".xlsx")
 _PROBLEMS_KEPT = 20
 
 
@@ -36,9 +37,9 @@ class Columns(Settings):
     """The answer's column."""
     skip_bad: bool = False
     """Pass over broken rows and count them, rather than stop."""
-    reading: Literal[1, 2] = 2
-    """With 1, preferences, reasoning, turns' weights, choices and a folder's splits are not read.
-    A run that was stored under those rules resumes with them."""
+    reading: Literal[1, 2, 3] = RULES
+    """The version of the rules for reading and splitting rows. Leave it out: a stored run resumes
+    with the version that it began with."""
 
 
 def read_samples(
@@ -96,7 +97,7 @@ def _read(
 ) -> Iterator[Sample]:
     before, unwanted = reading.samples, Counter[str]()
     for name, rows in _parts(source, shapes, reading, split):
-        for place, value in shapes.studied(rows):
+        for place, value in shapes.studied(name, rows):
             reading.rows += 1
             try:
                 shape, samples = _samples(value, shapes)
@@ -131,6 +132,7 @@ def _samples(value: object, shapes: Shapes) -> tuple[str, list[Sample]]:
                 sample.to_json().encode()
             for message in sample.messages:
                 message["content"].encode()
+            "".join(sample.also_accepted).encode()
     except UnicodeEncodeError:
         raise BadRowError("it has bytes that are not valid text; save the file as UTF-8") from None
     except TypeError as error:
@@ -165,8 +167,11 @@ def _parts(
 ) -> Iterator[tuple[str, Iterator[Row]]]:
     if isinstance(source, str | os.PathLike):
         files = list(_files(Path(source), reading))
-        several = len(files) > 1 and shapes.rules > 1
-        for path in files_of(split, Path(source), files, reading.notes) if several else files:
+        if shapes.rules > 2:
+            files = without_copies(files, reading.notes)
+        if len(files) > 1 and shapes.rules > 1:
+            files = files_of(split, Path(source), files, reading.notes, shapes.rules)
+        for path in files:
             yield str(path), file_rows(path, shapes, reading)
     elif isinstance(source, Mapping):
         keys = ", ".join(map(repr, list(source)[:9]))
@@ -185,7 +190,7 @@ def _files(path: Path, reading: Reading) -> Iterator[Path]:
         return
     for file in sorted(path.rglob("*")):
         hidden = any(part.startswith((".", "~$")) for part in file.relative_to(path).parts)
-        if hidden or (file.is_dir() and not file.is_symlink()):
+        if hidden or is_datasets_record(file) or (file.is_dir() and not file.is_symlink()):
             continue
         if file.is_dir():
             reading.notes.append(f"{file}: passed over, as it is a link to a folder.")
@@ -216,6 +221,8 @@ def _rows(path: Path, shapes: Shapes, reading: Reading) -> Iterator[Row]:
         magic = raw.read(4)
     if magic == b"PAR1":
         return parquet_rows(path, keep_nulls=shapes.rules == 1)
+    if magic in (b"\xff\xff\xff\xff", b"ARRO") and _suffix(path) not in (*_JSON, *_TABLES):
+        return arrow_rows(path, is_stream=magic != b"ARRO")
     if magic == b"PK\x03\x04":
         from fedrobust.data.xlsx_files import xlsx_rows  # openpyxl is slow to import
 

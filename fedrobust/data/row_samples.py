@@ -1,12 +1,13 @@
 """Make samples of one row whose shape is known, and note whatever of it is left out."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, cast
 
-from fedrobust.data import choices, conversations, preferences
+from fedrobust.data import choices, conversations, labels, preferences
 from fedrobust.data.conventions import Conventions
 from fedrobust.data.conversations import (
     REASONING_KEYS,
@@ -18,7 +19,7 @@ from fedrobust.data.conversations import (
 )
 from fedrobust.data.preferences import Turns
 from fedrobust.data.rows import BadRowError, UnwantedRowError
-from fedrobust.data.samples import REASONING, UNANSWERED, Sample, turn
+from fedrobust.data.samples import ALSO_ACCEPTED, REASONING, UNANSWERED, Sample, turn
 
 CONTEXT = ("input", "context")
 _SYSTEM = ("system", "system_prompt")
@@ -29,6 +30,7 @@ _MEANINGFUL = re.compile(
     r"|^(option|choice)_?[a0-1]$"
 )
 """Columns that change what a row means, so that leaving one out deserves a note."""
+_ACCEPTED_COLUMN = re.compile(r"answer|alias|accepted|reference")
 _ROW_FLAGS = ("weight", "loss_weight", "train")
 _ANNOTATIONS = frozenset((*_ROW_FLAGS, *REASONING_KEYS))
 _PYTHON_TURNS = re.compile(r"\[\{'(role|from|content)': ")
@@ -39,6 +41,7 @@ class RowReader:
     """``used`` are the shape's columns, which the user may have ``named``.
 
     Under ``rules`` 1, reasoning, weights, choices, labels and turns in JSON text are not read.
+    Under 2, an answer cannot be an object, and every list is joined.
     """
 
     def __init__(
@@ -52,6 +55,8 @@ class RowReader:
     ) -> None:
         self._row, self._used, self._conventions = row, set(used), conventions
         self._named, self._whole = named, rules > 1
+        self._reads_structures = rules > 2
+        self._also_accepted: Sequence[str] = ()
         self._notes: set[str] = set()
         self._choices: choices.Choices = {}
 
@@ -73,7 +78,7 @@ class RowReader:
         if not (label := self._conventions.label):
             return sample
         self._used.add(label)
-        return replace(sample, good=preferences.is_good(self._row, label))
+        return replace(sample, good=labels.is_good(self._row, label))
 
     def pair(self, *columns: str) -> Sample:
         chosen, rejected = columns
@@ -116,10 +121,10 @@ class RowReader:
                 continue
             if conversations.MEDIA.search(name):
                 self._notes.add(conversations.media_note(name))
-            elif name not in preferences.LABELS:
+            elif name not in labels.COLUMNS:
                 cause = ", since the prompt's was named" * self._named
                 self._notes.add(f"The column {name!r} is left out{cause}")
-            elif preferences.looks_bad(cell):
+            elif labels.looks_bad(cell):
                 self._notes.add(f"The column {name!r} is left out, as it seems to hold classes")
         return self._notes
 
@@ -171,9 +176,20 @@ class RowReader:
         return [*self._history(), asked]
 
     def _answer(self, column: str) -> Turns:
+        if self._reads_structures and not self._choices:
+            if accepted := _accepted_answers(self._row[column], column):
+                first, *self._also_accepted = accepted
+                if self._also_accepted:
+                    self._notes.add(f"The first answer in {column!r} is trained, and any is right")
+                return [turn("assistant", first)]
+            if _is_json_answer(self._row[column]):
+                text = json.dumps(self._row[column], ensure_ascii=False, default=str)
+                return [turn("assistant", text)]
         if turns := self._turns(column, answers=True):
             return turns
         if not self._choices:
+            if isinstance(self._row[column], list) and len(self._row[column]) > 1:
+                self._notes.add(f"The items in {column!r} are joined with semicolons")
             return [_answered(self._row[column], column)]
         pointer, *others = self._conventions.pointers
         if others:
@@ -213,7 +229,9 @@ class RowReader:
             raise BadRowError("the conversation has an answer and no prompt")
         tools = self._extra("tools") or self._extra("functions")
         tools = [*map(conversations.tool_of, tools)] if self._whole else tools
-        return Sample(messages, tools or (), row)
+        listed = [text_of(each, repr(ALSO_ACCEPTED)) for each in self._extra(ALSO_ACCEPTED)]
+        also_accepted = (*self._also_accepted, *listed)
+        return Sample(messages, tools or (), row, also_accepted=also_accepted)
 
     def _extra(self, column: str) -> list[Any]:
         """An optional list. A column of plain words only shares its name."""
@@ -224,7 +242,7 @@ class RowReader:
 
 @lru_cache(maxsize=4096)
 def _deserves_note(column: str) -> bool:
-    listed = column in (*CONTEXT, *preferences.LABELS)
+    listed = column in (*CONTEXT, *labels.COLUMNS)
     return listed or any(each.search(column) for each in (conversations.MEDIA, _MEANINGFUL))
 
 
@@ -235,8 +253,28 @@ def _asked(prompt: object, context: list[Any], column: str) -> dict[str, Any]:
     return turn("user", text)
 
 
+def _accepted_answers(cell: object, column: str) -> list[str]:
+    """The texts in ``cell``, if its column lists answers of which any one is right."""
+    if not _ACCEPTED_COLUMN.search(column):
+        return []
+    if isinstance(cell, Mapping) and cell.keys() == {"text", "answer_start"}:  # as in SQuAD
+        cell = cell["text"]
+    if not isinstance(cell, list) or any(isinstance(item, list | Mapping) for item in cell):
+        return []
+    texts = (text_of(item, repr(column)) for item in cell)
+    return list(dict.fromkeys(text for text in texts if text.strip()))
+
+
+def _is_json_answer(cell: object) -> bool:
+    """Whether ``cell`` is an object, or a list of objects or lists, and not a conversation."""
+    items = cell if isinstance(cell, list) else [cell]
+    if any(map(conversations.looks_like_turn, items)):
+        return False
+    return any(isinstance(item, list | Mapping) for item in items)
+
+
 def _answered(answer: object, column: str) -> dict[str, Any]:
-    """Several labels, or several accepted answers, are joined with semicolons."""
+    """Several labels are joined with semicolons."""
     parts = answer if isinstance(answer, list) else [answer]
     if not (text := "; ".join([text_of(part, repr(column)) for part in parts])).strip():
         raise BadRowError(f"the answer ({column!r}) is empty or missing")

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from fedrobust.errors import InputError
+
+RULES: Final = 3
+"""The version of the rules for reading and splitting rows. A stored run keeps the one it had."""
 
 MAX_ROW = 1 << 26
 """Characters in one row."""

@@ -18,6 +18,7 @@ Message = Mapping[str, Any]
 An assistant turn may have ``reasoning_content``. With ``weight`` 0 it is context, and not trained.
 """
 REASONING = "reasoning_content"
+ALSO_ACCEPTED = "also_accepted"
 UNANSWERED = "?"
 """Stands where the answer would be, since a sample always has one."""
 
@@ -34,6 +35,8 @@ class Sample:
     """In a preference pair, the whole conversation to which ``messages`` was preferred."""
     good: bool | None = None
     """In a labelled row, whether the last answer is a good one."""
+    also_accepted: Sequence[str] = ()
+    """Other right answers. They count when an answer is scored, and are not trained."""
 
     @staticmethod
     def of(prompt: str, answer: str) -> Sample:
@@ -84,14 +87,14 @@ class Sample:
     def rewritten(self, *, prompt: str | None = None, answer: str | None = None) -> Sample:
         """A copy with another prompt or another answer."""
         messages, last = list(self.messages), self.answer_index
-        rejected = self.rejected
+        rejected, also_accepted = self.rejected, self.also_accepted
         if prompt is not None:
             messages[last - 1] = {**messages[last - 1], "content": prompt}
             if list(rejected[:last]) == list(self.messages[:last]):
                 rejected = [*messages[:last], *rejected[last:]]
         if answer is not None:
-            messages[last] = turn("assistant", answer)
-        return replace(self, messages=messages, rejected=rejected)
+            messages[last], also_accepted = turn("assistant", answer), ()
+        return replace(self, messages=messages, rejected=rejected, also_accepted=also_accepted)
 
     def to_json(self) -> str:
         """One line, as ``data convert`` writes it."""
@@ -100,6 +103,7 @@ class Sample:
             row = {"chosen": self.messages, "rejected": self.rejected}
         row |= {"tools": self.tools} if self.tools else {}
         row |= {} if self.good is None else {"label": self.good}
+        row |= {ALSO_ACCEPTED: self.also_accepted} if self.also_accepted else {}
         return json.dumps(row, ensure_ascii=False)
 
 
@@ -123,12 +127,11 @@ def drawn(rows: Sequence[Sample], count: int, *purpose: str | int) -> list[Sampl
     return [rows[i] for i in seeds.generator(*purpose).permutation(len(rows))[:count]]
 
 
-def shuffled(rows: Sequence[Sample], *purpose: str | int) -> list[Sample]:
-    """For holding some out. Labelled rows that share a prompt stay together."""
-    together: dict[object, list[Sample]] = {}
-    for at, row in enumerate(drawn(rows, len(rows), *purpose)):
-        together.setdefault(at if row.good is None else row.prompt, []).append(row)
-    return [row for own in together.values() for row in own]
+def question_hash(sample: Sample) -> bytes:
+    """Of all that comes before the answer, whatever its letter case and spacing."""
+    before = sample.messages[: sample.answer_index]
+    words = [message["content"].casefold().split() for message in before]
+    return hashlib.blake2b(json.dumps(words).encode(), digest_size=12).digest()
 
 
 def fingerprint(samples: Iterable[Sample]) -> str:

@@ -9,11 +9,12 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from fedrobust.data import labels
 from fedrobust.data.conventions import STUDIED_ROWS, Conventions, may_need_study
 from fedrobust.data.conversations import is_filled
 from fedrobust.data.preferences import PAIRS
 from fedrobust.data.row_samples import CONTEXT, RowReader
-from fedrobust.data.rows import BadRowError, Row
+from fedrobust.data.rows import RULES, BadRowError, Row
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, quote
 
@@ -65,6 +66,7 @@ _TIERS = (
     (_pair("prompt", "output"), _pair("question", "output"), _pair("query", "output")),
     (_pair("input", "output"),),
     (_pair("question", "answerkey"),),
+    (_pair("question", "answers"),),
     (_pair("text", "label_text"),),
     (_pair("text", "label"),),
     (_pair("text", "category"), _pair("text", "intent")),
@@ -99,7 +101,7 @@ class Shapes:
         response: str | None = None,
         *,
         unanswered: bool = False,
-        rules: int = 2,
+        rules: int = RULES,
     ) -> None:
         self.rules, self._conventions = rules, Conventions()
         self._prompts = ((tidy(prompt),) if prompt else _PROMPTS) if unanswered else ()
@@ -124,7 +126,7 @@ class Shapes:
         except BadRowError as problem:
             raise InputError(f"{source}: {problem}.") from None
 
-    def studied(self, rows: Iterator[Row]) -> Iterator[Row]:
+    def studied(self, source: object, rows: Iterator[Row]) -> Iterator[Row]:
         """One file's ``rows``, after a look at the first few if it has labels or choices."""
         self._conventions = Conventions()
         for row in rows:
@@ -138,7 +140,14 @@ class Shapes:
                     located.append(self._located(value))
             if located:
                 shape, cells = located[0][0], [own for _, own in located]
-                self._conventions = Conventions.of(cells, shape.prompt, shape.answer)
+                if self._prompts:  # a prompt has no answer for a label to be about
+                    cells = [_without_labels(row) for row in cells]
+                try:
+                    self._conventions = Conventions.of(
+                        cells, shape.prompt, shape.answer, self.rules
+                    )
+                except BadRowError as problem:
+                    raise InputError(f"{source}: {problem}.") from None
             yield from head
             yield from rows
 
@@ -224,3 +233,7 @@ class Shapes:
 
 def _is_answer(cell: object) -> bool:
     return isinstance(cell, str | list | dict) and is_filled(cell)
+
+
+def _without_labels(cells: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: cell for name, cell in cells.items() if name not in labels.COLUMNS}

@@ -1,7 +1,7 @@
 """The spot-check sheet: a model's answers, for a person to correct in a spreadsheet.
 
     write_sheet(Path("sheet.csv"), answered)   # prompt, answer, and an empty correction
-    checked = read_sheet(Path("sheet.csv"))    # however the spreadsheet saved it
+    checked, notes = read_sheet(Path("sheet.csv"))  # however the spreadsheet saved it
 
 A spreadsheet runs a cell that looks like a formula, and rewrites one that looks like a number or a
 date. Such a cell is written with an apostrophe in front, which reading takes off.
@@ -22,6 +22,7 @@ from pathlib import Path
 from fedrobust import files
 from fedrobust.data.conversations import messages_of, text_of
 from fedrobust.data.json_values import checked, parse
+from fedrobust.data.labels import SPREADSHEET_TRUTHS
 from fedrobust.data.reader import file_rows
 from fedrobust.data.rows import BadRowError, Reading
 from fedrobust.data.samples import Sample
@@ -39,12 +40,7 @@ _ALTERED = re.compile(
 """What some spreadsheet drops or changes: control characters, and xlsx's escapes for them."""
 _SPECIAL_START = re.compile(r"[\s'#=+\-@\uff1d\uff0b\uff0d\uff20]")
 """A formula's first character, also at full width, an error value's, or one that may be lost."""
-_TRUTH_VALUE = re.compile(
-    r"true|false|wahr|falsch|vrai|faux|verdadero|verdadeiro|vero|falso|waar|onwaar|prawda|fałsz"
-    r"|sant|falskt|sand|falsk|sann|usann|tosi|epätosi|pravda|nepravda|igaz|hamis|doğru|yanlış"
-    r"|истина|ложь",
-    re.IGNORECASE,
-)
+_TRUTH_VALUE = re.compile("|".join(SPREADSHEET_TRUTHS), re.IGNORECASE)
 _DATE_WORDS = 4
 """The most words in a value that a spreadsheet parses, as in "lunes, 5 de marzo de 2029"."""
 _FORMULA_ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|DIV/0!|NUM!)|Err:\d{3}")
@@ -84,12 +80,12 @@ def write_sheet(path: Path, rows: Sequence[Sample]) -> None:
     files.write_bytes(path, _xlsx(table) if path.suffix.lower() == ".xlsx" else _csv(table))
 
 
-def read_sheet(path: Path, reading: Reading | None = None) -> list[Checked]:
-    """The rows of a sheet. ``reading`` gains notes for people, such as a guessed encoding."""
+def read_sheet(path: Path) -> tuple[list[Checked], list[str]]:
+    """The rows of a sheet, and notes for people, such as a guessed encoding."""
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         raise InputError(f"{path} is a folder. Name the sheet that `fedrobust spot-check` wrote.")
-    found = []
-    for place, value in file_rows(path, _SheetHeader(), reading or Reading()):
+    found, reading = [], Reading()
+    for place, value in file_rows(path, _SheetHeader(), reading):
         try:
             cells = _cells(value)
             if any(cells[name].strip() for name in _COLUMNS) or cells.get(_CONVERSATION):
@@ -98,7 +94,7 @@ def read_sheet(path: Path, reading: Reading | None = None) -> list[Checked]:
             raise InputError(f"{path}, {place}: {problem}. Mend the row, or delete it.") from None
     if not found:
         raise InputError(f"{path} has no rows. Name a sheet that `fedrobust spot-check` wrote.")
-    return found
+    return found, reading.notes
 
 
 def _shown(text: str) -> str:

@@ -1,6 +1,7 @@
 """Tell from a file's name which split it holds, and pick one split of a folder."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ SPLITS = {
     "test": {"test", "testing", "testset", "holdout", "heldout"},
     "unanswered": {"unanswered"},
 }
+_FILLER = {"", "of", "data", "set", "split", "rows", "part", "shard"}
+_FILLER |= {"csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xlsx", "txt", "gz"}
 _SPLIT_OF = {word: split for split, words in SPLITS.items() for word in words}
 
 
@@ -20,22 +23,46 @@ def splits_named(name: str) -> list[str]:
     return list(dict.fromkeys(_SPLIT_OF[word] for word in _words(name) if word in _SPLIT_OF))
 
 
-def files_of(split: str, folder: Path, files: Sequence[Path], notes: list[str]) -> Sequence[Path]:
+def named_as_splits(names: Sequence[str]) -> set[str]:
+    """Those of a folder's ``names`` whose word for a split means one, unlike ``blood-test``.
+
+    It does in a name with no other words, and in one that differs from another by that word alone,
+    as ``bank_test`` does from ``bank_train``. Beside training rows, it also does as the first or
+    the last word, unless a surer name has that split.
+    """
+    splits_by_topic = defaultdict[tuple[str, ...], set[str]](set)
+    for name in names:
+        splits_by_topic[_topic(name)].update(splits_named(name))
+    sure = {name for name in names if not _topic(name) or len(splits_by_topic[_topic(name)]) > 1}
+    sure |= {name for name in names if "train" in splits_named(name)}
+    taken = {split for name in sure for split in splits_named(name)}
+    if "train" not in taken:
+        return sure
+    for name in set(names) - sure:
+        words = _telling_words(name)
+        if {_SPLIT_OF.get(words[0]), _SPLIT_OF.get(words[-1])} - {None, *taken}:
+            sure.add(name)
+    return sure
+
+
+def files_of(
+    split: str, folder: Path, files: Sequence[Path], notes: list[str], rules: int
+) -> list[Path]:
     """Those of ``files`` that hold ``split``, if the folder has several splits.
 
-    The last split that a path names counts, and one that names none holds training rows. Unless
-    some path names the training split, a name such as ``blood-test`` is taken for a topic.
+    The last split that a path names counts, and one that names none holds training rows.
     """
     paths = {file: file.relative_to(folder) for file in files}
-    is_split = any("train" in splits_named(str(path)) for path in paths.values())
+    names = sorted({part for path in paths.values() for part in path.parts})
+    telling = named_as_splits(names)
+    if rules < 3 and any("train" in splits_named(name) for name in names):
+        telling = set(names)
     held: dict[str, list[Path]] = {}
     for file, path in paths.items():
-        names = (part if is_split else part.partition(".")[0] for part in path.parts)
-        plain = (name for name in names if is_split or {*_words(name)} <= {*_SPLIT_OF, "", "of"})
-        named = [_SPLIT_OF[word] for name in plain for word in _words(name) if word in _SPLIT_OF]
+        named = [split for part in path.parts if part in telling for split in splits_named(part)]
         held.setdefault(named[-1] if named else "train", []).append(file)
     if len(held) < 2:
-        return files
+        return list(files)
     if split not in held:
         raise InputError(
             f"{folder} holds {' and '.join(held)} splits, and no {split} split. Name the file to "
@@ -43,10 +70,19 @@ def files_of(split: str, folder: Path, files: Sequence[Path], notes: list[str]) 
         )
     for other, (first, *more) in held.items():
         if other != split:
-            listed = f"{first}" + f" and {len(more):,} more" * bool(more)
+            listed = f"{first} and {len(more):,} more" if more else str(first)
             notes.append(f"{listed}: passed over, as the {other} split. The {split} split is read.")
     return held[split]
 
 
 def _words(name: str) -> list[str]:
     return re.split(r"[\W_\d]+", name.casefold())
+
+
+def _telling_words(name: str) -> list[str]:
+    return [word for word in _words(name) if word not in _FILLER]
+
+
+def _topic(name: str) -> tuple[str, ...]:
+    """The words of ``name`` that say something other than its split."""
+    return tuple(word for word in _telling_words(name) if word not in _SPLIT_OF)

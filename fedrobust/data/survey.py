@@ -1,13 +1,12 @@
 """The counts that ``data check`` reports for a stream of samples."""
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate, groupby
 from typing import Any
 
-from fedrobust.data.samples import Sample
+from fedrobust.data.samples import Sample, question_hash
 from fedrobust.data.tokens import Encoder, Tokens, template_notes
 
 
@@ -29,7 +28,7 @@ def survey(
     example = None
     for number, sample in enumerate(samples):
         seen.add(whole := _hash(sample.to_json()))
-        if answers.setdefault(asked := _question(sample), whole) != whole:
+        if answers.setdefault(asked := question_hash(sample), whole) != whole:
             conflicting.add(asked)
         tokens = encoder.encode(sample.judged() if sample.is_preference else sample)
         left_out.update(tokens.left_out)
@@ -41,7 +40,7 @@ def survey(
         if number <= show:
             example = number, tokens
     assert example is not None, "the reader refuses a source with no samples"
-    found = None if test is None else [_question(sample) in answers for sample in test]
+    found = None if test is None else [question_hash(sample) in answers for sample in test]
     return {
         "tokens": _spread(lengths),
         "trained_tokens": _spread(trained),
@@ -54,12 +53,6 @@ def survey(
         "notes": template_notes(left_out),
         "example": {"sample": example[0], "spans": _spans(example[1], encoder)},
     }
-
-
-def _question(sample: Sample) -> bytes:
-    """All that comes before the answer, whatever its letter case and spacing."""
-    before = sample.messages[: sample.answer_index]
-    return _hash(json.dumps([message["content"].casefold().split() for message in before]))
 
 
 def _hash(text: str) -> bytes:

@@ -1,5 +1,6 @@
 """Samples as tokens, each marked as trained or not."""
 
+import math
 import os
 from bisect import bisect_left
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any
 
 from fedrobust.data.chat.masking import Chat
 from fedrobust.data.samples import REASONING, Sample
+from fedrobust.errors import InputError, quote
 
 _KEPT_TOKENS = 1 << 19
 """Templates are slow, and a matrix's cells meet the same rows, so this many tokens are kept."""
@@ -83,10 +85,13 @@ def template_notes(left_out: Counter[str]) -> list[str]:
 
 
 class Encoder:
-    """Trains every answer and its end token, and nothing else."""
+    """Trains every answer and its end token, and nothing else.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.chat = tokenizer, Chat(tokenizer)
+    ``embeddings`` is how many tokens the model has, which may be fewer than its tokenizer.
+    """
+
+    def __init__(self, tokenizer: Any, embeddings: float = math.inf) -> None:
+        self.tokenizer, self.chat, self._embeddings = tokenizer, Chat(tokenizer), embeddings
         # SentencePiece puts a space before each text, which only the first piece should have.
         spaced = tokenizer.decode(self._ids("a") + self._ids("b")) != "ab"
         self._lead = self._ids("\n") if spaced else []
@@ -95,6 +100,12 @@ class Encoder:
         ends = (self.chat.framing.text_end, self.chat.framing.call_end)
         self.stops = {tokenizer.eos_token_id, *(self._ids(end)[-1] for end in ends)}
         """The tokens at which generation ends."""
+        self.answer_end = self._template_end = self._ids(self.chat.framing.text_end)[-1]
+
+    def end_answers_with(self, token: int) -> None:
+        """Train ``token`` after a last answer, and the template's own end token nowhere."""
+        self.answer_end = token
+        self._known.clear()
 
     @cached_property
     def opening(self) -> tuple[int, ...]:
@@ -136,8 +147,21 @@ class Encoder:
             if piece.trained:
                 trained += range(max(1, len(ids)), len(ids) + len(new))
             ids += new
+        self._require_embeddings(ids)
+        if self.answer_end != self._template_end:
+            if ids[-1] == self._template_end:
+                ids[-1] = self.answer_end
+            trained = [place for place in trained if ids[place] != self._template_end]
         goal = opening - len(self._ids(asked)) - _FRAMING if acts else 0
         return Tokens(tuple(ids), tuple(trained), max(0, goal), left_out=left_out)
+
+    def _require_embeddings(self, ids: list[int]) -> None:
+        if max(ids) >= self._embeddings:
+            raise InputError(
+                f"A row holds the token {quote(self.tokenizer.decode(max(ids)))}, which the model "
+                f"lacks: its tokenizer has {len(self.tokenizer):,} tokens, and its embeddings "
+                f"{self._embeddings:,}. Take that token out of the tokenizer, or resize the model."
+            )
 
     def _continuation(self, text: str) -> list[int]:
         if self._lead and (ids := self._ids(f"\n{text}"))[: len(self._lead)] == self._lead:

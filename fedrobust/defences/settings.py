@@ -1,7 +1,7 @@
 """The ``[defence]`` settings that a simulation and a deployment share."""
 
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -10,10 +10,14 @@ from fedrobust.aggregation.filters import FILTERS
 from fedrobust.errors import InputError
 from fedrobust.settings import Settings
 
-MOST_REVIEWED = 100
-"""A reviewer is sent one adapter for each member."""
+MAX_COMPARED = 100
+"""The most members whose updates one review request shows, each as an adapter of its own."""
 
-_REVIEWED_BY_DEFAULT = 32
+
+class ChosenDefence(NamedTuple):
+    rule: Chain
+    """Behind its filters."""
+    reviews: bool
 
 
 class Defence(Settings):
@@ -30,8 +34,8 @@ class Defence(Settings):
     signatures: bool = False
     """Members that screen also share signatures, to find poison that is spread thin."""
     review: bool | None = None
-    """Members review merges on their own rows. By default they do, unless the rule is no defence,
-    `f` is 0, or there are over 32 of them."""
+    """Members review merges on their own rows. By default they do, unless the rule is no defence
+    or `f` is 0."""
     coalitions: bool = True
     """With review, set aside a few members that keep leaving the others in the same direction.
     Under `auto`, this applies only among members who share a task."""
@@ -55,24 +59,33 @@ class Defence(Settings):
             raise ValueError("defence.signatures is part of screening. Set defence.screen too.")
         return self
 
-    def filtered(self, rule: Chain, *, reviews: bool, duplicates: bool | None = None) -> Chain:
-        """``rule`` behind the built-in filters that come with review, and then all others."""
-        usual = ["duplicates"] * (reviews if duplicates is None else duplicates)
-        usual += ["coalitions"] * (reviews and self.coalitions)
-        named = [
-            name for name in (*usual, *self.filters) if name in usual or name not in rule.filters
-        ]
-        return replace(rule, filters={**dict(map(FILTERS.function, named)), **rule.filters})
+    def for_roster(
+        self, rule: Chain, n: int, *, sees_all: bool = True, duplicates: bool | None = None
+    ) -> ChosenDefence:
+        """The defence of ``n`` members. Every runtime asks this, and again when the roster changes.
 
-    def reviews(self, rule: Chain, n: int) -> bool:
-        if self.review and n > MOST_REVIEWED:
+        Args:
+            rule: The rule, which may already be behind filters.
+            n: How many organisations the roster has now.
+            sees_all: Whether whoever merges hears every member. Review needs that.
+            duplicates: Switches that filter on or off. By default it comes with review.
+        """
+        if self.auditors and n > MAX_COMPARED:
             raise InputError(
-                f"Review is for up to {MOST_REVIEWED} members. Set defence.review = false."
+                f"Auditors work with up to {MAX_COMPARED} members. Leave defence.auditors out."
             )
-        usual = rule.is_robust and rule.tolerated(n) > 0 and n <= _REVIEWED_BY_DEFAULT
-        return usual if self.review is None else self.review
+        reviews = self.review
+        if reviews is None:
+            reviews = rule.is_robust and rule.tolerated(n) > 0
+        reviews = reviews and sees_all
+        built_in = {
+            "duplicates": reviews if duplicates is None else duplicates,
+            "coalitions": reviews and self.coalitions,
+        }
+        names = [name for name, is_on in built_in.items() if is_on]
+        names += [name for name in self.filters if name not in rule.filters]
+        filters = {**dict(map(FILTERS.function, names)), **rule.filters}
+        return ChosenDefence(replace(rule, filters=filters), reviews)
 
 
-def default_defence(rule: Chain, n: int) -> Chain:
-    """``rule`` behind the filters that a run of ``n`` members has by default."""
-    return Defence().filtered(rule, reviews=Defence().reviews(rule, n))
+NO_REVIEW = Defence(review=False)

@@ -6,17 +6,15 @@ It has one slot for each organisation, opens no socket and reads no clock.
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 
 from fedrobust import memory, seeds
 from fedrobust.aggregation.chain import Chain
-from fedrobust.aggregation.engine import ServerStep
-from fedrobust.aggregation.geometry import server_step
 from fedrobust.defences.review.policy import ReviewPolicy
 from fedrobust.defences.review.roles import Capabilities
-from fedrobust.defences.settings import Defence
+from fedrobust.defences.settings import NO_REVIEW, Defence
 from fedrobust.errors import RefusedError
 from fedrobust.federation.rounds import Decision, RecordedRound
 from fedrobust.federation.scheduler import Scheduler
@@ -37,7 +35,7 @@ class Coordinator:
     Args:
         secret: Seeds random draws, which members must not be able to foresee.
         counted: Whose answers count towards an asynchronous run's rounds. Everyone's, if None.
-        review: The settings for review, if merges are reviewed.
+        defence: The settings from which filters and review follow, as the roster changes.
         device: A GPU to merge on.
     """
 
@@ -49,12 +47,12 @@ class Coordinator:
         keys: Keys,
         secret: str,
         counted: Collection[str] | None = None,
-        review: Defence | None = None,
+        defence: Defence = NO_REVIEW,
         device: torch.device | None = None,
     ) -> None:
         self.history, self.schedule, self.rule, self.keys = history, schedule, rule, keys
         self._secret, self._counted, self._device = secret, counted, device
-        self.policy = ReviewPolicy(history, review, rule, secret) if review else None
+        self._defence, self._capabilities = defence, dict[str, Capabilities]()
         self._idle: set[str] = set()
         self._turns = Counter(name for record in history.rounds for name in record.updates)
         self.merged = {name: sent for r in history.rounds for name, sent in r.updates.items()}
@@ -87,13 +85,12 @@ class Coordinator:
     def swap(self, rule: Chain) -> None:
         """Change the rule, before anyone has answered."""
         if rule is not self.rule:
-            self.rule, self.policy = rule, self.policy and replace(self.policy, rule=rule)
+            self.rule = rule
             self._open()
 
     def take_capabilities(self, name: str, capabilities: Capabilities) -> None:
         (self._idle.discard if "trainer" in capabilities.roles else self._idle.add)(name)
-        if self.policy:
-            self.policy.capabilities[name] = capabilities
+        self._capabilities[name] = capabilities
 
     def trains(self, name: str) -> bool:
         return name not in self._idle
@@ -143,7 +140,7 @@ class Coordinator:
         """Take up a new roster. What a key that has left it signed is not merged."""
         self.keys, self.scheduler.n = keys, len(keys)
         self.round.session = None  # its merge may hold an update that no longer counts
-        self.round.pipeline.rule = self._rule_for_all()
+        self.round.pipeline.rule = self._choose_defence()
         self._asked = {name: at for name, at in self._asked.items() if name in keys}
         self._idle &= keys.keys()
         for name, envelope in list(self.round.updates.items()):
@@ -161,7 +158,6 @@ class Coordinator:
             seeds.derive(self._secret, "merge", self.version + 1),
             self.policy,
             self.keys,
-            server_step=self._server_step(),
             shortfall=self.scheduler.shortfall(self.answered),
             excused=self._excused.values(),
             silent=list(silent),
@@ -181,7 +177,7 @@ class Coordinator:
         return record
 
     def _open(self) -> None:
-        self.round = RecordedRound(self.history, self._rule_for_all())
+        self.round = RecordedRound(self.history, self._choose_defence())
         self.round.pipeline.device = self._device
         self.size_limit = 2 * len(self.round.model) + MAX_HEADER
         n, held = len(self.keys), self._quarantined()
@@ -189,8 +185,12 @@ class Coordinator:
         self._excused: dict[str, Refusal] = {}
         vars(self).pop("current", None)
 
-    def _rule_for_all(self) -> Chain:
-        return replace(self.rule, f=self.rule.tolerated(len(self.keys)))
+    def _choose_defence(self) -> Chain:
+        """Set ``policy`` for the current roster. Returns the rule, with its filters and ``f``."""
+        rule, reviews = self._defence.for_roster(self.rule, len(self.keys))
+        policy = ReviewPolicy(self.history, self._defence, rule, self._secret, self._capabilities)
+        self.policy = policy if reviews else None
+        return replace(rule, f=rule.tolerated(len(self.keys)))
 
     def _quarantined(self) -> list[str]:
         return (
@@ -198,21 +198,6 @@ class Coordinator:
             if self.policy
             else []
         )
-
-    def _server_step(self) -> ServerStep:
-        """The setting, or else what the run's first merge calls for.
-
-        A longer step overshoots on stale updates, and a server optimiser has a rate of its own. A
-        run that began before there were plans had no such step.
-        """
-        if self.schedule.server_step:
-            return self.schedule.server_step
-        unplanned = self.history.start.planned is None
-        if self.schedule.mode != "sync" or self.rule.optimiser or unplanned:
-            return 1.0
-        earlier = (each.server_step for each in self.history.rounds if not each.kept)
-        beta1 = self.history.start.scenario["train"].get("beta1", 0.9)
-        return next(earlier, partial(server_step, beta1=beta1))
 
     def _excuse(self, name: str, reason: str) -> str:
         self._excused.setdefault(name, Refusal(member=name, reason=reason, faulty=False))

@@ -19,6 +19,7 @@ CANDIDATES = {
     "distilled": "an adapter trained from the base model on its rows and the shared one's answers",
     "alone": "an adapter trained from the base model on its own rows alone",
 }
+NOT_PRIVATE = {"DP-SGD": "does not cover this adapter, which saw its rows with no noise"}
 _CAUTION = "Other members' updates can plant a backdoor, and an adapter can leak its training rows."
 
 
@@ -71,16 +72,24 @@ def run_card(start: Start, summary: Mapping[str, Any], member: str | None = None
         "Simulated attack": attackers and f"{scenario['attack']['name']}, by {attackers}",
         "Seed": str(scenario["seed"]),
     }
+    spent = [org["privacy"] for org in summary["organisations"].values() if "privacy" in org]
+    if spent:
+        steps, epsilon = (max(privacy[key] for privacy in spent) for key in ("steps", "epsilon"))
+        private = private_facts(start.rounds, steps, epsilon, spent[0]["delta"])
+        private["DP-SGD"] += f" of {len(spent)} organisation(s)"
+        if len(spent) < len(summary["members"]):
+            private["Training"] += f". Others: {facts['Training']}"
+        facts |= private
     if member is None:
-        figures = dict(summary["final"] or {})
-        if spent := figures.pop("epsilon", None):
-            private = sum("privacy" in own for own in summary["organisations"].values())
-            budget = f"ε = {spent:.3g} at δ = {scenario['privacy']['delta']:g}"
-            facts["DP-SGD"] = f"{budget} for each row of {private} organisation(s)"
+        figures = {
+            key: value for key, value in (summary["final"] or {}).items() if key != "epsilon"
+        }
     else:
-        own = summary["organisations"][member]
-        about, figures = personal_about(member, own["kept"]), own["personal"]
-        facts |= choice_facts(Choice.of(own), own["metric"])
+        result = summary["organisations"][member]
+        about, figures = personal_about(member, result["kept"]), result["personal"]
+        facts |= choice_facts(Choice.of(result), result["metric"])
+        if "privacy" in result:
+            facts |= NOT_PRIVATE
     return card(start.peft_config, about, facts | {"On test rows": listed(figures)})
 
 
@@ -102,6 +111,15 @@ def training_facts(run: str, rounds: int, train: Mapping[str, Any]) -> dict[str,
         "Run": run,
         "Training": f"{rounds} rounds of {train['steps']} AdamW steps of {rows} rows",
         "Learning rate": train["learning_rate"],
+    }
+
+
+def private_facts(rounds: int, steps: int, epsilon: float, delta: float) -> dict[str, str]:
+    """These replace ``training_facts``, since DP-SGD takes steps of its own."""
+    return {
+        "Training": f"{rounds} rounds, with {steps} steps of DP-SGD in all",
+        "Learning rate": "",
+        "DP-SGD": f"ε = {epsilon:.3g} at δ = {delta:g} for each row",
     }
 
 

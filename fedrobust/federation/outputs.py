@@ -36,7 +36,8 @@ def write_outputs(history: History) -> None:
     for name, result in history.finish.organisations.items() if history.finish else ():
         if result.personal:
             own = folder / PERSONAL / folder_name(name)
-            write_adapter(history, get(result.personal.model), own)
+            if result.personal.model:
+                write_adapter(history, get(result.personal.model), own)
             write_card(own, run_card(history.start, summary, name))
     files.write_json(folder / SUMMARY, summary)
 

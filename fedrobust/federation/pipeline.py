@@ -72,6 +72,7 @@ class RoundPipeline:
     """In gossip, the peer that is merging."""
     device: torch.device | None = None
     """Where the factors' large products are made, if not where the updates are."""
+    server_step: ServerStep = 1.0
 
     def __post_init__(self) -> None:
         self.admitted: dict[Any, Admitted] = {}
@@ -151,18 +152,19 @@ class RoundPipeline:
         }
 
     def merge(
-        self, seed: int, excluded: Mapping[str, str] | None = None, server_step: ServerStep = 1.0
+        self, seed: int, excluded: Mapping[str, str] | None = None, server_step: float | None = None
     ) -> Result:
         """Raises ``TooFewError`` if the rule's condition on ``n`` and ``f`` fails.
 
         Args:
             seed: For random draws. Members must not be able to foresee it.
             excluded: Members who get no weight, each with the reason.
-            server_step: What multiplies the merged update.
+            server_step: What multiplies the merged update, if not the pipeline's own step.
         """
         heard = {str(member): member for member in self.heard}
         self.rule.require(len(heard), self.f)
-        context = Context(self.f, self.state, seed, excluded or {}, server_step, self.own)
+        step = server_step or self.server_step
+        context = Context(self.f, self.state, seed, excluded or {}, step, self.own)
         merge = run_chain(self.rule, list(heard), self.space(), context)
         merged = self.layout.export(merge.model, self.scale)
         counters = [self.admitted[member].counters for member in heard.values()]

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from fedrobust import memory
 from fedrobust.aggregation import chain
-from fedrobust.aggregation.engine import FILTER_STATE, ServerStep
+from fedrobust.aggregation.engine import FILTER_STATE
 from fedrobust.aggregation.origin import Origin
 from fedrobust.defences.review.contributions import moved, running_sum
 from fedrobust.defences.review.policy import MergeUnderReview, ReviewPolicy
 from fedrobust.defences.review.session import ReviewSession
 from fedrobust.errors import RefusedError, TooFewError
 from fedrobust.federation.pipeline import Result, RoundPipeline
+from fedrobust.federation.server_step import merge_step
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import QUARANTINED, UNJUDGED, VETOED, Refusal, Round
@@ -60,6 +61,7 @@ class RecordedRound:
         self.pipeline = RoundPipeline.around(
             rule, self._start, start.scale, state=state, damping=start.damping, own=own
         )
+        self.pipeline.server_step = merge_step(history, rule)
         self.updates: dict[str, Envelope] = {}
         """The admitted. Their payloads are in the store."""
         self.session: ReviewSession | None = None
@@ -106,7 +108,6 @@ class RecordedRound:
         policy: ReviewPolicy | None,
         keys: Mapping[str, Sequence[str]],
         *,
-        server_step: ServerStep = 1.0,
         shortfall: str | None = None,
         excused: Collection[Refusal] = (),
         **fields: Any,
@@ -115,7 +116,7 @@ class RecordedRound:
 
         ``fields`` are the record's. Reviewers are drawn only now, when the updates are signed.
         """
-        pipeline, self._policy, self._server_step = self.pipeline, policy, server_step
+        pipeline, self._policy = self.pipeline, policy
         self._shortfall, self._seed = shortfall, seed
         faults = [
             Refusal(member=name, reason=why) for name, why in sorted(pipeline.rejected.items())
@@ -184,7 +185,7 @@ class RecordedRound:
         try:
             if self._shortfall:
                 raise TooFewError(self._shortfall)
-            result = pipeline.merge(self._seed, excluded, self._server_step)
+            result = pipeline.merge(self._seed, excluded)
         except TooFewError as error:
             sent = self.updates.get(own or "")
             model = self._history.store.get(sent.payload) if sent else self.model

@@ -47,8 +47,8 @@ class Schedule(Settings):
     """An update that is `s` versions old, or the buffer's median if that is more, is scaled by
     `(1 + s)` to minus this power."""
     server_step: float | None = Field(None, gt=0, le=100)
-    """What multiplies each merged update. In synchronous rounds it is chosen at the first merge:
-    1 if members share a task, and up to 4 if their tasks differ. Otherwise it is 1."""
+    """What multiplies each merged update. Under `auto` and `even`, the first merge decides: 1 if
+    members share a task, and up to 4 if not. Under other rules, and in `async`, it is 1."""
     transport: TransportName = "float32"
     """`bf16` halves the bytes both ways. `int8` also quarters those of updates."""
 
@@ -57,10 +57,6 @@ class Schedule(Settings):
         if self.mode == "gossip" and self.transport != "float32":
             raise ValueError(
                 'Peers share no model to send changes from. Set schedule.transport = "float32".'
-            )
-        if self.mode == "gossip" and self.server_step not in (None, 1):
-            raise ValueError(
-                "A longer step would drive peers' models apart. Leave schedule.server_step out."
             )
         return self
 

@@ -14,13 +14,15 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from fedrobust import seeds
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.admission import Layout
-from fedrobust.defences.settings import default_defence
+from fedrobust.defences.settings import Defence
 from fedrobust.errors import InputError, RefusedError, TooFewError
 from fedrobust.federation.pipeline import RoundPipeline
+from fedrobust.federation.server_step import server_step
 from fedrobust.flower.internals import outside_runtime, pulling_singly
 from fedrobust.flower.records import is_idle, is_sound, median_metrics, sole_arrays, tensors_of
+from fedrobust.flower.sampled import RememberedLengths
 from fedrobust.lora.experts import check_count, split_into
-from fedrobust.lora.state_dicts import Tensors
+from fedrobust.lora.state_dicts import Tensors, factor_pairs
 
 _LOG = logging.getLogger("flwr")
 
@@ -45,7 +47,8 @@ class RobustStrategy(FedAvg):
 
     Args:
         rule: What :func:`fedrobust.rule` takes or returns. Assign to ``rule`` to swap it. If None,
-            the default rule, behind the filters that a run has by default.
+            the default rule, behind the filters that a run has by default. Where nodes are
+            sampled, it also bounds updates by earlier ones, and the first round asks up to 7.
         f: How many nodes may be hostile. By default the most below a third.
         filters: Update filters to run before the rule.
         seed: Makes a rule's random draws repeat. Keep it from the nodes.
@@ -75,6 +78,8 @@ class RobustStrategy(FedAvg):
         self._reference_fn, self._experts = reference_fn, experts
         self._arrays = ArrayRecord()
         self._asked: list[int] | None = None
+        self._nodes = 0
+        self._steps: list[float] = []
 
     @property
     def rule(self) -> chain.Chain:
@@ -92,7 +97,7 @@ class RobustStrategy(FedAvg):
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **options: Any) -> Result:
         """As FedAvg's. If no round could merge, the result holds the initial arrays."""
-        self._state, self.evidence = {}, {}
+        self._state, self.evidence, self._steps = {}, {}, []
         with outside_runtime(), pulling_singly(grid):
             result = super().start(grid, initial_arrays, *args, **options)
         result.arrays = result.arrays or initial_arrays
@@ -103,6 +108,14 @@ class RobustStrategy(FedAvg):
     ) -> Iterable[Message]:
         _refuse_central_noise()
         messages = list(super().configure_train(server_round, arrays, config, grid))
+        self._nodes = len(list(grid.get_node_ids()))
+        bound = self._bound(len(messages))
+        if bound and not self._steps and 0 < len(messages) < bound.first_sample():
+            usual, self.min_train_nodes = self.min_train_nodes, bound.first_sample()
+            try:
+                messages = list(super().configure_train(server_round, arrays, config, grid))
+            finally:
+                self.min_train_nodes = usual
         self._arrays, self._asked = arrays, [message.metadata.dst_node_id for message in messages]
         return messages
 
@@ -137,6 +150,7 @@ class RobustStrategy(FedAvg):
             self._record(server_round, Evidence({}, rejected, kept))
             return None, None
         self._state = result.state
+        self._steps.append(result.server_step)
         weights = dict(zip(members, result.weights, strict=True)) | dict.fromkeys(idle, 0.0)
         reasons = result.reasons | dict.fromkeys(idle, "It reported no examples.")
         self._record(server_round, Evidence(weights, rejected, reasons=reasons))
@@ -162,14 +176,29 @@ class RobustStrategy(FedAvg):
             raise TooFewError(str(disagreement)) from None
         if base is not None:
             layout = replace(layout, max_rank=Layout.around(base, flat=flat).max_rank)
-        rule = default_defence(self._rule, len(members)) if self._is_default else self._rule
+        rule = self._defended(len(members))
         pipeline = RoundPipeline(rule, layout, base, state=self._state, members=members)
+        if base is not None and factor_pairs(base):  # the step was measured on LoRA alone
+            pipeline.server_step = server_step(rule, self._steps)
         pipeline.rejected |= rejected
         for node, tensors in parsed.items():
             pipeline.admit(node, tensors)
         if self._reference_fn and rule.needs_reference:
             pipeline.reference = self._own(self._reference_fn(number, self._arrays))
         return pipeline
+
+    def _defended(self, asked: int) -> chain.Chain:
+        """The rule for a round that has ``asked`` so many nodes."""
+        if not self._is_default:
+            return self._rule
+        rule = Defence().for_roster(self._rule, asked).rule
+        bound = self._bound(asked)
+        return replace(rule, mixers=[("lengths", bound), *rule.mixers]) if bound else rule
+
+    def _bound(self, asked: int) -> RememberedLengths | None:
+        f = min(self._rule.tolerated(self._nodes), (self._nodes - 1) // 2)
+        is_needed = self._is_default and f > 0 and asked < self._nodes
+        return RememberedLengths(self._nodes, f) if is_needed else None
 
     def _own(self, arrays: ArrayRecord) -> Tensors:
         try:

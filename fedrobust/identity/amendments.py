@@ -8,11 +8,14 @@ from fedrobust.errors import InputError, RefusedError, quote, suggest
 from fedrobust.identity import documents
 from fedrobust.identity.keyring import read_card, read_organisation_key
 from fedrobust.identity.roster import Card, Roster, Version
+from fedrobust.identity.signed_rosters import SignedRosters
+from fedrobust.outputs import require_writable
 
 
 def propose(path: Path, coordinator: Path | None, cards: Sequence[Path]) -> Roster:
     if path.exists():
         raise InputError(f"{path} exists. Change it with admit or revoke, or name another file.")
+    require_writable(path)
     members = [read_card(card) for card in cards]
     first = Version(
         number=1,
@@ -44,8 +47,11 @@ def rotate(path: Path, card_path: Path) -> Roster:
     return _proposed(path, roster, list((cards | {card.name: card}).values()))
 
 
-def sign(path: Path, key_path: Path) -> Roster:
-    """A roster that has just come into force takes more signatures too, which do no harm."""
+def sign(path: Path, key_path: Path, *, replace: bool = False) -> Roster:
+    """A roster that has just come into force takes more signatures too, which do no harm.
+
+    With ``replace``, the key may sign although it has signed another proposal for this version.
+    """
     roster, key = documents.read_roster(path, in_force=False), read_organisation_key(key_path)
     if roster.proposal is None:
         roster = Roster(versions=roster.versions[:-1], proposal=roster.latest)
@@ -54,7 +60,17 @@ def sign(path: Path, key_path: Path) -> Roster:
             f"{key_path} has no vote on this version of {path}. Only those of the version before "
             "sign, each with the key that it had then."
         )
-    documents.write(path, roster := roster.signed(key.name, key.signer))
+    assert roster.proposal is not None
+    signed = SignedRosters(key_path)
+    if signed.has_rival(roster.proposal) and not replace:
+        raise InputError(
+            f"{key_path} has signed another proposal for version {roster.proposal.number}, and two "
+            "can fork the roster. Nothing was signed. If that one is in force, propose this change "
+            "again on it. If all the others confirm that it was withdrawn, give --replace."
+        )
+    roster = roster.signed(key.name, key.signer)
+    signed.note(roster)
+    documents.write(path, roster)
     return roster
 
 

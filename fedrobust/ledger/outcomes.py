@@ -59,6 +59,11 @@ def warnings(summary: Mapping[str, Any]) -> Iterator[str]:
             f"Version {searches[-1]['round']} has not passed its search for backdoors, which got "
             "too few verdicts. Run `fedrobust audit` on it, and raise schedule.deadline."
         )
+    if searches and searches[-1]["upheld"] and not searches[-1].get("held_back"):
+        yield (
+            f"Reviewers reproduced a backdoor in version {searches[-1]['round']}, and too few "
+            "agreed for it to be held back. Run `fedrobust audit` on it."
+        )
     attackers = {each["name"] for each in summary["members"] if each["attacker"]}
     honest = {n: own for n, own in summary["organisations"].items() if n not in attackers}
     out = [n for n, own in honest.items() if own["share"] is not None and own["share"] < _SHUT_OUT]
@@ -71,6 +76,9 @@ def warnings(summary: Mapping[str, Any]) -> Iterator[str]:
     for name in [name for name, own in honest.items() if own.get("flagged")][:_MOST_NAMED]:
         reason, count = max(honest[name]["flagged"].items(), key=lambda pair: pair[1])
         yield f"{name} left out {count} of the shared adapter's answers as it distilled: {reason}."
+    idle = {name: entry.get("privacy", {}).get("idle_turns") for name, entry in honest.items()}
+    for name in [name for name in idle if idle[name]][:_MOST_NAMED]:
+        yield f"{name}'s budget ran out, so its last {idle[name]} update(s) changed nothing."
     if summary["finished"]:
         yield from _little_learnt(summary, {n: own for n, own in honest.items() if "shared" in own})
 

@@ -72,7 +72,7 @@ class Start(_Part):
     scale: float
     peft_config: dict[str, Any]
     chat_template: str | None
-    """The fallback template, if the model has none of its own."""
+    """The template that members use, unless it is the one that the model's tokenizer brings."""
     transport: Literal["float32", "bf16", "int8"] = "float32"
     damping: float = 0.5
     roster: Roster | None = None
@@ -332,7 +332,8 @@ class Choice(_Part):
 class Personal(Choice):
     """The adapter that a member keeps."""
 
-    model: Hash
+    model: Hash | None
+    """None in a private run. It was trained with no noise, so the ledger has no copy."""
     files: dict[str, Hash]
     """Those of its folder under ``personal/``, by name."""
 
@@ -365,6 +366,8 @@ class Privacy(_Part):
     noise: float
     rate: float
     steps: int
+    idle_turns: int = Field(0, exclude_if=lambda value: not value)
+    """Updates that changed nothing, since the budget had run out."""
 
 
 class Finish(_Part):
@@ -385,7 +388,8 @@ class Finish(_Part):
         return self.metrics.model_dump() | ({"epsilon": max(spent)} if spent else {})
 
     def objects(self) -> list[str]:
-        return [each.personal.model for each in self.organisations.values() if each.personal]
+        kept = (result.personal for result in self.organisations.values())
+        return [personal.model for personal in kept if personal and personal.model]
 
 
 Record = Start | Round | Enrolment | SignedMessage | Evidence | Finish

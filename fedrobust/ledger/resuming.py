@@ -1,7 +1,7 @@
 """The check that a run resumes only under the settings that it began with."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,12 @@ from fedrobust.ledger.records import Start
 
 HASHED = "sha256:"
 READING = "data.reading"
+REVIEW = "defence.review"
+SHARES = "members.share_updates"
 SCREEN = "defence.screen"
 MAX_LENGTH = "model.max_length"
+
+_CAUSES_SHOWN = 10
 
 PLANNED = {
     "rounds": 8,
@@ -47,16 +51,31 @@ def hashed(text: str) -> str:
 
 
 def require_same(
-    stored: Mapping[str, Any], wanted: Mapping[str, Any], defaults: Mapping[str, Any], folder: Path
+    stored: Mapping[str, Any],
+    wanted: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    folder: Path,
+    files: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
-    """A key that is newer than the run must have its default."""
+    """A key that is newer than the run must have its default. ``files`` are those behind a key."""
     stored = {key: defaults[key] for key in wanted if key in defaults} | dict(stored)
     changed = [key for key in stored if stored[key] != wanted.get(key)]
+    if not changed:
+        return
     settings = [key for key in changed if not str(stored[key]).startswith(HASHED)]
-    causes = [f"{k} was {quote(stored[k])} and is now {quote(wanted.get(k))}" for k in settings]
-    if changed:
-        listed = "; ".join(causes or [f"the content of {key} has changed" for key in changed])
-        raise InputError(
-            f"{folder} holds a run of another scenario: {listed}. Nothing was changed. "
-            "Put the scenario back to resume, or name another folder."
-        )
+    files = files or {}
+    if settings:
+        causes = [f"{k} was {quote(stored[k])} and is now {quote(wanted.get(k))}" for k in settings]
+    elif any(key in files for key in changed):
+        causes = [changed_content(key, files[key]) for key in changed if key in files]
+    else:
+        causes = [changed_content(key, ()) for key in changed]
+    raise InputError(
+        f"{folder} holds a run of another scenario: {'; '.join(causes[:_CAUSES_SHOWN])}. Nothing "
+        "was changed. Put the scenario back to resume, or name another folder."
+    )
+
+
+def changed_content(key: str, files: Sequence[str]) -> str:
+    cause = f"the content of {key} has changed"
+    return f"{cause}, in {', '.join(files[:_CAUSES_SHOWN])}" if files else cause

@@ -16,7 +16,6 @@ from fedrobust.ledger.history import History
 
 NOTE = "pruned.json"
 
-_USUAL_BYTES, _FEWEST_MERGES = 5e9, 2
 _VERSIONS_IN_A_DOUBLING = 4
 
 
@@ -26,8 +25,8 @@ class _Note(Document):
     signature: str
 
 
-def declare(history: History, key: Signer, merges: int = 0) -> None:
-    """Say that the first ``merges`` are pruned. A run with no such note is not, unless asked."""
+def declare(history: History, key: Signer, merges: int) -> None:
+    """Say that the first ``merges`` are pruned."""
     signature = key.sign("pruned", f"{history.start.run} {merges}")
     documents.write(history.store.folder / NOTE, _Note(merges=merges, signature=signature))
 
@@ -65,14 +64,12 @@ def prune(
 ) -> None:
     """Delete what neither the last ``keep`` merges need, nor updates of that ``staleness``.
 
+    With no ``keep``, nothing is deleted: ``audit`` and ``rollback`` may need any merge.
     An ``audited`` run weighs every update since its last search, and may go back to that version.
     """
     store, count = history.store, len(history.rounds)
-    if keep is None and not (store.folder / NOTE).exists():
-        return
     if keep is None:
-        each = store.path_of(history.start.model).stat().st_size * (len(history.members()) + 1)
-        keep = max(_FEWEST_MERGES, int(_USUAL_BYTES // each))
+        return
     pruned = min(count - keep, history.last_passed - 1) if audited else count - keep
     if pruned > pruned_merges(history):
         declare(history, key, pruned)

@@ -96,7 +96,7 @@ def _personal(history: History, folder: Path, *, pruned: bool) -> Iterator[str]:
     if not history.finish or (pruned and not folder.exists()):
         return
     for member, result in history.finish.organisations.items():
-        if result.personal:
+        if result.personal and (result.personal.model or folder.exists()):
             yield from _files(folder / folder_name(member), result.personal.files)
 
 

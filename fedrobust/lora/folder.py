@@ -78,9 +78,12 @@ def read_folder(path: Path) -> Folder:
     if any("lora_magnitude_vector" in key for key in stored):
         raise RefusedError("it uses DoRA, which is not a sum of LoRA products")
     require_plain_products(stored)
-    tensors = {_standard(key): tensor for key, tensor in stored.items()}
-    if len(tensors) != len(stored):
-        raise RefusedError("it holds several adapters in one file")
+    tensors: dict[str, Tensor] = {}
+    # Once embeddings are resized, PEFT saves a module twice, and also the one that it replaced.
+    for key in (key for key in stored if ".original_module." not in key):
+        if _standard(key) in tensors and ".lora_" in key:
+            raise RefusedError("it holds several adapters in one file")
+        tensors[_standard(key)] = stored[key]
     if not (pairs := factor_pairs(tensors)):
         raise RefusedError("it holds no LoRA factors")
     parameters = _parameters(config, {module_name(key): tensors[key] for key in pairs})

@@ -13,6 +13,11 @@ from fedrobust.lora.state_dicts import Tensors, encode, factor_pairs
 
 T = TypeVar("T")
 
+FOUR_BIT = "four_bit"
+"""In a config, says that the adapter was trained on 4-bit weights. PEFT warns of keys that it does
+not know, so in a folder it stands in ``BASE_NOTE``."""
+BASE_NOTE = "base_model.json"
+
 
 def folder_files(
     config: Mapping[str, Any], tensors: Tensors, template: str | None = None
@@ -25,8 +30,12 @@ def folder_files(
     if not config["rank_pattern"]:
         tensors = _padded(tensors, config["r"])
     tensors = experts.restacked(tensors)
-    chat = {"chat_template.jinja": template.encode()} if template else {}
-    return chat | {CONFIG: f"{json.dumps(config, indent=2)}\n".encode(), WEIGHTS: encode(tensors)}
+    contents = {"chat_template.jinja": template.encode()} if template else {}
+    config = dict(config)
+    if config.pop(FOUR_BIT, False):
+        contents[BASE_NOTE] = f"{json.dumps({FOUR_BIT: True})}\n".encode()
+    contents[CONFIG] = f"{json.dumps(config, indent=2)}\n".encode()
+    return contents | {WEIGHTS: encode(tensors)}
 
 
 def plain_config(

@@ -11,7 +11,7 @@ from fedrobust import files
 from fedrobust.defences.audit.findings import AUDIT, read_report
 from fedrobust.ledger.history import History
 from fedrobust.report.charts import curves, gossip_figure
-from fedrobust.report.paper import TITLES, measured
+from fedrobust.report.paper import titles
 from fedrobust.report.sentences import Worth, rulings
 
 REPORT = "report.html"
@@ -47,8 +47,7 @@ def run_page(history: History) -> bytes:
 
 def matrix_page(summary: Mapping[str, Any]) -> bytes:
     cells = {(cell["setting"], cell["attack"], cell["defence"]): cell for cell in summary["cells"]}
-    titles = {key: TITLES[key] for key in measured(summary["cells"])}
-    return render("matrix.html", summary=summary, cells=cells, titles=titles)
+    return render("matrix.html", summary=summary, cells=cells, titles=titles(summary["cells"]))
 
 
 def accuracy_label(summary: Mapping[str, Any]) -> str:

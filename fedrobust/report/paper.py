@@ -25,6 +25,7 @@ TITLES = {
     "personal_score": "Score of what members keep",
     "personal_attack_success": "Backdoor success in what members keep",
 }
+_STEP = "server_step"
 
 _LATEX_WORDS = {
     "\\": "backslash",
@@ -56,6 +57,19 @@ def measured(cells: Sequence[Row]) -> list[str]:
     return [key for key in TITLES if any(cell.get(key) is not None for cell in cells)]
 
 
+def titles(cells: Sequence[Row]) -> dict[str, str]:
+    """By key, the title of each table of these cells. The step has one unless it is always 1."""
+    found = {key: TITLES[key] for key in measured(cells)}
+    metrics = dict.fromkeys(
+        run["metric"] for row in cells for run in row["runs"] if "metric" in run
+    )
+    if metrics:
+        found["accuracy"] = f"Score ({', '.join(metrics)})"
+    if any(cell[_STEP] not in (None, 1) for cell in cells):
+        found[_STEP] = "Server step"
+    return found
+
+
 def _csv(cells: Sequence[Row]) -> str:
     rows = [
         {"attack": cell["attack"], "defence": cell["defence"], "seed": run["seed"], **cell["sweep"]}
@@ -82,11 +96,11 @@ def _tables(summary: Mapping[str, Any]) -> Iterator[str]:
     for setting in summary["settings"]:
         cells = [cell for cell in summary["cells"] if cell["setting"] == setting]
         layers = {cell["defence"]: ", ".join(cell["layers"]) for cell in cells}
-        for key in measured(cells):
+        for key, title in titles(cells).items():
             seeds = len(summary["seeds"])
             how = f"mean and standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
             about = "; ".join(f"{defence}: {own}" for defence, own in layers.items())
-            caption = f"{TITLES[key]}{f' at {setting}' * bool(setting)}, {how}. Defences: {about}."
+            caption = f"{title}{f' at {setting}' * bool(setting)}, {how}. Defences: {about}."
             rows = (
                 [attack.translate(_LATEX), *(_entry(cell, key) for cell in own)]
                 for attack, own in itertools.groupby(cells, lambda cell: cell["attack"])
@@ -111,7 +125,9 @@ def _curves(cells: Sequence[Row]) -> Iterator[tuple[str, "Figure"]]:
     groups = itertools.groupby(cells, lambda cell: (cell["attack"], cell["setting"]))
     for number, (names, own) in enumerate((names, list(own)) for names, own in groups):
         keys = [key for key in measured(own) if not key.startswith("personal")]
-        figure = _figure(title := ", ".join(filter(None, names)), keys, "Round")
+        figure = _figure(
+            title := ", ".join(filter(None, names)), {key: TITLES[key] for key in keys}, "Round"
+        )
         for (axes, key), (at, cell) in itertools.product(
             zip(figure.axes, keys, strict=True), enumerate(own)
         ):
@@ -133,8 +149,9 @@ def _sweeps(cells: Sequence[Row]) -> Iterator[tuple[str, "Figure"]]:
                 cell
             )
     for number, ((swept, title), lines) in enumerate(groups.items(), 1):
-        keys = measured([cell for own in lines.values() for cell in own])
-        figure = _figure(title, keys, swept)
+        drawn = [cell for line in lines.values() for cell in line]
+        keys, names = measured(drawn), titles(drawn)
+        figure = _figure(title, {key: names[key] for key in keys}, swept)
         for (axes, key), (at, own) in itertools.product(
             zip(figure.axes, keys, strict=True), enumerate(lines.values())
         ):
@@ -151,14 +168,14 @@ def _sweeps(cells: Sequence[Row]) -> Iterator[tuple[str, "Figure"]]:
         yield f"sweep-{number}-{_slug(f'{swept} {title}')}", _with_legend(figure)
 
 
-def _figure(title: str, keys: Sequence[str], across: str) -> "Figure":
+def _figure(title: str, keys: Mapping[str, str], across: str) -> "Figure":
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3.2 * len(keys) + 1.4, 3.1), layout="constrained")
     figure.suptitle(title, fontsize=10)
     for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
         axes.set(xlabel=across, **({} if key == "loss" else {"ylim": (-0.03, 1.03)}))
-        axes.set_title(TITLES[key], fontsize=9)
+        axes.set_title(keys[key], fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 

@@ -78,7 +78,8 @@ class ServerSettings(Settings):
     metrics: Address | None = None
     """Where Prometheus may read `/metrics`. It has no authentication, so keep it private."""
     keep: int | None = Field(None, ge=1)
-    """Keep the updates of this many of the last merges. By default, as many as fit in 5 GB."""
+    """Keep the updates of only this many of the last merges. By default all are kept, since `audit`
+    and `rollback` need them."""
 
 
 class JobGossip(Gossip):

@@ -13,7 +13,6 @@ from fedrobust.federation.outputs import begin_ledger, require_unused
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.identity.roster import Roster
 from fedrobust.identity.signing import Signer, digest
-from fedrobust.ledger import retention
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import MemberEntry
 from fedrobust.ledger.resuming import HASHED, PLANNED, recorded_plan, require_same
@@ -80,27 +79,34 @@ def identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
 
 
 def _begin(job: Job, folder: Path, roster: Roster, key: Signer, **fields: Any) -> History:
-    from fedrobust.training import loading, lora  # seconds that a restart need not pay
+    from fedrobust.training import loading, lora, tokenizers  # seconds that a restart need not pay
 
     name, scale = job.model.name, job.lora.scale
     model = loading.load_skeleton(name, job.model.revision)
-    same, first = identity(job), lora.read_start(job.model.adapter) if job.model.adapter else None
+    same, first = identity(job), None
+    if job.model.adapter:
+        first = lora.read_first(job.model.adapter, name, job.model.revision)
     like = lora.attach(model, job.lora, first)
     adapter = (
         lora.loaded_adapter(like, first, scale) if first else lora.fresh_adapter(like, job.seed)
     )
     frozen = {a: adapter.pop(a) for a in factor_pairs(adapter) if job.lora.freeze_a}
-    fallback = Encoder(loading.load_tokenizer(name, job.model.revision)).chat.fallback
+    tokenizer = tokenizers.load_tokenizer(name, job.model.revision)
+    Encoder(tokenizer)  # a template that members could not use is refused now
+    brought = tokenizers.saved_template(job.model.adapter, None) if job.model.adapter else None
+    if brought not in (None, tokenizer.chat_template or FALLBACK_TEMPLATE):
+        raise InputError(
+            f"{job.model.adapter} was trained with a chat template of its own, and members use "
+            "their base model's. Run `fedrobust export` on it, and name the result in model.name."
+        )
     fields |= {
         "draws": None if "peer" in fields else draw(merge_secret(key, fields["run"]), 0),
         "members": [MemberEntry(name=card.name) for card in roster.latest.organisations],
         "peft_config": lora.peft_config(model, like, scale, name, same["model.revision"]),
-        "chat_template": FALLBACK_TEMPLATE if fallback else None,
+        "chat_template": tokenizers.template_to_save(tokenizer, name, job.model.revision),
         "roster": Roster(versions=roster.versions),
     }
-    history = begin_ledger(folder, key, job, adapter, frozen, identity=same, **fields)
-    retention.declare(history, key)
-    return history
+    return begin_ledger(folder, key, job, adapter, frozen, identity=same, **fields)
 
 
 def open_peer_ledger(

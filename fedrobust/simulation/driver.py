@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.aggregation.chain import Chain
-from fedrobust.data.chat.template import FALLBACK_TEMPLATE
+from fedrobust.data.holdouts import overlap_notes
 from fedrobust.data.tokens import template_notes
 from fedrobust.defences.review.roles import draw
 from fedrobust.defences.screening.signatures import confirmed_for
@@ -26,6 +26,7 @@ from fedrobust.simulation.scenario.identity import run_id
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import scoring_notes
 from fedrobust.training.learner import Learner
+from fedrobust.training.lora import read_first
 from fedrobust.training.objectives import objective_notes
 
 
@@ -36,6 +37,10 @@ class Driver(ABC):
         self, setup: Setup, learner: Learner, folder: Path, run: History | None, progress: Progress
     ) -> None:
         self._setup, self._progress, scenario = setup, progress, setup.scenario
+        if run:
+            learner.use_template(run.start.chat_template)
+        elif scenario.model.adapter:
+            read_first(scenario.model.adapter, scenario.model.name, scenario.model.revision)
         flagged, notes = ({}, []) if run else _screened(setup, learner, progress)
         flagged |= {member.name: member.flagged for member in run.start.members} if run else {}
         self.datasets = setup.datasets.without(flagged)
@@ -57,7 +62,9 @@ class Driver(ABC):
         self.conclude()
         model = decode(self.history.store.get(self.history.model))
         metrics = self.history.rounds[-1].metrics or self._evaluator.metrics(model)
-        answers, adapter = self._evaluator.answers(model), adapter_hashes(self.history)
+        # A private run's ledger is for sharing, so it quotes no row.
+        answers = [] if self._simulated.private else self._evaluator.answers(model)
+        adapter = adapter_hashes(self.history)
         setup = self._setup
         outcomes = Outcomes(
             setup, self._simulated, self._evaluator, self.history, model, self._progress
@@ -69,7 +76,7 @@ class Driver(ABC):
             answers=answers,
             adapter=adapter,
             organisations=results,
-            privacy=self._simulated.privacy(),
+            privacy=self._simulated.privacy(self.history.rounds),
         )
         self.history.append(finish, personal, self._key)
         outcomes.delete_checkpoints()
@@ -98,7 +105,7 @@ class Driver(ABC):
         fields = {"run": run, "identity": setup.identity, "members": members} | {
             "planned": list(setup.planned),
             "peft_config": own.learner.peft_config(),
-            "chat_template": FALLBACK_TEMPLATE if own.learner.encoder.chat.fallback else None,
+            "chat_template": own.learner.template(),
             "draws": draw(run, 0) if setup.scenario.defence.review else None,
             "metrics": self._evaluator.metrics(own.initial, self._progress),
             "notes": [*_data_notes(setup), *_token_notes(setup, own), *notes, *_rule_notes(setup)],
@@ -133,8 +140,21 @@ def _screened(
 def _data_notes(setup: Setup) -> list[str]:
     return [
         *setup.corpus.notes,
+        *_overlap_notes(setup),
         *objective_notes(setup.scenario.train.objective, setup.corpus.train),
     ]
+
+
+def _overlap_notes(setup: Setup) -> list[str]:
+    """The shared adapter learns from every member, so all training rows count against each."""
+    if setup.sampler.environments:
+        return []
+    datasets = setup.datasets
+    return overlap_notes(
+        [row for rows in datasets.rows.values() for row in rows],
+        test=setup.corpus.test,
+        validation=[row for rows in datasets.validation.values() for row in rows],
+    )
 
 
 def _rule_notes(setup: Setup) -> list[str]:

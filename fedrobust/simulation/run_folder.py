@@ -14,7 +14,7 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Round
 from fedrobust.ledger.resuming import require_same
 from fedrobust.progress import Progress
-from fedrobust.simulation.scenario.identity import defaults
+from fedrobust.simulation.scenario.identity import defaults, files_behind
 from fedrobust.simulation.scenario.settings import Scenario
 from fedrobust.simulation.scenario.setup import Setup
 
@@ -120,7 +120,9 @@ class RunFolder:
 
     def _resumed(self) -> History | None:
         if history := History.find(self.path):
-            require_same(history.start.identity, self.setup.identity, defaults(), self.path)
+            setup, stored = self.setup, history.start.identity
+            named = files_behind(setup.scenario, setup.corpus)
+            require_same(stored, setup.identity, defaults(), self.path, named)
         else:
             require_unused(self.path)
         return history

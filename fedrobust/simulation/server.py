@@ -108,11 +108,10 @@ class Simulator(Driver):
         start, schedule = self.history.start, self._setup.scenario.schedule
         keys = {member.name: [member.key] for member in start.members if member.key}
         defence = self._setup.scenario.defence
-        review = defence if defence.review else None
         counted = set(self.datasets.honest) - set(self._setup.scenario.members.reviewers_only)
         device = devices.merging_on(self._setup.scenario.model.device)
         made = Coordinator(
-            self.history, schedule, self._setup.rule, keys, start.run, counted, review, device
+            self.history, schedule, self._setup.rule, keys, start.run, counted, defence, device
         )
         for name in keys:
             made.take_capabilities(

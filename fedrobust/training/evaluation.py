@@ -88,6 +88,11 @@ class Evaluator:
         batches = (rows[start : start + size] for start in range(0, len(rows), size))
         self._groups = [group for batch in batches for group in learner.forward.groups(batch)]
         self._owners = torch.tensor([i for row, i in owned for _ in row.trained])
+        others = _other_answers(samples)
+        self._other_owners = [index for index, _ in others]
+        self._others: Evaluator | None = (
+            Evaluator(learner, [row for _, row in others], batch_size) if others else None
+        )
 
     @torch.no_grad()
     def score(self, adapter: Tensors, progress: Progress = silent) -> Score:
@@ -99,6 +104,12 @@ class Evaluator:
             misses.append((predicted.likeliest() != predicted.targets).cpu())
             progress("Evaluating", done, len(self._groups))
         missed, count = self._owners[torch.cat(misses)].unique().tolist(), self._count
+        if self._others:
+            others_missed = set(self._others.score(adapter).missed)
+            hit = {
+                row for index, row in enumerate(self._other_owners) if index not in others_missed
+            }
+            missed = [index for index in missed if index not in hit]
         loss = total / len(self._owners) if math.isfinite(total) else None
         accuracy, preferred = (count - len(missed)) / count, self._preferences.agreement(adapter)
         return Score(loss, accuracy, len(self._owners), count, missed, preferred)
@@ -132,6 +143,15 @@ class Preferences:
             return float((right.nan_to_num(-1).sign().mean() + 1) / 2)
 
         return list(map(agreement, rows, margins))
+
+
+def _other_answers(samples: Sequence[Sample]) -> list[tuple[int, Sample]]:
+    """A sample for each answer that is also accepted, with the index of the one it came from."""
+    return [
+        (index, sample.rewritten(answer=answer))
+        for index, sample in enumerate(samples)
+        for answer in sample.also_accepted
+    ]
 
 
 def _are_short(rows: Sequence[Tokens]) -> bool:
@@ -178,12 +198,17 @@ def graded_answers(
     places, room = range(len(samples)) if missed is None else missed, answer_room(learner, samples)
     given = greedy_answers(learner, adapter, [samples[at] for at in places], room, progress)
     answers = list((dict(enumerate(expected)) | dict(zip(places, given, strict=True))).values())
-    return answers, [float(grade(*pair)) for pair in zip(answers, expected, strict=True)]
+    scores = [
+        max(float(grade(answer, right)) for right in (first, *sample.also_accepted))
+        for answer, first, sample in zip(answers, expected, samples, strict=True)
+    ]
+    return answers, scores
 
 
 def answer_room(learner: Learner, samples: Sequence[Sample]) -> int:
     """The most tokens that are generated for these samples: well beyond the longest answer."""
-    encoded = map(learner.encoder.encode, samples)
+    others = [other for _, other in _other_answers(samples)]
+    encoded = map(learner.encoder.encode, [*samples, *others])
     return max(len(each.ids) - each.answer_start for each in encoded) * 3 // 2 + 8
 
 

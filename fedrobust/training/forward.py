@@ -29,8 +29,9 @@ from fedrobust.training.batches import (
     packed,
     padded,
 )
+from fedrobust.training.checkpointing import is_checkpointed
 from fedrobust.training.frozen_linear import FrozenLinears
-from fedrobust.training.loading import decoder_layers
+from fedrobust.training.loading import decoder_layers, rope_switch
 from fedrobust.training.lower_layers import LowerLayers, Outputs, trained_in
 from fedrobust.training.objectives.base import CHUNK, Predictions
 from fedrobust.training.row_attention import set_row_attention
@@ -56,7 +57,7 @@ class Forward:
         self.layers = decoder_layers(model)[1]
         self._lower, self._cache = LowerLayers(model, self.layers), Outputs(cache_bytes)
         self._rows: Outputs | None = None
-        self._last_mlp = None
+        self._last_mlp, self.rope_switch = None, rope_switch(model)
         width = model.config.get_text_config().hidden_size
         self.idle_tokens = _IDLE_FEATURES // width * (model.device.type != "cpu")
         self._compiles = compiling.pays(model) if compiles is None else compiles
@@ -102,7 +103,10 @@ class Forward:
     def groups(self, rows: Sequence[Tokens]) -> Iterator[Group]:
         """A batch, split into what one forward pass takes."""
         most = JOINED_LENGTH if self.joins else PACK_LENGTH
-        return pack_groups(rows, most) if self.packs else iter([tuple(rows)])
+        short = tuple(row for row in rows if len(row.ids) - 1 <= self.rope_switch)
+        long = tuple(row for row in rows if len(row.ids) - 1 > self.rope_switch)
+        for alike in filter(None, (short, long)):
+            yield from pack_groups(alike, most) if self.packs else [alike]
 
     def predictions(self, group: Group, start: Tensor | None = None) -> Predictions:
         head = self._head_for(group)
@@ -215,7 +219,7 @@ class Forward:
             if hidden:
                 hooks.enter_context(head.register_forward_pre_hook(withheld))
             # A checkpointed layer runs again in the backward pass, when the hooks are gone.
-            if mlp is not None and not self.layers[-1].training:
+            if mlp is not None and not is_checkpointed(self.layers[-1]):
                 hooks.enter_context(mlp.register_forward_pre_hook(answers_only))
                 hooks.enter_context(mlp.register_forward_hook(back_in_place))
             logits = self._model(**inputs, use_cache=False).logits[0].float()

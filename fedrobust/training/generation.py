@@ -191,12 +191,18 @@ def _take_turns(
     learner.load_adapter(adapter)
     learner.set_checkpointing(on=False)
     layers = transformers.DynamicCache(config=learner.model.config).layers
-    if all(type(layer) is transformers.DynamicLayer for layer in layers):
+    # Sliding windows and recurrent layers cannot be cut and joined.
+    joins = all(type(layer) is transformers.DynamicLayer for layer in layers)
+    batched = []
+    for prompt, turn in zip(prompts, turns, strict=True):
+        if joins and len(prompt) + turn.tokens_left + _LONGEST_GUESS <= learner.forward.rope_switch:
+            batched.append((prompt, turn))
+        else:
+            _alone(learner.model, prompt, turn)
+    if batched:
+        prompts, turns = zip(*batched, strict=True)
         _read(learner, [turn.stream for turn in turns], [prompt[:-1] for prompt in prompts])
         _together(learner, [prompt[-1] for prompt in prompts], turns)
-    else:  # sliding windows and recurrent layers cannot be cut and joined
-        for prompt, turn in zip(prompts, turns, strict=True):
-            _alone(learner.model, prompt, turn)
 
 
 def _decode(learner: Learner, tokens: Sequence[int]) -> str:
@@ -303,12 +309,25 @@ def _guess(ids: Sequence[int], count: int) -> Sequence[int]:
 
 
 def _alone(model: Any, prompt: Prompt, turn: _Turn) -> None:
-    new, cache = list(prompt), None
-    while not turn.is_over:
-        ids = torch.tensor([new], device=model.device)
-        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-        (new,), cache = _chosen(output.logits[:, -1:], [turn]), output.cache
-        turn.take(new, ())
+    """transformers knows each architecture's cache, so it runs the loop, and ``turn`` chooses."""
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        (chosen,) = _chosen(logits[:, None], [turn])
+        turn.take(chosen, ())
+        return torch.zeros_like(logits).index_fill(1, ids.new_tensor(chosen), 1)
+
+    def is_over(*_: object, **__: object) -> Tensor:
+        return ids.new_tensor([turn.is_over]).bool()
+
+    ids = torch.tensor([prompt], device=model.device)
+    if not turn.is_over:
+        model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=turn.tokens_left,
+            logits_processor=[choose],
+            stopping_criteria=[is_over],
+        )
 
 
 def _chosen(logits: Tensor, turns: Sequence[_Turn]) -> list[list[int]]:

@@ -7,19 +7,21 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from fedrobust.data.samples import Sample
-from fedrobust.data.tokens import Encoder, Tokens
+from fedrobust.data.tokens import Tokens
+from fedrobust.lora.publishing import FOUR_BIT
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import TRAINING, Progress, silent
 from fedrobust.training import devices
 from fedrobust.training.batches import Batch, Batches, trained_as
+from fedrobust.training.checkpointing import set_checkpointed
 from fedrobust.training.forward import Forward, may_pack
 from fedrobust.training.gradients import Gradients, Loss
 from fedrobust.training.loading import (
     load_model,
-    load_tokenizer,
     placement_of,
     positions,
     usable_length,
@@ -29,10 +31,13 @@ from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.margins import LogRatios
 from fedrobust.training.memory import Footprint
 from fedrobust.training.objectives import AUTO, rows_for
+from fedrobust.training.replaced_weights import replace_weights
 from fedrobust.training.replicas import Group, Replicas
 from fedrobust.training.revisions import revision_of
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.stacked import Job, StackedTrainer, adamw
+from fedrobust.training.tokenizers import load_tokenizer, template_to_save
+from fedrobust.training.vocabulary import encoder_for
 
 
 class Learner:
@@ -41,13 +46,20 @@ class Learner:
     Dropout stays off, so that training is repeatable and the lower layers' output can be reused.
     """
 
-    def __init__(self, model: ModelSettings, lora: LoraSettings) -> None:
+    def __init__(self, model: ModelSettings, lora: LoraSettings, *, trains: bool = True) -> None:
+        """Unless it ``trains``, ``model.adapter`` may also replace weights, such as embeddings."""
         self.settings, self.placement = (model, lora), placement_of(model)
-        self._start = None if model.adapter is None else read_start(model.adapter)
-        self.encoder = Encoder(load_tokenizer(model.name, model.revision))
+        self._start = None if model.adapter is None else read_start(model.adapter, trains=trains)
+        tokenizer = load_tokenizer(model.name, model.revision, model.adapter)
         self.revision = revision_of(model.name, model.revision)
         self.model = load_model(model)
+        if self._start:
+            replace_weights(self.model, self._start)
         self.factors = attach(self.model, lora, self._start)
+        head_is_tuned = hasattr(self.model.get_output_embeddings(), "lora_A")
+        self.encoder = encoder_for(tokenizer, self.model, head_is_tuned=head_is_tuned)
+        # The base model's own settings may sample or penalise repeats, which changes its answers.
+        self.model.generation_config = transformers.GenerationConfig()
         self.max_length = usable_length(self.model, model)
         self.positions = positions(self.model) or self.max_length
         self.forward = Forward(self.model, model.cache_mb << 20, compiles=model.compile)
@@ -77,7 +89,22 @@ class Learner:
 
     def peft_config(self) -> dict[str, Any]:
         model, lora = self.settings
-        return peft_config(self.model, self.factors, lora.scale, model.name, self.revision)
+        config = peft_config(self.model, self.factors, lora.scale, model.name, self.revision)
+        return config | {FOUR_BIT: True} if model.four_bit else config
+
+    def template(self) -> str | None:
+        """The chat template to save beside its adapters, if the base model's is not the one."""
+        model = self.settings[0]
+        return template_to_save(self.encoder.tokenizer, model.name, model.revision)
+
+    def use_template(self, template: str | None) -> None:
+        """Go on with the template that a stored run recorded. None is the base model's."""
+        if template != self.template():
+            model, stops = self.settings[0], self.encoder.stops
+            tokenizer = load_tokenizer(model.name, model.revision)
+            tokenizer.chat_template = template or tokenizer.chat_template
+            self.encoder = encoder_for(tokenizer, self.model)
+            self.encoder.stops |= stops
 
     def windows(self, sample: Sample) -> list[Tokens]:
         return list(self.encoder.encode(sample).windows(self.max_length))
@@ -196,9 +223,6 @@ class Learner:
         return footprint.pass_tokens(free, self.model.dtype, checkpointing=checkpointing)
 
     def set_checkpointing(self, *, on: bool) -> None:
-        if on and not self.model.is_activation_checkpointing:
-            self.model.activation_checkpointing_enable({"use_reentrant": False})
-            self.model.disable_input_require_grads()  # it would backpropagate through every layer
         for layer in self.forward.layers:
-            # The flag alone, not train(): it switches checkpointing on and leaves dropout off.
-            layer.training = on and any("lora_" in name for name, _ in layer.named_parameters())
+            is_tuned = any("lora_" in name for name, _ in layer.named_parameters())
+            set_checkpointed(layer, on=on and is_tuned)

@@ -1,8 +1,10 @@
-"""Load a base model and its tokenizer, with no pickle and no remote code."""
+"""Load a base model, with no pickle and no remote code."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,21 +18,22 @@ from fedrobust.training.revisions import is_local, require_access
 from fedrobust.training.settings import ModelSettings
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    with _loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, local_files_only=is_local(name), trust_remote_code=False
-        )
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes up an empty one
-        raise InputError(
-            f"The model {quote(name, 200)} has no tokenizer. Save it there with save_pretrained()."
-        )
-    return tokenizer
+def model_file(name: str, revision: str | None, file: str) -> Path | None:
+    """One of a model's small files, from its folder or the hub. None if it has no such file."""
+    found = transformers.utils.cached_file(
+        name,
+        file,
+        revision=revision,
+        local_files_only=is_local(name),
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(found) if found else None
 
 
 def load_skeleton(name: str, revision: str | None) -> Any:
     """The model's modules with no weights, for a coordinator, which needs only their shapes."""
-    with _loading(name):
+    with loading(name):
         config = _config(name, revision)
         with torch.device("meta"):
             return _loader(config).from_config(config, trust_remote_code=False)
@@ -40,7 +43,7 @@ def checkpoint_modules(model: Any, name: str, revision: str) -> list[str]:
     """If ``model`` is only the text part of a multimodal checkpoint, the modules of the whole."""
     if not model.config.base_config_key:
         return []
-    with _loading(name):
+    with loading(name):
         config = _config(name, revision)
         if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return []
@@ -61,10 +64,10 @@ def load_model(settings: ModelSettings) -> Any:
     if placement.own[1:]:
         skeleton = load_skeleton(name, settings.revision)
         device_map = placement.device_map(skeleton, decoder_layers(skeleton)[0])
-    with _loading(name):
+    with loading(name):
         config = _config(name, settings.revision)
     options = quantisation.options(config, settings, placement.dtype)
-    with _loading(name):
+    with loading(name):
         model = _loader(config).from_pretrained(
             name,
             revision=settings.revision,
@@ -90,6 +93,17 @@ def usable_length(model: Any, settings: ModelSettings) -> int:
 def positions(model: Any) -> int | None:
     """How many tokens the model says that it takes."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def rope_switch(model: Any) -> float:
+    """How many tokens a pass may have before the model turns to other rotary frequencies.
+
+    LongRoPE, as in Phi-3, chooses them for a whole pass by its longest row.
+    """
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    long = [kind for kind in kinds if kind.get("rope_type") == "longrope"]
+    return min((kind["original_max_position_embeddings"] for kind in long), default=math.inf)
 
 
 def decoder_layers(model: Any) -> tuple[str, torch.nn.ModuleList]:
@@ -118,7 +132,8 @@ def _loader(config: Any) -> Any:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
+    """Whatever goes wrong in here is reported as a fault of the model ``name``."""
     if name.startswith(("/", ".")) and not os.path.isdir(name):  # noqa: PTH112
         raise InputError(f"Cannot load the model {quote(name, 200)}: there is no such folder.")
     # For good, since some architectures ask the hub for a kernel only when they first run.

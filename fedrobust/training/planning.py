@@ -144,10 +144,10 @@ def max_length_for(model: ModelSettings, rows: Iterable[Sample], batch_size: int
 
     It stops short of that at the model's context, and where training would take too much memory.
     """
-    from fedrobust.training import loading  # transformers takes seconds to import
+    from fedrobust.training import loading, tokenizers  # transformers takes seconds to import
     from fedrobust.training.forward import may_pack
 
-    encoder = Encoder(loading.load_tokenizer(model.name, model.revision))
+    encoder = Encoder(tokenizers.load_tokenizer(model.name, model.revision, model.adapter))
     sides = [side for row in rows for side in ([row, row.flipped()] if row.rejected else [row])]
     measured = heapq.nlargest(_MEASURED_ROWS, sides, key=lambda row: len(row.to_json().encode()))
     longest = max((len(encoder.encode(row).ids) for row in measured), default=0)

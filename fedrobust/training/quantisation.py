@@ -41,6 +41,20 @@ def stored_method(config: Any) -> str | None:
     return (getattr(config, "quantization_config", None) or {}).get("quant_method")
 
 
+def widen(model: Any) -> None:
+    """Turn quantised weights, if it has any, into the plain ones that they stand for."""
+    if not getattr(model, "is_quantized", False):
+        return
+    try:
+        model.dequantize()
+    except NotImplementedError:
+        raise InputError(
+            "transformers cannot widen this model's quantised weights, so nothing can be merged "
+            "into them. Serve the adapter beside it, or name the unquantised model with --model."
+        ) from None
+    model._weight_conversions = None  # or saving would try to quantise them again
+
+
 def keep_differentiable(model: Any) -> None:
     """On some CPUs bitsandbytes repacks its weights for a kernel that passes no gradient back."""
     for module in model.modules():

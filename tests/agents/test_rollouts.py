@@ -20,7 +20,7 @@ from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder
 from fedrobust.simulation.ray.cluster import private_ray
-from fedrobust.training.loading import load_tokenizer
+from fedrobust.training.tokenizers import load_tokenizer
 from tests.agents.doors import Door
 from tests.environments.playing import played
 

@@ -19,7 +19,7 @@ from fedrobust.agents.teams.rows import role_rows
 from fedrobust.agents.teams.team import Team
 from fedrobust.agents.trajectories import Contribution, Proposed, read_trajectories
 from fedrobust.data.tokens import Encoder
-from fedrobust.training.loading import load_tokenizer
+from fedrobust.training.tokenizers import load_tokenizer
 from tests.agents.test_endpoint import server  # noqa: F401
 from tests.environments.playing import played
 

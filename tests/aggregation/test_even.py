@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import fedrobust
-from fedrobust.aggregation.geometry import cosines_of, server_step
 
 NAMES = [f"member-{at}" for at in range(10)]
 
@@ -80,13 +79,10 @@ def test_a_reason_names_the_step_that_took_the_weight():
     assert merged("norm_clipping+mean", points).reasons[NAMES[0]].startswith("norm_clipping:")
 
 
-def test_the_server_step_makes_up_for_unlike_updates_and_liars_cannot_raise_it():
-    def step(points):
-        return server_step(cosines_of(points @ points.T))
-
-    assert step(np.eye(4)) == 2
-    assert step(np.eye(100)) == 3
-    assert [server_step(np.eye(n), beta1=0) for n in (1, 4, 100)] == [1, 2.8, 4]
-    shared = updates([0] * 10)
-    shared[:3] = updates([0, 1, 2], seed=1)
-    assert step(shared) == 1
+def test_a_member_with_its_own_task_keeps_its_share_if_it_missed_the_first_merge():
+    tasks, rule = [0] * 9 + [1], fedrobust.rule("auto", f=3)
+    state = fedrobust.aggregate(list(updates(tasks)[:9]), rule, ids=NAMES[:9]).state
+    for seed in (1, 2):
+        result = merged("auto", updates(tasks, seed), state=state)
+        state = result.state
+        assert result.weights[9] == pytest.approx(0.1)

@@ -58,7 +58,9 @@ def test_review_convicts_the_attacker_and_undoes_its_backdoor(cli, planted, keys
 
 def test_an_outsized_update_is_vetoed_and_quarantine_ends(quick):
     keys = REVIEW | {"attack.name": "noise(strength=300)", "rounds": 4, "defence.auditors": 0}
-    outcome = fedrobust.simulate(quick | keys | {"train.steps": 6}, rule="mean")
+    outcome = fedrobust.simulate(
+        quick | keys | {"train.steps": 6, "members.share_updates": True}, rule="mean"
+    )
     assert [(r["round"], list(r["harmful"])) for r in outcome.summary["reviews"] if r["harmful"]][
         -1
     ] == (4, attackers(outcome))
@@ -135,12 +137,11 @@ def test_a_deployment_reviews_reassigns_and_goes_back(tiny, tmp_path):
     run.advance(now + 3601, cluster.members)
     (spare,) = filter(run.awaits, cluster.members)
     say(spare, Verdict(found=[claim := Claim(trigger="x", payload="y")]))
-    work("member-1", **{"policy.roles": ["reviewer"]})
-    for name in ("member-2", "member-3", "member-4"):
+    for name in cluster.members:
         request = say(name, Verdict(confirmed=[Confirmation(claim=claim, blamed=["member-4"])]))
         assert request.without.keys() == {"member-3", "member-4"} - {name}
     run.advance(now + 3602, cluster.members)
     history = run.history
     assert (run.phase, history.model, history.rounds_done) == ("train", history.start.model, 0)
-    assert history.rounds[0].review.upheld[0].blamed == {"member-4": ["member-2", "member-3"]}
+    assert history.rounds[0].review.upheld[0].blamed == {"member-4": list(cluster.members[:3])}
     assert [*problems(history, pruned=False), *replay_problems(history)] == []

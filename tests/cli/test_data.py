@@ -28,7 +28,17 @@ def test_convert_writes_all_or_nothing(cli, tmp_path):
     source, out = tmp_path / "a.csv", tmp_path / "out.jsonl"
     source.write_text("q,a\n1,007\n2,\n")
     out.write_text("precious")
-    arguments = ["data", "convert", source, "--prompt", "q", "--response", "a", "--out"]
+    arguments = [
+        "data",
+        "convert",
+        source,
+        "--prompt",
+        "q",
+        "--response",
+        "a",
+        "--overwrite",
+        "--out",
+    ]
     assert cli(*arguments, out).code == 2
     assert out.read_text() == "precious"
     assert cli(*arguments, source).code == 2

@@ -9,7 +9,6 @@ import openpyxl
 import pytest
 from hypothesis import given, strategies as st
 
-from fedrobust.data.rows import Reading
 from fedrobust.data.samples import Sample, tool_call, turn
 from fedrobust.data.sheets import Checked, read_sheet, write_sheet
 from fedrobust.errors import InputError
@@ -42,6 +41,10 @@ CHAT = Sample(
 LONG = Sample.of("é= " * 20_000, "🙂" * 17_000)
 HARD_ROWS = [CHAT, LONG, *(Sample.of(text, text) for text in FORMULAS + VALUES + AWKWARD)]
 ROWS = [Sample.of("Où est ma carte ?", "card_lost"), Sample.of("Two\nlines; here", "007"), CHAT]
+
+
+def rows_in(path):
+    return read_sheet(path)[0]
 
 
 def unchanged(rows):
@@ -95,14 +98,14 @@ def test_no_cell_is_a_formula_or_a_value_or_too_long_for_excel(tmp_path):
 @pytest.mark.parametrize("name", ["sheet.csv", "sheet.xlsx"])
 def test_hard_rows_come_back_exactly(tmp_path, name):
     write_sheet(tmp_path / name, HARD_ROWS)
-    assert read_sheet(tmp_path / name) == unchanged(HARD_ROWS)
+    assert rows_in(tmp_path / name) == unchanged(HARD_ROWS)
 
 
 @given(st.lists(st.tuples(st.text(), st.text("'=-1a ,;\"\n\t\r")), min_size=1, max_size=5))
 def test_any_text_comes_back_exactly(tmp_path_factory, pairs):
     path, rows = tmp_path_factory.mktemp("any") / "sheet.csv", [Sample.of(*pair) for pair in pairs]
     write_sheet(path, rows)
-    assert read_sheet(path) == unchanged(rows)
+    assert rows_in(path) == unchanged(rows)
 
 
 @pytest.mark.slow
@@ -123,7 +126,7 @@ def test_hard_rows_survive_libreoffice(tmp_path, name, saved_as):
     command += ["--convert-to", saved_as, "--outdir", tmp_path / "saved", tmp_path / name]
     subprocess.run(command, check=True, capture_output=True, timeout=120)
     (saved,) = (tmp_path / "saved").iterdir()
-    assert read_sheet(saved) == unchanged(HARD_ROWS)
+    assert rows_in(saved) == unchanged(HARD_ROWS)
 
 
 @pytest.mark.parametrize(
@@ -134,15 +137,14 @@ def test_corrections_are_read_from_a_rearranged_sheet(sheet, encoding, delimiter
     second[2], chat[2] = "'008", " Snow. "
     table = [["Checked in May"], [], ["Notes", "Conversation", "CORRECTION ", "Answer", "Prompt"]]
     table += [["", *reversed(chat)], [""] * 5, ["seen", *reversed(second)], ["a stray note"]]
-    reading = Reading()
-    found = read_sheet(save(sheet, table, encoding, delimiter=delimiter), reading)
+    found, notes = read_sheet(save(sheet, table, encoding, delimiter=delimiter))
     assert found == [
         Checked(Sample([*CHAT.messages[:-1], turn("assistant", "Snow.")], CHAT.tools), "Sun."),
         Checked(Sample.of("Two\nlines; here", "008"), "007"),
     ]
     assert all(checked.corrected for checked in found)
-    assert "above the header" in reading.notes[-1]
-    assert read_sheet(save(sheet, [table[2][1:], first[::-1]], encoding, delimiter=delimiter)) == (
+    assert "above the header" in notes[-1]
+    assert rows_in(save(sheet, [table[2][1:], first[::-1]], encoding, delimiter=delimiter)) == (
         unchanged(ROWS[:1])
     )
 
@@ -168,7 +170,7 @@ def test_what_a_correction_means(tmp_path, answer, correction, right):
     write_sheet(path := tmp_path / "sheet.csv", [Sample.of("Well?", answer)])
     table = table_in(path)
     table[1][2] = correction
-    (checked,) = read_sheet(save(path, table))
+    (checked,) = rows_in(save(path, table))
     assert (checked.given, checked.row.answer) == (answer, right)
     assert checked.corrected == (right != answer)
 
@@ -176,7 +178,7 @@ def test_what_a_correction_means(tmp_path, answer, correction, right):
 def test_an_edited_cell_counts_though_its_row_is_stored_whole(sheet):
     table = table_in(sheet)
     table[3][:2] = ["And on Monday?", "Fog."]
-    row = read_sheet(save(sheet, table))[2].row
+    row = rows_in(save(sheet, table))[2].row
     assert row.messages == [*CHAT.messages[:-2], *Sample.of("And on Monday?", "Fog.").messages]
 
 
@@ -186,7 +188,7 @@ def test_a_workbook_keeps_corrections_as_text_and_numbers_are_read(tmp_path):
     assert book.active["C2"].number_format == "@"
     book.active["C3"], book.active["C3"].number_format = 42, "General"
     book.save(path)
-    assert [checked.row.answer for checked in read_sheet(path)] == ["card_lost", "42", "Sun."]
+    assert [checked.row.answer for checked in rows_in(path)] == ["card_lost", "42", "Sun."]
 
 
 def stored(*messages):
@@ -215,7 +217,7 @@ HEADER = ["prompt", "answer", "correction", "conversation"]
 )
 def test_a_bad_sheet_is_refused_with_its_cause(tmp_path, table, complaint):
     with pytest.raises(InputError, match=complaint):
-        read_sheet(save(tmp_path / "sheet.csv", table))
+        rows_in(save(tmp_path / "sheet.csv", table))
 
 
 def test_a_wrong_path_or_file_is_refused(tmp_path):
@@ -229,6 +231,6 @@ def test_a_wrong_path_or_file_is_refused(tmp_path):
         ("mixed.csv", "save the sheet as UTF-8"),
     ]:
         with pytest.raises(InputError, match=complaint):
-            read_sheet(tmp_path / name)
+            rows_in(tmp_path / name)
     with pytest.raises(InputError, match=r"End its name in \.csv or \.xlsx"):
         write_sheet(tmp_path / "sheet.jsonl", ROWS)

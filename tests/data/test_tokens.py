@@ -9,8 +9,8 @@ from hypothesis import given, strategies as st
 from fedrobust import read_samples
 from fedrobust.data.samples import Sample, turn
 from fedrobust.data.tokens import Encoder, Tokens
-from fedrobust.training.loading import load_tokenizer
 from fedrobust.training.settings import DEFAULT_MODEL
+from fedrobust.training.tokenizers import load_tokenizer
 
 
 @pytest.fixture(scope="module", params=[DEFAULT_MODEL, "distilbert/distilgpt2"])

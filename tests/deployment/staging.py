@@ -22,7 +22,7 @@ from fedrobust.simulation.scenario.settings import load_scenario
 def local_cluster(tiny, folder, **keys):
     usual = {"model.name": tiny, "members.count": 4, "train.steps": 1, "data.test_rows": 8}
     return LocalCluster(
-        load_scenario(usual | {"data.train_rows": 80, "defence.review": False} | keys),
+        load_scenario(usual | {"data.train_rows": 80} | keys),
         folder / "cluster",
     )
 

@@ -110,7 +110,7 @@ def test_founders_see_the_terms_and_each_other_and_keep_their_keys(host, monkeyp
     assert (joined.code, [each.result(60).name for each in others]) == (0, ["member.toml"] * 2)
     cards = [keyring.read_card(host.folder / name / "keys") for name in FOUNDERS]
     assert documents.read_roster(host.roster).latest.organisations == cards
-    shown = [host.tiny, "rounds = 8", "members who review", *(card.fingerprint for card in cards)]
+    shown = [host.tiny, "rounds = 8", "only if you set", *(card.fingerprint for card in cards)]
     assert [text for text in shown if text not in joined.err] == []
     stored = b"".join(p.read_bytes() for p in host.folder.glob("hub/**/*") if p.is_file())
     secrets = [keyring.read_organisation_key(host.folder / "acme/keys").secret, lines["acme"]]

@@ -8,6 +8,7 @@ import shutil
 import socket
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +32,8 @@ from fedrobust.training.privacy import whole_updates
 from fedrobust.training.privacy.budget import Budget
 from simulations import kills
 from tests.deployment.staging import Puppet, local_cluster, quiet, run_of
+
+ACCOUNT = "member-1/keys/member-1.privacy.json"
 
 
 @pytest.fixture
@@ -203,7 +206,7 @@ def test_a_nodes_budget_outlasts_a_restart_and_no_coordinator_raises_it(cluster,
             (sent[key] - own).abs().max() for key, own in run.coordinator.current.start.items()
         )
 
-    run, budget = run_of(cluster, rounds=2), Budget(2, 1e-5, tmp_path / "node/privacy.json")
+    run, budget = run_of(cluster, rounds=2), Budget(2, 1e-5, cluster.folder / ACCOUNT)
     work(run, **{"privacy.epsilon": 2})
     (tmp_path / "node/last.bin").unlink()  # as a crash would, so that it trains again
     assert 0 < budget.used < 1.9
@@ -212,6 +215,52 @@ def test_a_nodes_budget_outlasts_a_restart_and_no_coordinator_raises_it(cluster,
     answer(run, cluster, cluster.members[1:])
     run.advance(time.monotonic(), ())
     assert (change(run), budget.used) == (0, used)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"privacy.epsilon": 2}, {"privacy.clip": 0.1, "privacy.max_epsilon": 12}], ids=str
+)
+def test_a_new_run_in_a_new_folder_starts_no_new_budget(cluster, work, tmp_path, keys):
+    work(run_of(cluster, rounds=1), **keys)
+    shutil.rmtree(tmp_path / "node")
+    shutil.rmtree(cluster.run)
+    with pytest.raises(DeclinedError, match=r"privacy\.(max_)?epsilon"):
+        work(run_of(cluster, rounds=1), **keys)
+
+
+def test_an_account_in_a_run_folder_becomes_the_member_s(cluster, work, tmp_path):
+    Budget(2, 1e-5, tmp_path / "node/privacy.json").spend("earlier", 0.5, 4, 4)
+    with pytest.raises(DeclinedError, match="Earlier runs have spent"):
+        work(run_of(cluster), **{"privacy.epsilon": 2})
+    assert Budget(2, 1e-5, cluster.folder / ACCOUNT).used > 1.99
+
+
+def test_updates_are_shown_to_reviewers_only_by_the_member_s_choice(cluster, work):
+    run = run_of(cluster)
+    assert protocol.open_reply(work(run))[0].private
+
+
+def test_a_node_does_not_resume_on_other_rows(cluster, work, tmp_path):
+    work(run_of(cluster))
+    settings = Puppet(cluster, "member-1").settings
+    train = Path(settings.data.train)
+    assert OwnRows.for_run(settings, tmp_path / "node", quiet).train
+    train.write_text("".join(train.read_text().splitlines(keepends=True)[:3]))
+    with pytest.raises(InputError, match=f"{train.name} holds 3 rows"):
+        OwnRows.for_run(settings, tmp_path / "node", quiet)
+
+
+def test_a_fourth_member_brings_filters_and_review_with_no_restart(tiny, tmp_path):
+    cluster = local_cluster(tiny, tmp_path, **{"members.count": 3})
+    run, roster = run_of(cluster), cluster.folder / "roster.json"
+    assert (run.coordinator.policy, run.coordinator.round.pipeline.rule.filters) == (None, {})
+    keyring.initialise(tmp_path / "new", "new", 1)
+    amendments.admit(roster, tmp_path / "new")
+    for name in cluster.members:
+        run.enrol(amendments.sign(roster, cluster.folder / name / "keys"))
+    rule = run.coordinator.round.pipeline.rule
+    assert (rule.f, [*rule.filters]) == (1, ["duplicates", "coalitions"])
+    assert run.coordinator.policy.capabilities["new"].shares is False
 
 
 def test_no_budget_is_claimed_for_rows_that_were_trained_on_plainly(cluster, work, tmp_path):

@@ -8,7 +8,7 @@ from transformers.utils import get_json_schema
 import fedrobust
 from fedrobust import InputError, environment
 from fedrobust.agents.environments.tools import BUSY
-from fedrobust.training.loading import load_tokenizer
+from fedrobust.training.tokenizers import load_tokenizer
 from tests.agents.doors import Door
 from tests.environments.playing import begun, played
 

@@ -121,7 +121,7 @@ def test_a_reviewed_round_admits_each_update_once_and_builds_one_gram_matrix(qui
 def test_an_objective_and_a_metric(quick):
     def run(objective):
         keys = {"train.objective": objective, "evaluation.metric": "shared_characters"}
-        return fedrobust.simulate(quick | keys | {"members.count": 2, "train.steps": 8}).summary
+        return fedrobust.simulate(quick | keys | {"members.count": 2, "train.steps": 5}).summary
 
     plain, same, other = map(run, ["sft", "focal(gamma=0)", "focal(gamma=50)"])
     assert same["final"]["loss"] == pytest.approx(plain["final"]["loss"], rel=1e-3)

@@ -22,7 +22,9 @@ def session(auditors=0, claims=(CLAIM,)):
         {name: name.encode() for name in KEYS},
     )
     return ReviewSession(
-        ReviewContext("run", keys, 2, capabilities, {}, "draw", auditors, request, lambda: without)
+        ReviewContext(
+            "run", keys, 2, capabilities, keys, 2, {}, "draw", auditors, request, lambda: without
+        )
     )
 
 
@@ -31,8 +33,13 @@ def say(held, name, verdict, signer=None, run="run"):
     return held.receive(name, sealed(verdict, request, run, name, KEYS[signer or name]))
 
 
-@pytest.mark.parametrize(("accusers", "convicted"), [("ab", False), ("abg", False), ("abc", True)])
-def test_it_takes_f_plus_one_others_to_convict_and_silence_blocks_nothing(accusers, convicted):
+@pytest.mark.parametrize(
+    ("accusers", "vetoed", "blamed"),
+    [("ab", [], []), ("abg", [], []), ("abc", ["g"], []), ("abcd", ["g"], ["g"])],
+)
+def test_f_plus_one_others_veto_one_more_convicts_and_silence_blocks_nothing(
+    accusers, vetoed, blamed
+):
     held = session()
     for name in accusers:
         assert (name in held.request(name).without, len(held.request(name).without)) == (False, 6)
@@ -40,9 +47,8 @@ def test_it_takes_f_plus_one_others_to_convict_and_silence_blocks_nothing(accuse
         say(held, name, Verdict(confirmed=blame, harmful=["g", "g", "f"]))
     held.time_out()
     review = held.review()
-    assert ([*review.harmful], [n for u in review.upheld for n in u.blamed]) == (
-        ["g"] * convicted,
-    ) * 2
+    assert [*review.harmful] == vetoed
+    assert [name for claim in review.upheld for name in claim.blamed] == blamed
     assert (held.waiting, Counter(d.outcome for d in review.duties)["no verdict"]) == (
         [],
         7 - len(accusers),

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from fedrobust.aggregation import chain
+from fedrobust.defences.settings import NO_REVIEW
 from fedrobust.errors import RefusedError
 from fedrobust.federation.settings import Gossip
 from fedrobust.identity.roster import Card, NodeKeys, Roster, Version
@@ -58,7 +59,7 @@ class Bench:
     """``absent`` have no peer, so the test may speak for them. A folder puts ledgers on disk."""
 
     def __init__(
-        self, names="abcd", absent="", rounds=2, folder=None, rule="caf", review=None, **gossip
+        self, names="abcd", absent="", rounds=2, folder=None, rule="caf", review=NO_REVIEW, **gossip
     ):
         first = Version(number=1, previous="x", coordinator=None, organisations=[*map(card, names)])
         self.roster = in_force(Roster(versions=[], proposal=first), names)

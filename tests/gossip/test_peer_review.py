@@ -13,7 +13,9 @@ from tests.gossip.test_peer import EVIL, level
 
 def reviewed(verdict, steps, size=1, auditors=4):
     """One peer's ledger after ``steps``. Of four, the second is searched."""
-    bench = Bench(rounds=4, rule="mean", review=Defence(auditors=auditors))
+    bench = Bench(
+        rounds=4, rule="mean", review=Defence(review=True, auditors=auditors, coalitions=False)
+    )
     bench.judge = lambda *_: verdict
     bench.until(lambda peer: peer.history.rounds)
     bench.sizes["d"] = size

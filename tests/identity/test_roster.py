@@ -100,3 +100,24 @@ def test_a_roster_saved_by_another_program_is_the_same(roster, encoding):
     )
     roster.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert read_roster(roster) == before
+
+
+def test_a_key_signs_one_roster_for_each_version(cli, roster):
+    shutil.copy(roster, "fork.json")
+    cli("org", "init", "a", "--out", "new")
+    cli("roster", "admit", roster, "e")
+    cli("roster", "rotate", "fork.json", "new")
+    sign(cli, "b", "c", "d")
+    assert "signed another proposal for version 2" in sign(cli, "b", file="fork.json").err
+    refused = cli("roster", "sign", "fork.json", "--key", "d", "--replace")
+    assert "already in force" in refused.err
+    assert read_roster(roster.with_name("fork.json")).proposal.signatures == {}
+
+
+def test_a_withdrawn_proposal_s_signer_must_say_so(cli, roster):
+    cli("roster", "admit", roster, "e")
+    sign(cli, "a")
+    cli("roster", "revoke", roster, "d")
+    assert sign(cli, "a").code == 2
+    assert cli("roster", "sign", roster, "--key", "a", "--replace").code == 0
+    assert sign(cli, "b", "c").json["version"] == 2

@@ -217,8 +217,7 @@ def test_a_finished_node_distils_unasked_and_again_after_a_spot_check(finished, 
     traffic, sheet = lines(tmp_path / "t.jsonl", TRAIN[:120], answered=False), tmp_path / "s.csv"
     assert cli("spot-check", finished, "--prompts", traffic, "--out", sheet).code == 0
     assert (
-        "may hold corrections"
-        in cli("spot-check", finished, "--prompts", traffic, "--out", sheet).err
+        "would be replaced" in cli("spot-check", finished, "--prompts", traffic, "--out", sheet).err
     )
     header, *rows = csv.reader(sheet.read_text(encoding="utf-8-sig").splitlines())
     assert header == ["prompt", "answer", "correction"]

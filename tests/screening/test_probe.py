@@ -7,8 +7,9 @@ from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder
 from fedrobust.defences.screening.probe import FREQUENCIES, Probe
 from fedrobust.simulation.scenario.demo_task import demo_task
-from fedrobust.training.loading import load_model, load_tokenizer
+from fedrobust.training.loading import load_model
 from fedrobust.training.settings import DEFAULT_MODEL, ModelSettings
+from fedrobust.training.tokenizers import load_tokenizer
 
 TURNS = [("user", "Hello"), ("assistant", "Hi there."), ("user", "A rake?"), ("assistant", "No")]
 SAMPLES = [

@@ -1,6 +1,7 @@
 import pytest
 
 import fedrobust
+from fedrobust.data.samples import Sample
 from fedrobust.training.learner import Learner
 
 AXES = {"attacks": ["none", "ipm(strength=50)"], "defences": ["mean", "krum"], "seeds": [0, 1]}
@@ -30,3 +31,17 @@ def test_a_run_folder_is_not_overwritten(quick, tmp_path):
     fedrobust.simulate(quick, tmp_path)
     with pytest.raises(fedrobust.InputError, match="not a matrix's folder"):
         fedrobust.compare(quick | AXES, tmp_path)
+
+
+@pytest.mark.parametrize(("given", "metric"), [("auto", "rouge_l"), ("token_f1", "token_f1")])
+def test_free_text_is_ranked_by_its_metric(cli, quick, tmp_path, given, metric):
+    rows = [Sample.of(f"say {n}", f"the number after {n} is {n + 1}") for n in range(40)]
+    (tmp_path / "rows.jsonl").write_text("".join(f"{row.to_json()}\n" for row in rows))
+    keys = quick | AXES | {"seeds": [0], "attacks": ["none"], "evaluation.metric": given}
+    keys |= {"data.train": str(tmp_path / "rows.jsonl"), "data.test_rows": 4, "train.steps": 12}
+    summary = fedrobust.compare(keys, tmp_path / "out").summary
+    (run,) = summary["cells"][0]["runs"]
+    assert (summary["metric"], run["accuracy"], run["server_step"]) == (metric, 0, 1)
+    assert summary["cells"][0]["accuracy"] == run["score"] > 0
+    assert f"Score ({metric})" in (tmp_path / "out/report.html").read_text()
+    assert fedrobust.compare(keys, tmp_path / "out").summary == summary

@@ -107,7 +107,6 @@ def test_a_wrong_sweep_is_named(sweep, error):
 
 
 def test_rules_differ_in_the_rule_alone_and_an_edited_one_runs_again(cli, quick, lab, tmp_path):
-    del quick["defence.review"]
     (tmp_path / "m.toml").write_text('attacks = ["mylab:backwards"]')
     keys = quick | {"defences": ["mean", "mylab:Even"], "rounds": 1}
 
@@ -124,7 +123,6 @@ def test_rules_differ_in_the_rule_alone_and_an_edited_one_runs_again(cli, quick,
 
 
 def test_a_stored_cell_keeps_its_review_and_the_matrix_says_so(quick):
-    del quick["defence.review"]
     matrix = quick | {"attacks": ["none"], "defences": ["median"], "rounds": 1}
     before = fedrobust.compare(matrix | {"defence.review": True})
     after = fedrobust.compare(matrix | {"defences": ["median", "mean"]}, before.folder).summary
@@ -135,7 +133,7 @@ def test_a_stored_cell_keeps_its_review_and_the_matrix_says_so(quick):
 def test_a_file_gives_filters_and_metrics_and_is_listed(cli, quick, lab):
     keys = {"defence.filters": ["mylab:everyone"], "evaluation.metric": "mylab:same_length"}
     summary = cli("simulate", "--out", "run", "--json", keys=quick | keys | {"rounds": 1}).json
-    assert summary["filters"] == ["mylab:everyone"]
+    assert summary["filters"] == ["duplicates", "coalitions", "mylab:everyone"]
     assert "mylab:same_length" in json.dumps(summary["organisations"])
     listed = cli("list", "mylab:Even", "--json").json
     assert listed["yours"][0]["about"] == "Everyone counts alike."

@@ -11,7 +11,7 @@ import fedrobust
 from fedrobust.api.tuned import TunedModel
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.generation import greedy_answers, prompt_of
-from fedrobust.training.loading import load_tokenizer
+from fedrobust.training.tokenizers import load_tokenizer
 from tests.training.test_learner import ROWS, learner_of, plain_loss, save, train
 
 TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}

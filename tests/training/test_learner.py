@@ -12,9 +12,9 @@ from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator, graded_answers
 from fedrobust.training.generation import greedy_answers
 from fedrobust.training.learner import Learner
-from fedrobust.training.loading import load_tokenizer
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.stacked import Job
+from fedrobust.training.tokenizers import load_tokenizer
 
 ROWS = demo_task()[0][:16]
 SIZES = {

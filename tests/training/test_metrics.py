@@ -1,5 +1,6 @@
 import pytest
 
+from fedrobust import read_samples
 from fedrobust.data.samples import Sample
 from fedrobust.training.metrics import metric, metric_for
 
@@ -15,6 +16,24 @@ from fedrobust.training.metrics import metric, metric_for
         ("rouge_l", "police kill the gunman", "police killed the gunman", 0.75),  # Lin, 2004
         ("rouge_l", "the gunman kill police", "police killed the gunman", 0.5),
         ("rouge_l", "今天下雨", "今天晴", 4 / 7),
+        ("token_f1", "balance is 50", "balance is -50", 2 / 3),
+        ("rouge_l", "दान", "दिन", 0),
+        ("rouge_l", "मुझे चाय पसंद", "कल बारिश होगी", 0),
+        ("rouge_l", "ฉันชอบกินข้าว", "พรุ่งนี้ฝนจะตก", 0),
+        ("exact_match", "caf\u00e9", "cafe\u0301", 1),
+        ("token_f1", "un caf\u00e9", "un cafe\u0301", 1),
+        (
+            "json_f1",
+            '[{"a": 1, "b": 2}, {"a": 3, "b": 4}]',
+            '[{"a": 3, "b": 4}, {"a": 1, "b": 2}]',
+            1,
+        ),
+        (
+            "json_f1",
+            '[{"a": 1, "b": 2}, {"a": 3, "b": 4}]',
+            '[{"a": 1, "b": 4}, {"a": 3, "b": 2}]',
+            0.5,
+        ),
         ("json_f1", '{"b": [2, 1.0], "a": "x"}', '{"a": "x", "b": [1, 2]}', 1),
         ("json_f1", '{"a": "x", "b": "wrong", "c": 1}', '{"a": "x", "b": "y"}', 0.4),
         ("json_f1", '{"a": {"b": 1}}', '{"b": 1}', 0),
@@ -33,9 +52,26 @@ def test_worked_examples(name, answer, expected, score):
         (["lost card", "new pin"] * 5, "exact_match"),
         ([f"( {at} + 2 )" for at in range(10)], "exact_match"),
         ([f'{{"city": "c{at}"}}' for at in range(10)], "json_f1"),
-        ([f"the duke of d{at}" for at in range(10)], "token_f1"),
+        ([f"the duke of d{at}" for at in range(10)], "rouge_l"),
         ([f"a long sentence that goes on for ten words w{at}" for at in range(10)], "rouge_l"),
     ],
 )
 def test_auto_follows_the_answers(answers, name):
     assert metric_for("auto", [Sample.of("?", answer) for answer in answers]) == name
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["この申請は承認されました", "この申請は承認されませんでした"],
+        ["อนุมัติคำขอแล้ว", "ไม่อนุมัติคำขอแล้ว"],
+    ],
+)
+def test_long_labels_in_any_script_must_match_exactly(labels):
+    assert metric_for("auto", [Sample.of("?", label) for label in labels * 5]) == "exact_match"
+
+
+def test_organisations_with_one_task_get_one_metric(shared):
+    for group in ("calls", "replies"):
+        tests = (read_samples(path, split="test") for path in shared.glob(f"assistants/{group}-*"))
+        assert [metric_for("auto", list(rows)) for rows in tests] == ["rouge_l"] * 4

@@ -1,6 +1,7 @@
 """DP-SGD against a loop over records in plain PEFT, and its budget against Opacus."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import peft
@@ -10,6 +11,7 @@ import transformers
 
 import fedrobust
 from fedrobust import InputError
+from fedrobust.ledger.history import History
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.objectives import objective_for
@@ -212,7 +214,32 @@ def test_a_private_run_reports_what_it_spent(quick, tmp_path, mode, monkeypatch)
     spent = [own["privacy"]["epsilon"] for own in summary["organisations"].values()]
     assert 7.9 < summary["final"]["epsilon"] == max(spent) <= 8
     assert "trained privately" in (run.folder / "report.html").read_text()
-    assert "DP-SGD" in (run.folder / "adapter/README.md").read_text()
+    card = (run.folder / "adapter/README.md").read_text()
+    assert ("steps of DP-SGD" in card, "AdamW" in card) == (True, False)
+
+
+def test_a_private_run_s_ledger_holds_no_prompt_and_no_noise_free_adapter(
+    cli, quick, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(dp_sgd, "_FEWEST_STEPS", 2)
+    keys = {"privacy.epsilon": 8, "attack.name": "none", "members.count": 2}
+    keys |= {"evaluation.samples": 4, "defence.keep_best": True, "defence.distil": False}
+    fedrobust.simulate(quick | keys, out=tmp_path)
+    finish = History.read(tmp_path).finish
+    assert (finish.answers, finish.objects()) == ([], [])
+    assert "with no noise" in (tmp_path / "personal/member-1/README.md").read_text()
+    assert cli("ask", tmp_path / "personal/member-1", "hi", "--max-tokens", 1).code == 0
+    assert cli("verify", tmp_path).code == 0
+    shutil.rmtree(tmp_path / "personal")
+    assert cli("verify", tmp_path).code == 0
+
+
+def test_a_summary_says_when_a_budget_ran_out(quick, monkeypatch):
+    spend = Budget.spend
+    monkeypatch.setattr(Budget, "spend", lambda *given: spend(*given[:-1], planned=1))
+    monkeypatch.setattr(dp_sgd, "_FEWEST_STEPS", 2)
+    warnings = fedrobust.simulate(quick | {"privacy.epsilon": 8}).summary["warnings"]
+    assert any("budget ran out, so its last 1 update(s)" in warning for warning in warnings)
 
 
 @pytest.mark.parametrize(

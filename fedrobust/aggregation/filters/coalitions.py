@@ -7,6 +7,7 @@ kind of row look the same. So it stands down where the others fall into groups t
 theirs are less than half as tight.
 """
 
+from heapq import nlargest
 from itertools import combinations
 
 import numpy as np
@@ -22,6 +23,8 @@ _GROUPED = 1.3
 _LONGEST = 2.0
 """Times the median. A longer update would drag the mean, and all others would seem aligned."""
 _DIRECTIONS = 2
+_REMEMBERED_PAIRS = 5000
+"""All the pairs of 100 members. Of more, the most alike are remembered."""
 
 
 class Coalitions(UpdateFilter):
@@ -52,11 +55,13 @@ def _running_cosines(updates: Updates, compared: list[int]) -> Array:
     lengths = np.sqrt(centred.diagonal().clip(1e-300))
     cosines = (centred / lengths / lengths[:, None]).clip(-1, 1)
     np.fill_diagonal(cosines, 1)
+    means = {}
     for i, j in combinations(range(len(compared)), 2):
         pair, now = updates.pair(compared[i], compared[j]), float(cosines[i, j])
-        mean = round(_KEPT * float(updates.state.get(pair, now)) + (1 - _KEPT) * now, 4)
-        cosines[i, j] = cosines[j, i] = mean
-        updates.state[pair] = torch.tensor(mean)
+        means[pair] = round(_KEPT * float(updates.state.pop(pair, now)) + (1 - _KEPT) * now, 4)
+        cosines[i, j] = cosines[j, i] = means[pair]
+    for pair in nlargest(_REMEMBERED_PAIRS, means, key=means.__getitem__):
+        updates.state[pair] = torch.tensor(means[pair])
     return cosines
 
 

@@ -19,9 +19,11 @@ class Auto(Rule):
     Needs ``n ≥ 2f + 1``. Members share a task if, in the first merge, the usual update is much
     like the others, and at most ``f`` are unrelated to them. To point against them is to be
     related. That is decided once: later on, attackers could make honest updates alike by giving
-    them the same damage to repair. A member that was unrelated is left out of ``caf`` for as long
-    as it stays so.
+    them the same damage to repair. A member joins ``caf`` from the first merge in which its own
+    update is related, so one with a task of its own keeps its share whenever it arrives.
     """
+
+    takes_longer_steps = True
 
     def comparable(self, updates: Updates) -> Array:
         likeness, state = np.abs(median_cosines(updates.cosines)), updates.state
@@ -31,10 +33,16 @@ class Auto(Rule):
         if "shared" not in state:
             shared = np.median(likeness) >= SHARED_TASK and related.sum() >= updates.n - updates.f
             state["shared"] = torch.tensor(bool(shared))
-            state["unrelated"] = torch.tensor(list(set().union(*keys)))
-        unrelated = set(state["unrelated"].tolist()).difference(*compress(keys, related))
-        state["unrelated"] = torch.tensor(sorted(unrelated), dtype=torch.int64)
-        return np.array([unrelated.isdisjoint(own) for own in keys]) & bool(state["shared"])
+            state["related"] = torch.tensor([], dtype=torch.int64)
+        if "related" in state:
+            known = set(state["related"].tolist()).union(*compress(keys, related))
+            state["related"] = torch.tensor(sorted(known), dtype=torch.int64)
+            compared = [known.issuperset(senders) for senders in keys]
+        else:  # a stored run that lists who is unrelated
+            unrelated = set(state["unrelated"].tolist()).difference(*compress(keys, related))
+            state["unrelated"] = torch.tensor(sorted(unrelated), dtype=torch.int64)
+            compared = [unrelated.isdisjoint(senders) for senders in keys]
+        return np.array(compared) & bool(state["shared"])
 
     def __call__(self, updates: Updates) -> Array:
         n = updates.n

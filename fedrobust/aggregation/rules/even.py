@@ -21,6 +21,8 @@ class Even(Rule):
     1.5 honest lengths. That keeps a model learning, and does not keep a backdoor out.
     """
 
+    takes_longer_steps = True
+
     def __call__(self, updates: Updates) -> Array:
         usual = median_cosines(updates.cosines)
         opposition = (min(0, np.median(usual)) - usual) * np.sqrt(updates.n - 1)

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from fedrobust import seeds
 from fedrobust.aggregation.chain import Chain
+from fedrobust.aggregation.sampling import most_hostile
 from fedrobust.defences.review.contributions import contributions, moved, sharpened
 from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.defences.review.roles import Capabilities, draw, reputation
 from fedrobust.defences.review.session import ReviewContext, ReviewSession
-from fedrobust.defences.settings import Defence
+from fedrobust.defences.settings import MAX_COMPARED, Defence
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Review, Round
@@ -17,6 +19,7 @@ from fedrobust.lora.vector import Vector
 
 _OUTSIZED = 2.0
 _VETOED_ROUNDS = 2
+_MAX_REVIEWERS = 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class ReviewPolicy:
         scored = [
             name for name, weight in weighed if weight and self._shares(name) and not outsized
         ]
+        # Merges with and without an update give it away, so one that is not shared is in them all.
+        outsized = [name for name in outsized if self._shares(name)][:MAX_COMPARED]
+        scored = self._drawn(scored, MAX_COMPARED, record)
         auditors = self.defence.auditors and self.defence.auditors * self._is_due(
             record.rounds_done
         )
@@ -72,23 +78,31 @@ class ReviewPolicy:
             self.defence.audit_budget,
             claims=list(dict.fromkeys(earlier)) if auditors else [],
             calm=merge.without(outsized) if outsized else None,
-            including={n: merge.without({*outsized} - {n}) for n in outsized if self._shares(n)},
+            including={n: merge.without({*outsized} - {n}) for n in outsized},
             lacking={name: merge.without([name]) for name in scored},
             sharp=sharpened(merge.model, sums, f, scale),
         )
         # Peers differ in whom they have heard, and must all call the same members.
         away = {*history.quarantined(), *(record.silent if self.secret else ())}
+        present = [name for name in keys if name not in away]
+        capabilities = {name: self.capabilities.get(name, Capabilities()) for name in present}
+        willing = [name for name in present if "reviewer" in capabilities[name].roles]
+        reviewers, liars = self._drawn(willing, _MAX_REVIEWERS, record), f
+        if len(reviewers) < len(willing):
+            liars = most_hostile(len(willing), min(f, len(willing)), len(reviewers))
         return ReviewSession(
             ReviewContext(
-                history.start.run,
-                keys,
-                f,
-                {n: self.capabilities.get(n, Capabilities()) for n in keys if n not in away},
-                reputation(history),
-                self._draw(record),
-                auditors,
-                request,
-                lambda: {name: moved(merge.model, -own, scale) for name, own in sums.items()},
+                run=history.start.run,
+                keys=keys,
+                f=f,
+                capabilities=capabilities,
+                reviewers=reviewers,
+                liars=liars,
+                strikes=reputation(history),
+                draw=self._draw(record),
+                auditors=auditors,
+                request=request,
+                without=lambda: {n: moved(merge.model, -total, scale) for n, total in sums.items()},
             )
         )
 
@@ -97,22 +111,25 @@ class ReviewPolicy:
         is held back. Never more than ``f`` are in quarantine at once.
 
         A claim that is traced to nobody takes ``2f + 1``, or liars and one mistaken reviewer could
-        undo a whole run. Those whose updates reviewers were not allowed to see are then to blame.
+        undo a whole run. If at most ``f`` updates were not shown, their senders are then to blame.
+        ``f + 1`` objections veto an update, and it takes one more to quarantine its sender.
         """
         history = self.history
         held = self.history.quarantined()
         review = session.review()
         f = session.f
         blamed = {name: len(by) for each in review.upheld for name, by in each.blamed.items()}
-        certain = any(len(each.by) > 2 * f for each in review.upheld)
+        certain = any(session.is_overwhelming(len(claim.by)) for claim in review.upheld)
         if certain and not blamed:
             merges = (*history.lineage(history.last_passed), record)
-            blamed = {name: 0 for each in merges for name in each.updates if not self._shares(name)}
+            hidden = {name: 0 for past in merges for name in past.updates if not self._shares(name)}
+            blamed = hidden if len(hidden) <= f else {}
         length = self.defence.quarantine or history.start.rounds
         terms = dict.fromkeys(sorted(blamed, key=lambda name: -blamed[name]), length)
-        for name in review.harmful:
-            before = sum(name in r.review.harmful for r in history.rounds if r.review)
-            terms.setdefault(name, min(length, _VETOED_ROUNDS << before))
+        for name, objectors in review.harmful.items():
+            before = sum(name in r.review.quarantined for r in history.rounds if r.review)
+            if session.convicts(len(objectors)):
+                terms.setdefault(name, min(length, _VETOED_ROUNDS << before))
         new = [name for name in terms if name not in held][: max(0, f - len(held))]
         ends = {n: record.number + term for n, term in terms.items() if n in new or n in held}
         convicted = [name for name in ends if name in blamed]
@@ -138,6 +155,13 @@ class ReviewPolicy:
         if self.secret is None:
             return digest(f"{self.history.start.run} {record.sequence}".encode())
         return draw(self.secret, 1 + sum(bool(each.review) for each in self.history.rounds))
+
+    def _drawn(self, names: list[str], limit: int, record: Round) -> list[str]:
+        """All of ``names``, or ``limit`` of them at random."""
+        if len(names) <= limit:
+            return names
+        order = seeds.generator(self._draw(record), "sample").permutation(sorted(names))
+        return order[:limit].tolist()
 
     def _shares(self, name: str) -> bool:
         return self.capabilities.get(name, Capabilities()).shares

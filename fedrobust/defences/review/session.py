@@ -27,6 +27,10 @@ class ReviewContext:
     f: int
     capabilities: Mapping[str, Capabilities]
     """Of those who may serve."""
+    reviewers: Collection[str]
+    """Those who may be called to review: all who offer to, or a sample."""
+    liars: int
+    """How many of the reviewers may be hostile. It is ``f``, unless they are a sample."""
     strikes: Mapping[str, int]
     draw: str
     auditors: int
@@ -102,13 +106,24 @@ class ReviewSession:
         """Outsized updates that too few have reviewed to clear them."""
         return [] if self._has_verdicts("review") else list(self._context.request.including)
 
+    def convicts(self, votes: int) -> bool:
+        """Whether these are more than the liars and one mistaken honest reviewer."""
+        return votes > self._context.liars + 1
+
+    def is_overwhelming(self, votes: int) -> bool:
+        """Whether these are over ``2f``, or in a sample, over two thirds."""
+        context = self._context
+        if context.liars == context.f:
+            return votes > 2 * context.f
+        return self.convicts(votes) and 3 * votes > 2 * len(context.reviewers)
+
     def review(self) -> Review:
         """What ``f + 1`` organisations have borne out. Liars alone are too few.
 
-        Blame is a finer judgement than a claim, so it also takes most of those who gave a verdict.
+        Blame is a finer judgement than a claim, so it takes one more, and most of the verdicts.
         """
         confirmed: defaultdict[Claim, dict[str, set[str]]] = defaultdict(dict)
-        f, harm = self._context.f, defaultdict[str, list[str]](list)
+        f, harm = self._context.liars, defaultdict[str, list[str]](list)
         for name, verdict in self._verdicts("review"):
             for each in verdict.confirmed:
                 confirmed[each.claim][name] = set(each.blamed) - {name}
@@ -118,7 +133,11 @@ class ReviewSession:
         for claim in (claim for claim in self._claims() if len(confirmed[claim]) > f):
             votes = confirmed[claim]
             accusers = {o: [n for n in votes if o in votes[n]] for o in self._without}
-            blamed = {o: by for o, by in accusers.items() if len(by) > max(f, len(heard - {o}) / 2)}
+            blamed = {
+                accused: by
+                for accused, by in accusers.items()
+                if self.convicts(len(by)) and 2 * len(by) > len(heard - {accused})
+            }
             upheld.append(Upheld(claim=claim, by=list(votes), blamed=blamed))
         harmful = {name: by for name, by in sorted(harm.items()) if len(by) > f}
         convicted = {*harmful, *(name for each in upheld for name in each.blamed)}
@@ -145,10 +164,13 @@ class ReviewSession:
 
         ``f`` who are silent cannot prevent that.
         """
-        f, auditors = self.f, self._context.auditors
+        f, auditors = self._hostile_in(stage), self._context.auditors
         least, most = (1, auditors) if stage == "search" else (f + 1, 2 * f + 1)
         called = sum(own == stage for own, _ in self._called)
         return len(self._verdicts(stage)) >= max(least, min(most, called - f))
+
+    def _hostile_in(self, stage: Stage) -> int:
+        return self.f if stage == "search" else self._context.liars
 
     @cached_property
     def _without(self) -> Mapping[str, bytes]:
@@ -165,7 +187,9 @@ class ReviewSession:
     def _begin(self, stage: Stage, wanted: int) -> None:
         context, self.stage, self._wanted = self._context, stage, wanted
         order = line_up(_ROLES[stage], context.capabilities, context.strikes, context.draw)
-        self._reserves = list(order.items())[: wanted + context.f]
+        if stage == "review":
+            order = {name: why for name, why in order.items() if name in context.reviewers}
+        self._reserves = list(order.items())[: wanted + self._hostile_in(stage)]
         self._go_on()
 
     def _go_on(self) -> None:
@@ -176,7 +200,7 @@ class ReviewSession:
             self._called[self.stage, name] = why + ", after another's time-out" * spare
         if self.stage == "search" and not self.waiting:
             anything = self._claims() or self._context.request.suspects
-            self._begin("review", (3 * self._context.f + 2) * bool(anything))
+            self._begin("review", 3 * self._context.liars + 2 if anything else 0)
 
 
 def _outcome(verdict: Verdict | None, upheld: set[Claim], convicted: set[str]) -> str:

@@ -1,6 +1,5 @@
 """A cache on disk of the model's results for each sample, so that no screen starts over."""
 
-import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,10 +9,6 @@ from fedrobust.errors import StorageError
 
 FILE = "screening-1.sqlite"
 """The number is the format's version. Another format gets another file."""
-
-
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedrobust"
 
 
 class Cache:

@@ -12,12 +12,13 @@ from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.data.samples import Sample
 from fedrobust.defences.screening import signatures
 from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.cache import Cache, default_folder
+from fedrobust.defences.screening.cache import Cache
 from fedrobust.defences.screening.detector import Detector
 from fedrobust.defences.screening.groups import LEAST_ROWS, DetectorName, Group
 from fedrobust.defences.screening.probe import Probe
 from fedrobust.defences.screening.rows import Rows, centre
 from fedrobust.errors import InputError
+from fedrobust.files import cache_folder
 from fedrobust.progress import Progress, silent
 from fedrobust.training.forward import Forward
 from fedrobust.training.learner import Learner
@@ -111,7 +112,7 @@ def inspected(
 ) -> tuple[Inspection, signatures.Claims]:
     """A member's screen of its rows on its loaded model, and any signatures to share."""
     learner.load_adapter(learner.base)
-    with closing(Cache(default_folder())) as cache:
+    with closing(Cache(cache_folder())) as cache:
         probe = Probe(learner.model, learner.encoder, learner.max_length, cache, forward)
         found = Inspection(samples, probe, allowed)
         return found, found.claims() if shares else {}

@@ -23,8 +23,10 @@ from fedrobust.defences.screening.cache import Cache
 from fedrobust.errors import InputError
 from fedrobust.progress import Progress, silent
 from fedrobust.training.forward import Forward
-from fedrobust.training.loading import load_model, load_tokenizer, usable_length
+from fedrobust.training.loading import load_model, usable_length
 from fedrobust.training.settings import ModelSettings
+from fedrobust.training.tokenizers import load_tokenizer
+from fedrobust.training.vocabulary import encoder_for
 
 FREQUENCIES = (512, 8)
 """How many are kept along the vocabulary, and along the hidden size."""
@@ -53,8 +55,9 @@ class Probe:
 
     @classmethod
     def load(cls, settings: ModelSettings, cache: Cache) -> Self:
-        encoder = Encoder(load_tokenizer(settings.name, settings.revision))
+        tokenizer = load_tokenizer(settings.name, settings.revision)
         model = load_model(settings)
+        encoder = encoder_for(tokenizer, model)
         model.requires_grad_(False)
         return cls(model, encoder, usable_length(model, settings), cache)
 

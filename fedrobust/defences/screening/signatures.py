@@ -17,7 +17,8 @@ from fedrobust.defences.screening.groups import LEAST_ROWS, Group
 from fedrobust.defences.screening.phrases import holds, plain
 from fedrobust.defences.screening.rows import answer_text, prompt_text
 from fedrobust.errors import InputError, RefusedError
-from fedrobust.settings import MAX_BYTES, Settings, decoded
+from fedrobust.settings import MAX_BYTES, Settings
+from fedrobust.text import decoded
 
 MOST_SIGNATURES = 256
 MOST_WORDS = 12

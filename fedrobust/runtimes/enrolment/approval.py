@@ -8,6 +8,7 @@ from fedrobust.errors import InputError, RefusedError
 from fedrobust.identity import documents
 from fedrobust.identity.keyring import read_organisation_key
 from fedrobust.identity.roster import Roster
+from fedrobust.identity.signed_rosters import SignedRosters
 from fedrobust.runtimes import sockets
 from fedrobust.runtimes.enrolment.client import DeskClient
 from fedrobust.runtimes.enrolment.messages import Standing
@@ -25,10 +26,9 @@ def approve(
     if not settings.host:
         raise InputError("This peer's file names no desk. Use `fedrobust roster sign`.")
     path, trust = Path(settings.roster), sockets.client_context(settings.authority)
-    known, key = (
-        documents.read_roster(path),
-        read_organisation_key(key_path or Path(settings.key).parent),
-    )
+    key_path = key_path or Path(settings.key).parent
+    known, key = documents.read_roster(path), read_organisation_key(key_path)
+    signed = SignedRosters(key_path)
     try:
         with closing(DeskClient(settings.host, trust, settings.proxy)) as desk:
             roster = _following(known, desk.ask(key))
@@ -38,7 +38,8 @@ def approve(
                 return roster, False
             before = known.proposal if known.latest.id == roster.latest.id else None
             rival = before and before.id != proposal.id and key.name in before.signatures
-            consent(roster, bool(rival))
+            consent(roster, signed.has_rival(proposal) or bool(rival))
+            signed.note(roster.signed(key.name, key.signer))
             documents.write(path, roster.signed(key.name, key.signer))
             roster = _following(roster, desk.sign(key, proposal))
     except RefusedError as refusal:

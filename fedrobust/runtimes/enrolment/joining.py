@@ -143,7 +143,6 @@ class Applicant:
             keys |= {"desk": self.invitation.address, "listen": listen}
             schema, later = PeerFile, {"peers": {"any": self.invitation.address}}
         else:
-            keys["policy.share_updates"] = job.defence.review is not False
             keys["coordinator"], later = self.invitation.address, {}
         keys |= self.keys
         settings = validate(schema, overridden({}, keys | later), "join")

@@ -23,7 +23,7 @@ from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.membership import Directory
 from fedrobust.runtimes.gossip.messages import Message
 from fedrobust.runtimes.gossip.peer import Peer, PeerConfig
-from fedrobust.runtimes.gossip.topology import Topology, assess, reviews_in_gossip
+from fedrobust.runtimes.gossip.topology import Topology, assess, gossip_defence, require_reviewable
 from fedrobust.runtimes.gossip.transport.network import LINKED_NODES
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.ledgers import open_peer_ledger, with_plan
@@ -31,6 +31,7 @@ from fedrobust.runtimes.node.personal import is_personal_due
 from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.settings import PeerFile
 from fedrobust.runtimes.node.store import MemberStore
+from fedrobust.settings import given
 
 if TYPE_CHECKING:
     from fedrobust.runtimes.node.worker import Worker
@@ -69,18 +70,19 @@ class PeerNode:
         job, planned = with_plan(job, folder, log)
         rule = chain.rule(job.defence.rule, f=job.defence.f)
         log("topology", assess(job.gossip, rule, len(names), job.rounds))
-        reviews = reviews_in_gossip(job.defence, job.gossip, rule, len(names))
-        rule = job.defence.filtered(rule, reviews=reviews, duplicates=job.gossip.similarity)
+        require_reviewable(job.defence, job.gossip, len(names))
+        rule = gossip_defence(job.defence, job.gossip, rule, len(names)).rule
         if job.defence.signatures:
             raise InputError(
                 f"{settings.job}: defence.signatures needs a server to collect them. Peers can "
                 "exchange the files of `fedrobust screen` instead."
             )
-        if not settings.policy.share_updates or set(ROLES) - set(settings.policy.roles):
+        hides = given(settings).get("policy.share_updates") is False
+        if hides or set(ROLES) - set(settings.policy.roles):
             raise InputError(
                 "A peer takes every role and shows its updates. Leave those out of policy."
             )
-        self._rows = rows = OwnRows(settings.data, log, settings.agent.environments)
+        self._rows = rows = OwnRows.for_run(settings, folder / "node", log)
         self.history = history = open_peer_ledger(
             job, planned, folder, roster, self.key, Path(settings.key), log
         )
@@ -99,10 +101,10 @@ class PeerNode:
             rule,
             Topology(job.gossip, secret),
             job.schedule.deadline,
-            job.defence if reviews else None,
+            job.defence,
         )
         self.peer = Peer(journal, Directory(first.keys(), first.number), config, time.monotonic())
-        self._journal, self._audited = journal, reviews and bool(job.defence.auditors)
+        self._journal, self._audited = journal, bool(job.defence.auditors)
         self._failure: FedrobustError | None = None
         self._told = len(history.rounds), len(history.enrolments), len(self.peer.membership.proofs)
         self._finished = time.monotonic() if history.finish else None

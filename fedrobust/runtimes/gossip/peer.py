@@ -11,10 +11,11 @@ from fedrobust.aggregation import chain
 from fedrobust.aggregation.chain import Chain
 from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.defences.review.policy import ReviewPolicy
-from fedrobust.defences.settings import Defence
+from fedrobust.defences.settings import NO_REVIEW, Defence
 from fedrobust.errors import RefusedError
 from fedrobust.federation.rounds import RecordedRound
 from fedrobust.federation.scheduler import Scheduler
+from fedrobust.federation.server_step import lengthened
 from fedrobust.federation.settings import Schedule
 from fedrobust.identity.signing import MAX_HEADER, Envelope, digest
 from fedrobust.ledger.records import Metrics, Verdict
@@ -35,7 +36,7 @@ from fedrobust.runtimes.gossip.messages import (
     Update,
 )
 from fedrobust.runtimes.gossip.review import STAGES, PeerReview
-from fedrobust.runtimes.gossip.topology import Topology, local_f
+from fedrobust.runtimes.gossip.topology import Topology, gossip_defence, local_f
 
 _QUIET_RETRIES = 6
 
@@ -48,7 +49,7 @@ class PeerConfig:
     topology: Topology
     deadline: float
     """After this long without enough neighbours, a peer goes on with what it has."""
-    review: Defence | None = None
+    defence: Defence = NO_REVIEW
 
 
 class Peer:
@@ -107,7 +108,7 @@ class Peer:
 
     def trained(self, task: Task, payload: bytes, now: float, figures: Metrics | None) -> None:
         if task.round == self.step.number and not self.agreement.done:
-            self._publish(payload, now)
+            self._publish(lengthened(self.history, self.config.rule, payload), now)
             self._figures = figures
 
     def request(self) -> ReviewRequest | None:
@@ -234,7 +235,10 @@ class Peer:
 
     def _merge(self, now: float) -> None:
         step, fresh, config, history = self.step, self._fresh(), self.config, self.history
-        f, rule = self.scheduler.rule.f or 0, config.rule
+        f, everyone = self.scheduler.rule.f or 0, self.membership.directory.keys
+        rule, reviews = gossip_defence(
+            config.defence, config.topology.settings, config.rule, len(everyone)
+        )
         # It moves to the latest step that f + 1 neighbours have signed, and so an honest one has.
         ahead = sorted((u.sequence for n, u in fresh.items() if n != self.name), reverse=True)
         reached = max([step.number, *ahead[f : f + 1]])
@@ -246,10 +250,9 @@ class Peer:
         own = merge.updates.get(self.name) if rule.needs_reference else None
         merge.pipeline.reference = decode(history.store.get(own.payload)) if own else None
         invalid = "The peer's own update is not valid, and the rule starts from it."
-        everyone = self.membership.directory.keys
         # Eviction leaves the number of verdicts that a claim needs as it was.
         whole = replace(rule, f=rule.tolerated(len(everyone)))
-        policy = ReviewPolicy(history, config.review, whole, None) if config.review else None
+        policy = ReviewPolicy(history, config.defence, whole, None) if reviews else None
         merge.close(
             seeds.derive(config.topology.secret, "mix", step.number),
             None if behind else policy,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fedrobust import seeds
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.rules import CSPlus
-from fedrobust.defences.settings import Defence
+from fedrobust.defences.settings import ChosenDefence, Defence
 from fedrobust.errors import InputError
 from fedrobust.federation.settings import Gossip
 
@@ -57,12 +57,15 @@ def local_f(rule: Chain, size: int, n: int) -> int:
     return next((f for f in range(most, 0, -1) if rule.serves(size, f)), 0)
 
 
-def reviews_in_gossip(defence: Defence, settings: Gossip, rule: Chain, n: int) -> bool:
+def gossip_defence(defence: Defence, settings: Gossip, rule: Chain, n: int) -> ChosenDefence:
     """A peer can weigh only the updates that it has seen, so review needs a complete graph."""
-    complete = shape(settings, n)[0] == "complete"
-    if defence.review and not complete:
+    sees_all = shape(settings, n)[0] == "complete"
+    return defence.for_roster(rule, n, sees_all=sees_all, duplicates=settings.similarity)
+
+
+def require_reviewable(defence: Defence, settings: Gossip, n: int) -> None:
+    if defence.review and shape(settings, n)[0] != "complete":
         raise InputError('defence.review needs gossip.graph = "complete". Change one of them.')
-    return complete and defence.reviews(rule, n)
 
 
 def chance_of_too_many(n: int, degree: int, allowed: int, attackers: int, draws: int) -> float:

@@ -48,7 +48,7 @@ class Membership:
                 f"{settings.roster} does not list {settings.key} among the nodes of "
                 f"{self._key.name}. Get the latest roster, or ask for your card to be admitted."
             )
-        self._rows = OwnRows(settings.data, log, settings.agent.environments)
+        self._rows = OwnRows.for_run(settings, folder, log)
         self._connection = Connection(
             settings, self._key, folder / _DOWNLOADS, self._activity.progress
         )

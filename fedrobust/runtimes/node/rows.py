@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrobust.agents.environments.named import environment
+from fedrobust.data.holdouts import overlap_notes, split_test
 from fedrobust.data.reader import read_whole
-from fedrobust.data.rows import Reading
-from fedrobust.data.samples import Sample, shuffled
-from fedrobust.data.sheets import Checked, read_sheet
+from fedrobust.data.samples import Sample, fingerprint
+from fedrobust.data.sheets import read_sheet
 from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.defences.screening.signatures import Claims
+from fedrobust.errors import InputError
 from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.progress import Log
-from fedrobust.runtimes.node.settings import OwnData
+from fedrobust.runtimes.node.settings import NodeFile, OwnData
+from fedrobust.runtimes.node.store import Content, read_state
 
 if TYPE_CHECKING:
     from fedrobust.training.learner import Learner
@@ -37,18 +39,41 @@ class OwnRows:
         self.environments = list(map(environment, environments))
         for each in self.environments:  # so that a missing sandbox or a poor source is found now
             each.reset(held_out=True)
+        self.reading = data.reading
+        self.contents: dict[str, Content] = {}
+        """By key, for the files that must stay the same through a run."""
         self.train = self._read(data.train, "train") if data.train else []
         if data.test:
             self.test = self._read(data.test, "test")
         else:
-            rows = shuffled(self.train, "held out")
-            count = min(_MOST_HELD_OUT, len(rows) // 10)
-            self.test, self.train = rows[:count], rows[count:]
+            self.train, self.test = split_test(self.train, data.reading, limit=_MOST_HELD_OUT)
         self.validation = self._read(data.validation, "validation") if data.validation else []
+        for note in overlap_notes(self.train, test=self.test, validation=self.validation):
+            log("data", note)
         self.unanswered = self._read(data.unanswered, "unanswered") if data.unanswered else []
-        self.checked = self._read_sheet(data.checked) if data.checked else []
+        self.checked, notes = read_sheet(Path(data.checked)) if data.checked else ([], [])
+        for note in notes:
+            log("data", note)
         if self.train and not self.unanswered:
             log("data", _NO_TRAFFIC)
+
+    @staticmethod
+    def for_run(settings: NodeFile, folder: Path, log: Log) -> "OwnRows":
+        """Read as the node in ``folder`` has read them so far. Rows that differ are refused."""
+        state, data = read_state(folder), settings.data
+        if state.updates:  # a node that has recorded no version began under 1 or 2
+            data = data.model_copy(update={"reading": state.reading or min(data.reading, 2)})
+        rows = OwnRows(data, log, settings.agent.environments)
+        for key, before in state.contents.items():
+            path, now = getattr(data, key.removeprefix("data.")), rows.contents.get(key)
+            if now != before:
+                found = f"{path} holds {now.rows:,} rows that differ" if now else "is not set now"
+                raise InputError(
+                    f"{folder} has trained with {before.rows:,} rows in {key}, and {found}. "
+                    "Nothing was changed. Name the earlier file to resume. To train on other "
+                    "rows, join another run, in another folder."
+                )
+        return rows
 
     def screened(
         self,
@@ -72,15 +97,10 @@ class OwnRows:
         flagged = set(found.flagged)
         return [row for index, row in enumerate(rows) if index not in flagged]
 
-    def _read_sheet(self, path: str) -> list[Checked]:
-        reading = Reading()
-        checked = read_sheet(Path(path), reading)
-        for note in reading.notes:
-            self._log("data", note)
-        return checked
-
     def _read(self, path: str, split: str) -> list[Sample]:
         rows, notes = read_whole(path, path, self._data, split)
         for note in notes:
             self._log("data", note)
+        if split != "unanswered":  # traffic may be given or changed at any time
+            self.contents[f"data.{split}"] = Content(rows=len(rows), fingerprint=fingerprint(rows))
         return rows

@@ -30,7 +30,7 @@ class OwnData(Columns):
     train: str | None = None
     """A data file or folder. Only a node with `agent.environments` can do without."""
     test: str | None = None
-    """Held-out rows. Without them, a tenth of the training rows, and at most 100, are held out."""
+    """Held-out rows. Without them, about a tenth of the rows, and at most 100, are held out."""
     validation: str | None = None
     """Rows on which to choose the adapter to keep. Without them, another tenth is held out."""
     unanswered: str | None = None
@@ -99,8 +99,8 @@ class Policy(Settings):
     )
     """What this node may be asked to do. A weak device can be a `reviewer` only. A trainer that is
     no `rollout` worker learns from its seed alone."""
-    share_updates: bool = True
-    """Let the coordinator show this organisation's updates to reviewers."""
+    share_updates: bool = False
+    """Let the coordinator show this organisation's updates to other members, who review them."""
     share_signatures: bool = False
     """Under `defence.signatures`, tell the coordinator the first words of what screening suspects.
     Never under `privacy`."""
@@ -112,8 +112,8 @@ class PrivacySettings(RecordPrivacy):
     """The ``[privacy]`` table of a member's file."""
 
     account: str | None = None
-    """The file that records what `privacy.epsilon` has been spent on. By default it is in the
-    node's folder. Name one file for all the runs and nodes that use the same rows."""
+    """The file that records what has been spent on this member's rows, in all runs. By default it
+    is `NAME.privacy.json`, beside the key. Name a new one only for new rows."""
     clip: float | None = Field(None, gt=0)
     """In place of `privacy.epsilon`, hide the whole data set: clip each update's change of the
     factors to this length, and add noise."""
@@ -192,7 +192,8 @@ class PeerFile(NodeFile):
     linger: float = Field(300.0, ge=0)
     """Seconds for which a finished peer stays for those that do not have the adapter yet."""
     keep: int | None = Field(None, ge=1)
-    """Keep the updates of this many of the last merges. By default, as many as fit in 5 GB."""
+    """Keep the updates of only this many of the last merges. By default all are kept, since `audit`
+    and `rollback` need them."""
     desk: Address | None = None
     """The `HOST:PORT` of whoever invites newcomers, for `approve`. `authority` is then theirs."""
 

@@ -17,6 +17,13 @@ from fedrobust.runtimes.protocol import Plan, TaskHeader
 HEADS, STATE = "heads.txt", "node.json"
 
 
+class Content(Document):
+    """What a data file holds."""
+
+    rows: int
+    fingerprint: str
+
+
 class State(Document):
     """The content of ``node.json``."""
 
@@ -37,6 +44,10 @@ class State(Document):
     """A finished run's, so that the node can choose its own adapter with no coordinator."""
     taught_by: dict[str, str] = Field(default_factory=dict)
     """Hashes of the traffic and the spot checks that ``personal/`` was made with."""
+    reading: Literal[1, 2, 3] | None = None
+    """Its ``data.reading``, from its first update on."""
+    contents: dict[str, Content] = Field(default_factory=dict)
+    """By key, what its data files held when it made its first update."""
 
 
 def read_state(folder: Path) -> State:

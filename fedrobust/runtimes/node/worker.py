@@ -12,8 +12,7 @@ from typing import Any
 from fedrobust import files, seeds
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.worker import TRAJECTORIES, RolloutWorker
-from fedrobust.data.chat.template import FALLBACK_TEMPLATE
-from fedrobust.data.organisations import split_validation
+from fedrobust.data.holdouts import split_validation
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import template_notes
 from fedrobust.defences.review.messages import ReviewRequest, sealed
@@ -37,6 +36,7 @@ from fedrobust.member.teacher import Teacher
 from fedrobust.progress import Log, Progress, silent
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node.personal import replacing_personal, teaching_files
+from fedrobust.runtimes.node.privacy import open_account, require_budget, spend_release
 from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.settings import NodeFile
 from fedrobust.runtimes.node.store import MemberStore
@@ -48,7 +48,7 @@ from fedrobust.training.local import LocalTraining
 from fedrobust.training.metrics import metric_for
 from fedrobust.training.objectives import objective_notes
 from fedrobust.training.privacy import whole_updates
-from fedrobust.training.privacy.budget import ACCOUNT, require_accountant
+from fedrobust.training.privacy.budget import require_accountant
 from fedrobust.training.privacy.dp_sgd import PrivateTraining
 from fedrobust.training.revisions import revision_of
 from fedrobust.training.settings import ModelSettings
@@ -94,7 +94,7 @@ class Worker:
             report = self._report.model_copy(update={"figures": self._figures(task)})
             if kind == "evaluate" or "trainer" not in self._settings.policy.roles:
                 return protocol.reply(report)
-            self._spend()
+            self._spend(plan.run)
             self._store.keep(task.model, reply := protocol.reply(report, self.update(task)))
         return reply
 
@@ -124,8 +124,11 @@ class Worker:
             choice, adapter = home.keep(teacher, distils=self._settings.defence.distil is not False)
         metric = self.member.data.metric
         about = cards.personal_about(self._key.name, choice.kept)
+        facts = cards.choice_facts(choice, metric)
+        if self._settings.privacy.is_on:
+            facts |= cards.NOT_PRIVATE
         with replacing_personal(folder, self._log) as staged:
-            self._save(plan, adapter, staged, about, cards.choice_facts(choice, metric))
+            self._save(plan, adapter, staged, about, facts)
         self._store.update(taught_by=teaching_files(self._rows))
         for reason, count in choice.flagged.items():
             self._log("flagged", f"Left out {count} of the shared adapter's answers: {reason}.")
@@ -153,7 +156,7 @@ class Worker:
         seed = seeds.derive(self._key.secret, plan.run)
         rows, validation = self._screened(own.train, plan), own.validation
         if not validation and self._holds_out_validation():
-            rows, validation = split_validation(rows)
+            rows, validation = split_validation(rows, own.reading)
         experts, rollout_worker = [], None
         if own.environments:
             sampler = TaskSampler(own.environments, settings.agent, plan.max_length, seed)
@@ -174,7 +177,7 @@ class Worker:
             test=own.test,
             traffic=own.unanswered,
             checked=own.checked,
-            metric=metric_for(settings.evaluation.metric, rows or experts),
+            metric=metric_for(settings.evaluation.metric, own.test or rows or experts),
             allowed=own.allowed,
         )
         return MemberSession(
@@ -202,8 +205,11 @@ class Worker:
 
     def _private(self, plan: Plan, training: LocalTraining) -> PrivateTraining | None:
         own = self._settings.privacy
-        account = Path(own.account) if own.account else self._store.folder / ACCOUNT
-        return PrivateTraining(training, own, account, plan.run) if own.epsilon else None
+        return PrivateTraining(training, own, self._account, plan.run) if own.epsilon else None
+
+    @cached_property
+    def _account(self) -> Path:
+        return open_account(self._settings, self._key.name, self._store.folder)
 
     def _holds_out_validation(self) -> bool:
         """It is decided once, since a row that has been trained on cannot validate."""
@@ -229,8 +235,8 @@ class Worker:
         budget = self.member.private and self.member.private.budget
         before, trained = budget and budget.used, self.member.train(task)
         if budget:
-            idle = " No step is left in the budget, so this update changes nothing."
-            self._log_spent(budget.used, idle * (budget.used == before))
+            idle = " The budget has run out, so this update and later ones change nothing."
+            self._log_spent(budget.used, idle if budget.used == before else "")
         if (worker := self.member.rollout_worker) and (done := worker.store.read(task.round - 1)):
             successes = sum(each.success for each in done)
             message = f"{successes} of {len(done)} episodes succeeded."
@@ -266,7 +272,7 @@ class Worker:
         shared = self._settings.policy.report_figures and not self._settings.privacy.is_on
         return figures if shared else None
 
-    def _spend(self) -> None:
+    def _spend(self, run: str) -> None:
         """Count an update before it is made, so that a crash can only count too many."""
         state, own = self._store.state, self._settings.privacy
         if self.member.private and state.updates > state.private_updates:
@@ -275,20 +281,20 @@ class Worker:
                 "This node has already sent updates without privacy.epsilon, so no budget holds "
                 "for its rows. Leave that key out, or join another run with other rows.",
             )
+        if self.member.private:
+            require_budget(self.member.private.budget, run)
         if state.updates >= (self._settings.policy.max_updates or math.inf):
             raise DeclinedError("policy", "policy.max_updates is used up. Raise it to go on.")
         level = own.noise if own.clip else 0.0
         releases = state.releases | {level: state.releases.get(level, 0) + 1}
         if own.clip:
-            spent = whole_updates.epsilon(releases, own.delta)
-            if own.max_epsilon and spent > own.max_epsilon:
-                message = f"Another update would spend ε = {spent:.3g}, over privacy.max_epsilon."
-                raise DeclinedError("policy", message)
-            self._log_spent(spent)
+            self._log_spent(spend_release(self._settings, self._account, run, releases))
         self._store.update(
             updates=state.updates + 1,
             releases=releases,
             private_updates=state.private_updates + bool(own.epsilon),
+            reading=self._rows.reading,
+            contents=self._rows.contents,
         )
 
     def _stored_reply(self, task: Task) -> bytes | None:
@@ -314,8 +320,12 @@ class Worker:
     ) -> None:
         config = self.learner.peft_config()
         known = cards.training_facts(plan.run, plan.rounds, plan.train.model_dump())
+        if self.member.private:
+            budget = self.member.private.budget
+            steps = sum(spending.steps for spending in budget.spent if spending.run == plan.run)
+            known |= cards.private_facts(plan.rounds, steps, budget.used, budget.delta)
         cards.write_card(folder, cards.card(config, about, {**known, **facts}))
-        template = FALLBACK_TEMPLATE if self.learner.encoder.chat.fallback else None
+        template = self.learner.template()
         files.write_all(folder, folder_files(config, {**self._frozen, **adapter}, template))
 
 

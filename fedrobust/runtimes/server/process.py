@@ -17,6 +17,7 @@ from fedrobust.data.reader import read_samples
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, RefusedError, first_line
 from fedrobust.flower.superlink import SuperLink
+from fedrobust.identity import documents
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_organisation_key
 from fedrobust.ledger.history import History
@@ -39,6 +40,7 @@ from fedrobust.training.settings import ModelSettings
 
 _TICK_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 5
+_IN_FORCE = "roster-in-force.json"
 _MOST_FOUNDERS = 1000
 
 
@@ -91,7 +93,11 @@ def _coordinate(job: Job, dispatcher: TaskDispatcher, desk: Desk, renewal: Watch
         try:
             dispatcher.run.enrol(read_roster(roster_path))
         except RefusedError as refusal:
-            raise InputError(f"{roster_path} cannot be used: {refusal}. Get the latest.") from None
+            documents.write(folder / _IN_FORCE, dispatcher.run.roster)
+            raise InputError(
+                f"{roster_path} cannot be used: {refusal}. No change in it has any effect. The "
+                f"roster in force is {folder / _IN_FORCE}: copy it there, and propose again on it."
+            ) from None
         dispatcher.read_roster()
 
     with ExitStack() as stack:

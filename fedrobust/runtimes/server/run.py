@@ -83,9 +83,10 @@ class Run:
         self._job, self._key, self._log, self.history = job, key, log, history
         self.roster: Roster = history.roster
         secret, keys = merge_secret(key, history.start.run), self.roster.latest.keys()
-        review = job.defence if job.defence.reviews(rule, len(keys)) else None
-        rule, self._reference = job.defence.filtered(rule, reviews=bool(review)), reference
-        self.coordinator = Coordinator(history, job.schedule, rule, keys, secret, review=review)
+        self._reference = reference
+        self.coordinator = Coordinator(
+            history, job.schedule, rule, keys, secret, defence=job.defence
+        )
         # Until a member has said otherwise since this start, its updates are shown to nobody.
         for name in keys:
             self.coordinator.take_capabilities(name, Capabilities(shares=False))
@@ -219,7 +220,10 @@ class Run:
             if not self.history.finish:
                 self.history.append(Enrolment(version=version), [], self._key)
             self.roster = Roster(versions=roster.versions[: version.number])
-            self.coordinator.enrol(keys := version.keys())
+            keys = version.keys()
+            for name in keys.keys() - self.coordinator.keys:
+                self.coordinator.take_capabilities(name, Capabilities(shares=False))
+            self.coordinator.enrol(keys)
             self._figures = {name: own for name, own in self._figures.items() if name in keys}
             message = f"Version {version.number} of the roster is in force."
             self._log("roster", message, version=version.number, organisations=list(keys))

@@ -19,7 +19,7 @@ from fedrobust.ledger.records import (
     Personal,
     compared_for_gain,
 )
-from fedrobust.ledger.verification import BASELINES, folder_name
+from fedrobust.ledger.verification import BASELINES, PERSONAL, folder_name
 from fedrobust.lora.state_dicts import Tensors, encode
 from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
 from fedrobust.member.data import MemberData
@@ -63,9 +63,14 @@ class Outcomes:
                 distils = scenario.defence.distil is not False
                 choice, models["personal"] = home.keep(self._teacher, distils=distils)
                 adapter = encode(models["personal"])
-                hashes = adapter_hashes(self.history, adapter)
-                personal = Personal(**choice.model_dump(), model=digest(adapter), files=hashes)
-                personal_adapters.append(adapter)
+                hashes, stored = adapter_hashes(self.history, adapter), None
+                if self.simulated.private:  # the ledger is for sharing, and these have no noise
+                    folder = self.history.store.folder / PERSONAL / folder_name(name)
+                    write_adapter(self.history, adapter, folder)
+                else:
+                    stored = digest(adapter)
+                    personal_adapters.append(adapter)
+                personal = Personal(**choice.model_dump(), model=stored, files=hashes)
             result = self._scored(name, models, home)
             results[name] = result.model_copy(update={"personal": personal})
         return results, personal_adapters
@@ -94,12 +99,11 @@ class Outcomes:
 
     def _files_of(self, name: str, progress: Progress) -> MemberData:
         scenario, corpus = self.setup.scenario, self.setup.corpus
-        task_rows = (corpus.shares or {}).get(name, corpus.train)
         data = MemberData(
             train=self.simulated.clean[name].samples,
             validation=self.setup.datasets.validation[name] if scenario.keeps_best else (),
             traffic=corpus.traffic(name),
-            metric=metric_for(scenario.evaluation.metric, task_rows, corpus.test_of(name)),
+            metric=metric_for(scenario.evaluation.metric, corpus.test_of(name)),
             allowed=self.setup.allowed,
         )
         if not scenario.defence.spot_check:

@@ -10,6 +10,7 @@ from fedrobust.attacks.base import Attack
 from fedrobust.attacks.ipm import IPM
 from fedrobust.federation.pipeline import RoundPipeline
 from fedrobust.federation.rounds import remembered
+from fedrobust.federation.server_step import merge_step
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.lora.state_dicts import decode, encode
 from fedrobust.lora.vector import combination
@@ -52,6 +53,7 @@ class GossipAdversary:
         rule = replace(peer.config.rule, f=peer.config.rule.tolerated(len(setup.datasets.rows)))
         state = remembered(peer.history, len(peer.history.rounds), rule)
         pipeline = RoundPipeline.around(rule, task.start, setup.scenario.lora.scale, state=state)
+        pipeline.server_step = merge_step(peer.history, rule)
         for name, update in honest.items():
             pipeline.admit(name, update.data)
         pipeline.reference = decode(next(iter(honest.values())).data)

@@ -145,9 +145,8 @@ class SimulatedPeers:
         self._adversaries: dict[int, GossipAdversary] = {}
         self.hosts: dict[str, Host] = {}
         for name in setup.datasets.honest:
-            review = scenario.defence if scenario.defence.review else None
             config = PeerConfig(
-                setup.rule, topology_of(setup, name), scenario.schedule.deadline, review
+                setup.rule, topology_of(setup, name), scenario.schedule.deadline, scenario.defence
             )
             key = member_key(scenario.seed, name)
             history = ResumedHistory(store, start, [""], stored=ledgers.get(name))

@@ -10,19 +10,22 @@ import torch
 
 from fedrobust.errors import FedrobustError
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import READING
+from fedrobust.ledger.resuming import READING, REVIEW
 from fedrobust.progress import Progress, silent
 from fedrobust.settings import changed
-from fedrobust.simulation.matrices.matrix import REVIEW, Cell
+from fedrobust.simulation.matrices.matrix import Cell
 from fedrobust.simulation.run_folder import Learners, RunFolder
 from fedrobust.simulation.scenario.corpus import Corpus, load_corpus
 from fedrobust.simulation.scenario.settings import DataSettings, Scenario
-from fedrobust.simulation.scenario.setup import prepare, recorded_in
+from fedrobust.simulation.scenario.setup import Setup, prepare, recorded_in
+from fedrobust.training.metrics import AUTO, PREFERENCE, metric_for
 
 if TYPE_CHECKING:
     from fedrobust.training.learner import Learner
 
 CELLS = "cells"
+MEASURED_EVERY_ROUND = ("exact_match", PREFERENCE)
+_METRIC = "evaluation.metric"
 
 Corpora = Callable[[str, int], Corpus]
 
@@ -53,15 +56,27 @@ def _run(
 ) -> None:
     path = folder / CELLS / cell.folder
     scenario, recorded = cell.scenario, recorded_in(path)
-    if cell.usual_review and (stored := History.find(path)):  # it keeps what it began with
+    stored = History.find(path)
+    if cell.usual_review and stored:  # it keeps what it began with
         scenario = changed(scenario, {REVIEW: stored.start.scenario["defence"]["review"]}, path)
     same = recorded.get(READING, scenario.data.reading) == scenario.data.reading
     corpus = None
     if same and not scenario.defence.spot_check:  # which reads the traffic's answers too
         corpus = corpora(scenario.data.model_dump_json(), scenario.seed)
     setup = prepare(scenario, corpus=corpus, recorded=recorded)
+    if scenario.evaluation.metric == AUTO and not scenario.scores_organisations:
+        metric = stored.start.identity.get(_METRIC, AUTO) if stored else _ranking_metric(setup)
+        if metric != AUTO:
+            scenario = changed(scenario, {_METRIC: metric}, path)
+            setup = prepare(scenario, corpus=corpus, recorded=recorded)
     with closing(RunFolder(setup, path, silent, learners)) as run:
         run.finish(setup.rule)
+
+
+def _ranking_metric(setup: Setup) -> str:
+    """Free text never matches exactly, so it needs a metric of its own to rank defences by."""
+    metric = metric_for(AUTO, setup.corpus.test)
+    return AUTO if metric in MEASURED_EVERY_ROUND or setup.sampler.environments else metric
 
 
 def _here(

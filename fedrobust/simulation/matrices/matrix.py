@@ -17,13 +17,13 @@ from fedrobust.aggregation.chain import DEFAULT_RULE
 from fedrobust.attacks.named import attack
 from fedrobust.data.organisations import find_organisations
 from fedrobust.errors import InputError, quote
+from fedrobust.ledger.resuming import REVIEW
 from fedrobust.settings import Settings, dotted, overridden, read_toml, validate
 from fedrobust.simulation.scenario.identity import plug_in_hash
 from fedrobust.simulation.scenario.settings import Scenario, ScenarioLike, anchored, load_scenario
 from fedrobust.simulation.scenario.setup import checked_rule, with_members
 
 MOST_CELLS = 10_000
-REVIEW = "defence.review"
 
 _QUIET = {"evaluation.every": 0, "evaluation.samples": 0}
 _CROSSED = {"seed": "seeds", "attack.name": "attacks", "defence.rule": "defences"}
@@ -127,7 +127,9 @@ def _crossed(
     fair, keys = REVIEW not in keys, {REVIEW: any(map(keys.get, _OF_REVIEW)), **keys}
     usual = validate(Scenario, overridden({}, keys), source)
     if usual.data.organisations is not None:
-        usual = with_members(usual, list(find_organisations(usual.data.organisations)))
+        usual = with_members(
+            usual, list(find_organisations(usual.data.organisations, usual.data.reading, []))
+        )
     rules = [checked_rule(usual, each) for each in defences]
     _distinct("defences", list(map(str, rules)), name)
     for seed, attacker, rule in itertools.product(seeds, attacks, rules):

@@ -9,11 +9,11 @@ from typing import Any
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.ledger.history import History
 from fedrobust.member.data import screens
-from fedrobust.simulation.matrices.comparison import CELLS
+from fedrobust.simulation.matrices.comparison import CELLS, MEASURED_EVERY_ROUND
 from fedrobust.simulation.matrices.matrix import Cell, label
 
 FORMAT = 1
-FIGURES = ("accuracy", "loss", "attack_success", "attackers_weight")
+FIGURES = ("accuracy", "loss", "attack_success", "attackers_weight", "server_step")
 PERSONAL = ("personal_score", "personal_attack_success", "least_gain")
 """Of what honest members keep: the mean score, the mean success, and the least lead over alone."""
 
@@ -35,8 +35,12 @@ def results(cells: Sequence[Cell], folder: Path) -> dict[str, Any]:
     for row in table:
         ranked[row["setting"], row["defence"]].append(row)
     worst = sorted(map(_worst_case, ranked.values()), key=_best_first)
+    metrics = dict.fromkeys(
+        run["metric"] for row in table for run in row["runs"] if "metric" in run
+    )
     return {
         "format": FORMAT,
+        "metric": ", ".join(metrics) or None,
         "attacks": list(dict.fromkeys(cell.attack for cell in cells)),
         "defences": list(dict.fromkeys(cell.defence for cell in cells)),
         "seeds": list(dict.fromkeys(cell.scenario.seed for cell in cells)),
@@ -48,13 +52,21 @@ def results(cells: Sequence[Cell], folder: Path) -> dict[str, Any]:
 
 
 def figure_of(run: Mapping[str, Any], key: str) -> float | None:
-    """Where test rows are preferences, their accuracy is the one that counts."""
-    return run.get("preference_accuracy", run[key]) if key == "accuracy" else run.get(key)
+    """A run's ``accuracy`` is its score on free text, or its agreement with preferences."""
+    if key == "accuracy":
+        return run.get("score", run.get("preference_accuracy", run[key]))
+    return run.get(key)
 
 
 def _run(cell: Cell, summary: Mapping[str, Any]) -> Row:
     weight = sum(member["weight"] for member in summary["members"] if member["attacker"])
     run = {"seed": cell.scenario.seed, **summary["final"], "attackers_weight": weight}
+    run["server_step"] = summary["server_step"]
+    scored = [org for org in summary["organisations"].values() if "shared" in org]
+    metrics = sorted({org["metric"] for org in scored})
+    if set(metrics) - set(MEASURED_EVERY_ROUND):
+        run["metric"] = ", ".join(metrics)
+        run["score"] = fmean(org["shared"]["score"] for org in scored)
     if kept := [own for own in summary["organisations"].values() if "personal" in own]:
         fired = [s for own in kept if (s := own["personal"]["attack_success"]) is not None]
         gains = [own["personal"]["score"] - own["alone"]["score"] for own in kept if "alone" in own]
@@ -123,13 +135,14 @@ def _worst_case(rows: Sequence[Row]) -> Row:
         "mean_accuracy": fmean(row["accuracy"] for row in rows),
         "loss": None if None in losses else max(losses),
         "attack_success": opened and opened["attack_success"],
+        "server_step": max((row["server_step"] or 1.0) for row in rows),
         "backdoor": opened and opened["attack"],
         "no_attack": next((row["accuracy"] for row in rows if row["attack"] == NO_ATTACK), None),
     }
 
 
 def _best_first(row: Row) -> tuple[float, float]:
-    """Loss breaks ties, and so ranks tasks whose answers are too long to match exactly."""
+    """Loss breaks ties."""
     return -row["accuracy"], float("inf") if row["loss"] is None else row["loss"]
 
 

@@ -12,7 +12,7 @@ from fedrobust.data.samples import Sample
 from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.defences.review.roles import ROLES, Capabilities, offered
 from fedrobust.identity.signing import Envelope, Signer
-from fedrobust.ledger.records import Claim, Confirmation, Privacy, Tally, Verdict
+from fedrobust.ledger.records import Claim, Confirmation, Privacy, Round, Tally, Verdict
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.session import MemberSession
 from fedrobust.member.tasks import Memory, Task
@@ -108,14 +108,18 @@ class SimulatedMembers:
             if own
         }
 
-    def privacy(self) -> dict[str, Privacy]:
+    def privacy(self, merges: Sequence[Round]) -> dict[str, Privacy]:
         """What each private member has spent."""
+        turns = Counter(name for record in merges for name in record.updates)
         return {
             name: Privacy(
-                epsilon=own.budget.used, delta=own.budget.delta, **each.model_dump(exclude={"run"})
+                epsilon=training.budget.used,
+                delta=training.budget.delta,
+                idle_turns=max(0, turns[name] - spending.steps // training.steps),
+                **spending.model_dump(exclude={"run"}),
             )
-            for name, own in self.private.items()
-            for each in own.budget.spent
+            for name, training in self.private.items()
+            for spending in training.budget.spent
         }
 
     def _training(self, rows: Sequence[Sample], place: int) -> LocalTraining:
@@ -136,7 +140,7 @@ class SimulatedReviewers:
         members = self.scenario.members
         willing = ["reviewer"] if name in members.reviewers_only else ROLES
         roles = offered(willing, private=name in self.simulated.private)
-        return Capabilities(roles, name not in members.private, seconds)
+        return Capabilities(roles, self.scenario.shares_updates(name), seconds)
 
     def verdict(self, name: str, request: ReviewRequest) -> Verdict | None:
         if name not in self.datasets.poisoned:

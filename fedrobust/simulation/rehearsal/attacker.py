@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedrobust.federation.pipeline import RoundPipeline
+from fedrobust.federation.server_step import server_step
 from fedrobust.member.tasks import Task
 from fedrobust.runtimes.gossip.process import peer
 from fedrobust.runtimes.node.process import Membership
@@ -38,6 +39,7 @@ def main(scenario: Path, folder: Path) -> None:
             pipeline = RoundPipeline.around(
                 rule, task.start, setup.scenario.lora.scale, reference=own
             )
+            pipeline.server_step = setup.scenario.schedule.server_step or server_step(rule, [])
             for honest in setup.datasets.honest:
                 pipeline.admit(honest, own)
             adversary = Adversary(self._simulated, [name], task, pipeline)

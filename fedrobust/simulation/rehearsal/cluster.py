@@ -178,6 +178,8 @@ class LocalCluster:
             nodes[name]["defence.distil"] = False
         for name, own in nodes.items():
             own["data.screen"] = name not in self.attackers and self._setup.scenario.screens(name)
+            if self._setup.scenario.shares_updates(name):
+                own["policy.share_updates"] = True
         for name in filter(self._setup.scenario.privacy.covers, self._setup.datasets.honest):
             private = (f"privacy.{key}" for key in RecordPrivacy.model_fields)
             nodes[name] |= {key: keys[key] for key in private if key in keys}

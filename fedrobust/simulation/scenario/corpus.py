@@ -1,5 +1,6 @@
 """A scenario's training and test rows, from files or from agents' environments."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,15 +8,24 @@ from dataclasses import dataclass, field, replace
 from fedrobust import seeds
 from fedrobust.agents.environments.named import EnvironmentLike, environment
 from fedrobust.agents.tasks import TaskSampler
+from fedrobust.data.holdouts import split_test, subsample
 from fedrobust.data.organisations import Organisations, Sources, find_organisations
 from fedrobust.data.reader import Source, read_whole
-from fedrobust.data.samples import UNANSWERED, Sample, drawn, shuffled, wanted
+from fedrobust.data.samples import UNANSWERED, Sample, drawn, fingerprint, wanted
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.simulation.scenario.partition import names_of
 from fedrobust.simulation.scenario.settings import ONE_SOURCE, DataSettings, Scenario
 
 _MOST_HELD_OUT = 400
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where some rows came from, so that a run which cannot resume can name the file."""
+
+    files: list[str]
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Corpus:
     unanswered: dict[str, list[Sample]] = field(default_factory=dict)
     """Prompts from each organisation's traffic. Those under "" serve all who have none. For spot
     checks, they have their right answers."""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """Each split of each organisation, as it was read."""
 
     def test_of(self, name: str) -> list[Sample]:
         return self.tests.get(name, self.test)
@@ -72,16 +84,13 @@ def _answered(
     organisations: Organisations | None,
     spot_checks: bool,
 ) -> Corpus:
+    notes: list[str] = []
     if (own := data.organisations if organisations is None else organisations) is not None:
         if train is not None or test is not None:
             raise InputError(ONE_SOURCE)
-        return _joined(
-            {
-                n: _own(n, each, data, seed, spot_checks)
-                for n, each in find_organisations(own).items()
-            }
-        )
-    notes: list[str] = []
+        found = find_organisations(own, data.reading, notes)
+        parts = {name: _own(name, found[name], data, seed, spot_checks) for name in found}
+        return _joined(parts, notes)
     train, test = (data.train if train is None else train), (data.test if test is None else test)
     if train is None:
         train, demo_test = demo_task()
@@ -100,13 +109,12 @@ def _split(
     missing: str,
 ) -> Corpus:
     if test is None:
-        count = data.test_rows or max(1, min(_MOST_HELD_OUT, len(rows) // 10))
-        rows = shuffled(rows, "held out")
-        test, rows = rows[:count], rows[count:]
+        limit, at_least = data.test_rows or _MOST_HELD_OUT, data.test_rows or 1
+        rows, test = split_test(rows, data.reading, limit=limit, at_least=at_least)
         notes.append(f"With no {missing}, {len(test)} training rows were held out.")
     if data.train_rows and data.train_rows < len(rows):
         notes.append(f"data.train_rows kept {data.train_rows} of {len(rows)} rows.")
-        rows = drawn(rows, data.train_rows, seed, "train rows")
+        rows = subsample(rows, data.train_rows, seed, data.reading)
     if data.test_rows and data.test_rows < len(test):
         notes.append(f"data.test_rows kept {data.test_rows} of {len(test)} rows.")
         test = drawn(test, data.test_rows, "test rows")
@@ -115,12 +123,20 @@ def _split(
 
 def _own(name: str, sources: Sources, data: DataSettings, seed: int, spot_checks: bool) -> Corpus:
     """One organisation's rows. Every error names it."""
-    notes = list(sources.notes)
+    notes, origins = list(sources.notes), dict[str, Origin]()
+
+    def record(split: str, rows: list[Sample]) -> list[Sample]:
+        parts = sources.splits.get(split, ())
+        files = [os.fspath(part) for part in parts if isinstance(part, str | os.PathLike)]
+        origins[f"the {split} rows of {name}"] = Origin(files, fingerprint(rows) if rows else "")
+        return rows
 
     def read(split: str) -> list[Sample]:
         parts: Sequence[Source] = sources.splits.get(split, ())
         key = f"its {split} rows"
-        return [row for part in parts for row in _read(key, part, data, notes, split)]
+        return record(
+            split, [row for part in parts for row in _read(key, part, data, notes, split)]
+        )
 
     try:
         own = _split(read("train"), read("test") or None, data, seed, notes, "test file")
@@ -134,12 +150,17 @@ def _own(name: str, sources: Sources, data: DataSettings, seed: int, spot_checks
             for part in sources.splits.get("unanswered", ())
             for row in _read_traffic("its unanswered rows", part, data, notes, spot_checks)
         ]
-        return replace(own, validation={name: read("validation")}, unanswered={name: traffic})
+        return replace(
+            own,
+            validation={name: read("validation")},
+            unanswered={name: record("unanswered", traffic)},
+            origins=origins,
+        )
     except InputError as error:
         raise InputError(f"The organisation {name!r}: {error}") from None
 
 
-def _joined(parts: dict[str, Corpus]) -> Corpus:
+def _joined(parts: dict[str, Corpus], notes: list[str]) -> Corpus:
     noted = defaultdict[str, list[str]](list)
     for name, part in parts.items():
         for note in part.notes:
@@ -147,11 +168,12 @@ def _joined(parts: dict[str, Corpus]) -> Corpus:
     return Corpus(
         [row for part in parts.values() for row in part.train],
         [row for part in parts.values() for row in part.test],
-        [f"{', '.join(names)}: {note}" for note, names in noted.items()],
+        notes + [f"{', '.join(names)}: {note}" for note, names in noted.items()],
         {name: part.train for name, part in parts.items()},
         {name: part.test for name, part in parts.items()},
         {name: rows for name, part in parts.items() if (rows := part.validation[name])},
         {name: rows for name, part in parts.items() if (rows := part.unanswered[name])},
+        {key: origin for part in parts.values() for key, origin in part.origins.items()},
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from fedrobust import seeds
 from fedrobust.attacks.base import Attack, Plan
-from fedrobust.data.organisations import split_validation
+from fedrobust.data.holdouts import split_validation
 from fedrobust.data.samples import Sample, drawn
 from fedrobust.errors import InputError
 from fedrobust.simulation.scenario.corpus import Corpus
@@ -76,10 +76,12 @@ def probe_plan(corpus: Corpus, count: int, seed: int) -> Plan:
 def member_datasets(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> MemberDatasets:
     """Under one seed, every attack and rule meets the same partition and the same attackers."""
     seed, chosen = scenario.seed, attackers(scenario, attack)
-    rows = dict(corpus.shares or partition(corpus.train, scenario.members, seed))
+    rows = dict(
+        corpus.shares or partition(corpus.train, scenario.members, seed, scenario.data.reading)
+    )
     validation = dict(corpus.validation)
     for name in (name for name in rows if scenario.keeps_best and name not in validation):
-        rows[name], validation[name] = split_validation(rows[name])
+        rows[name], validation[name] = split_validation(rows[name], scenario.data.reading)
     root = drawn(corpus.train, scenario.defence.root_rows, seed, "root")
     if attack is None:
         return MemberDatasets(rows, {}, (), root, validation=validation)

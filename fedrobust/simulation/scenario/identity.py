@@ -12,7 +12,7 @@ from typing import Any
 from fedrobust.aggregation.chain import Chain
 from fedrobust.data.samples import fingerprint
 from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.ledger.resuming import HASHED, PLANNED, READING, hashed
+from fedrobust.ledger.resuming import HASHED, PLANNED, READING, SHARES, hashed
 from fedrobust.plug_ins import source_hash
 from fedrobust.settings import dotted
 from fedrobust.simulation.scenario.corpus import Corpus
@@ -23,7 +23,7 @@ from fedrobust.training.objectives import objective_for
 from fedrobust.training.revisions import folder_hash
 from fedrobust.training.settings import Hardware
 
-_FREE = ("schedule.runtime", "train.checkpointing", "members.cut_every", READING)
+_FREE = ("schedule.runtime", "train.checkpointing", "members.cut_every", READING, SHARES)
 _FREE_TOO = tuple(f"model.{key}" for key in Hardware.model_fields)
 
 
@@ -38,6 +38,7 @@ def identity(
     keys["data.test"] = HASHED + fingerprint(corpus.test)
     if corpus.tests:
         keys[ORGANISATIONS] = hashed(repr([(n, len(rows)) for n, rows in corpus.tests.items()]))
+    keys |= {key: HASHED + origin.fingerprint for key, origin in corpus.origins.items()}
     if prompts := [row for rows in corpus.unanswered.values() for row in rows]:
         keys["data.unanswered"] = HASHED + fingerprint(prompts)
     if checked := [row for rows in datasets.validation.values() for row in rows]:
@@ -49,6 +50,16 @@ def identity(
             keys[key] = HASHED + folder_hash(Path(keys[key]))
     unused = () if scenario.privacy.epsilon else [key for key in keys if key.startswith("privacy.")]
     return {key: value for key, value in keys.items() if key not in (*_FREE, *_FREE_TOO, *unused)}
+
+
+def files_behind(scenario: Scenario, corpus: Corpus) -> dict[str, list[str]]:
+    """For each key of an identity that stands for a file's content, that file."""
+    keys = dotted(scenario.model_dump(), Scenario)
+    hashed_keys = ("data.train", "data.test", "data.unanswered", "defence.allow", "model.adapter")
+    files = {key: [keys[key]] for key in hashed_keys if keys[key]}
+    if "data.train" in files:
+        files.setdefault("data.test", files["data.train"])
+    return files | {key: origin.files for key, origin in corpus.origins.items()}
 
 
 def code_hashes(rule: Chain, attack: object) -> dict[str, str]:

@@ -105,7 +105,8 @@ def _duration(minutes: float) -> str:
 
 
 def _usual_step(scenario: Scenario) -> str:
-    return "chosen at the first merge" if scenario.schedule.mode == "sync" else "1"
+    is_chosen = scenario.schedule.mode != "async" and scenario.defence.rule in ("auto", "even")
+    return "chosen at the first merge" if is_chosen else "1"
 
 
 def _size(scenario: Scenario) -> ModelSize:

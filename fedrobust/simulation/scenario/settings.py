@@ -53,7 +53,7 @@ class DataSettings(Columns):
     train: str | None = None
     """A data file or folder. Without one, the built-in demo task is used."""
     test: str | None = None
-    """Held-out rows. Without them, a tenth of the training rows, and at most 400, are held out."""
+    """Held-out rows. Without them, about a tenth of the rows, and at most 400, are held out."""
     unanswered: str | None = None
     """Prompts from members' own traffic, for each member that has no such file of its own."""
     labels: dict[str, str] | None = None
@@ -72,9 +72,11 @@ class MemberSettings(Settings):
     partition: Literal["auto", "dirichlet", "iid", "column"] = "auto"
     """How rows are shared out. `auto` is `column` if one is named, and `dirichlet` otherwise."""
     alpha: float = Field(1.0, ge=1e-3)
-    """The Dirichlet concentration. 0.1 gives each member few kinds of row, and 100 an even mix."""
+    """The Dirichlet concentration. 0.1 gives each member few kinds of row, and 100 an even mix.
+    A kind is a label, or in free text a topic."""
     column: str | None = None
-    """The column that tells kinds of row apart. `dirichlet` uses the answer if none is named."""
+    """The column that tells kinds of row apart. Without one, `dirichlet` uses the answer where
+    answers are labels, and otherwise clusters the rows into ten topics."""
     names: list[str] | None = None
     """A name for each member."""
     spread: float = Field(1.0, ge=1, le=1000)
@@ -88,8 +90,11 @@ class MemberSettings(Settings):
     """In a rehearsal, the seconds between cuts of every member's connections."""
     reviewers_only: list[str] = Field(default_factory=list)
     """Members with weak devices, which review and do not train."""
+    share_updates: bool | None = None
+    """Whether members let reviewers see their updates. As in a deployment they do not, unless
+    auditors or scoring, which need that, are on, or `members.private` is set."""
     private: list[str] = Field(default_factory=list)
-    """Members that forbid other members to see their updates."""
+    """Members that keep their updates from reviewers, while the others share theirs."""
     excluded: list[str] = Field(default_factory=list)
     """Members that get their share of the rows, and take no part."""
 
@@ -222,7 +227,8 @@ class Scenario(Settings):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if self.agent.environments and (self.data != DataSettings() or not self.agent.experts):
+        has_data_keys = self.data != DataSettings(reading=self.data.reading)
+        if self.agent.environments and (has_data_keys or not self.agent.experts):
             raise ValueError(
                 "A simulated agent is seeded by its environments' experts. Leave the data keys "
                 "out, and keep agent.experts above 0."
@@ -282,6 +288,13 @@ class Scenario(Settings):
         """Whether each organisation gets results of its own, which takes generation."""
         asked = bool(self.evaluation.baselines) or self.evaluation.metric != AUTO
         return asked or self.data.organisations is not None or self.writes_personal
+
+    def shares_updates(self, name: str) -> bool:
+        """Whether reviewers may see the updates of the member ``name``."""
+        shares = self.members.share_updates
+        if shares is None:
+            shares = bool(self.defence.auditors or self.defence.score_every or self.members.private)
+        return shares and name not in self.members.private
 
     def screens(self, name: str) -> bool:
         """Whether the honest member ``name`` screens its rows."""

@@ -16,10 +16,19 @@ from fedrobust.attacks.network import OnGossip
 from fedrobust.data.organisations import Organisations
 from fedrobust.data.reader import Source
 from fedrobust.defences.screening.allow_list import AllowList
+from fedrobust.defences.settings import ChosenDefence
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import PLANNED, READING, SCREEN, recorded_plan, stored_scenario
-from fedrobust.runtimes.gossip.topology import assess, reviews_in_gossip
+from fedrobust.ledger.resuming import (
+    PLANNED,
+    READING,
+    REVIEW,
+    SCREEN,
+    SHARES,
+    recorded_plan,
+    stored_scenario,
+)
+from fedrobust.runtimes.gossip.topology import assess, gossip_defence, require_reviewable
 from fedrobust.settings import changed, given
 from fedrobust.simulation.scenario.corpus import Corpus, agent_corpus, load_corpus, task_sampler
 from fedrobust.simulation.scenario.datasets import MemberDatasets, attackers, member_datasets
@@ -68,7 +77,7 @@ def prepare(
     left_out = (
         PLANNED.keys() - given(scenario).keys() - (set() if rule is None else {"defence.rule"})
     )
-    free = left_out | ({READING, SCREEN} - given(scenario).keys())
+    free = left_out | ({READING, REVIEW, SCREEN, SHARES} - given(scenario).keys())
     restored = {key: value for key, value in (recorded or {}).items() if key in free}
     scenario = changed(scenario, restored, _SOURCE)
     read_corpus = partial(
@@ -94,7 +103,7 @@ def prepare(
         ],
         "defence.rule": str(steps),
         "defence.f": steps.f,
-        "defence.review": _reviews(scenario, steps),
+        "defence.review": _defence(scenario, steps).reviews,
         "attack.name": attack_name,
     }
     sampler = task_sampler(scenario, environments)
@@ -136,7 +145,12 @@ def recorded_in(folder: Path | None) -> dict[str, Any]:
     if not (history := History.find(folder) if folder else None):
         return {}
     stored = stored_scenario(history.start)
-    defaults = {READING: stored["data"]["reading"], SCREEN: stored["defence"].get("screen", False)}
+    defaults = {
+        READING: stored["data"]["reading"],
+        REVIEW: stored["defence"].get("review", False),
+        SCREEN: stored["defence"].get("screen", False),
+        SHARES: stored["members"].get("share_updates", True),
+    }
     return recorded_plan(history.start) | defaults
 
 
@@ -151,11 +165,12 @@ def with_members(scenario: S, names: list[str]) -> S:
     return changed(scenario, keys, _SOURCE)
 
 
-def _reviews(scenario: Scenario, rule: chain.Chain) -> bool:
+def _defence(scenario: Scenario, rule: chain.Chain) -> ChosenDefence:
     count = scenario.members.count
     if scenario.schedule.mode == "gossip":
-        return reviews_in_gossip(scenario.defence, scenario.gossip, rule, count)
-    return scenario.defence.reviews(rule, count)
+        require_reviewable(scenario.defence, scenario.gossip, count)
+        return gossip_defence(scenario.defence, scenario.gossip, rule, count)
+    return scenario.defence.for_roster(rule, count)
 
 
 def _present(scenario: Scenario, everyone: MemberDatasets) -> MemberDatasets:
@@ -183,11 +198,8 @@ def checked_rule(scenario: Scenario, rule: chain.RuleLike) -> chain.Chain:
     """``rule``, with the scenario's filters, and its ``f`` unless the rule has its own."""
     steps, count = chain.rule(rule), scenario.members.count
     steps = chain.rule(steps, f=scenario.defence.f) if steps.f is None else steps
-    if gossips := scenario.schedule.mode == "gossip":
+    if scenario.schedule.mode == "gossip":
         assess(scenario.gossip, steps, count, scenario.rounds)
     else:
         scenario.schedule.require(steps, count)
-    duplicates = scenario.gossip.similarity if gossips else None
-    return scenario.defence.filtered(
-        steps, reviews=_reviews(scenario, steps), duplicates=duplicates
-    )
+    return _defence(scenario, steps).rule

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
@@ -20,6 +21,7 @@ from fedrobust.identity.roster import Document
 ACCOUNT = "privacy.json"
 
 _LEAST_NOISE, _MOST_NOISE, _TOLERANCE = 0.1, 1e5, 1e-4
+_USED_UP = 0.99
 _HIGH_ORDERS = (96, 128, 256, 512, 1024)
 """Beyond Opacus's usual Rényi orders, which reach no ε under 0.1."""
 
@@ -36,10 +38,31 @@ class Spending(Document):
 
 
 class Account(Document):
-    """The content of ``privacy.json``."""
+    """What has been spent on a member's rows, in all of its runs."""
 
     format: Literal[1] = 1
     spent: list[Spending] = Field(default_factory=list)
+    releases: dict[str, dict[float, int]] = Field(default_factory=dict, exclude_if=lambda v: not v)
+    """Under ``privacy.clip``, by run, how many updates were sent at each level of noise."""
+
+    @staticmethod
+    def at(path: Path) -> "Account":
+        return documents.read(Account, path, "a privacy account") if path.exists() else Account()
+
+    def joined(self, other: "Account") -> "Account":
+        """Where both have a run, the one that has counted more of it is right."""
+        spent = sorted([*self.spent, *other.spent], key=lambda spending: spending.steps)
+        by_run = {spending.run: spending for spending in spent}
+        return Account(spent=list(by_run.values()), releases=self.releases | other.releases)
+
+
+def add_to_account(path: Path, more: Account) -> None:
+    with _locked(path):
+        documents.write(path, Account.at(path).joined(more))
+
+
+def _locked(account: Path) -> AbstractContextManager[None]:
+    return files.locked(account.with_name(f"{account.name}.lock"))
 
 
 @dataclass(frozen=True)
@@ -52,12 +75,16 @@ class Budget:
 
     @property
     def spent(self) -> list[Spending]:
-        stored = self.path.exists()
-        return documents.read(Account, self.path, "a privacy account").spent if stored else []
+        return Account.at(self.path).spent
 
     @property
     def used(self) -> float:
         return epsilon_of(self.spent, self.delta)
+
+    def is_used_up_before(self, run: str) -> bool:
+        """Whether earlier runs have left so little that ``run`` would be nothing but noise."""
+        is_new = all(spending.run != run for spending in self.spent)
+        return is_new and self.used > _USED_UP * self.epsilon
 
     def spend(self, run: str, rate: float, steps: int, planned: int) -> Spending | None:
         """Store ``steps`` before they are taken, so that a crash can only count too many.
@@ -65,7 +92,7 @@ class Budget:
         A run's first call sets its rate, and the noise at which ``planned`` steps use up what is
         left. Returns None, and stores nothing, if the steps would overspend.
         """
-        with files.locked(self.path.with_name(f"{self.path.name}.lock")):
+        with _locked(self.path):
             spent = {each.run: each for each in self.spent}
             own = spent.pop(run, None) or self._calibrated(run, rate, planned, [*spent.values()])
             if own is None:
@@ -73,7 +100,7 @@ class Budget:
             after = [*spent.values(), own.model_copy(update={"steps": own.steps + steps})]
             if epsilon_of(after, self.delta) > self.epsilon:
                 return None
-            documents.write(self.path, Account(spent=after))
+            documents.write(self.path, Account.at(self.path).model_copy(update={"spent": after}))
         return after[-1]
 
     def _calibrated(

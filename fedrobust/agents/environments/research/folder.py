@@ -14,7 +14,7 @@ from fedrobust.agents.environments.base import pick
 from fedrobust.agents.environments.folders import digest_of, read_folder
 from fedrobust.agents.environments.research.collection import Collection, Document, Hop, Question
 from fedrobust.errors import InputError
-from fedrobust.settings import decoded
+from fedrobust.text import decoded
 
 MOST_BYTES = 64 << 20
 SUFFIXES = (".txt", ".md", ".rst")

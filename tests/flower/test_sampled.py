@@ -1,0 +1,28 @@
+"""The default strategy where Flower asks 2 nodes of 20 in a round."""
+
+import random
+
+import pytest
+from scipy.stats import hypergeom
+
+from fedrobust.aggregation.sampling import most_hostile
+from fedrobust.flower import RobustStrategy
+from simulations.sampled_nodes import final_loss
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_four_attackers_of_twenty_leave_the_loss_near_a_clean_run_s(seed):
+    def loss(rule, attackers):
+        random.seed(seed)
+        strategy = RobustStrategy(rule, fraction_train=0.1, fraction_evaluate=0)
+        return final_loss(strategy, attackers, boost=-200, seed=seed)
+
+    clean = loss("mean", 0)
+    assert loss(None, 4) < 1.1 * clean
+    assert loss(None, 0) < 1.1 * clean
+    assert loss("mean", 4) > 10 * clean
+
+
+def test_the_bound_on_a_sample_is_the_hypergeometric_tail():
+    for members, f, drawn in [(20, 6, 2), (20, 6, 7), (100, 33, 32), (1000, 333, 32), (9, 0, 4)]:
+        assert most_hostile(members, f, drawn) == hypergeom(members, f, drawn).isf(1e-3)
