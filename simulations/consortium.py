@@ -33,8 +33,10 @@ def federation(seed: int, rule: str) -> dict[str, Any]:
 def beside_the_mean(seeds: range, runs: list[dict[str, Any]]) -> str:
     shares = [own["share"] for run in runs for own in run["organisations"].values()]
     if not any(own["reasons"] for run in runs for own in run["organisations"].values()):
-        return "every weight in every merge was even, so the model is the one that `mean` gives "
+        return (
+            "every weight in every merge was even, so the model is the one that `mean` gives "
             "at the same server step"
+        )
     means = [federation(seed, "mean")["organisations"] for seed in seeds]
     gaps = [
         fmean(

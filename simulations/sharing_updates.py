@@ -19,8 +19,8 @@ CASES: dict[tuple[str, str], dict[str, Any]] = {
     ("the default", "ipm(strength=50)"): {},
     ("the default", "sign_flip"): {},
     ("the default", BACKDOOR): {},
+    ("the default, with three auditors", BACKDOOR): {"defence.auditors": 3},
     ("`mean` with review", "noise(strength=300)"): MEAN,
-    ("`mean` with review and three auditors", BACKDOOR): MEAN | {"defence.auditors": 3},
 }
 METHOD = f"""\
 The tiny test model on the demo's task, with seven members of whom two attack, and lie as reviewers.
