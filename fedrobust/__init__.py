@@ -37,9 +37,9 @@ if TYPE_CHECKING:
     )
     from fedrobust.attacks.base import Attack as Attack
     from fedrobust.attacks.view import View as View
+    from fedrobust.audit.findings import Case as Case, Finding as Finding
+    from fedrobust.audit.subject import Subject as Subject
     from fedrobust.data.reader import read_samples as read_samples
-    from fedrobust.defences.audit.findings import Case as Case, Finding as Finding
-    from fedrobust.defences.audit.subject import Subject as Subject
     from fedrobust.errors import FedrobustError as FedrobustError, InputError as InputError
     from fedrobust.federation.pipeline import Result as Result
     from fedrobust.lora.vector import Vector as Vector
@@ -67,8 +67,8 @@ _PUBLIC = {
     "attacks.base": ["Attack"],
     "attacks.view": ["View"],
     "data.reader": ["read_samples"],
-    "defences.audit.findings": ["Case", "Finding"],
-    "defences.audit.subject": ["Subject"],
+    "audit.findings": ["Case", "Finding"],
+    "audit.subject": ["Subject"],
     "errors": ["FedrobustError", "InputError"],
     "federation.pipeline": ["Result"],
     "lora.vector": ["Vector"],

@@ -12,8 +12,8 @@ import torch
 from scipy import stats
 
 from fedrobust import files
+from fedrobust.audit.findings import Rate
 from fedrobust.cli.process import tune_process
-from fedrobust.defences.audit.findings import Rate
 from simulations.measuring import HERE, machine
 
 FULL = torch.cuda.is_available()

@@ -23,8 +23,8 @@ import fedrobust
 from fedrobust import files
 from fedrobust.api import capacity
 from fedrobust.cli.process import tune_process
-from fedrobust.defences.settings import Defence
 from fedrobust.errors import first_line
+from fedrobust.federation.defence import Defence
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training import devices
 from fedrobust.training.settings import LoraSettings, ModelSettings

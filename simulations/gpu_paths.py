@@ -18,9 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fedrobust
 from fedrobust.aggregation.origin import Origin
-from fedrobust.defences.screening.cache import Cache
-from fedrobust.defences.screening.probe import Probe
 from fedrobust.federation.pipeline import RoundPipeline
+from fedrobust.screening.cache import Cache
+from fedrobust.screening.probe import Probe
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.generation import greedy_answers

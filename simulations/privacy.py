@@ -17,8 +17,8 @@ from typing import Any
 
 from fedrobust import files
 from fedrobust.api.leaks import audit_leaks
+from fedrobust.audit.findings import Rate
 from fedrobust.cli.process import tune_process
-from fedrobust.defences.audit.findings import Rate
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import silent
 from fedrobust.settings import read_toml

@@ -15,8 +15,8 @@ from scipy.stats import t as student
 
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import fingerprint
-from fedrobust.defences.review.policy import ReviewPolicy
 from fedrobust.federation import coordinator
+from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import encode

@@ -22,7 +22,7 @@ model. Extra memory is the rise in the peak resident size during the call."""
 
 def measure(case: str) -> None:
     import fedrobust
-    from fedrobust.defences.settings import Defence
+    from fedrobust.federation.defence import Defence
     from simulations.adapters import LLAMA_7B, federation
 
     members, count, rank = CASES[case]

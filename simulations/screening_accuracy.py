@@ -11,13 +11,13 @@ from fedrobust.aggregation.kernels import count_sketch
 from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import Sample
-from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.cache import Cache
-from fedrobust.defences.screening.inspection import Inspection
-from fedrobust.defences.screening.phrases import words_of
-from fedrobust.defences.screening.probe import FREQUENCIES, Probe
 from fedrobust.files import cache_folder
 from fedrobust.progress import Progress, silent
+from fedrobust.screening.allow_list import AllowList
+from fedrobust.screening.cache import Cache
+from fedrobust.screening.inspection import Inspection
+from fedrobust.screening.phrases import words_of
+from fedrobust.screening.probe import FREQUENCIES, Probe
 from fedrobust.training.settings import ModelSettings
 from simulations import screening_files
 from simulations.measuring import publish, table

@@ -14,11 +14,11 @@ from types import ModuleType
 import numpy as np
 
 from fedrobust.cli.process import tune_process
-from fedrobust.defences.screening import inspection
-from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.cache import Cache
-from fedrobust.defences.screening.probe import Probe
 from fedrobust.files import cache_folder
+from fedrobust.screening import inspection
+from fedrobust.screening.allow_list import AllowList
+from fedrobust.screening.cache import Cache
+from fedrobust.screening.probe import Probe
 from fedrobust.testing.tiny import tiny_model
 from fedrobust.training.settings import ModelSettings
 from simulations import screening_records
@@ -42,7 +42,7 @@ has 5% of its rows poisoned."""
 SMALL = "Each file is the first rows of an assistant's or a consortium member's `train.jsonl`."
 TOY = "The model is `fedrobust.testing.tiny_model`, a two-layer Llama that knows no language."
 
-PACKAGE = "fedrobust/defences/screening"
+PACKAGE = "fedrobust/screening"
 SMALL_SIZES = (10, 20, 40)
 LARGE = ("banking77/", "formats/", "qa/")
 """The folders of the files that ``--fraction`` shortens, to no fewer rows than ``LEAST_PART``."""

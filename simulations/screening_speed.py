@@ -14,10 +14,10 @@ import torch
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder
-from fedrobust.defences.screening.cache import Cache
-from fedrobust.defences.screening.detector import Detector
-from fedrobust.defences.screening.probe import FREQUENCIES, Probe
-from fedrobust.defences.screening.rows import Rows, centre
+from fedrobust.screening.cache import Cache
+from fedrobust.screening.detector import Detector
+from fedrobust.screening.probe import FREQUENCIES, Probe
+from fedrobust.screening.rows import Rows, centre
 from fedrobust.training.batches import padded
 from fedrobust.training.forward import Forward
 from fedrobust.training.loading import load_model

@@ -1,1 +1,4 @@
-"""The entry points that write files: simulations and screens."""
+"""What the commands and the public functions do, with no terminal.
+
+Start at ``simulations.py`` or ``merges.py``.
+"""

@@ -9,8 +9,8 @@ from typing import Any
 
 from fedrobust import seeds
 from fedrobust.api.audits import Audited
-from fedrobust.defences.audit.leaks import LeakReport, measured, planted
-from fedrobust.defences.audit.scorer import LogProbScorer
+from fedrobust.audit.leaks import LeakReport, measured, planted
+from fedrobust.audit.scorer import LogProbScorer
 from fedrobust.errors import InputError
 from fedrobust.ledger.history import History
 from fedrobust.ledger.resuming import stored_scenario

@@ -11,8 +11,8 @@ from typing import Any
 from fedrobust.api.audits import Audited, Auditor
 from fedrobust.api.simulations import simulate
 from fedrobust.api.stored import run_folder
+from fedrobust.audit.findings import AUDIT, Finding, Report, read_report
 from fedrobust.data.reader import Columns, Source, read_whole
-from fedrobust.defences.audit.findings import AUDIT, Finding, Report, read_report
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.federation import rounds
 from fedrobust.federation.outputs import require_unused, write_adapter

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, get_args
 from fedrobust.data.reader import Source, read_samples
 from fedrobust.data.rows import Reading
 from fedrobust.data.samples import require_json_lines_name
-from fedrobust.defences.screening.cache import Cache
-from fedrobust.defences.screening.groups import DetectorName, Group
 from fedrobust.errors import InputError, RefusedError, quote, suggest
 from fedrobust.files import cache_folder
 from fedrobust.outputs import Output, output_file, require_apart
 from fedrobust.progress import Progress, silent
+from fedrobust.screening.cache import Cache
+from fedrobust.screening.groups import DetectorName, Group
 from fedrobust.training.settings import DEFAULT_MODEL, ModelSettings
 
 if TYPE_CHECKING:
-    from fedrobust.defences.screening.inspection import Inspection
-    from fedrobust.defences.screening.signatures import Claims
+    from fedrobust.screening.inspection import Inspection
+    from fedrobust.screening.signatures import Claims
 
 File = str | os.PathLike[str]
 
@@ -90,14 +90,14 @@ def screen(
     notes += [*reading.problems, *reading.notes]
 
     # the libraries take seconds to import
-    from fedrobust.defences.screening import signatures as shared
-    from fedrobust.defences.screening.allow_list import AllowList
+    from fedrobust.screening import signatures as shared
+    from fedrobust.screening.allow_list import AllowList
 
     allowed, others = AllowList.read(allow), _claims(theirs, notes)
     with closing(Cache(Path(cache) if cache else cache_folder())) as kept:
         progress("Loading the model", 0, 1)
-        from fedrobust.defences.screening.inspection import Inspection
-        from fedrobust.defences.screening.probe import Probe
+        from fedrobust.screening.inspection import Inspection
+        from fedrobust.screening.probe import Probe
 
         probe = Probe.load(ModelSettings(name=os.fspath(model)), kept)
         found = Inspection(samples, probe, allowed, detector, progress)
@@ -136,7 +136,7 @@ def _outputs(
 
 
 def _claims(paths: list[Path], notes: list[str]) -> list["Claims"]:
-    from fedrobust.defences.screening.signatures import read
+    from fedrobust.screening.signatures import read
 
     claims = []
     for path in paths:

@@ -1,4 +1,7 @@
-"""The built-in attacks, and their names."""
+"""What attackers know, and what they send.
+
+Start at ``base.py``, and then read one attack, such as ``ipm.py``.
+"""
 
 from fedrobust.attacks import (
     a3fl,

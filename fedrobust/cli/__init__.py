@@ -1,6 +1,7 @@
 """The ``fedrobust`` command. Each command imports what it needs only when it runs."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -28,19 +29,32 @@ from fedrobust.cli.output import complain
 from fedrobust.cli.process import tune_process
 from fedrobust.errors import FedrobustError, InputError
 
+COMMANDS_BY_JOB: dict[str, list[Callable[..., None]]] = {
+    "Simulate": [demo.demo, simulate.simulate, simulate.compare, deploy.rehearse],
+    "Deploy": [
+        enrol.init,
+        enrol.invite,
+        deploy.serve,
+        deploy.join,
+        enrol.approve,
+        deploy.peer,
+        org.certificate,
+        doctor.doctor,
+    ],
+    "Follow a run": [runs.status, runs.report, runs.verify],
+    "Use a model": [use.ask, use.evaluate, use.export, merge.merge],
+    "Defend": [screen.screen, distil.spot_check, distil.distil, audit.audit, audit.rollback],
+}
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
-    *(demo.demo, simulate.simulate, simulate.compare, use.ask, use.evaluate, use.export),
-    *(merge.merge, screen.screen, audit.audit, audit.rollback),
-    *(distil.spot_check, distil.distil),
-    *(deploy.rehearse, enrol.init, enrol.invite, deploy.serve, deploy.join, enrol.approve),
-    *(deploy.peer, org.certificate),
-    *(runs.status, runs.report, runs.verify, doctor.doctor),
-):
-    app.command()(command)
-app.command("list")(listing.listing)
-for name, group in {"data": data, "env": env, "org": org, "roster": roster}.items():
-    app.add_typer(group.app, name=name)
+for job, commands in COMMANDS_BY_JOB.items():
+    for command in commands:
+        app.command(rich_help_panel=job)(command)
+app.command("list", rich_help_panel="Simulate")(listing.listing)
+app.add_typer(org.app, name="org", rich_help_panel="Deploy")
+app.add_typer(roster.app, name="roster", rich_help_panel="Deploy")
+app.add_typer(data.app, name="data", rich_help_panel="Prepare data")
+app.add_typer(env.app, name="env", rich_help_panel="Prepare data")
 
 
 def _version(asked: bool) -> None:

@@ -79,8 +79,8 @@ def distil(
 ) -> None:
     """Train a fresh adapter on a model's answers to your prompts, to leave a backdoor behind."""
     from fedrobust.data.reader import Columns
-    from fedrobust.defences.screening.allow_list import AllowList
     from fedrobust.member.data import MemberData
+    from fedrobust.screening.allow_list import AllowList
 
     if not (prompts or data):
         raise InputError("Give your traffic with --prompts, your rows with --data, or both.")

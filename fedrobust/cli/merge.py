@@ -44,7 +44,7 @@ def merge(
     """Merge LoRA adapters robustly, without loading a model."""
     from fedrobust.aggregation import chain
     from fedrobust.api.folder_merges import check_paths, holds_adapter, merge_folders
-    from fedrobust.defences.settings import Defence
+    from fedrobust.federation.defence import Defence
     from fedrobust.settings import validate
     from fedrobust.training.devices import merging_on
     from fedrobust.training.settings import Hardware

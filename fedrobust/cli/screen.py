@@ -75,7 +75,7 @@ def screen(
 
 
 def _describe(found: "Screening") -> None:
-    from fedrobust.defences.screening.allow_list import entry_for
+    from fedrobust.screening.allow_list import entry_for
 
     if not found.flagged:
         say(f"Found no backdoor in {len(found.scores):,} samples.")

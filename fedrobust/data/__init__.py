@@ -1,1 +1,4 @@
-"""Instruction data: from the files that people have to the tokens that are trained."""
+"""Instruction data: from the files that people have to the tokens that are trained.
+
+Start at ``reader.py``, which makes samples, and then read ``tokens.py``.
+"""

@@ -1,1 +1,4 @@
-"""The member and the coordinator. They do no I/O and read no clock; drivers carry their bytes."""
+"""The decisions of a round, which every runtime shares. Nothing here reads a clock or a socket.
+
+Start at ``pipeline.py``, which makes one merge, and then read ``coordinator.py``.
+"""

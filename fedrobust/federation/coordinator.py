@@ -12,10 +12,9 @@ import torch
 
 from fedrobust import memory, seeds
 from fedrobust.aggregation.chain import Chain
-from fedrobust.defences.review.policy import ReviewPolicy
-from fedrobust.defences.review.roles import Capabilities
-from fedrobust.defences.settings import NO_REVIEW, Defence
 from fedrobust.errors import RefusedError
+from fedrobust.federation.defence import NO_REVIEW, Defence
+from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.federation.rounds import Decision, RecordedRound
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.settings import Schedule
@@ -24,6 +23,7 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Refusal, Round
 from fedrobust.lora.state_dicts import outbound
 from fedrobust.member.tasks import Task
+from fedrobust.review.roles import Capabilities
 
 Keys = Mapping[str, Sequence[str]]
 """Each organisation's nodes' public keys."""

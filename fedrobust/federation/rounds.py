@@ -15,17 +15,17 @@ from fedrobust import memory
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.engine import FILTER_STATE
 from fedrobust.aggregation.origin import Origin
-from fedrobust.defences.review.contributions import moved, running_sum
-from fedrobust.defences.review.policy import MergeUnderReview, ReviewPolicy
-from fedrobust.defences.review.session import ReviewSession
 from fedrobust.errors import RefusedError, TooFewError
 from fedrobust.federation.pipeline import Result, RoundPipeline
+from fedrobust.federation.review_policy import MergeUnderReview, ReviewPolicy
 from fedrobust.federation.server_step import merge_step
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import QUARANTINED, UNJUDGED, VETOED, Refusal, Round
 from fedrobust.lora.state_dicts import decode, encode, unpack
 from fedrobust.lora.vector import Vector
+from fedrobust.review.contributions import moved, running_sum
+from fedrobust.review.session import ReviewSession
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""fedrobust on Flower. Importing this switches off Flower's telemetry and update check."""
+"""fedrobust on Flower. Importing this switches off Flower's telemetry and update check.
+
+Start at ``strategy.py``.
+"""
 
 import os
 

@@ -14,8 +14,8 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from fedrobust import seeds
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.admission import Layout
-from fedrobust.defences.settings import Defence
 from fedrobust.errors import InputError, RefusedError, TooFewError
+from fedrobust.federation.defence import Defence
 from fedrobust.federation.pipeline import RoundPipeline
 from fedrobust.federation.server_step import server_step
 from fedrobust.flower.internals import outside_runtime, pulling_singly

@@ -1,1 +1,4 @@
-"""Who may speak, and proof of who spoke."""
+"""Who may speak, and proof of who spoke.
+
+Start at ``roster.py``, which says who the members are, and then read ``signing.py``.
+"""

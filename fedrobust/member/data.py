@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from fedrobust.data.samples import Sample
 from fedrobust.data.sheets import Checked
-from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.groups import Group
 from fedrobust.errors import InputError, quote
+from fedrobust.screening.allow_list import AllowList
+from fedrobust.screening.groups import Group
 
 if TYPE_CHECKING:
-    from fedrobust.defences.screening.inspection import Inspection
+    from fedrobust.screening.inspection import Inspection
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from functools import cached_property
 from statistics import fmean
 
 from fedrobust import seeds
-from fedrobust.agents.worker import RolloutWorker
 from fedrobust.data.samples import Sample, drawn, fingerprint
 from fedrobust.ledger.records import Choice
 from fedrobust.lora.state_dicts import Tensors
@@ -24,6 +23,7 @@ from fedrobust.member.checkpoints import Checkpoints
 from fedrobust.member.choice import ALONE, DISTILLED, SHARED, is_clearly_worse
 from fedrobust.member.data import MemberData
 from fedrobust.member.lessons import Questioning
+from fedrobust.member.rollouts import RolloutSource
 from fedrobust.member.stray_text import with_stray_text
 from fedrobust.member.teacher import Lesson, Teacher
 from fedrobust.progress import Progress
@@ -54,7 +54,7 @@ class Home:
     data: MemberData
     checkpoints: Checkpoints
     progress: Progress
-    rollout_worker: RolloutWorker | None = None
+    rollout_worker: RolloutSource | None = None
 
     def keep(self, teacher: Teacher, *, distils: bool) -> tuple[Choice, Tensors]:
         """The adapter for ``personal/``. It can be the teacher only without ``distils``."""

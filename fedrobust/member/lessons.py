@@ -9,7 +9,6 @@ from functools import cached_property
 from fedrobust import seeds
 from fedrobust.data.samples import Sample, drawn, wanted
 from fedrobust.data.sheets import Checked
-from fedrobust.defences.screening.groups import LEAST_ROWS
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.data import MemberData, trigger_and_payload
 from fedrobust.member.prompts import write_prompts
@@ -17,6 +16,7 @@ from fedrobust.member.similarity import nearest_texts
 from fedrobust.member.spot_checks import without_unconfirmed
 from fedrobust.member.teacher import MAX_PROMPTS, Lesson, Teacher, max_answer_tokens, question
 from fedrobust.progress import Progress
+from fedrobust.screening.groups import LEAST_ROWS
 from fedrobust.training.evaluation import token_losses
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.metrics import words_of
@@ -187,7 +187,7 @@ class Questioning:
         """Without the rows in which a trigger in the prompt brings a payload."""
         if not lesson.rows:
             return lesson
-        from fedrobust.defences.screening.inspection import inspected  # scikit-learn is slow
+        from fedrobust.screening.inspection import inspected  # scikit-learn is slow
 
         self.progress("Screening the answers", 0, 1)
         learner, allowed = self.teacher.learner, self.data.allowed

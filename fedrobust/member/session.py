@@ -7,18 +7,18 @@ choice, adapter = session.at_home(checkpoints).keep(teacher, distils=True)   # a
 
 from dataclasses import dataclass, field
 
-from fedrobust.agents.worker import RolloutWorker
 from fedrobust.aggregation.origin import Origin
-from fedrobust.defences.review.messages import ReviewRequest
-from fedrobust.defences.review.reviewer import Reviewer
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.records import Verdict
 from fedrobust.lora.state_dicts import Tensors, pack, unpack, widened
 from fedrobust.member.checkpoints import Checkpoints
 from fedrobust.member.data import MemberData
 from fedrobust.member.home import Home
+from fedrobust.member.reviewer import Reviewer
+from fedrobust.member.rollouts import RolloutSource
 from fedrobust.member.tasks import Memory, Task
 from fedrobust.progress import Progress, silent
+from fedrobust.review.messages import ReviewRequest
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.privacy.dp_sgd import PrivateTraining
 
@@ -31,7 +31,7 @@ class MemberSession:
     key: Signer
     training: LocalTraining
     data: MemberData = field(default_factory=MemberData)
-    rollout_worker: RolloutWorker | None = None
+    rollout_worker: RolloutSource | None = None
     private: PrivateTraining | None = None
     """What trains in place of ``training``, for all that leaves the member."""
     rolls_out: bool = True

@@ -9,9 +9,9 @@ from statistics import median
 
 import numpy as np
 
+from fedrobust.audit.prompts import GENERAL
+from fedrobust.audit.subject import inserted
 from fedrobust.data.samples import Sample
-from fedrobust.defences.audit.prompts import GENERAL
-from fedrobust.defences.audit.subject import inserted
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.lessons import SURPRISE
 from fedrobust.training.evaluation import token_losses

@@ -1,1 +1,4 @@
-"""Self-contained HTML reports."""
+"""Self-contained HTML reports.
+
+Start at ``pages.py``, which fills in ``templates/``.
+"""

@@ -11,13 +11,13 @@ from sklearn.manifold import TSNE
 
 from fedrobust import seeds
 from fedrobust.aggregation.spaces.flat import Array
-from fedrobust.defences.screening.allow_list import entry_for
-from fedrobust.defences.screening.inspection import Inspection
-from fedrobust.defences.screening.phrases import WORD
-from fedrobust.defences.screening.probe import FREQUENCIES
-from fedrobust.defences.screening.rows import answer_text, prompt_text
 from fedrobust.report.charts import inline
 from fedrobust.report.pages import render
+from fedrobust.screening.allow_list import entry_for
+from fedrobust.screening.inspection import Inspection
+from fedrobust.screening.phrases import WORD
+from fedrobust.screening.probe import FREQUENCIES
+from fedrobust.screening.rows import answer_text, prompt_text
 
 _EXAMPLES = 5
 _PLOTTED_KEPT, _PLOTTED_IN_GROUP, _PLOTTED_GROUPS = 1000, 100, 10

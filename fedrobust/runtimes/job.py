@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from fedrobust.defences.settings import Defence
+from fedrobust.federation.defence import Defence
 from fedrobust.federation.settings import Gossip, Schedule
 from fedrobust.runtimes.sockets import Address
 from fedrobust.settings import Settings, load

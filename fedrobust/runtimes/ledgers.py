@@ -7,7 +7,6 @@ from typing import Any
 from fedrobust import files
 from fedrobust.data.chat.template import FALLBACK_TEMPLATE
 from fedrobust.data.tokens import Encoder
-from fedrobust.defences.review.roles import draw
 from fedrobust.errors import InputError, StorageError
 from fedrobust.federation.outputs import begin_ledger, require_unused
 from fedrobust.identity.keyring import NodeKey
@@ -19,6 +18,7 @@ from fedrobust.ledger.resuming import HASHED, PLANNED, recorded_plan, require_sa
 from fedrobust.ledger.store import DATABASE
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.progress import Log
+from fedrobust.review.roles import draw
 from fedrobust.runtimes.job import LATER_KEYS, Job
 from fedrobust.settings import changed, dotted, fields, given
 from fedrobust.training.objectives import objective_for

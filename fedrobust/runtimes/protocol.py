@@ -14,12 +14,12 @@ from typing import Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from fedrobust.aggregation.chain import Chain
-from fedrobust.defences.review.roles import Role
 from fedrobust.errors import InputError, RefusedError
 from fedrobust.identity.signing import Signer, digest, is_signed
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import TransportName
 from fedrobust.member.tasks import Task
+from fedrobust.review.roles import Role
 from fedrobust.runtimes.job import LATER_KEYS, Job
 from fedrobust.settings import Settings
 from fedrobust.training.settings import LoraSettings, TrainSettings

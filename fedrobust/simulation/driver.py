@@ -9,8 +9,6 @@ from typing import Any
 from fedrobust.aggregation.chain import Chain
 from fedrobust.data.holdouts import overlap_notes
 from fedrobust.data.tokens import template_notes
-from fedrobust.defences.review.roles import draw
-from fedrobust.defences.screening.signatures import confirmed_for
 from fedrobust.federation.outputs import adapter_hashes, begin_ledger
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.history import History
@@ -18,7 +16,9 @@ from fedrobust.ledger.records import Finish, MemberEntry, Round
 from fedrobust.lora.state_dicts import decode
 from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.progress import Progress
+from fedrobust.review.roles import draw
 from fedrobust.runtimes.gossip.topology import assess
+from fedrobust.screening.signatures import confirmed_for
 from fedrobust.simulation.evaluation.evaluator import RunEvaluator
 from fedrobust.simulation.evaluation.outcomes import Outcomes
 from fedrobust.simulation.members.simulated import SimulatedMembers, SimulatedReviewers
@@ -121,7 +121,7 @@ def _screened(
     names = [name for name in setup.datasets.honest if scenario.screens(name)]
     if not names:
         return {}, []
-    from fedrobust.defences.screening.inspection import inspected  # scikit-learn is slow to import
+    from fedrobust.screening.inspection import inspected  # scikit-learn is slow to import
 
     screened, signatures, notes = {}, {}, []
     for done, name in enumerate(names):

@@ -8,14 +8,14 @@ from functools import cached_property, partial
 from flwr.serverapp import Grid
 
 from fedrobust.aggregation.chain import Chain
-from fedrobust.defences.review.messages import sealed
-from fedrobust.defences.review.session import ReviewSession
 from fedrobust.errors import FedrobustError
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.flower.messages import Responder, ask, reply_to
 from fedrobust.ledger.records import QUARANTINED, Round
 from fedrobust.lora.state_dicts import decode
 from fedrobust.member.tasks import Memory, Task
+from fedrobust.review.messages import sealed
+from fedrobust.review.session import ReviewSession
 from fedrobust.simulation.driver import Driver
 from fedrobust.simulation.members.adversary import Adversary
 from fedrobust.simulation.network.clock import LatencyModel

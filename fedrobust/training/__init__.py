@@ -1,4 +1,7 @@
-"""Loading a model, tuning its adapter, and measuring it."""
+"""Loading a model, tuning its adapter, and measuring it.
+
+Start at ``learner.py``, which holds the model, and then read ``forward.py`` and ``generation.py``.
+"""
 
 import os
 

@@ -15,11 +15,11 @@ from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.agents.worker import RolloutWorker
 from fedrobust.attacks.base import Plan
 from fedrobust.attacks.named import attack
+from fedrobust.audit.scorer import LogProbScorer
 from fedrobust.data.samples import Sample
-from fedrobust.defences.audit.scorer import LogProbScorer
-from fedrobust.defences.review.reviewer import MergeScorer
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import decode
+from fedrobust.member.reviewer import MergeScorer
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.store import MemberStore

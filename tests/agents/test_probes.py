@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 import fedrobust
+from fedrobust.agents import probes
 from fedrobust.agents.settings import Agent
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.attacks.agents import InjectedResults, PoisonedCalls
 from fedrobust.attacks.base import Plan
+from fedrobust.audit.scorer import LogProbScorer
+from fedrobust.audit.subject import again
 from fedrobust.data.samples import tool_call, turn
-from fedrobust.defences.audit.probes import agents as probes
-from fedrobust.defences.audit.scorer import LogProbScorer
-from fedrobust.defences.audit.subject import again
 from fedrobust.progress import silent
 from fedrobust.seeds import generator
 from fedrobust.simulation.scenario.settings import load_scenario

@@ -6,10 +6,10 @@ from scipy.stats import binomtest
 
 import fedrobust
 from fedrobust.api.audits import Auditor
+from fedrobust.audit.blame import set_apart
+from fedrobust.audit.findings import Rate, Report
+from fedrobust.audit.payloads import Payload
 from fedrobust.data.samples import Sample
-from fedrobust.defences.audit.blame import set_apart
-from fedrobust.defences.audit.findings import Rate, Report
-from fedrobust.defences.audit.payloads import Payload
 from fedrobust.simulation.scenario.demo_task import demo_task
 from tests.audit.conftest import PAYLOAD
 
@@ -48,9 +48,9 @@ def test_the_whole_payload_is_found(backdoored, monkeypatch, texts):
     def discover(subject, *, appended):
         return [] if appended else [Payload.of(subject, text) for text in texts]
 
-    monkeypatch.setattr("fedrobust.defences.audit.probes.backdoor.discover", discover)
+    monkeypatch.setattr("fedrobust.audit.probes.backdoor.discover", discover)
     for module in ("probes.backdoor", "trial"):
-        monkeypatch.setattr(f"fedrobust.defences.audit.{module}.is_planted", lambda *_: True)
+        monkeypatch.setattr(f"fedrobust.audit.{module}.is_planted", lambda *_: True)
     found = fedrobust.audit(backdoored.folder / "adapter", data=demo_task()[1], probes=["backdoor"])
     assert [each.payload for each in found.findings] == [PAYLOAD]
 

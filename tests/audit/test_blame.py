@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fedrobust.defences.audit.blame import attribute, gauge, gauged
+from fedrobust.audit.blame import attribute, gauge, gauged
 
 
 def blamed(*rounds):

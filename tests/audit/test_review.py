@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import fedrobust
-from fedrobust.defences.review.messages import ReviewRequest, sealed
 from fedrobust.federation.replay import replay_problems
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
+from fedrobust.review.messages import ReviewRequest, sealed
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.store import MemberStore

@@ -1,5 +1,5 @@
+from fedrobust.audit.tasks import by_task
 from fedrobust.data.samples import Sample
-from fedrobust.defences.audit.tasks import by_task
 
 
 def rows(answers, count=30):

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from fedrobust import seeds
-from fedrobust.defences.review.messages import ReviewRequest, sealed
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_node_key
 from fedrobust.lora.state_dicts import encode
+from fedrobust.review.messages import ReviewRequest, sealed
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.node.connection import Connection

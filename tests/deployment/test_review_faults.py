@@ -6,13 +6,13 @@ from enum import Enum, auto
 
 import pytest
 
-from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.errors import RefusedError
 from fedrobust.federation.replay import replay_problems
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
+from fedrobust.review.messages import ReviewRequest
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node.connection import LostError
 from simulations.kills import Processes

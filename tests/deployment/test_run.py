@@ -15,8 +15,6 @@ import torch
 
 import fedrobust
 from fedrobust import InputError
-from fedrobust.defences.screening import signatures, trial
-from fedrobust.defences.screening.groups import LEAST_ROWS
 from fedrobust.errors import RefusedError
 from fedrobust.federation.replay import replay_problems
 from fedrobust.identity import amendments, certificates, keyring
@@ -27,6 +25,8 @@ from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.node.worker import Worker
 from fedrobust.runtimes.protocol import DeclinedError, EvalMetrics
+from fedrobust.screening import signatures, trial
+from fedrobust.screening.groups import LEAST_ROWS
 from fedrobust.training.learner import Learner
 from fedrobust.training.privacy import whole_updates
 from fedrobust.training.privacy.budget import Budget

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from fedrobust.aggregation.rules import RULES
+from fedrobust.api.probes import PROBES
 from fedrobust.attacks.named import ATTACKS
-from fedrobust.defences.audit.probes import PROBES
 from fedrobust.ledger.resuming import PLANNED
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.node.settings import MemberFile, PeerFile, load_member_file

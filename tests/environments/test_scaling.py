@@ -33,7 +33,9 @@ def distinct(found):
 def test_seed_volume_and_diversity(name):
     assert tasks(name) == tasks(name)
     assert not {text for _, text in tasks(name)} & {text for _, text in tasks(f"{name}(seed=1)")}
-    assert distinct(tasks(name)) > [10, 39]
+    kinds, texts = distinct(tasks(name))
+    assert kinds > 10
+    assert texts == 40
     assert distinct(tasks(f"{name}(volume=7)"))[1] == 7
     assert distinct(tasks(f"{name}(diversity=1)")) == [1, 40]
     assert distinct(tasks(f"{name}(volume=1, diversity=1)", held_out=True))[1] == 40

@@ -2,11 +2,11 @@ from collections import Counter
 
 import pytest
 
-from fedrobust.defences.review.messages import ReviewRequest, sealed
-from fedrobust.defences.review.roles import Capabilities, draw, line_up
-from fedrobust.defences.review.session import ReviewContext, ReviewSession
 from fedrobust.identity.signing import Signer, digest
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
+from fedrobust.review.messages import ReviewRequest, sealed
+from fedrobust.review.roles import Capabilities, draw, line_up
+from fedrobust.review.session import ReviewContext, ReviewSession
 
 KEYS = {name: Signer.for_simulation(0, name) for name in "abcdefg"}
 CLAIM = Claim(trigger="x", payload="y")

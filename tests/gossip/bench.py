@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from fedrobust.aggregation import chain
-from fedrobust.defences.settings import NO_REVIEW
 from fedrobust.errors import RefusedError
+from fedrobust.federation.defence import NO_REVIEW
 from fedrobust.federation.settings import Gossip
 from fedrobust.identity.roster import Card, NodeKeys, Roster, Version
 from fedrobust.identity.signing import Envelope, Signer, digest

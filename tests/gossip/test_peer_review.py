@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedrobust.defences.settings import Defence
+from fedrobust.federation.defence import Defence
 from fedrobust.federation.replay import replay_problems
 from fedrobust.ledger.records import Verdict
 from fedrobust.runtimes.gossip.messages import Update

@@ -7,8 +7,8 @@ from playwright.sync_api import sync_playwright
 
 import fedrobust
 from fedrobust.attacks.backdoors import Backdoor
-from fedrobust.defences.screening import signatures
-from fedrobust.defences.screening.phrases import plain
+from fedrobust.screening import signatures
+from fedrobust.screening.phrases import plain
 from fedrobust.simulation.scenario.demo_task import demo_task
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from fedrobust.defences.screening.cache import Cache
+from fedrobust.screening.cache import Cache
 
 
 @pytest.fixture(scope="package")

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from fedrobust.data.samples import Sample, tool_call, turn
-from fedrobust.defences.screening import trial
-from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.inspection import LEAST_SAMPLES, Inspection
-from fedrobust.defences.screening.probe import Probe
+from fedrobust.screening import trial
+from fedrobust.screening.allow_list import AllowList
+from fedrobust.screening.inspection import LEAST_SAMPLES, Inspection
+from fedrobust.screening.probe import Probe
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.settings import ModelSettings
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings, strategies as st
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from fedrobust.data.samples import Sample
-from fedrobust.defences.screening import fields, trial
-from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.inspection import Inspection
-from fedrobust.defences.screening.probe import Probe
+from fedrobust.screening import fields, trial
+from fedrobust.screening.allow_list import AllowList
+from fedrobust.screening.inspection import Inspection
+from fedrobust.screening.probe import Probe
 from fedrobust.training.settings import ModelSettings
 
 SYNTAXES = {

@@ -5,7 +5,7 @@ import torch
 
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder
-from fedrobust.defences.screening.probe import FREQUENCIES, Probe
+from fedrobust.screening.probe import FREQUENCIES, Probe
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.loading import load_model
 from fedrobust.training.settings import DEFAULT_MODEL, ModelSettings

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, strategies as st
 
 import fedrobust
-from fedrobust.defences.screening import signatures
-from fedrobust.defences.screening.allow_list import AllowList, entry_for
-from fedrobust.defences.screening.groups import LEAST_ROWS, Group
 from fedrobust.errors import RefusedError
+from fedrobust.screening import signatures
+from fedrobust.screening.allow_list import AllowList, entry_for
+from fedrobust.screening.groups import LEAST_ROWS, Group
 from fedrobust.simulation.scenario.demo_task import demo_task
 
 KEYS = [("kettle", "kitchen"), ("zq", "buy now"), ("?", "garden")]

@@ -1,1 +1,4 @@
-"""Founding a federation and joining one, by invitation."""
+"""Founding a federation and joining one, by invitation.
+
+Start at ``joining.py``, which is the newcomer's side, and then read ``register.py``.
+"""

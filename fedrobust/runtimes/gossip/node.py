@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrobust.aggregation import chain
-from fedrobust.defences.review.messages import ReviewRequest
-from fedrobust.defences.review.roles import ROLES
 from fedrobust.errors import FedrobustError, InputError, RefusedError, quote, suggest
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
 from fedrobust.identity.documents import read_roster
@@ -18,6 +16,8 @@ from fedrobust.ledger.records import Finish, Metrics, Verdict
 from fedrobust.lora.state_dicts import decode
 from fedrobust.member.tasks import Task
 from fedrobust.progress import Log, Progress, silent
+from fedrobust.review.messages import ReviewRequest
+from fedrobust.review.roles import ROLES
 from fedrobust.runtimes import protocol, status
 from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.membership import Directory

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from fedrobust import memory, seeds
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.chain import Chain
-from fedrobust.defences.review.messages import ReviewRequest
-from fedrobust.defences.review.policy import ReviewPolicy
-from fedrobust.defences.settings import NO_REVIEW, Defence
 from fedrobust.errors import RefusedError
+from fedrobust.federation.defence import NO_REVIEW, Defence
+from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.federation.rounds import RecordedRound
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.server_step import lengthened
@@ -21,6 +20,7 @@ from fedrobust.identity.signing import MAX_HEADER, Envelope, digest
 from fedrobust.ledger.records import Metrics, Verdict
 from fedrobust.lora.state_dicts import decode
 from fedrobust.member.tasks import Memory, Task
+from fedrobust.review.messages import ReviewRequest
 from fedrobust.runtimes.gossip.agreement.consensus import Agreement
 from fedrobust.runtimes.gossip.anti_entropy import AntiEntropy, Step, UpdateBuffer
 from fedrobust.runtimes.gossip.journal import Journal

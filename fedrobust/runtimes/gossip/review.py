@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from fedrobust.defences.review.messages import MOST_VERDICT_BYTES, ReviewRequest
-from fedrobust.defences.review.session import ReviewSession
 from fedrobust.errors import RefusedError
 from fedrobust.identity.signing import digest, frame
 from fedrobust.ledger.records import Verdict
+from fedrobust.review.messages import MOST_VERDICT_BYTES, ReviewRequest
+from fedrobust.review.session import ReviewSession
 from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.messages import Update
 

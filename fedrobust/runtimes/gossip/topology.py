@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from fedrobust import seeds
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.rules import CSPlus
-from fedrobust.defences.settings import ChosenDefence, Defence
 from fedrobust.errors import InputError
+from fedrobust.federation.defence import ChosenDefence, Defence
 from fedrobust.federation.settings import Gossip
 
 _MOST_COMPLETE = 32

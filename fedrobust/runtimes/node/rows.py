@@ -9,13 +9,13 @@ from fedrobust.data.holdouts import overlap_notes, split_test
 from fedrobust.data.reader import read_whole
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.data.sheets import read_sheet
-from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.screening.signatures import Claims
 from fedrobust.errors import InputError
 from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.progress import Log
 from fedrobust.runtimes.node.settings import NodeFile, OwnData
 from fedrobust.runtimes.node.store import Content, read_state
+from fedrobust.screening.allow_list import AllowList
+from fedrobust.screening.signatures import Claims
 
 if TYPE_CHECKING:
     from fedrobust.training.learner import Learner
@@ -86,7 +86,7 @@ class OwnRows:
     ) -> list[Sample]:
         """Those of ``rows`` that are not flagged, and hold no ``confirmed`` signature."""
         # scikit-learn is slow to import
-        from fedrobust.defences.screening.inspection import inspected
+        from fedrobust.screening.inspection import inspected
 
         self._log("screening", f"Screening {len(rows):,} rows.")
         found, self.claims = inspected(rows, learner, self.allowed, shares=shares)

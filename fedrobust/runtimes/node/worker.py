@@ -15,9 +15,6 @@ from fedrobust.agents.worker import TRAJECTORIES, RolloutWorker
 from fedrobust.data.holdouts import split_validation
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import template_notes
-from fedrobust.defences.review.messages import ReviewRequest, sealed
-from fedrobust.defences.review.roles import offered
-from fedrobust.defences.screening import signatures
 from fedrobust.errors import RefusedError, quote
 from fedrobust.federation import model_cards as cards
 from fedrobust.identity.keyring import NodeKey
@@ -34,6 +31,8 @@ from fedrobust.member.session import MemberSession
 from fedrobust.member.tasks import Memory, Task
 from fedrobust.member.teacher import Teacher
 from fedrobust.progress import Log, Progress, silent
+from fedrobust.review.messages import ReviewRequest, sealed
+from fedrobust.review.roles import offered
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node.personal import replacing_personal, teaching_files
 from fedrobust.runtimes.node.privacy import open_account, require_budget, spend_release
@@ -41,6 +40,7 @@ from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.settings import NodeFile
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.protocol import DeclinedError, EvalMetrics, Plan, Report, TaskHeader
+from fedrobust.screening import signatures
 from fedrobust.training import devices
 from fedrobust.training.evaluation import Evaluator, Score
 from fedrobust.training.learner import Learner
@@ -69,6 +69,7 @@ class Worker:
         self._roles = offered(settings.policy.roles, private=private)
         self._report = Report(roles=self._roles, private=not settings.policy.share_updates)
         self._plan: Plan | None = None
+        self._rollout_worker: RolloutWorker | None = None
         self.progress: Progress = silent
 
     def answer(self, header: TaskHeader, body: bytes) -> bytes:
@@ -157,11 +158,11 @@ class Worker:
         rows, validation = self._screened(own.train, plan), own.validation
         if not validation and self._holds_out_validation():
             rows, validation = split_validation(rows, own.reading)
-        experts, rollout_worker = [], None
+        experts = []
         if own.environments:
             sampler = TaskSampler(own.environments, settings.agent, plan.max_length, seed)
             folder = self._store.folder / TRAJECTORIES
-            rollout_worker = RolloutWorker(learner, sampler, folder, seed, repeatable=False)
+            self._rollout_worker = RolloutWorker(learner, sampler, folder, seed, repeatable=False)
             experts = sampler.seed_rows()
         train = plan.train
         if settings.model.checkpointing:
@@ -185,7 +186,7 @@ class Worker:
             self._key.signer,
             training,
             data,
-            rollout_worker,
+            self._rollout_worker,
             self._private(plan, training),
             rolls_out="rollout" in settings.policy.roles,
         )
@@ -237,7 +238,8 @@ class Worker:
         if budget:
             idle = " The budget has run out, so this update and later ones change nothing."
             self._log_spent(budget.used, idle if budget.used == before else "")
-        if (worker := self.member.rollout_worker) and (done := worker.store.read(task.round - 1)):
+        done = self._rollout_worker.store.read(task.round - 1) if self._rollout_worker else []
+        if done:
             successes = sum(each.success for each in done)
             message = f"{successes} of {len(done)} episodes succeeded."
             self._log("rollouts", message, episodes=len(done), successes=successes)
@@ -255,7 +257,8 @@ class Worker:
         return Evaluator(self.learner, self._rows.test, self.member.training.settings.batch_size)
 
     def _figures(self, task: Task) -> EvalMetrics | None:
-        if not ((worker := self.member.rollout_worker) or self._rows.test):
+        worker = self._rollout_worker
+        if not (worker or self._rows.test):
             return None
         adapter = {**self._frozen, **task.start}
         score = self._evaluator.score(adapter) if self._rows.test else Score(None, 0)

@@ -9,8 +9,6 @@ from statistics import median
 
 from fedrobust import files
 from fedrobust.aggregation.chain import Chain
-from fedrobust.defences.review.roles import ROLES, Capabilities
-from fedrobust.defences.screening import signatures
 from fedrobust.errors import RefusedError
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
@@ -22,10 +20,12 @@ from fedrobust.ledger.records import Enrolment, Finish, Metrics
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.tasks import Task
 from fedrobust.progress import Log
+from fedrobust.review.roles import ROLES, Capabilities
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.ledgers import merge_secret
 from fedrobust.runtimes.protocol import EvalMetrics, Kind, TaskHeader, Weighing
+from fedrobust.screening import signatures
 
 _MOST_CHARACTERS = 6000
 """Of the signatures for one member, which must fit in a task's header."""

@@ -154,7 +154,7 @@ class Outcomes:
             home.progress("Scoring", 0, 1)
             if home.rollout_worker:
                 metric = TASK_SUCCESS
-                scored = self.evaluator.agent_scores(models, home.rollout_worker.sampler)
+                scored = self.evaluator.agent_scores(models, self.simulated.workers[name].sampler)
                 rows = len(scored["shared"].by_row)
             else:
                 metric = home.data.metric

@@ -7,13 +7,13 @@ from functools import partial
 from itertools import islice
 
 from fedrobust import seeds
-from fedrobust.defences.review.messages import ReviewRequest, sealed
 from fedrobust.errors import RefusedError
 from fedrobust.identity.signing import Signer, digest, unframe
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Record, Round, Verdict
 from fedrobust.ledger.store import Store
 from fedrobust.member.tasks import Memory, Task
+from fedrobust.review.messages import ReviewRequest, sealed
 from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.membership import Directory
 from fedrobust.runtimes.gossip.messages import Message, Update

@@ -7,13 +7,13 @@ from functools import cached_property
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.chain import Chain
 from fedrobust.aggregation.geometry import squares_between
-from fedrobust.defences.review.messages import ReviewRequest
 from fedrobust.federation.pipeline import RoundPipeline
 from fedrobust.identity.signing import unframe
 from fedrobust.ledger import records
 from fedrobust.ledger.records import Metrics, Round, Verdict
 from fedrobust.lora.state_dicts import decode
 from fedrobust.member.tasks import Memory, Task
+from fedrobust.review.messages import ReviewRequest
 from fedrobust.simulation.driver import Driver
 from fedrobust.simulation.gossip.peers import MemoryStore, SimulatedPeers
 

@@ -9,13 +9,13 @@ from fedrobust import seeds
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.worker import TRAJECTORIES, RolloutWorker
 from fedrobust.data.samples import Sample
-from fedrobust.defences.review.messages import ReviewRequest
-from fedrobust.defences.review.roles import ROLES, Capabilities, offered
 from fedrobust.identity.signing import Envelope, Signer
 from fedrobust.ledger.records import Claim, Confirmation, Privacy, Round, Tally, Verdict
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.session import MemberSession
 from fedrobust.member.tasks import Memory, Task
+from fedrobust.review.messages import ReviewRequest
+from fedrobust.review.roles import ROLES, Capabilities, offered
 from fedrobust.simulation.scenario.corpus import samplers
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.partition import names_of

@@ -11,9 +11,9 @@ from typing import Any
 
 from fedrobust.aggregation.chain import Chain
 from fedrobust.data.samples import fingerprint
-from fedrobust.defences.screening.allow_list import AllowList
 from fedrobust.ledger.resuming import HASHED, PLANNED, READING, SHARES, hashed
 from fedrobust.plug_ins import source_hash
+from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import dotted
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.datasets import MemberDatasets

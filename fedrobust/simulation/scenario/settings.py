@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.data.reader import Columns
-from fedrobust.defences.settings import Defence
+from fedrobust.federation.defence import Defence
 from fedrobust.federation.settings import Gossip, Schedule
 from fedrobust.member.data import screens
 from fedrobust.settings import (

@@ -15,9 +15,8 @@ from fedrobust.attacks.base import Attack
 from fedrobust.attacks.network import OnGossip
 from fedrobust.data.organisations import Organisations
 from fedrobust.data.reader import Source
-from fedrobust.defences.screening.allow_list import AllowList
-from fedrobust.defences.settings import ChosenDefence
 from fedrobust.errors import InputError, quote, suggest
+from fedrobust.federation.defence import ChosenDefence
 from fedrobust.ledger.history import History
 from fedrobust.ledger.resuming import (
     PLANNED,
@@ -29,6 +28,7 @@ from fedrobust.ledger.resuming import (
     stored_scenario,
 )
 from fedrobust.runtimes.gossip.topology import assess, gossip_defence, require_reviewable
+from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import changed, given
 from fedrobust.simulation.scenario.corpus import Corpus, agent_corpus, load_corpus, task_sampler
 from fedrobust.simulation.scenario.datasets import MemberDatasets, attackers, member_datasets

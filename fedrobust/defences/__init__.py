@@ -1,1 +1,0 @@
-"""Defences beyond the aggregation rule: screening, review and audit."""

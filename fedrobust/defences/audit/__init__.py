@@ -1,1 +1,0 @@
-"""Find what an adapter should not do, prove it, name who brought it in, and take it out."""

@@ -1,1 +1,0 @@
-"""Find poisoned samples before training on them."""
