@@ -47,7 +47,7 @@ def output_file(
     path: Path,
     *,
     inputs: Iterable[object] = (),
-    sources: Iterable[object] | None = None,
+    sources: Collection[object] | None = None,
     overwrite: bool | None = None,
 ) -> Output:
     """Check a file that is about to be written.
@@ -63,9 +63,11 @@ def output_file(
     require_apart(path, inputs)
     require_writable(path)
     receipt = None if sources is None else _receipt(path, sources)
-    if os.path.lexists(path) and not (overwrite or _is_as_written(path, receipt)):
-        fix = "Delete it" if overwrite is None else "Give --overwrite"
-        raise InputError(f"{path} exists, and would be replaced. {fix}, or name another file.")
+    if os.path.lexists(path) and not _is_as_written(path, receipt):
+        require_apart(path, sources or ())  # a new file may lie in a model's folder
+        if not overwrite:
+            fix = "Delete it" if overwrite is None else "Give --overwrite"
+            raise InputError(f"{path} exists, and would be replaced. {fix}, or name another file.")
     return Output(path, receipt)
 
 

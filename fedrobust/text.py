@@ -7,7 +7,8 @@ import chardet
 
 _TELLING_LINES = 1000
 _ODDS: dict[str | None, float] = {"cp1252": 2.2}
-"""One or two accents fit several code pages, of which Windows-1252 is by far the most used."""
+"""One or two accents fit several code pages, of which Windows-1252 is by far the most used. On
+short Western text, chardet can give another about twice its confidence."""
 
 
 def encoding_of(lines: Iterable[bytes]) -> str:

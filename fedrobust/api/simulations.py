@@ -15,9 +15,11 @@ from fedrobust.attacks.named import AttackLike
 from fedrobust.data.organisations import Organisations
 from fedrobust.data.reader import Source
 from fedrobust.errors import InputError
+from fedrobust.ledger.history import History
 from fedrobust.ledger.outcomes import NO_DEFENCE
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.verification import SUMMARY
+from fedrobust.outputs import require_apart
 from fedrobust.progress import Progress, silent
 from fedrobust.report.pages import REPORT, matrix_page, write_report
 from fedrobust.report.paper import write_paper
@@ -84,6 +86,10 @@ class Simulation:
     ) -> None:
         scenario, overrides, organisations = _apart(scenario, overrides, organisations)
         loaded = load_scenario(scenario, overrides)
+        if out is not None and not History.find(Path(out)):
+            data = loaded.data
+            inputs = [train, test, organisations, data.train, data.test, data.organisations]
+            require_apart(Path(out), [*inputs, data.unanswered])
         setup = prepare(
             loaded,
             rule=rule,

@@ -82,7 +82,9 @@ def evaluate(
     output = None
     if answers:
         require_json_lines_name(answers)
-        output = output_file(answers, inputs=[data], sources=[path, data], overwrite=overwrite)
+        output = output_file(
+            answers, inputs=[data], sources=[path, model, data], overwrite=overwrite
+        )
     columns = Columns(prompt=prompt, response=response, skip_bad=skip_bad)
     rows, notes = read_whole(data, data, columns, "test")
     plug_ins.search_in(Path())

@@ -8,6 +8,8 @@ from typing import Any
 from fedrobust.data import choices, labels
 
 STUDIED_ROWS = 256
+MAX_STUDIED_ROWS = 1 << 18
+"""Where the first rows all have one label, as in a sorted file."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,13 @@ class Conventions:
         rows: Sequence[Mapping[str, Any]], prompt: str, answer: str | None, rules: int
     ) -> "Conventions":
         """``prompt`` and ``answer`` are the shape's columns."""
-        listed = ((row.get(answer or ""), choices.choices_in(row)) for row in rows)
+        listed = ((row.get(answer or ""), choices.choices_in(row)) for row in rows[:STUDIED_ROWS])
         pointers = choices.pointers_that_fit([(said, own) for said, own in listed if own])
         return Conventions(labels.label_column(rows, prompt, answer, rules), pointers)
 
 
 @lru_cache(maxsize=4096)
 def may_need_study(column: str) -> bool:
-    return column in labels.COLUMNS or bool(choices.COLUMN.fullmatch(column))
+    return column in (*labels.COLUMNS, *labels.POSSIBLE_COLUMNS) or bool(
+        choices.COLUMN.fullmatch(column)
+    )

@@ -2,7 +2,8 @@
 
 A row's side depends on its own content, and not on its place in the file. So adding, removing or
 replacing one row changes at most one trained row, which is what DP-SGD's guarantee assumes.
-Copies of a row, and labelled rows that share a prompt, fall on the same side.
+Copies of a row, and labelled rows that share a prompt, have the same hash. So they fall on the same
+side, unless a bound on the number of held-out rows cuts between them.
 """
 
 import hashlib
@@ -12,6 +13,8 @@ from typing import NamedTuple
 from fedrobust.data.samples import Sample, drawn, question_hash
 
 _SHARE = 0.1
+_FEWEST = 4
+"""Chance alone can leave a small file with next to no held-out rows."""
 _MAX_VALIDATION_ROWS = 100
 _TEST_KEY = "held out"
 
@@ -61,7 +64,8 @@ def overlap_notes(train: Sequence[Sample], **held_out: Sequence[Sample]) -> list
 def _by_hash(rows: Sequence[Sample], key: str, at_least: int, limit: int) -> Split:
     """The rows with the lowest hashes are held out. Both sides keep the file's order."""
     hashes = [_hash(row, key) for row in rows]
-    count = max(at_least, min(limit, sum(value < _SHARE for value in hashes)))
+    by_chance = max(sum(value < _SHARE for value in hashes), min(_FEWEST, len(rows) // 10))
+    count = max(at_least, min(limit, by_chance))
     ranked = sorted(range(len(rows)), key=hashes.__getitem__)
     held_out = set(ranked[:count])
     return Split(

@@ -94,7 +94,7 @@ def _in_folder(folder: Path, rules: int) -> Sources:
     telling = named_as_splits(names) if rules > 2 else set(names)
     splits: dict[str, list[Source]] = {}
     for path in paths:
-        named = splits_named(path.name) if path.name in telling else []
+        named = splits_named(path.name, rules) if path.name in telling else []
         if len(named) > 1:
             raise InputError(f"{path} could be {' or '.join(named)} rows. Rename it.")
         splits.setdefault(named[0] if named else "", []).append(path)

@@ -144,5 +144,5 @@ def fingerprint(samples: Iterable[Sample]) -> str:
 
 def require_json_lines_name(path: Path) -> None:
     """Samples are only ever written as JSON Lines, so a name must not promise another format."""
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".html"):
         raise InputError(f"{path} would hold plain JSON Lines. End its name in .jsonl.")

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from fedrobust.data import labels
-from fedrobust.data.conventions import STUDIED_ROWS, Conventions, may_need_study
+from fedrobust.data.conventions import MAX_STUDIED_ROWS, STUDIED_ROWS, Conventions, may_need_study
 from fedrobust.data.conversations import is_filled
 from fedrobust.data.preferences import PAIRS
 from fedrobust.data.row_samples import CONTEXT, RowReader
@@ -134,10 +134,15 @@ class Shapes:
             if not any(may_need_study(tidy(str(name))) for name in names):
                 yield row
                 continue
-            head, located = [row, *islice(rows, STUDIED_ROWS - 1)], []
-            for _, value in head:
-                with suppress(BadRowError):  # it is reported when its turn comes
-                    located.append(self._located(value))
+            head = [row, *islice(rows, STUDIED_ROWS - 1)]
+            located = self._all_located(head)
+            while self.rules > 2 and located and len(head) < MAX_STUDIED_ROWS:
+                undecided = labels.may_be_sorted([cells for _, cells in located])
+                more = list(islice(rows, len(head))) if undecided else []
+                if not more:
+                    break
+                head += more
+                located += self._all_located(more)
             if located:
                 shape, cells = located[0][0], [own for _, own in located]
                 if self._prompts:  # a prompt has no answer for a label to be about
@@ -150,6 +155,13 @@ class Shapes:
                     raise InputError(f"{source}: {problem}.") from None
             yield from head
             yield from rows
+
+    def _all_located(self, rows: list[Row]) -> list[tuple[Shape, dict[str, Any]]]:
+        located = []
+        for _, value in rows:
+            with suppress(BadRowError):  # it is reported when its turn comes
+                located.append(self._located(value))
+        return located
 
     def samples(self, row: object) -> tuple[str, list[Sample]]:
         """The name of the row's shape, and its samples. Raises :class:`BadRowError`."""
@@ -236,4 +248,8 @@ def _is_answer(cell: object) -> bool:
 
 
 def _without_labels(cells: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: cell for name, cell in cells.items() if name not in labels.COLUMNS}
+    return {
+        name: cell
+        for name, cell in cells.items()
+        if name not in (*labels.COLUMNS, *labels.POSSIBLE_COLUMNS)
+    }

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedrobust.data.rows import RULES
 from fedrobust.errors import InputError
 
 SPLITS = {
@@ -18,29 +19,29 @@ _FILLER |= {"csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xlsx",
 _SPLIT_OF = {word: split for split, words in SPLITS.items() for word in words}
 
 
-def splits_named(name: str) -> list[str]:
+def splits_named(name: str, rules: int = RULES) -> list[str]:
     """In the order that ``name`` has them."""
-    return list(dict.fromkeys(_SPLIT_OF[word] for word in _words(name) if word in _SPLIT_OF))
+    words = _words(name if rules > 2 else name.casefold())
+    return list(dict.fromkeys(_SPLIT_OF[word] for word in words if word in _SPLIT_OF))
 
 
 def named_as_splits(names: Sequence[str]) -> set[str]:
     """Those of a folder's ``names`` whose word for a split means one, unlike ``blood-test``.
 
     It does in a name with no other words, and in one that differs from another by that word alone,
-    as ``bank_test`` does from ``bank_train``. Beside training rows, it also does as the first or
-    the last word, unless a surer name has that split.
+    as ``bank_test`` does from ``bank_train`` or ``bank``. Beside training rows, it also does as
+    the first word, unless a surer name has that split.
     """
     splits_by_topic = defaultdict[tuple[str, ...], set[str]](set)
     for name in names:
-        splits_by_topic[_topic(name)].update(splits_named(name))
+        splits_by_topic[_topic(name)].update(splits_named(name) or ["train"])
     sure = {name for name in names if not _topic(name) or len(splits_by_topic[_topic(name)]) > 1}
     sure |= {name for name in names if "train" in splits_named(name)}
     taken = {split for name in sure for split in splits_named(name)}
     if "train" not in taken:
         return sure
     for name in set(names) - sure:
-        words = _telling_words(name)
-        if {_SPLIT_OF.get(words[0]), _SPLIT_OF.get(words[-1])} - {None, *taken}:
+        if _SPLIT_OF.get(_telling_words(name)[0]) not in (None, *taken):
             sure.add(name)
     return sure
 
@@ -55,14 +56,21 @@ def files_of(
     paths = {file: file.relative_to(folder) for file in files}
     names = sorted({part for path in paths.values() for part in path.parts})
     telling = named_as_splits(names)
-    if rules < 3 and any("train" in splits_named(name) for name in names):
-        telling = set(names)
+    names_training = any("train" in splits_named(name, rules) for name in names)
+    if rules < 3:
+        telling = set(names) if names_training else set(filter(_is_bare, names))
     held: dict[str, list[Path]] = {}
     for file, path in paths.items():
-        named = [split for part in path.parts if part in telling for split in splits_named(part)]
-        held.setdefault(named[-1] if named else "train", []).append(file)
+        parts = [part for part in path.parts if part in telling]
+        named = [split for part in parts for split in splits_named(part, rules)]
+        if names_training and not named and splits_named(str(path), rules):
+            notes.append(
+                f"{file}: passed over, as it may hold held-out rows. To read it, rename it."
+            )
+        else:
+            held.setdefault(named[-1] if named else "train", []).append(file)
     if len(held) < 2:
-        return list(files)
+        return [file for group in held.values() for file in group]
     if split not in held:
         raise InputError(
             f"{folder} holds {' and '.join(held)} splits, and no {split} split. Name the file to "
@@ -76,7 +84,12 @@ def files_of(
 
 
 def _words(name: str) -> list[str]:
-    return re.split(r"[\W_\d]+", name.casefold())
+    return [word.casefold() for word in re.split(r"[\W_\d]+|(?<=[a-z])(?=[A-Z])", name)]
+
+
+def _is_bare(name: str) -> bool:
+    """What stored runs with ``data.reading`` 2 took for a split, where no file was training's."""
+    return set(_words(name.casefold().partition(".")[0])) <= {*_SPLIT_OF, "", "of"}
 
 
 def _telling_words(name: str) -> list[str]:

@@ -16,6 +16,8 @@ _BLOCK = 1 << 20
 _BINARY = re.compile(r"[\x01-\x08\x0e-\x1a]|\A\0")
 """A NUL alone proves nothing: fixed-width exports leave them in text."""
 
+_UNMARKED_UTF16 = re.compile(r"([^\0]\0){8}")
+
 
 @dataclass(frozen=True)
 class TextFile:
@@ -32,6 +34,10 @@ class TextFile:
         if "\0" in start[:256] and _BINARY.search(start[:256]):
             raise InputError(
                 f"{path} is not a text, Parquet or xlsx file. Save it as CSV or JSON Lines."
+            )
+        if _UNMARKED_UTF16.match(start):
+            raise InputError(
+                f"{path} seems to be UTF-16 with no byte-order mark. Save it as UTF-8."
             )
         if not file.encoding.startswith("utf"):
             reading.notes.append(

@@ -19,7 +19,11 @@ CANDIDATES = {
     "distilled": "an adapter trained from the base model on its rows and the shared one's answers",
     "alone": "an adapter trained from the base model on its own rows alone",
 }
-NOT_PRIVATE = {"DP-SGD": "does not cover this adapter, which saw its rows with no noise"}
+NOT_PRIVATE = {
+    "Training": "",
+    "DP-SGD": "does not cover this adapter, which saw its rows with no noise",
+}
+IN_A_DEPLOYMENT = ", as the plan asked. A member with a privacy budget takes DP-SGD steps instead"
 _CAUTION = "Other members' updates can plant a backdoor, and an adapter can leak its training rows."
 
 
@@ -72,6 +76,8 @@ def run_card(start: Start, summary: Mapping[str, Any], member: str | None = None
         "Simulated attack": attackers and f"{scenario['attack']['name']}, by {attackers}",
         "Seed": str(scenario["seed"]),
     }
+    if start.roster:
+        facts["Training"] = f"{facts['Training']}{IN_A_DEPLOYMENT}"
     spent = [org["privacy"] for org in summary["organisations"].values() if "privacy" in org]
     if spent:
         steps, epsilon = (max(privacy[key] for privacy in spent) for key in ("steps", "epsilon"))

@@ -44,7 +44,7 @@ def run_step(history: History, rule: Chain) -> ServerStep:
     for record in merges:
         if record.rule == str(rule):
             return record.server_step
-    # A longer step overshoots on stale updates. A run from before there were plans had none.
+    # A longer step overshoots on stale updates. A stored run with no plan began with a step of 1.
     if schedule.get("mode") == "async" or history.start.planned is None:
         return 1.0
     beta1 = scenario.get("train", {}).get("beta1", 0.9)
@@ -79,8 +79,12 @@ def _peers_have_merged(history: History) -> bool:
 
 
 def _measured(updates: Updates, beta1: float) -> float:
-    """Making up for all of the shortfall would multiply the noise too much. Members without
-    AdamW's momentum have less noise, and members who share a task need no longer step."""
+    """The step that these updates' cosines call for.
+
+    The mean of ``n`` unit updates with cosine ``c`` has squared length ``(1 + (n - 1)c) / n``. The
+    step is a power of its inverse, and is capped, since it also multiplies the noise. Members
+    without AdamW's momentum have less noise, and so get a higher power and cap.
+    """
     n = sum(len(updates.senders(place)) for place in range(updates.n))
     usual = max(0.0, _usual_cosine(updates.cosines, updates.f))
     power, longest = (0.5, 3.0) if beta1 else (0.75, 4.0)

@@ -10,8 +10,10 @@ from fedrobust.aggregation.geometry import clipping
 from fedrobust.aggregation.sampling import most_hostile
 from fedrobust.aggregation.steps import Array, Mixer, Updates
 
-_LONGEST, _OUTSIZED = 2.0, 8.0
-"""Times the usual length. Over the first an update is clipped, and over the second left out."""
+_LONGEST = 2.0
+"""An update is clipped to this many times the usual length."""
+_OUTSIZED = 8.0
+"""An update of over this many times the usual length is left out."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,11 @@ class SignedRosters:
             self._notes = documents.read(_Notes, self._path, "a list of signed rosters")
 
     def has_rival(self, proposal: Version) -> bool:
-        """Whether the key has signed another. If it has seen another in force, that is an error."""
+        """Whether the key has signed a different proposal for the same version.
+
+        Raises:
+            InputError: The key has seen a different one come into force.
+        """
         if proposal.number == 1:  # two first versions are two federations
             return False
         in_force = self._notes.in_force.get(proposal.previous, proposal.id)

@@ -24,16 +24,20 @@ Metric = Callable[[str, str], float]
 
 _SYLLABIC = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Hiragana}\p{Katakana}ー]"
 """Scripts with no spaces between words, and with too few letters for one to be a word."""
+_LETTER = rf"[\w--\p{{Han}}--{_SYLLABIC}]"
 _TOKEN = regex.compile(
     rf"""
     (?P<unspaced>{_SYLLABIC}+)
     | \p{{Han}}
-    | (?:(?<!\w)-\p{{Sc}}?)? \d+(?:[.,]\d+)* (?![\w--\p{{Han}}--{_SYLLABIC}])
-    | [\w--\p{{Han}}--{_SYLLABIC}]+
+    | (?:(?<!{_LETTER})-\p{{Sc}}?)? (?:(?<![\w.])\.)? \d+(?:[.,]\d+)* {_LETTER}*  # -$0.5m
+    | {_LETTER}{{1,2}}-(?!\S)  # a grade or a blood type
+    | {_LETTER}+
+    | [!=<>]= | (?<=\s)[-*/=](?=\s)  # operators
     | [\p{{Sc}}\p{{So}}%+<>≤≥≠]
     """,
     regex.VERBOSE | regex.VERSION1,
 )
+_MINUS = regex.compile(r"[\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}]|\N{EN DASH}(?=[\d.])")
 _LETTERS_IN_A_WORD = 3
 _LONGEST_LABEL = 60
 """In characters."""
@@ -118,7 +122,7 @@ def words_of(text: str) -> list[str]:
     word. In other scripts that have no spaces, each run of three letters stands for one.
     """
     words = []
-    for match in _TOKEN.finditer(_composed(text.casefold()).replace("\N{MINUS SIGN}", "-")):
+    for match in _TOKEN.finditer(_MINUS.sub("-", _composed(text.casefold()))):
         if match["unspaced"]:
             letters = regex.findall(r"\X", match[0])
             starts = range(max(1, len(letters) - _LETTERS_IN_A_WORD + 1))

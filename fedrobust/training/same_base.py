@@ -45,7 +45,7 @@ def require_same_base(
 
 
 def _weight_files(name: str, revision: object) -> list[Path]:
-    """None of them, unless this very revision is on this machine."""
+    """The model's safetensors files. Empty, unless this very revision is on this machine."""
     from huggingface_hub import snapshot_download
 
     folder = None

@@ -45,7 +45,10 @@ def _listed_ends(tokenizer: Any, model: Any) -> list[int]:
 
 @torch.no_grad()
 def _has_twin(model: Any, token: int) -> bool:
-    """If so, no LoRA below the output layer can make the model choose ``token`` over its twin."""
+    """Whether another token has nearly the same row in the output layer.
+
+    LoRA leaves that layer alone, so it cannot make the model choose one twin over the other.
+    """
     rows = model.get_output_embeddings().weight
     if not rows.is_floating_point() or token >= len(rows):
         return False

@@ -63,3 +63,16 @@ def test_screen_replaces_no_file_that_nobody_named(cli, command, tmp_path, besid
     (tmp_path / beside).write_text("mine")
     ran = cli(*command, tmp_path / "kept.jsonl")
     assert (ran.code, beside in ran.err, (tmp_path / beside).read_text()) == (2, True, "mine")
+
+
+@pytest.mark.parametrize("command", ["evaluate"], indirect=True)
+def test_not_even_overwrite_replaces_a_file_of_the_model(cli, command, tiny):
+    assert "would overwrite" in cli(*command, f"{tiny}/config.json", "--overwrite").err
+
+
+@pytest.mark.parametrize("command", ["convert"], indirect=True)
+def test_a_run_folder_may_not_lie_in_its_data(cli, command, quick, tmp_path):
+    ran = cli(
+        "simulate", "--out", tmp_path / "org/run", keys=quick | {"data.train": str(command[2])}
+    )
+    assert (ran.code, (tmp_path / "org/run").exists()) == (2, False)

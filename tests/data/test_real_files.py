@@ -12,8 +12,10 @@ from fedrobust.data.holdouts import overlap_notes, split_test, split_validation
 from fedrobust.data.organisations import find_organisations
 from fedrobust.data.rows import RULES
 from fedrobust.data.samples import Sample
+from fedrobust.simulation.scenario.corpus import load_corpus
 from fedrobust.simulation.scenario.partition import partition
-from fedrobust.simulation.scenario.settings import MemberSettings
+from fedrobust.simulation.scenario.settings import DataSettings, MemberSettings
+from fedrobust.training.metrics import metric_for
 
 
 def sheet(path, rows, header="prompt,response", encoding="utf-8"):
@@ -86,7 +88,15 @@ def test_a_folder_that_datasets_saved_is_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stray", ["train.csv.bak", "train - Copy.csv", "train (1).csv", "train.csv~", "train_old.csv"]
+    "stray",
+    [
+        "train.csv.bak",
+        "train - Copy.csv",
+        "train (1).csv",
+        "train.csv~",
+        "train_old.csv",
+        "train - Copy - Copy.csv",
+    ],
 )
 def test_a_copy_is_not_read_as_more_rows(tmp_path, stray):
     for name in ("train.csv", stray):
@@ -98,8 +108,9 @@ def test_a_copy_is_not_read_as_more_rows(tmp_path, stray):
 
 
 @pytest.mark.parametrize("other", ["train.csv", "tickets.csv"])
-def test_a_topic_is_not_taken_for_a_split(tmp_path, other):
-    for name in (other, "blood-test-results.csv"):
+@pytest.mark.parametrize("topic", ["blood-test-results.csv", "blood-test.csv"])
+def test_a_topic_is_not_taken_for_a_split(tmp_path, other, topic):
+    for name in (other, topic):
         sheet(tmp_path / "acme" / name, numbered(2))
     assert "test" not in find_organisations(tmp_path, RULES, [])["acme"].splits
 
@@ -146,3 +157,47 @@ def test_a_resume_names_the_file_that_moved_between_organisations(quick, tmp_pat
     (tmp_path / "orgs/a/2.csv").rename(tmp_path / "orgs/b/2.csv")
     with pytest.raises(InputError, match=r"b/2\.csv"):
         fedrobust.simulate(keys, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("read", "left"),
+    [
+        (["tickets.csv"], ["tickets_test.csv"]),
+        (["trainData.csv"], ["testData.csv"]),
+        (["train.csv"], ["test.csv", "test_final.csv", "hard_test.csv"]),
+        (["train.csv"], ["backup/train.csv", "old/train.csv"]),
+        (["batch 2.csv", "batch.csv", "sales (2023).csv", "sales.csv"], []),
+    ],
+)
+def test_which_files_of_a_folder_are_trained_on(tmp_path, read, left):
+    for name in (*read, *left):
+        sheet(tmp_path / name, [(name, "answer")])
+    assert [row.prompt for row in read_samples(tmp_path)] == read
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "last"), [("label", "", "FALSCH"), ("feedback", "up", "down")]
+)
+def test_bad_answers_late_in_a_sorted_file_are_not_trained(tmp_path, column, first, last):
+    rows = [(f"p{n}", f"right {n}", first) for n in range(700)] + [("q", "wrong", last)]
+    path = sheet(tmp_path / "rows.csv", rows, f"prompt,response,{column}")
+    assert [row.answer for row in read_samples(path)] == [row[1] for row in rows[:-1]]
+
+
+@pytest.mark.parametrize("labels", [["gut"] * 400 + ["schlecht"], ["good", "bad", "bad", "N/A"]])
+def test_a_label_that_cannot_be_read_is_refused_wherever_it_is(tmp_path, labels):
+    rows = [(f"p{n}", f"answer {n}", label) for n, label in enumerate(labels)]
+    with pytest.raises(InputError, match=labels[-1]):
+        list(read_samples(sheet(tmp_path / "rows.csv", rows, "prompt,response,label")))
+
+
+def test_a_small_and_a_large_organisation_with_one_task_get_one_metric():
+    labels = ["申請は承認されました", "申請は却下されました", "申請は保留されています"]
+    organisations = {
+        name: [{"prompt": f"{name} {n}", "response": labels[n % 3]} for n in range(count)]
+        for name, count in {"small": 15, "large": 200}.items()
+    }
+    corpus = load_corpus(DataSettings(), 0, organisations=organisations)
+    assert {metric_for("auto", corpus.metric_rows(name)) for name in organisations} == {
+        "exact_match"
+    }

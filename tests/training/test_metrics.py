@@ -75,3 +75,16 @@ def test_organisations_with_one_task_get_one_metric(shared):
     for group in ("calls", "replies"):
         tests = (read_samples(path, split="test") for path in shared.glob(f"assistants/{group}-*"))
         assert [metric_for("auto", list(rows)) for rows in tests] == ["rouge_l"] * 4
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "余额是50|余额是-50", "잔액은 50원|잔액은 -50원", "ยอด50|ยอด-50", "lost 5kg|lost -5kg",
+        "dose .5 mg|dose 5 mg", "by .5|by -.5", "is 50|is \N{EN DASH}50",
+        "x = 1|x != 1", "a - b|a * b", "type A|type A-",
+    ],
+)  # fmt: skip
+def test_a_sign_changes_the_score(pair):
+    one, other = pair.split("|")
+    assert metric("rouge_l")(one, other) < metric("rouge_l")(other, other) == 1

@@ -11,6 +11,7 @@ from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.data.sheets import read_sheet
 from fedrobust.errors import InputError
 from fedrobust.member.data import require_rows_left, screening_notes
+from fedrobust.outputs import require_apart
 from fedrobust.progress import Log
 from fedrobust.runtimes.node.settings import NodeFile, OwnData
 from fedrobust.runtimes.node.store import Content, read_state
@@ -63,6 +64,8 @@ class OwnRows:
         state, data = read_state(folder), settings.data
         if state.updates:  # a node that has recorded no version began under 1 or 2
             data = data.model_copy(update={"reading": state.reading or min(data.reading, 2)})
+        else:
+            require_apart(folder, [data.train, data.test, data.validation, data.unanswered])
         rows = OwnRows(data, log, settings.agent.environments)
         for key, before in state.contents.items():
             path, now = getattr(data, key.removeprefix("data.")), rows.contents.get(key)

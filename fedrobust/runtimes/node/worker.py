@@ -178,7 +178,9 @@ class Worker:
             test=own.test,
             traffic=own.unanswered,
             checked=own.checked,
-            metric=metric_for(settings.evaluation.metric, own.test or rows or experts),
+            metric=metric_for(
+                settings.evaluation.metric, own.test if settings.data.test else rows or experts
+            ),
             allowed=own.allowed,
         )
         return MemberSession(
@@ -323,6 +325,7 @@ class Worker:
     ) -> None:
         config = self.learner.peft_config()
         known = cards.training_facts(plan.run, plan.rounds, plan.train.model_dump())
+        known["Training"] = f"{known['Training']}{cards.IN_A_DEPLOYMENT}"
         if self.member.private:
             budget = self.member.private.budget
             steps = sum(spending.steps for spending in budget.spent if spending.run == plan.run)

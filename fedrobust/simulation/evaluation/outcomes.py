@@ -103,7 +103,7 @@ class Outcomes:
             train=self.simulated.clean[name].samples,
             validation=self.setup.datasets.validation[name] if scenario.keeps_best else (),
             traffic=corpus.traffic(name),
-            metric=metric_for(scenario.evaluation.metric, corpus.test_of(name)),
+            metric=metric_for(scenario.evaluation.metric, corpus.metric_rows(name)),
             allowed=self.setup.allowed,
         )
         if not scenario.defence.spot_check:

@@ -75,7 +75,7 @@ def _run(
 
 def _ranking_metric(setup: Setup) -> str:
     """Free text never matches exactly, so it needs a metric of its own to rank defences by."""
-    metric = metric_for(AUTO, setup.corpus.test)
+    metric = metric_for(AUTO, setup.corpus.metric_rows(""))
     return AUTO if metric in MEASURED_EVERY_ROUND or setup.sampler.environments else metric
 
 

@@ -47,6 +47,14 @@ class Corpus:
     checks, they have their right answers."""
     origins: dict[str, Origin] = field(default_factory=dict)
     """Each split of each organisation, as it was read."""
+    held_out: frozenset[str] = frozenset()
+    """The organisations whose test rows were taken from their training rows. "" is everyone."""
+
+    def metric_rows(self, name: str) -> list[Sample]:
+        """What ``auto`` chooses a metric from: the test file, or else all the rows."""
+        if self.held_out.isdisjoint(("", name)):
+            return self.test_of(name)
+        return [*(self.shares or {}).get(name, self.train), *self.test_of(name)]
 
     def test_of(self, name: str) -> list[Sample]:
         return self.tests.get(name, self.test)
@@ -108,6 +116,7 @@ def _split(
     notes: list[str],
     missing: str,
 ) -> Corpus:
+    held_out = frozenset([""] if test is None else [])
     if test is None:
         limit, at_least = data.test_rows or _MOST_HELD_OUT, data.test_rows or 1
         rows, test = split_test(rows, data.reading, limit=limit, at_least=at_least)
@@ -118,7 +127,7 @@ def _split(
     if data.test_rows and data.test_rows < len(test):
         notes.append(f"data.test_rows kept {data.test_rows} of {len(test)} rows.")
         test = drawn(test, data.test_rows, "test rows")
-    return Corpus(rows, test, notes)
+    return Corpus(rows, test, notes, held_out=held_out)
 
 
 def _own(name: str, sources: Sources, data: DataSettings, seed: int, spot_checks: bool) -> Corpus:
@@ -174,6 +183,7 @@ def _joined(parts: dict[str, Corpus], notes: list[str]) -> Corpus:
         {name: rows for name, part in parts.items() if (rows := part.validation[name])},
         {name: rows for name, part in parts.items() if (rows := part.unanswered[name])},
         {key: origin for part in parts.values() for key, origin in part.origins.items()},
+        frozenset(name for name, part in parts.items() if part.held_out),
     )
 
 

@@ -262,6 +262,10 @@ class Scenario(Settings):
 
     @model_validator(mode="after")
     def _can_spot_check(self) -> Self:
+        if self.defence.score_every and self.members.share_updates is False:
+            raise ValueError(
+                "defence.score_every needs updates to score. Leave members.share_updates out."
+            )
         if self.defence.spot_check and False in (self.defence.distil, self.defence.keep_best):
             raise ValueError(
                 "Only a member that distils uses defence.spot_check. Leave out defence.distil and "

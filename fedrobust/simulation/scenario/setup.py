@@ -109,7 +109,8 @@ def prepare(
     sampler = task_sampler(scenario, environments)
     if environments is not None:
         resolved["agent.environments"] = list(map(ENVIRONMENTS.describe, sampler.environments))
-    if sampler.environments and scenario.defence.score_every is None:
+    may_score = scenario.members.share_updates is not False
+    if sampler.environments and may_score and scenario.defence.score_every is None:
         resolved["defence.score_every"] = 1
     scenario = changed(scenario, resolved, _SOURCE)
     if sampler.environments:
