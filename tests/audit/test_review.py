@@ -8,6 +8,7 @@ import fedrobust
 from fedrobust.federation.replay import replay_problems
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
+from fedrobust.member.session import MemberSession
 from fedrobust.review.messages import ReviewRequest, sealed
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node.rows import OwnRows
@@ -145,3 +146,27 @@ def test_a_deployment_reviews_reassigns_and_goes_back(tiny, tmp_path):
     assert (run.phase, history.model, history.rounds_done) == ("train", history.start.model, 0)
     assert history.rounds[0].review.upheld[0].blamed == {"member-4": list(cluster.members[:3])}
     assert [*problems(history, pruned=False), *replay_problems(history)] == []
+
+
+def test_above_32_members_the_filters_stay_and_a_sample_reviews(quick):
+    keys = {"members.count": 40, "attack.count": 1, "attack.name": "noise(strength=3000)"}
+    keys |= {"data.train_rows": 160, "rounds": 1}
+    assert fedrobust.simulate(quick | keys).summary["filters"] == ["duplicates", "coalitions"]
+    keys |= {"defence.review": True, "defence.f": 13, "members.share_updates": True}
+    outcome = fedrobust.simulate(quick | keys, rule="mean")
+    (review,) = outcome.summary["reviews"]
+    assert len(review["duties"]) == 32
+
+
+def test_a_liar_and_one_honest_objection_veto_an_update_and_quarantine_nobody(quick, monkeypatch):
+    keys = {"members.count": 4, "attack.name": "label_flip", "defence.score_every": 1, "rounds": 1}
+    honest = [
+        m["name"] for m in fedrobust.simulate(quick | keys).summary["members"] if not m["attacker"]
+    ]
+
+    def verdict(session, request, seed):
+        return Verdict(harmful=honest[:1] if session.name == honest[1] else [])
+
+    monkeypatch.setattr(MemberSession, "review", verdict)
+    (review,) = fedrobust.simulate(quick | keys).summary["reviews"]
+    assert ([*review["harmful"]], review["quarantined"]) == (honest[:1], {})
