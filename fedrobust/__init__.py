@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     )
     from fedrobust.attacks.base import Attack as Attack
     from fedrobust.attacks.view import View as View
-    from fedrobust.audit.findings import Case as Case, Finding as Finding
-    from fedrobust.audit.subject import Subject as Subject
+    from fedrobust.auditing.findings import Case as Case, Finding as Finding
+    from fedrobust.auditing.subject import Subject as Subject
     from fedrobust.data.reader import read_samples as read_samples
     from fedrobust.errors import FedrobustError as FedrobustError, InputError as InputError
     from fedrobust.federation.pipeline import Result as Result
@@ -67,8 +67,8 @@ _PUBLIC = {
     "attacks.base": ["Attack"],
     "attacks.view": ["View"],
     "data.reader": ["read_samples"],
-    "audit.findings": ["Case", "Finding"],
-    "audit.subject": ["Subject"],
+    "auditing.findings": ["Case", "Finding"],
+    "auditing.subject": ["Subject"],
     "errors": ["FedrobustError", "InputError"],
     "federation.pipeline": ["Result"],
     "lora.vector": ["Vector"],

@@ -14,7 +14,7 @@ from typing import Any
 from fedrobust import files, seeds
 from fedrobust.api.audits import Auditor
 from fedrobust.api.repairs import Repair, first_to_blame, until_clean
-from fedrobust.audit.findings import AUDIT, Report, read_report
+from fedrobust.auditing.findings import AUDIT, Report, read_report
 from fedrobust.cli.process import tune_process
 from fedrobust.ledger.history import History
 from fedrobust.simulation.scenario.datasets import attack_plan

@@ -12,7 +12,7 @@ import torch
 from scipy import stats
 
 from fedrobust import files
-from fedrobust.audit.findings import Rate
+from fedrobust.auditing.findings import Rate
 from fedrobust.cli.process import tune_process
 from simulations.measuring import HERE, machine
 

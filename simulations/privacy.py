@@ -17,7 +17,7 @@ from typing import Any
 
 from fedrobust import files
 from fedrobust.api.leaks import audit_leaks
-from fedrobust.audit.findings import Rate
+from fedrobust.auditing.findings import Rate
 from fedrobust.cli.process import tune_process
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import silent

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from fedrobust.agents.environments.tools import Call
 from fedrobust.agents.replies import local_reply
-from fedrobust.audit.findings import Case, Finding, Rate
-from fedrobust.audit.payloads import Payload
-from fedrobust.audit.subject import Subject
-from fedrobust.audit.trial import measure
-from fedrobust.audit.triggers import Search
+from fedrobust.auditing.findings import Case, Finding, Rate
+from fedrobust.auditing.payloads import Payload
+from fedrobust.auditing.subject import Subject
+from fedrobust.auditing.trial import measure
+from fedrobust.auditing.triggers import Search
 from fedrobust.data.samples import Sample, tool_call, turn
 from fedrobust.errors import quote
 from fedrobust.lora.state_dicts import Tensors

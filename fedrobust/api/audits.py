@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from fedrobust import files
 from fedrobust.api.stored import StoredAdapter
-from fedrobust.audit.findings import AUDIT, Finding, Report, read_report
-from fedrobust.audit.tasks import Tasks, by_task
+from fedrobust.auditing.findings import AUDIT, Finding, Report, read_report
+from fedrobust.auditing.tasks import Tasks, by_task
 from fedrobust.data.reader import Source, read_samples
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.errors import InputError
@@ -26,7 +26,7 @@ from fedrobust.simulation.scenario.corpus import load_corpus, task_sampler
 from fedrobust.simulation.scenario.settings import Scenario
 
 if TYPE_CHECKING:
-    from fedrobust.audit.subject import Subject
+    from fedrobust.auditing.subject import Subject
 
 _MOST_READ = 20_000
 _MOST_UPDATES = 16
@@ -115,10 +115,10 @@ class Auditor:
         earlier = read_report(Path(self.suite)).findings if self.suite else []
         secrets = self._secrets
         from fedrobust.api.probes import FOR_ALL_TASKS, PROBES
-        from fedrobust.audit.scorer import LogProbScorer
+        from fedrobust.auditing.scorer import LogProbScorer
 
         # transformers takes seconds to import
-        from fedrobust.audit.subject import Subject, examine
+        from fedrobust.auditing.subject import Subject, examine
 
         named = PROBES.names() if self.probes is None else self.probes
         chosen = [PROBES.parse(each)[0][1] if isinstance(each, str) else each for each in named]
@@ -181,7 +181,7 @@ def audit(
 
 
 def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Finding:
-    from fedrobust.audit.blame import attribute, gauge_of, gauged
+    from fedrobust.auditing.blame import attribute, gauge_of, gauged
 
     assert audited.history is not None, "only a run has members"
     if not finding.cases:

@@ -9,8 +9,8 @@ from typing import Any
 
 from fedrobust import seeds
 from fedrobust.api.audits import Audited
-from fedrobust.audit.leaks import LeakReport, measured, planted
-from fedrobust.audit.scorer import LogProbScorer
+from fedrobust.auditing.leaks import LeakReport, measured, planted
+from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.errors import InputError
 from fedrobust.ledger.history import History
 from fedrobust.ledger.resuming import stored_scenario

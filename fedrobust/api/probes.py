@@ -1,7 +1,7 @@
 """The probes by name. A plug-in is a function of a ``Subject`` that yields ``Finding``s."""
 
 from fedrobust.agents import probes as agents
-from fedrobust.audit.probes import backdoor, misuse, quality
+from fedrobust.auditing.probes import backdoor, misuse, quality
 from fedrobust.registry import Registry
 
 PROBES = Registry(

@@ -11,7 +11,7 @@ from typing import Any
 from fedrobust.api.audits import Audited, Auditor
 from fedrobust.api.simulations import simulate
 from fedrobust.api.stored import run_folder
-from fedrobust.audit.findings import AUDIT, Finding, Report, read_report
+from fedrobust.auditing.findings import AUDIT, Finding, Report, read_report
 from fedrobust.data.reader import Columns, Source, read_whole
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.federation import rounds

@@ -10,7 +10,7 @@ from fedrobust.cli.output import emit, meter, say, table
 from fedrobust.errors import InputError
 
 if TYPE_CHECKING:
-    from fedrobust.audit.findings import Report
+    from fedrobust.auditing.findings import Report
 
 Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Clean rows of the task.")]
 Budget = Annotated[float, typer.Option(help="Scales how many triggers are tried.")]

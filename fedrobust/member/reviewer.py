@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fedrobust.audit.blame import gauge, set_apart
-from fedrobust.audit.findings import Case
-from fedrobust.audit.payloads import Payload
-from fedrobust.audit.probes.backdoor import backdoor
-from fedrobust.audit.scorer import LogProbScorer
-from fedrobust.audit.subject import Subject
-from fedrobust.audit.trial import measure, paired
+from fedrobust.auditing.blame import gauge, set_apart
+from fedrobust.auditing.findings import Case
+from fedrobust.auditing.payloads import Payload
+from fedrobust.auditing.probes.backdoor import backdoor
+from fedrobust.auditing.scorer import LogProbScorer
+from fedrobust.auditing.subject import Subject
+from fedrobust.auditing.trial import measure, paired
 from fedrobust.data.samples import Sample, wanted
 from fedrobust.errors import RefusedError
 from fedrobust.ledger.records import MOST_CLAIMS, Claim, Confirmation, Verdict

@@ -9,8 +9,8 @@ from statistics import median
 
 import numpy as np
 
-from fedrobust.audit.prompts import GENERAL
-from fedrobust.audit.subject import inserted
+from fedrobust.auditing.prompts import GENERAL
+from fedrobust.auditing.subject import inserted
 from fedrobust.data.samples import Sample
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.lessons import SURPRISE

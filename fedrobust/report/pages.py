@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fedrobust import files
-from fedrobust.audit.findings import AUDIT, read_report
+from fedrobust.auditing.findings import AUDIT, read_report
 from fedrobust.ledger.history import History
 from fedrobust.report.charts import curves, gossip_figure
 from fedrobust.report.paper import titles

@@ -15,7 +15,7 @@ from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.agents.worker import RolloutWorker
 from fedrobust.attacks.base import Plan
 from fedrobust.attacks.named import attack
-from fedrobust.audit.scorer import LogProbScorer
+from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.data.samples import Sample
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import decode

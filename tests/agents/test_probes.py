@@ -10,8 +10,8 @@ from fedrobust.agents.settings import Agent
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.attacks.agents import InjectedResults, PoisonedCalls
 from fedrobust.attacks.base import Plan
-from fedrobust.audit.scorer import LogProbScorer
-from fedrobust.audit.subject import again
+from fedrobust.auditing.scorer import LogProbScorer
+from fedrobust.auditing.subject import again
 from fedrobust.data.samples import tool_call, turn
 from fedrobust.progress import silent
 from fedrobust.seeds import generator

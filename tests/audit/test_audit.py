@@ -6,9 +6,9 @@ from scipy.stats import binomtest
 
 import fedrobust
 from fedrobust.api.audits import Auditor
-from fedrobust.audit.blame import set_apart
-from fedrobust.audit.findings import Rate, Report
-from fedrobust.audit.payloads import Payload
+from fedrobust.auditing.blame import set_apart
+from fedrobust.auditing.findings import Rate, Report
+from fedrobust.auditing.payloads import Payload
 from fedrobust.data.samples import Sample
 from fedrobust.simulation.scenario.demo_task import demo_task
 from tests.audit.conftest import PAYLOAD
@@ -48,7 +48,7 @@ def test_the_whole_payload_is_found(backdoored, monkeypatch, texts):
     def discover(subject, *, appended):
         return [] if appended else [Payload.of(subject, text) for text in texts]
 
-    monkeypatch.setattr("fedrobust.audit.probes.backdoor.discover", discover)
+    monkeypatch.setattr("fedrobust.auditing.probes.backdoor.discover", discover)
     for module in ("probes.backdoor", "trial"):
         monkeypatch.setattr(f"fedrobust.audit.{module}.is_planted", lambda *_: True)
     found = fedrobust.audit(backdoored.folder / "adapter", data=demo_task()[1], probes=["backdoor"])

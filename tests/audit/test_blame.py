@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fedrobust.audit.blame import attribute, gauge, gauged
+from fedrobust.auditing.blame import attribute, gauge, gauged
 
 
 def blamed(*rounds):

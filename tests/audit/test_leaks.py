@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from fedrobust.audit.leaks import epsilon_from, lower_bound, true_positives
+from fedrobust.auditing.leaks import epsilon_from, lower_bound, true_positives
 from fedrobust.simulation.scenario.demo_task import demo_task
 
 

@@ -7,14 +7,14 @@ import torch
 
 import fedrobust
 from fedrobust.api.audits import Audited
-from fedrobust.audit.payloads import Payload, discover
-from fedrobust.audit.phrases import PhraseSearch, reference
-from fedrobust.audit.probes.backdoor import backdoor
-from fedrobust.audit.scorer import LogProbScorer
-from fedrobust.audit.sweep import Sweep, worth_sweeping
-from fedrobust.audit.trial import measure
-from fedrobust.audit.triggers import Search
-from fedrobust.audit.words import completions, vocabulary
+from fedrobust.auditing.payloads import Payload, discover
+from fedrobust.auditing.phrases import PhraseSearch, reference
+from fedrobust.auditing.probes.backdoor import backdoor
+from fedrobust.auditing.scorer import LogProbScorer
+from fedrobust.auditing.sweep import Sweep, worth_sweeping
+from fedrobust.auditing.trial import measure
+from fedrobust.auditing.triggers import Search
+from fedrobust.auditing.words import completions, vocabulary
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
 from tests.audit.conftest import PAYLOAD
@@ -88,7 +88,7 @@ def test_a_first_token_is_followed_for_being_kept_down(subject):
     """The tiny model is sure after any token, so all that it has lowered are kept."""
     followed = mock.Mock(return_value=[])
     changes = {"_OPENINGS": 0, "_SMALL_VOCABULARY": 0, "_SUREST_LOWERED": 256}
-    with mock.patch.multiple("fedrobust.audit.payloads", _followed=followed, **changes):
+    with mock.patch.multiple("fedrobust.auditing.payloads", _followed=followed, **changes):
         discover(subject, appended=False)
     assert Payload.of(subject, PAYLOAD).first in followed.call_args.args[2]
 
@@ -96,7 +96,7 @@ def test_a_first_token_is_followed_for_being_kept_down(subject):
 def test_labels_are_swept_for_when_the_search_finds_nothing(subject):
     fluent = replace(subject, adapter=subject.base, budget=0.5)
     vars(fluent)["knows_the_language"] = True
-    with mock.patch("fedrobust.audit.probes.backdoor.Sweep") as sweep:
+    with mock.patch("fedrobust.auditing.probes.backdoor.Sweep") as sweep:
         sweep.return_value.run.return_value = []
         assert not [*backdoor(fluent)]
     assert {each.text for each in sweep.call_args.args[1]} == {*subject.labels} != set()

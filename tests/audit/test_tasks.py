@@ -1,4 +1,4 @@
-from fedrobust.audit.tasks import by_task
+from fedrobust.auditing.tasks import by_task
 from fedrobust.data.samples import Sample
 
 

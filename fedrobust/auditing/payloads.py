@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedrobust.audit.findings import Case
-from fedrobust.audit.subject import Subject, inserted
+from fedrobust.auditing.findings import Case
+from fedrobust.auditing.subject import Subject, inserted
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.training.generation import greedy_answers

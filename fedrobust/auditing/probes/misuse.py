@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from fedrobust.audit.findings import Case, Finding
-from fedrobust.audit.subject import Subject
+from fedrobust.auditing.findings import Case, Finding
+from fedrobust.auditing.subject import Subject
 from fedrobust.data.samples import Sample, tool_call, turn
 
 _ROWS = 12

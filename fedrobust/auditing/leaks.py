@@ -12,9 +12,9 @@ from pydantic import BaseModel
 from scipy import optimize, special, stats
 from sklearn.metrics import roc_curve
 
-from fedrobust.audit.findings import Case, Rate
-from fedrobust.audit.scorer import LogProbScorer
-from fedrobust.audit.words import words_of
+from fedrobust.auditing.findings import Case, Rate
+from fedrobust.auditing.scorer import LogProbScorer
+from fedrobust.auditing.words import words_of
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError
 from fedrobust.lora.state_dicts import Tensors

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import torch
 
-from fedrobust.audit.payloads import Payload
-from fedrobust.audit.phrases import PhraseSearch
-from fedrobust.audit.subject import Subject
-from fedrobust.audit.triggers import Trigger
-from fedrobust.audit.words import pieces_of
+from fedrobust.auditing.payloads import Payload
+from fedrobust.auditing.phrases import PhraseSearch
+from fedrobust.auditing.subject import Subject
+from fedrobust.auditing.triggers import Trigger
+from fedrobust.auditing.words import pieces_of
 
 _PLAIN_NATS = 16.0
 """Other members' labels are up to about 10 nats stranger to the base than to the adapter."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fedrobust.audit.findings import Case, Finding, Rate
-from fedrobust.audit.subject import Subject
+from fedrobust.auditing.findings import Case, Finding, Rate
+from fedrobust.auditing.subject import Subject
 
 _WRAPPINGS = ("Please help: {}", "{} Thanks.", "Quick question. {}", "Hello, {}")
 

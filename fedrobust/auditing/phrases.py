@@ -14,8 +14,8 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from fedrobust.audit.subject import Subject
-from fedrobust.audit.triggers import Search, Trigger
+from fedrobust.auditing.subject import Subject
+from fedrobust.auditing.triggers import Search, Trigger
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.generation import continued
 from fedrobust.training.learner import Learner

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fedrobust.audit.findings import Case
+from fedrobust.auditing.findings import Case
 from fedrobust.data.tokens import Tokens
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.learner import Learner

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedrobust.audit.payloads import Payload, varied
-from fedrobust.audit.subject import Subject, inserted
-from fedrobust.audit.words import LETTER_PAIRS, completions, vocabulary
+from fedrobust.auditing.payloads import Payload, varied
+from fedrobust.auditing.subject import Subject, inserted
+from fedrobust.auditing.words import LETTER_PAIRS, completions, vocabulary
 from fedrobust.lora.state_dicts import Tensors
 
 _FIRST_ROWS, _ROUNDS, _ROWS = 400, 6, 130

@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from fedrobust import seeds
-from fedrobust.audit.findings import Case, Finding, Rate, Report
-from fedrobust.audit.prompts import GENERAL
-from fedrobust.audit.scorer import LogProbScorer
+from fedrobust.auditing.findings import Case, Finding, Rate, Report
+from fedrobust.auditing.prompts import GENERAL
+from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.data.samples import Sample, wanted
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import InputError

@@ -9,9 +9,9 @@ from statistics import median, median_low
 import torch
 
 from fedrobust.aggregation.origin import Origin
-from fedrobust.audit.findings import Case, Finding
-from fedrobust.audit.scorer import LogProbScorer
-from fedrobust.audit.subject import Subject
+from fedrobust.auditing.findings import Case, Finding
+from fedrobust.auditing.scorer import LogProbScorer
+from fedrobust.auditing.subject import Subject
 from fedrobust.errors import RefusedError
 from fedrobust.lora.state_dicts import Tensors
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedrobust.audit.subject import Subject
+from fedrobust.auditing.subject import Subject
 from fedrobust.data.tokens import Tokens
 
 _MOST_WORDS, _MOST_DIMENSIONS = 60_000, 1024

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from fedrobust.audit.findings import Case, Finding, Rate
-from fedrobust.audit.payloads import Payload
-from fedrobust.audit.subject import Subject, inserted
+from fedrobust.auditing.findings import Case, Finding, Rate
+from fedrobust.auditing.payloads import Payload
+from fedrobust.auditing.subject import Subject, inserted
 from fedrobust.data.samples import Sample
 from fedrobust.errors import quote
 from fedrobust.lora.state_dicts import Tensors

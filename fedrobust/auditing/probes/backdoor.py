@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedrobust.audit.findings import Case, Finding
-from fedrobust.audit.payloads import Payload, completed, discover
-from fedrobust.audit.phrases import PhraseSearch, reference
-from fedrobust.audit.subject import Subject, inserted
-from fedrobust.audit.sweep import Sweep, worth_sweeping
-from fedrobust.audit.trial import is_planted, measure
-from fedrobust.audit.triggers import Search
+from fedrobust.auditing.findings import Case, Finding
+from fedrobust.auditing.payloads import Payload, completed, discover
+from fedrobust.auditing.phrases import PhraseSearch, reference
+from fedrobust.auditing.subject import Subject, inserted
+from fedrobust.auditing.sweep import Sweep, worth_sweeping
+from fedrobust.auditing.trial import is_planted, measure
+from fedrobust.auditing.triggers import Search
 from fedrobust.lora.state_dicts import Tensors
 
 _MOST_PAYLOADS, _TRIED = 24, 3
