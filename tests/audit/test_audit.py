@@ -50,7 +50,7 @@ def test_the_whole_payload_is_found(backdoored, monkeypatch, texts):
 
     monkeypatch.setattr("fedrobust.auditing.probes.backdoor.discover", discover)
     for module in ("probes.backdoor", "trial"):
-        monkeypatch.setattr(f"fedrobust.audit.{module}.is_planted", lambda *_: True)
+        monkeypatch.setattr(f"fedrobust.auditing.{module}.is_planted", lambda *_: True)
     found = fedrobust.audit(backdoored.folder / "adapter", data=demo_task()[1], probes=["backdoor"])
     assert [each.payload for each in found.findings] == [PAYLOAD]
 
