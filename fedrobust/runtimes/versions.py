@@ -1,0 +1,25 @@
+"""The version of the protocol that deployed processes speak to each other.
+
+There is no negotiation. Two parties either speak the same version or refuse each other, with the
+message from ``version_mismatch``. Raise ``PROTOCOL_VERSION`` whenever a change to what is sent
+would make an earlier release misread it. Stored files have format numbers of their own.
+"""
+
+PROTOCOL_VERSION = 2
+
+UNNAMED_VERSION = 1
+"""The version that a party speaks if it names none."""
+
+
+def version_mismatch(party: str, theirs: int, *, local_party: str = "this program") -> str:
+    """Return the message that names both versions, and says which side must upgrade.
+
+    ``party`` names the other side as it would be written inside a sentence, such as "the
+    coordinator", and ``theirs`` is its version. Give ``local_party`` when the message will be
+    shown on the other side's machine, where "this program" would mislead.
+    """
+    outdated = party if theirs < PROTOCOL_VERSION else local_party
+    return (
+        f"Protocol versions differ: {party} speaks version {theirs}, and {local_party} speaks "
+        f"version {PROTOCOL_VERSION}. Whoever runs {outdated} must upgrade fedrobust."
+    )
