@@ -1,4 +1,8 @@
-"""Small computations on a Gram matrix that several rules share."""
+"""Computations that several rules share: distances, cosines, clipping, subsets and clusters.
+
+They work on small NumPy arrays with one row or one entry for each update, such as the Gram matrix
+of the updates' inner products. None of them reads a model's tensors.
+"""
 
 import itertools
 import math
@@ -10,10 +14,15 @@ import torch
 from fedrobust.aggregation.spaces.flat import Array
 
 MAX_SUBSETS = 200_000
+"""The most subsets that a rule may search exhaustively."""
 
-RELATED, SHARED_TASK = 0.2, 0.4
-"""Median cosines. Below the first, tasks have little in common, and above the second they are one
-task. docs/defence.md has the measurements."""
+_BATCH_VALUES = 1 << 21
+"""The most pairwise distances that one batch of subsets may select."""
+
+RELATED = 0.2
+"""Below this median cosine, members' tasks have little in common. See docs/defence.md."""
+SHARED_TASK = 0.4
+"""From this median cosine up, members share one task. docs/defence.md has the measurements."""
 
 
 def squares_between(gram: Array) -> Array:
@@ -21,24 +30,44 @@ def squares_between(gram: Array) -> Array:
     return (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
 
 
-def cosines_of(gram: Array) -> Array:
+def cosine_matrix(gram: Array) -> Array:
     """Every pair's cosine. A zero vector has cosine 0 with everything."""
     lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1.0))
     return (gram / np.outer(lengths, lengths)).clip(-1, 1)
 
 
-def spread(squared_distances: Array, weights: Array) -> tuple[float, Array]:
-    """The weighted covariance's top eigenvalue, and each update's offset along its eigenvector.
+def median_cosines(cosines: Array) -> Array:
+    """Each update's median cosine with the others, which says how related its task is to theirs.
 
-    The ``d × d`` covariance shares its eigenvalues with an ``n × n`` matrix, so this is exact. The
-    offsets are right up to a common factor.
+    ``f`` hostile updates cannot move a median out of the range of the honest values.
+
+    The first round is the most informative, because members who share a task all learn the same
+    thing in it. Their later updates are mostly noise, and look as unrelated as different tasks.
     """
-    to_mean = squared_distances @ weights
-    centred = (to_mean[:, None] + to_mean - squared_distances - weights @ to_mean) / 2
+    n = len(cosines)
+    if n < 2:
+        return np.ones(n)
+    off_diagonal = cosines[~np.eye(n, dtype=bool)].reshape(n, n - 1)
+    return np.median(off_diagonal, axis=1)
+
+
+def spread(squared_distances: Array, weights: Array) -> tuple[float, Array]:
+    """Find the direction in which the weighted updates vary most: their first principal component.
+
+    Returns the variance along it, which is the covariance's top eigenvalue, and each update's
+    offset along it. The offsets are right only up to a common factor.
+
+    The ``d × d`` covariance shares its eigenvalues with an ``n × n`` matrix, so this is exact.
+    """
+    # The Gram matrix of the updates less their weighted mean, recovered from the distances.
+    mean_squares = squared_distances @ weights
+    centred_gram = (
+        mean_squares[:, None] + mean_squares - squared_distances - weights @ mean_squares
+    ) / 2
     roots = np.sqrt(weights)
     # NumPy's eigh would wake a second pool of threads, which then spins against torch's.
-    values, vectors = torch.linalg.eigh(torch.from_numpy(centred * np.outer(roots, roots)))
-    return float(values[-1]), centred @ (roots * vectors[:, -1].numpy())
+    values, vectors = torch.linalg.eigh(torch.from_numpy(centred_gram * np.outer(roots, roots)))
+    return float(values[-1]), centred_gram @ (roots * vectors[:, -1].numpy())
 
 
 def clipping(norms: Array, radius: float) -> Array:
@@ -46,27 +75,37 @@ def clipping(norms: Array, radius: float) -> Array:
     return np.divide(radius, norms, out=np.ones_like(norms), where=norms > radius)
 
 
-def subsets(n: int, size: int) -> Iterator[Array]:
-    """Every choice of ``size`` among ``n``, as batches with one choice in each row."""
-    choices = itertools.combinations(range(n), size)
-    while batch := list(itertools.islice(choices, max(1, (1 << 21) // size**2))):
+def subset_batches(n: int, size: int) -> Iterator[Array]:
+    """Every subset of ``size`` among ``n`` indices, in batches with one subset in each row."""
+    subsets = itertools.combinations(range(n), size)
+    batch_size = max(1, _BATCH_VALUES // size**2)
+    while batch := list(itertools.islice(subsets, batch_size)):
         yield np.array(batch)
 
 
-def too_many_subsets(n: int, f: int) -> str | None:
+def distances_within(squared_distances: Array, subsets: Array) -> Array:
+    """For each row of ``subsets``, the matrix of squared distances between its updates."""
+    return squared_distances[subsets[:, :, None], subsets[:, None, :]]
+
+
+def check_subset_count(n: int, f: int) -> str | None:
+    """Say why the subsets of ``n − f`` updates cannot all be tried, or return None if they can."""
     if math.comb(n, f) <= MAX_SUBSETS:
         return None
     return f"would try over {MAX_SUBSETS:,} subsets, so it needs fewer updates"
 
 
 def majority_cluster(cosines: Array) -> Array:
-    """The updates in HDBSCAN's cluster of over half, by cosine distance. All, if none forms."""
+    """The indices of the cluster that holds over half of the updates, or all if none forms.
+
+    The clustering is HDBSCAN's, by cosine distance.
+    """
     from sklearn.cluster import HDBSCAN  # a second of imports that other rules do not need
 
     n = len(cosines)
     if n < 3:
         return np.arange(n)
-    distances = (1 - (cosines + cosines.T) / 2) * (1 - np.eye(n))
+    distances = (1 - (cosines + cosines.T) / 2) * (1 - np.eye(n))  # symmetric, with a zero diagonal
     clusterer = HDBSCAN(
         min_cluster_size=n // 2 + 1,
         min_samples=1,
@@ -74,17 +113,5 @@ def majority_cluster(cosines: Array) -> Array:
         allow_single_cluster=True,
         copy=True,
     )
-    labels = clusterer.fit_predict(distances)
+    labels = clusterer.fit_predict(distances)  # 0 in the cluster, and -1 outside it
     return np.flatnonzero(labels == labels.max())
-
-
-def median_cosines(cosines: Array) -> Array:
-    """Each update's median cosine with the others, which ``f`` liars cannot move out of range.
-
-    The first round tells most. Members who share a task all learn the same thing in it, and later
-    on their updates are mostly noise, as unlike each other as those for different tasks.
-    """
-    n = len(cosines)
-    if n < 2:
-        return np.ones(n)
-    return np.median(cosines[~np.eye(n, dtype=bool)].reshape(n, n - 1), axis=1)

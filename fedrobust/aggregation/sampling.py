@@ -1,15 +1,21 @@
-"""How many of a random sample of members may be hostile."""
+"""Bound how many members of a random sample may be hostile."""
 
 from math import comb
 
 _RISK = 1e-3
+"""The accepted probability that a sample holds more hostile members than the bound."""
 
 
 def most_hostile(members: int, f: int, drawn: int) -> int:
-    """With ``f`` hostile ``members``, a draw holds more than this less than once in a thousand."""
-    samples, tail = comb(members, drawn), 0
+    """Bound the hostile members in a sample of ``drawn``, when ``f`` of ``members`` are hostile.
+
+    At most one sample in a thousand holds more than the number returned. This is a quantile of the
+    hypergeometric distribution.
+    """
+    all_samples = comb(members, drawn)
+    tail_samples = 0  # the samples with at least ``hostile`` hostile members
     for hostile in range(min(f, drawn), 0, -1):
-        tail += comb(f, hostile) * comb(members - f, drawn - hostile)
-        if tail / samples > _RISK:
+        tail_samples += comb(f, hostile) * comb(members - f, drawn - hostile)
+        if tail_samples / all_samples > _RISK:
             return hostile
     return 0

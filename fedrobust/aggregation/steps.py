@@ -1,6 +1,14 @@
-"""What a plug-in works with: a round's ``Updates``, and the kinds of step that act on them.
+"""What the author of a rule works with: a round's ``Updates``, and the kinds of step in a chain.
 
-A chain is any filters, any mixers, one rule, and at most one server optimiser.
+A chain runs its steps in this order:
+
+1. any number of ``UpdateFilter``, which decide how much each member counts;
+2. any number of ``Mixer``, which clip updates or mix them with each other;
+3. one ``Rule``, which turns the updates into one;
+4. at most one ``ServerOptimiser``, which adjusts that merged update.
+
+Most steps never touch a tensor. They read the lengths, distances and angles in ``Updates``, and
+return weights. ``rules/caf.py`` is a short example.
 """
 
 from __future__ import annotations
@@ -15,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrobust.aggregation.geometry import cosines_of
+from fedrobust.aggregation.geometry import cosine_matrix
 from fedrobust.aggregation.spaces import space_of
 from fedrobust.aggregation.spaces.flat import Array as Array, FlatSpace
 from fedrobust.lora.vector import AxisMap, Vector
@@ -25,34 +33,41 @@ from fedrobust.lora.vector import AxisMap, Vector
 class Updates:
     """One round's admitted updates, after any earlier steps of the chain.
 
-    Each is a mixture of what the members sent, so a step that mixes or clips costs a small matrix
-    product and touches no tensor.
+    Each update is kept as a weighted sum of what the members sent. So a step that mixes or clips
+    costs one small matrix product, and touches no tensor.
     """
 
     f: int
     """How many of the updates may be hostile."""
     ids: Sequence[str]
-    """Who sent each. Members who share a place are on lines of one id. Once a mixer has changed
-    the number of updates, these are positions."""
+    """The sender of each update. A filter may join several members' updates into one, which is
+    called a place, and its id has one name on each line. Once a mixer has changed the number of
+    updates, the ids are positions."""
     rng: np.random.Generator
     """The only randomness that a rule may use."""
     state: dict[str, Tensor]
     """This step's history. What the step leaves here is stored and handed back next round."""
 
     _space: FlatSpace = field(repr=False)
+    """What the members sent and, last, any anchor."""
     _mixture: Array = field(repr=False)
+    """One row for each update, with its weights over the models in ``_space``."""
     _anchor: Array = field(repr=False)
+    """The row of weights that gives the anchor."""
     _reasons: dict[str, str] = field(default_factory=dict, repr=False)
+    """What :meth:`explain` was told, by member."""
 
     spare: int = 0
-    """For a filter: how many fewer they can become, with ``2f + 1`` left and the rule served."""
+    """For a filter: how many updates it may remove, so that at least ``2f + 1`` are left and the
+    rule still has enough."""
     own: str | None = None
-    """In gossip, the peer that is merging."""
+    """In gossip, the name of the peer that is merging."""
     comparable: Callable[[], Array] | None = field(default=None, repr=False)
-    """For a filter: gives True for each update that the rule expects to be like the others."""
+    """For a filter: returns True for each update that the rule expects to be like the others."""
 
     @property
     def n(self) -> int:
+        """The number of updates."""
         return len(self._mixture)
 
     @cached_property
@@ -62,73 +77,86 @@ class Updates:
 
     @cached_property
     def norms(self) -> Array:
-        return self._space.norms() if self._unmixed else np.sqrt(self.gram.diagonal().clip(0))
+        """The length of each update."""
+        if self._is_unmixed:
+            return self._space.norms()  # which may avoid building the Gram matrix
+        return np.sqrt(self.gram.diagonal().clip(0))
 
     @cached_property
     def squared_distances(self) -> Array:
+        """The ``n × n`` squared distances."""
         squares = self.gram.diagonal()
         return (squares[:, None] + squares - (self.gram + self.gram.T)).clip(0)
 
     @cached_property
     def cosines(self) -> Array:
-        """Cosine similarities. A zero update has cosine 0 with everything."""
-        return cosines_of(self.gram)
+        """The ``n × n`` cosine similarities. A zero update has cosine 0 with everything."""
+        return cosine_matrix(self.gram)
 
     def distances_to(self, weights: Array) -> Array:
-        """How far each update lies from ``Σ weightᵢ · updateᵢ``."""
-        along = self.gram @ weights
-        return np.sqrt((self.gram.diagonal() - 2 * along + weights @ along).clip(0))
+        """How far each update lies from the point ``Σ weightᵢ · updateᵢ``."""
+        dots = self.gram @ weights
+        return np.sqrt((self.gram.diagonal() - 2 * dots + weights @ dots).clip(0))
 
     def uniform(self, chosen: Sequence[int] | Array | None = None) -> Array:
-        """The weights that average the ``chosen`` updates, or all of them."""
+        """The weights that average all updates, or those ``chosen`` by index or by a mask."""
         weights = np.zeros(self.n)
-        weights[slice(None) if chosen is None else np.asarray(chosen)] = 1
+        if chosen is None:
+            weights[:] = 1
+        else:
+            weights[np.asarray(chosen)] = 1
         return weights / weights.sum()
 
     def explain(self, chosen: Array, reason: str) -> None:
         """Give the ``reason`` to report if an update that is true in ``chosen`` loses weight."""
-        for at in np.flatnonzero(chosen).tolist():
-            self._reasons.update(dict.fromkeys(self.senders(at), reason))
+        for index in np.flatnonzero(chosen).tolist():
+            for member in self.senders(index):
+                self._reasons[member] = reason
 
-    def senders(self, at: int) -> list[str]:
-        """The member behind an update, or all those who share its place."""
-        return self.ids[at].split("\n")
+    def senders(self, index: int) -> list[str]:
+        """The member who sent an update, or all the members who share its place."""
+        return self.ids[index].split("\n")
 
     def pair(self, i: int, j: int) -> str:
-        """A key in ``state`` for two updates, whatever their order."""
+        """A key in ``state`` for two updates, which is the same in either order."""
         return "\n".join(sorted((self.ids[i], self.ids[j])))
 
     def coordinates(self) -> Iterator[Tensor]:
-        """The updates' coordinates, in ``n × c`` chunks."""
+        """The updates' coordinates, in chunks of ``n`` rows and any number of columns."""
         return map(self._mix_chunk, self._space.coordinates())
 
     def mixed(self, matrix: Array) -> Updates:
-        """The updates ``matrix @ self``, one for each row of ``matrix``."""
+        """New updates, one for each row of ``matrix``, which holds its weights over these."""
         rows = np.atleast_2d(matrix)
-        ids = self.ids if len(rows) == self.n else [str(row) for row in range(len(rows))]
+        ids = self.ids if len(rows) == self.n else [str(index) for index in range(len(rows))]
         return replace(self, ids=ids, _mixture=rows @ self._mixture)
 
     def transformed(self, transform: AxisMap) -> Updates:
         """The updates after a linear map along every axis of every tensor, such as a DCT."""
-        base = self._space.base
         models = [model.map_axes(transform) for model in self._space.models]
-        return replace(self, _space=space_of(models, base and base.map_axes(transform)))
+        base = self._space.base
+        if base is not None:
+            base = base.map_axes(transform)
+        return replace(self, _space=space_of(models, base))
 
     def with_anchor(self) -> Updates:
         """These updates and, last, the one that the rule's ``anchor`` attribute asked for."""
         return replace(self, ids=[*self.ids, ""], _mixture=np.vstack([self._mixture, self._anchor]))
 
     @cached_property
-    def _unmixed(self) -> bool:
+    def _is_unmixed(self) -> bool:
         return np.array_equal(self._mixture, np.eye(self._mixture.shape[1]))
 
     def _mix_chunk(self, chunk: Tensor) -> Tensor:
-        return chunk if self._unmixed else torch.from_numpy(self._mixture).to(chunk) @ chunk
+        """Turn a chunk of the space's coordinates into a chunk of these updates' coordinates."""
+        if self._is_unmixed:
+            return chunk
+        return torch.from_numpy(self._mixture).to(chunk) @ chunk
 
 
 @dataclass(frozen=True, eq=False)
 class Coordinatewise:
-    """A rule's answer when no weighted sum can express it."""
+    """A rule's answer when it merges coordinate by coordinate, which no weighted sum can do."""
 
     reduce: Callable[[Tensor], tuple[Tensor, Tensor]]
     """Takes an ``n × c`` chunk. Returns the ``c`` merged values and each update's mean share."""
@@ -141,7 +169,7 @@ class UpdateFilter(ABC):
 
     @abstractmethod
     def __call__(self, updates: Updates) -> Array:
-        """A share from 0 to 1 for each update, or a matrix whose rows join updates into places.
+        """Return each update's share from 0 to 1, or a matrix whose rows join updates into places.
 
         The rule is not shown an update with share 0, and its weights for the rest are multiplied
         by their shares. Give reasons to ``updates.explain``, and keep history in ``updates.state``.
@@ -149,15 +177,17 @@ class UpdateFilter(ABC):
 
 
 class Step:
-    """What mixers and rules share: a condition on ``n`` and ``f``."""
+    """What mixers and rules have in common: a condition on ``n`` and ``f``."""
 
     def minimum(self, f: int) -> int:
         """The fewest updates with which this step tolerates ``f`` hostile ones."""
         return 2 * f + 1
 
     def check(self, n: int, f: int) -> str | None:
-        """Why this step cannot serve ``n`` and ``f``, or None if it can."""
-        return None if n >= self.minimum(f) else f"needs at least {self.minimum(f)} updates"
+        """Say why this step cannot serve ``n`` and ``f``, or return None if it can."""
+        if n >= self.minimum(f):
+            return None
+        return f"needs at least {self.minimum(f)} updates"
 
 
 class Mixer(Step, ABC):
@@ -169,43 +199,50 @@ class Mixer(Step, ABC):
 
     @abstractmethod
     def __call__(self, updates: Updates) -> Array:
-        """A matrix with a row of ``n`` weights for each update that leaves."""
+        """Return a matrix with a row of ``n`` weights for each update that leaves."""
 
 
 class Rule(Step, ABC):
     """The step that turns ``n`` updates into one. A plain function will do as well."""
 
     anchor: ClassVar[Literal["previous", "reference"] | None] = None
-    """A further update that the rule needs: last round's merge, or the coordinator's own."""
+    """A further update that the rule needs: last round's merged update, or a trusted one. The rule
+    reads it through :meth:`Updates.with_anchor`."""
     takes_longer_steps: ClassVar[bool] = False
-    """Whether a run lengthens its merges where members' tasks differ, if no step is set."""
+    """Whether the server step defaults to more than 1 where members' tasks differ."""
 
     def comparable(self, updates: Updates) -> Array:
-        """True for each update that this rule expects to be like the others.
+        """Return True for each update that this rule expects to be like the others.
 
-        Only those are checked for a coalition.
+        The ``coalitions`` filter examines only those updates.
         """
         return np.ones(updates.n, dtype=bool)
 
     @abstractmethod
     def __call__(self, updates: Updates) -> Array | Updates | Coordinatewise:
-        """``n`` weights, a single mixed update, or a function of the coordinates."""
+        """Return ``n`` weights, a single mixed update, or a function of the coordinates."""
 
 
 class SelfCentred(Rule):
-    """A rule for gossip, where a peer trusts its own update: the one nearest the reference."""
+    """A rule for gossip: a peer starts at its own update, and moves towards its neighbours'.
+
+    The peer passes its own update as the reference, so the update nearest to that is its own.
+    """
 
     anchor = "reference"
 
     @abstractmethod
-    def pulls(self, offsets: Array, length: float, f: int) -> Array:
-        """What share of the way to each update to move, given its distance and one's own length."""
+    def pulls(self, distances: Array, own_length: float, f: int) -> Array:
+        """Return the fraction of the way that the peer moves towards each update.
+
+        ``distances`` are measured from the peer's own update, so one of them is 0.
+        """
 
     def __call__(self, updates: Updates) -> Array:
-        own = int(updates.with_anchor().squared_distances[-1, :-1].argmin())
-        offsets = updates.squared_distances[own] ** 0.5
-        pulls = self.pulls(offsets, float(updates.norms[own]), updates.f)
-        return pulls + (1 - pulls.sum()) * updates.uniform([own])
+        own_index = int(updates.with_anchor().squared_distances[-1, :-1].argmin())
+        distances = updates.squared_distances[own_index] ** 0.5
+        pulls = self.pulls(distances, float(updates.norms[own_index]), updates.f)
+        return pulls + (1 - pulls.sum()) * updates.uniform([own_index])
 
 
 class ServerOptimiser(ABC):
@@ -213,4 +250,4 @@ class ServerOptimiser(ABC):
 
     @abstractmethod
     def __call__(self, step: Vector, state: dict[str, Tensor]) -> Vector:
-        """The step to take instead. History goes in ``state``."""
+        """Return the step to take in place of ``step``. History goes in ``state``."""

@@ -7,11 +7,11 @@ from numbers import Real
 from typing import Any
 
 from fedrobust.aggregation import chain
-from fedrobust.aggregation.admission import COUNTERS, MAX_RANK, Layout
+from fedrobust.aggregation.admission import COUNTER_DTYPES, MAX_RANK, Layout
 from fedrobust.aggregation.containers import from_tensors, to_tensors
 from fedrobust.errors import InputError, RefusedError, TooFewError, quote
 from fedrobust.federation.pipeline import Result, RoundPipeline
-from fedrobust.lora.experts import UNKNOWN_COUNT, check_count, split_into, stacked_pairs
+from fedrobust.lora.experts import UNKNOWN_COUNT, check_expert_count, stacked_pairs, unstack_all
 from fedrobust.lora.state_dicts import Tensors
 
 
@@ -59,13 +59,13 @@ def aggregate(
         raise InputError(f"ids must give {len(models)} different names, one for each update.")
     if rank is not None and rank not in range(1, MAX_RANK + 1):
         raise InputError(f"rank is {quote(rank)}. It must be from 1 to {MAX_RANK}.")
-    check_count(experts)
+    check_expert_count(experts)
     shared_scale, own_scales = _scales(scales, len(models))
 
     parsed, unreadable = {}, {}
     for member, model in zip(members, models, strict=True):
         try:
-            parsed[member] = split_into(to_tensors(model), experts)
+            parsed[member] = unstack_all(to_tensors(model), experts)
         except RefusedError as refusal:
             unreadable[member] = str(refusal)
     if not parsed:
@@ -111,7 +111,7 @@ def list_refusals(rejected: Mapping[Any, str]) -> str:
 
 def _as_floats(models: dict[Any, Tensors]) -> dict[Any, Tensors]:
     """Whole numbers are counters beside a model's weights. On their own, they are the weights."""
-    whole = [m for m in models.values() if all(t.dtype in COUNTERS for t in m.values())]
+    whole = [m for m in models.values() if all(t.dtype in COUNTER_DTYPES for t in m.values())]
     if 2 * len(whole) <= len(models):
         return models
     return {
@@ -132,6 +132,6 @@ def _scales(scales: Any, count: int) -> tuple[float, list[float | None]]:
 
 def _own(what: str, model: object, experts: int | None) -> Tensors | None:
     try:
-        return None if model is None else split_into(to_tensors(model), experts)
+        return None if model is None else unstack_all(to_tensors(model), experts)
     except RefusedError as refusal:
         raise InputError(f"The {what} cannot be used: {refusal}.") from None

@@ -21,7 +21,7 @@ from fedrobust.federation.server_step import server_step
 from fedrobust.flower.internals import outside_runtime, pulling_singly
 from fedrobust.flower.records import is_idle, is_sound, median_metrics, sole_arrays, tensors_of
 from fedrobust.flower.sampled import RememberedLengths
-from fedrobust.lora.experts import check_count, split_into
+from fedrobust.lora.experts import check_expert_count, unstack_all
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 
 _LOG = logging.getLogger("flwr")
@@ -68,7 +68,7 @@ class RobustStrategy(FedAvg):
         experts: int | None = None,
         **options: Any,
     ) -> None:
-        check_count(experts)
+        check_expert_count(experts)
         for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
             options[name] = options.get(name) or median_metrics
         super().__init__(**options)
@@ -131,7 +131,7 @@ class RobustStrategy(FedAvg):
         parsed, rejected = {}, {}
         for node in contents.keys() & members:
             try:
-                parsed[node] = split_into(sole_arrays(contents[node]), self._experts)
+                parsed[node] = unstack_all(sole_arrays(contents[node]), self._experts)
             except RefusedError as refusal:
                 rejected[node] = str(refusal)
         try:
@@ -202,7 +202,7 @@ class RobustStrategy(FedAvg):
 
     def _own(self, arrays: ArrayRecord) -> Tensors:
         try:
-            return split_into(tensors_of(arrays), self._experts)
+            return unstack_all(tensors_of(arrays), self._experts)
         except RefusedError as refusal:
             raise InputError(f"The server's own arrays cannot be used: {refusal}.") from None
 

@@ -1,4 +1,8 @@
-"""Adapters and updates as vectors, with each LoRA module standing for ``scale·B·A``."""
+"""Adapters and updates as vectors, which can be added, scaled and measured.
+
+A ``Vector`` holds ordinary tensors, and a ``Product`` for each LoRA module. A product stands for
+the matrix ``scale·B·A`` but keeps only its factors, so that large matrix is rarely formed.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,10 @@ AxisMap = Callable[[Tensor, int], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """The matrix ``scale · b @ a``, kept as its factors. Truncation also takes a stack of them."""
+    """The matrix ``scale · b @ a``, kept as its factors.
+
+    For truncation, ``b`` and ``a`` may also be stacks of matrices.
+    """
 
     b: Tensor
     a: Tensor
@@ -28,16 +35,18 @@ class Product:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The shape of the multiplied-out matrix."""
         return self.b.shape[-2], self.a.shape[-1]
 
     def matrix(self) -> Tensor:
+        """Multiply the factors out."""
         return (self.b * self.scale) @ self.a
 
     def dot(self, other: Product) -> float:
-        """``⟨B₁A₁, B₂A₂⟩ = Σ (B₁ᵀB₂) ∘ (A₁A₂ᵀ)``, in float64."""
-        left = self.b.double().T @ other.b.double()
-        right = self.a.double() @ other.a.double().T
-        return self.scale * other.scale * float((left * right).sum())
+        """The two matrices' inner product, in float64: ``⟨B₁A₁, B₂A₂⟩ = Σ (B₁ᵀB₂) ∘ (A₁A₂ᵀ)``."""
+        b_dots = self.b.double().T @ other.b.double()
+        a_dots = self.a.double() @ other.a.double().T
+        return self.scale * other.scale * float((b_dots * a_dots).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +57,9 @@ class Vector:
     """
 
     dense: Mapping[str, Tensor]
+    """The ordinary tensors. In the flat space, these include the LoRA factors."""
     products: Mapping[str, Product] = field(default_factory=dict)
+    """The LoRA modules, each under the key of its ``A``."""
 
     __array_ufunc__ = None  # so that a numpy scalar times a Vector reaches __rmul__
 
@@ -67,32 +78,39 @@ class Vector:
         return self * -1.0
 
     def dot(self, other: Vector) -> float:
-        dense = (float((t.double() * other.dense[k]).sum()) for k, t in self.dense.items())
-        return sum(dense) + sum(p.dot(other.products[k]) for k, p in self.products.items())
+        """The inner product, in float64."""
+        dense_part = sum(
+            float((tensor.double() * other.dense[key]).sum()) for key, tensor in self.dense.items()
+        )
+        product_part = sum(
+            product.dot(other.products[key]) for key, product in self.products.items()
+        )
+        return dense_part + product_part
 
     def norm(self) -> float:
         return math.sqrt(max(self.dot(self), 0.0))
 
     def size(self) -> int:
         """The number of coordinates, with every product multiplied out."""
-        products = sum(math.prod(product.shape) for product in self.products.values())
-        return products + sum(tensor.numel() for tensor in self.dense.values())
+        product_size = sum(math.prod(product.shape) for product in self.products.values())
+        return product_size + sum(tensor.numel() for tensor in self.dense.values())
 
     def map_axes(self, transform: AxisMap) -> Vector:
         """Apply a linear map along every axis. A product needs it only on its two outer axes."""
         dense = {}
         for key, tensor in self.dense.items():
-            for axis in range(tensor.ndim if tensor.numel() else 0):
-                tensor = transform(tensor, axis)
+            if tensor.numel() > 0:
+                for axis in range(tensor.ndim):
+                    tensor = transform(tensor, axis)
             dense[key] = tensor
         products = {
-            key: Product(transform(p.b, 0), transform(p.a, 1), p.scale)
-            for key, p in self.products.items()
+            key: Product(transform(product.b, 0), transform(product.a, 1), product.scale)
+            for key, product in self.products.items()
         }
         return Vector(dense, products)
 
     def pack(self, prefix: str) -> dict[str, Tensor]:
-        """Plain tensors that :meth:`unpack` reads back, for a rule's stored state."""
+        """Convert to plain tensors under ``prefix``, which a rule can keep in its state."""
         packed = {f"{prefix}/dense/{key}": tensor for key, tensor in self.dense.items()}
         for key, product in self.products.items():
             packed[f"{prefix}/b/{key}"] = product.b * product.scale
@@ -101,43 +119,59 @@ class Vector:
 
     @staticmethod
     def unpack(packed: Mapping[str, Tensor], prefix: str) -> Vector | None:
-        dense, b, a = (under(packed, f"{prefix}/{part}/") for part in ("dense", "b", "a"))
-        return Vector(dense, {key: Product(b[key], a[key]) for key in a}) if dense or a else None
-
-
-def under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The tensors whose keys start with ``prefix``, keyed by the rest, in sorted order."""
-    return {k.removeprefix(prefix): tensors[k] for k in sorted(tensors) if k.startswith(prefix)}
+        """Read back the vector that :meth:`pack` put under ``prefix``. None if there is none."""
+        dense = with_prefix_removed(packed, f"{prefix}/dense/")
+        b = with_prefix_removed(packed, f"{prefix}/b/")
+        a = with_prefix_removed(packed, f"{prefix}/a/")
+        if not dense and not a:
+            return None
+        return Vector(dense, {key: Product(b[key], a[key]) for key in a})
 
 
 def combination(vectors: Sequence[Vector], weights: Sequence[float]) -> Vector:
-    """``Σ weightᵢ · vectorᵢ``."""
-    first = vectors[0]
-    return Vector(
-        weighted_sum([vector.dense for vector in vectors], weights),
-        {key: joined([v.products[key] for v in vectors], weights) for key in first.products},
-    )
+    """The linear combination ``Σ weightᵢ · vectorᵢ``."""
+    dense = weighted_sum([vector.dense for vector in vectors], weights)
+    products = {
+        key: _sum_products([vector.products[key] for vector in vectors], weights)
+        for key in vectors[0].products
+    }
+    return Vector(dense, products)
 
 
 def weighted_sum(
     models: Sequence[Mapping[str, Tensor]], weights: Sequence[float]
 ) -> dict[str, Tensor]:
-    total = {k: torch.zeros_like(t, dtype=at_least_float32(t.dtype)) for k, t in models[0].items()}
+    """The weighted sum of several state dicts, in float32 or a wider dtype."""
+    total = {
+        key: torch.zeros_like(tensor, dtype=at_least_float32(tensor.dtype))
+        for key, tensor in models[0].items()
+    }
     for model, weight in zip(models, weights, strict=True):
-        if weight and total:
-            torch._foreach_add_([*total.values()], [model[k] for k in total], alpha=float(weight))
+        if weight != 0 and total:
+            terms = [model[key] for key in total]
+            torch._foreach_add_(list(total.values()), terms, alpha=float(weight))
     return total
 
 
-def joined(products: Sequence[Product], weights: Sequence[float]) -> Product:
-    """The weighted sum of products, as one product of their stacked factors."""
+def _sum_products(products: Sequence[Product], weights: Sequence[float]) -> Product:
+    """The weighted sum of products, as one product of their factors side by side."""
     b = torch.cat([product.b for product in products], dim=1)
     a = torch.cat([product.a for product in products])
     dtype = at_least_float32(torch.promote_types(b.dtype, a.dtype))
-    each = [float(weight) * p.scale for p, weight in zip(products, weights, strict=True)]
-    columns = np.repeat(each, [product.rank for product in products])
-    return Product(b.to(dtype) * torch.from_numpy(columns).to(b.device, dtype), a.to(dtype))
+    scales = [
+        float(weight) * product.scale for product, weight in zip(products, weights, strict=True)
+    ]
+    column_scales = torch.from_numpy(np.repeat(scales, [product.rank for product in products]))
+    return Product(b.to(dtype) * column_scales.to(b.device, dtype), a.to(dtype))
+
+
+def with_prefix_removed(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Select the tensors whose keys start with ``prefix``, in sorted order, and drop the prefix."""
+    return {
+        key.removeprefix(prefix): tensors[key] for key in sorted(tensors) if key.startswith(prefix)
+    }
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """float32 in place of a half-precision dtype. float64 stays."""
     return torch.promote_types(dtype, torch.float32)

@@ -108,7 +108,7 @@ def test_chunks_may_split_and_join_tensors(sizes, seed):
     base, *members = ([rng.normal(size=(size, 2)) for size in [3, *sizes]] for _ in range(6))
     steps = np.array([np.concatenate(member) - np.concatenate(base) for member in members])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flat, "CHUNK", 5 * 32)
+        patch.setattr(flat, "MAX_CHUNK_VALUES", 5 * 32)
         gram, merged = gram_of(members, base=base), merge(members, "median", base).merged
     np.testing.assert_allclose(gram, np.tensordot(steps, steps, [(1, 2), (1, 2)]), atol=1e-9)
     np.testing.assert_allclose(np.concatenate(merged), np.concatenate(base) + np.median(steps, 0))

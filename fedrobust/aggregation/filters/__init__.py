@@ -1,4 +1,8 @@
-"""The built-in update filters, one to a file, and their names."""
+"""The built-in update filters, one to a file. ``FILTERS`` finds them, and plug-ins, by name.
+
+A filter runs before the rule, and decides how much each member counts. Start at ``UpdateFilter``
+in ``../steps.py``, and then read ``duplicates.py``.
+"""
 
 from fedrobust.aggregation.filters.coalitions import Coalitions
 from fedrobust.aggregation.filters.duplicates import Duplicates

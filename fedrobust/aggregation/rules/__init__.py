@@ -1,4 +1,10 @@
-"""The built-in steps, one to a file, and their names."""
+"""The built-in rules, mixers and server optimisers, one to a file. ``RULES`` finds them by name.
+
+Each file gives its paper, its condition on ``n`` and ``f``, its guarantee, and then the code. ``n``
+is the number of updates, and ``f`` is how many of them may be hostile.
+
+Start at ``caf.py``, which is the example to follow. ``auto.py`` is the default rule.
+"""
 
 from fedrobust.aggregation.rules.arc import ARC as ARC
 from fedrobust.aggregation.rules.auto import Auto as Auto

@@ -9,10 +9,12 @@ from fedrobust.aggregation.steps import Array, Mixer, Updates
 class ARC(Mixer):
     """Clip the ``⌊2f(n − f)/n⌋`` longest updates to the length of the next.
 
-    Needs ``n ≥ 2f + 1``. Unlike a fixed radius, it keeps the guarantee of the rule after it.
+    Needs ``n ≥ 2f + 1``. Unlike clipping to a fixed radius, this keeps the guarantee of the rule
+    that follows it.
     """
 
     def __call__(self, updates: Updates) -> Array:
         n, f = updates.n, updates.f
-        radius = np.sort(updates.norms)[n - 1 - 2 * f * (n - f) // n]
+        clipped_count = 2 * f * (n - f) // n
+        radius = np.sort(updates.norms)[n - 1 - clipped_count]
         return np.diag(clipping(updates.norms, radius))

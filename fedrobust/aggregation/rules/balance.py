@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field, PositiveFloat
 from pydantic.dataclasses import dataclass
 
@@ -10,15 +11,17 @@ from fedrobust.aggregation.steps import Array, SelfCentred
 
 @dataclass(frozen=True)
 class Balance(SelfCentred):
-    """For gossip: keep ``alpha`` of one's own update, and average the neighbours that are near it.
+    """For gossip: keep ``alpha`` of the peer's update, and average the neighbours that are near it.
 
-    The paper's radius is a shrinking share of the model's norm, which is zero for a fresh ``B·A``.
-    Here it is ``gamma`` times the length of one's own step, which shrinks with the learning rate.
+    In the paper, a neighbour is near if it lies within a shrinking fraction of the model's norm.
+    That norm is zero for a fresh ``B·A``. So here the radius is ``gamma`` times the length of the
+    peer's own update, which shrinks with the learning rate.
     """
 
     gamma: PositiveFloat = 2.0
     alpha: Annotated[float, Field(ge=0, lt=1)] = 0.5
 
-    def pulls(self, offsets: Array, length: float, f: int) -> Array:
-        near = (offsets > 0) & (offsets <= self.gamma * length)
-        return (1 - self.alpha) * near / max(1, int(near.sum()))
+    def pulls(self, distances: Array, own_length: float, f: int) -> Array:
+        is_near = (distances > 0) & (distances <= self.gamma * own_length)
+        pull = (1 - self.alpha) / max(1, int(is_near.sum()))
+        return np.where(is_near, pull, 0.0)

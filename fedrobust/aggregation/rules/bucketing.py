@@ -1,5 +1,7 @@
 """Bucketing: Karimireddy et al., 2022, https://arxiv.org/abs/2006.09365."""
 
+import math
+
 import numpy as np
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
@@ -11,7 +13,8 @@ from fedrobust.aggregation.steps import Array, Mixer, Updates
 class Bucketing(Mixer):
     """Average random groups of ``size`` updates, which divides the honest variance by ``size``.
 
-    Each attacker can spoil a bucket, so the next step must serve the same ``f`` with ``⌈n/size⌉``.
+    Each attacker can spoil one bucket, so the next step must tolerate the same ``f`` among only
+    ``⌈n/size⌉`` updates.
     """
 
     size: PositiveInt = 2
@@ -20,10 +23,10 @@ class Bucketing(Mixer):
         return 1
 
     def outputs(self, n: int) -> int:
-        return -(-n // self.size)
+        return math.ceil(n / self.size)
 
     def __call__(self, updates: Updates) -> Array:
         # Shuffling from a sorted order makes the draw independent of the order of arrival.
         order = updates.rng.permutation(np.argsort(updates.norms, kind="stable"))
-        starts = range(0, updates.n, self.size)
-        return np.array([updates.uniform(order[start : start + self.size]) for start in starts])
+        buckets = [order[start : start + self.size] for start in range(0, updates.n, self.size)]
+        return np.array([updates.uniform(bucket) for bucket in buckets])

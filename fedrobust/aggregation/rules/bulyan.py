@@ -20,9 +20,12 @@ class Bulyan(Rule):
 
     def __call__(self, updates: Updates) -> Coordinatewise:
         n, f = updates.n, updates.f
-        left, picked = list(range(n)), []
+        remaining = list(range(n))
+        picked = []
         for _ in range(n - 2 * f):
-            distances = updates.squared_distances[np.ix_(left, left)]
-            picked.append(left.pop(krum_ranking(distances, updates.gram.diagonal()[left], f)[0]))
-        chosen = updates.mixed(np.eye(n)[picked])
-        return Coordinatewise(partial(mean_around_median, keep=n - 4 * f), chosen)
+            squared_distances = updates.squared_distances[np.ix_(remaining, remaining)]
+            squared_norms = updates.gram.diagonal()[remaining]
+            best = krum_ranking(squared_distances, squared_norms, f)[0]
+            picked.append(remaining.pop(best))
+        picked_updates = updates.mixed(np.eye(n)[picked])
+        return Coordinatewise(partial(mean_around_median, keep=n - 4 * f), picked_updates)

@@ -13,7 +13,7 @@ class CentredClipping(Rule):
     """Start at last round's merge, and move by the mean of the clipped offsets to the updates.
 
     Needs ``n ≥ 2f + 1``. In each of the ``iterations``, attackers move the result by at most
-    ``f/n`` of the radius, which is the median offset unless ``radius`` is given.
+    ``f/n`` of the radius, which is the median distance to the updates unless ``radius`` is given.
     """
 
     radius: PositiveFloat | None = None
@@ -22,10 +22,12 @@ class CentredClipping(Rule):
     anchor = "previous"
 
     def __call__(self, updates: Updates) -> Updates:
-        n, points = updates.n, updates.with_anchor()
-        centre = points.uniform([n])
+        n = updates.n
+        points = updates.with_anchor()  # the updates, then last round's merged update
+        centre = points.uniform([n])  # kept as weights over those points
         for _ in range(self.iterations):
-            offsets = points.distances_to(centre)[:n]
-            pull = clipping(offsets, self.radius or float(np.median(offsets))) / n
-            centre = (1 - pull.sum()) * centre + np.append(pull, 0)
+            distances = points.distances_to(centre)[:n]
+            radius = self.radius or float(np.median(distances))
+            pulls = clipping(distances, radius) / n
+            centre = (1 - pulls.sum()) * centre + np.append(pulls, 0)
         return points.mixed(centre)

@@ -9,10 +9,13 @@ from fedrobust.aggregation.steps import Array, SelfCentred
 class ClippedGossip(SelfCentred):
     """For gossip: move by the mean of the clipped offsets to the neighbours.
 
-    The radius is the paper's adaptive one: the root of the ``n − f`` nearest squared offsets' sum
-    over ``f``. Its proof needs the true honest set in their place, so this has none.
+    The radius is the paper's adaptive one: ``√(Σ d² / f)``, over the distances ``d`` to the
+    ``n − f`` nearest updates. The paper's proof needs that sum to run over the truly honest
+    neighbours, whom no peer can know. So this rule has no guarantee.
     """
 
-    def pulls(self, offsets: Array, length: float, f: int) -> Array:
-        nearest = np.sort(offsets)[: len(offsets) - f]
-        return clipping(offsets, np.sqrt(nearest @ nearest / f) if f else np.inf) / len(offsets)
+    def pulls(self, distances: Array, own_length: float, f: int) -> Array:
+        n = len(distances)
+        nearest = np.sort(distances)[: n - f]
+        radius = np.sqrt(nearest @ nearest / f) if f else np.inf
+        return clipping(distances, radius) / n

@@ -9,9 +9,11 @@ from fedrobust.aggregation.steps import Array, SelfCentred
 class CSPlus(SelfCentred):
     """For gossip: clip the offsets to the farthest ``2f`` neighbours to the length of the next.
 
-    Its proof needs the honest graph's algebraic connectivity above ``4f``. On a complete graph that
-    is ``n > 5f``, so of ten it tolerates one. It runs with ``n ≥ 2f + 1``.
+    It runs with ``n ≥ 2f + 1``, but its proof needs the graph of honest peers to have an algebraic
+    connectivity above ``4f``. On a complete graph that means ``n > 5f``, so ten peers tolerate one
+    attacker.
     """
 
-    def pulls(self, offsets: Array, length: float, f: int) -> Array:
-        return clipping(offsets, np.sort(offsets)[-1 - 2 * f]) / len(offsets)
+    def pulls(self, distances: Array, own_length: float, f: int) -> Array:
+        radius = np.sort(distances)[-1 - 2 * f]
+        return clipping(distances, radius) / len(distances)

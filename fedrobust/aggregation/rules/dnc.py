@@ -9,11 +9,12 @@ from fedrobust.aggregation.steps import Array, Rule, Updates
 class DnC(Rule):
     """Drop the ``f`` updates farthest out along the top singular vector, and average the rest.
 
-    Needs ``n ≥ 2f + 1``. The paper samples coordinates to afford the SVD. The Gram matrix gives it
-    exactly, so all are used. It looks along one direction only: attackers who do not collude can
-    hide behind the largest of them.
+    Needs ``n ≥ 2f + 1``. The paper samples coordinates to afford the SVD. Here the Gram matrix
+    gives the singular vector exactly, so all coordinates are used. The rule looks along one
+    direction only, so attackers who do not collude can hide behind the largest of their updates.
     """
 
     def __call__(self, updates: Updates) -> Array:
         _, offsets = spread(updates.squared_distances, updates.uniform())
-        return updates.uniform(np.argsort(offsets**2, kind="stable")[: updates.n - updates.f])
+        nearest_first = np.argsort(offsets**2, kind="stable")
+        return updates.uniform(nearest_first[: updates.n - updates.f])

@@ -5,12 +5,16 @@ import numpy as np
 from fedrobust.aggregation.geometry import clipping, median_cosines
 from fedrobust.aggregation.steps import Array, Rule, Updates
 
-_LONGEST = 1.5
-"""Times the median length. Honest updates for different tasks differ by less."""
-_OPPOSED = 0.5
-"""Of ``1/√(n − 1)``, the cosine that undoing the mean of orthogonal updates has with each."""
-_ALIKE, _SAME = 0.75, 0.95
-"""Between these cosines, two updates go from a place each to one between them."""
+_MAX_LENGTH = 1.5
+"""Updates are clipped to this many times the median length. Honest updates for different tasks
+differ by less."""
+_MAX_OPPOSITION = 0.5
+"""How negative an update's median cosine may be, in units of ``1/√(n − 1)``. An update that undoes
+the mean of ``n − 1`` orthogonal updates has a cosine of minus one unit with each of them."""
+_SIMILAR_COSINE = 0.75
+"""Up to this cosine, two updates count as two members."""
+_SAME_COSINE = 0.95
+"""From this cosine up, two updates count as one member. In between, they count as one to two."""
 
 
 class Even(Rule):
@@ -18,22 +22,35 @@ class Even(Rule):
 
     Needs ``n ≥ 2f + 1``. An update never loses weight for being unlike the rest, so with no
     attacker this is usually the mean itself. Attackers move the result by at most their share of
-    1.5 honest lengths. That keeps a model learning, and does not keep a backdoor out.
+    1.5 honest lengths. That keeps a model learning, but it does not keep a backdoor out.
     """
 
     takes_longer_steps = True
 
     def __call__(self, updates: Updates) -> Array:
-        usual = median_cosines(updates.cosines)
-        opposition = (min(0, np.median(usual)) - usual) * np.sqrt(updates.n - 1)
-        worst = np.argsort(-opposition)[: updates.f]
-        kept = ~np.isin(np.arange(updates.n), worst[opposition[worst] > _OPPOSED])
+        is_kept = ~_opposes_others(updates)
 
-        overlap = ((updates.cosines - _ALIKE) / (_SAME - _ALIKE)).clip(0, 1)
-        places = kept / (overlap @ kept).clip(1)
-        clipped = clipping(updates.norms, _LONGEST * float(np.median(updates.norms)))
+        # A kept update's share is 1 over the number of kept updates that look like it.
+        overlap = (updates.cosines - _SIMILAR_COSINE) / (_SAME_COSINE - _SIMILAR_COSINE)
+        look_alikes = overlap.clip(0, 1) @ is_kept
+        shares = np.where(is_kept, 1 / look_alikes.clip(1), 0.0)
 
-        updates.explain(places < 1, "it shares a place with updates that are nearly the same")
-        updates.explain(clipped < 1, f"it was clipped to {_LONGEST} times the median length")
-        updates.explain(~kept, "it points against most other updates")
-        return places / places.sum() * clipped
+        clip_factors = clipping(updates.norms, _MAX_LENGTH * float(np.median(updates.norms)))
+
+        # Where several reasons apply, the last one is reported.
+        updates.explain(shares < 1, "it shares a place with updates that are nearly the same")
+        updates.explain(
+            clip_factors < 1, f"it was clipped to {_MAX_LENGTH} times the median length"
+        )
+        updates.explain(~is_kept, "it points against most other updates")
+        return shares / shares.sum() * clip_factors
+
+
+def _opposes_others(updates: Updates) -> Array:
+    """True for each update that points against most others, and for at most ``f`` updates."""
+    cosines = median_cosines(updates.cosines)
+    baseline = min(0, np.median(cosines))  # where most cosines are negative, measure from there
+    opposition = (baseline - cosines) * np.sqrt(updates.n - 1)
+    suspects = np.argsort(-opposition)[: updates.f]
+    dropped = suspects[opposition[suspects] > _MAX_OPPOSITION]
+    return np.isin(np.arange(updates.n), dropped)

@@ -27,16 +27,17 @@ class FedAdam(ServerOptimiser):
 
     def __call__(self, step: Vector, state: dict[str, Tensor]) -> Vector:
         check_dense_size(step)
-
-        def adam(key: str, delta: Tensor) -> Tensor:
-            first = self.beta1 * state.get(f"m/{key}", 0) + (1 - self.beta1) * delta
-            second = self.beta2 * state.get(f"v/{key}", 0) + (1 - self.beta2) * delta**2
-            state[f"m/{key}"], state[f"v/{key}"] = first, second
-            return self.learning_rate * first / (second.sqrt() + self.tau)
-
-        dense = {key: adam(key, tensor) for key, tensor in step.dense.items()}
-        products = {
-            key: truncate_matrix(adam(key, product.matrix()), Shape(2 * product.rank))
-            for key, product in step.products.items()
-        }
+        dense = {key: self._adam_step(key, tensor, state) for key, tensor in step.dense.items()}
+        products = {}
+        for key, product in step.products.items():
+            matrix = self._adam_step(key, product.matrix(), state)
+            products[key] = truncate_matrix(matrix, Shape(2 * product.rank))
         return Vector(dense, products)
+
+    def _adam_step(self, key: str, delta: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """Advance one tensor's two moments in ``state``, and return its step."""
+        first_moment = self.beta1 * state.get(f"m/{key}", 0) + (1 - self.beta1) * delta
+        second_moment = self.beta2 * state.get(f"v/{key}", 0) + (1 - self.beta2) * delta**2
+        state[f"m/{key}"] = first_moment
+        state[f"v/{key}"] = second_moment
+        return self.learning_rate * first_moment / (second_moment.sqrt() + self.tau)

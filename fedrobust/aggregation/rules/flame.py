@@ -21,15 +21,18 @@ class FLAME(Rule):
     noise: NonNegativeFloat = 0.001
 
     def __call__(self, updates: Updates) -> Array | Coordinatewise:
-        radius = float(np.median(updates.norms))
-        kept = updates.uniform(majority_cluster(updates.cosines))
-        weights = kept * clipping(updates.norms, radius)
+        median_norm = float(np.median(updates.norms))
+        cluster_weights = updates.uniform(majority_cluster(updates.cosines))
+        weights = cluster_weights * clipping(updates.norms, median_norm)
         if not self.noise:
             return weights
-        shares = torch.from_numpy(weights)
+
+        # Noise is no weighted sum of the updates, so it is added coordinate by coordinate.
+        weight_tensor = torch.from_numpy(weights)
 
         def noisy_sum(chunk: Tensor) -> tuple[Tensor, Tensor]:
             draws = torch.from_numpy(updates.rng.standard_normal(chunk.shape[1], np.float32))
-            return shares.to(chunk) @ chunk + self.noise * radius * draws.to(chunk), shares
+            noise = self.noise * median_norm * draws.to(chunk)
+            return weight_tensor.to(chunk) @ chunk + noise, weight_tensor
 
         return Coordinatewise(noisy_sum)

@@ -8,7 +8,8 @@ from fedrobust.aggregation.steps import Array, Rule, Updates
 class FLTrust(Rule):
     """Rescale updates to the coordinator's own, and weight them by their positive cosine with it.
 
-    Any ``f``, but the coordinator needs clean data. The result is never longer than its own update.
+    Works with any ``f``, but the coordinator needs clean data on which to train that reference
+    update. The result is never longer than the reference.
     """
 
     anchor = "reference"
@@ -17,8 +18,12 @@ class FLTrust(Rule):
         return 1
 
     def __call__(self, updates: Updates) -> Array:
-        points = updates.with_anchor()
-        trust = points.cosines[-1, :-1].clip(0) * (updates.norms > 0)  # or round-off has a cosine
+        points = updates.with_anchor()  # the updates, then the reference
+        cosines = points.cosines[-1, :-1]
+        # A zero update gets no trust, even if round-off has given it a cosine.
+        trust = np.where(updates.norms > 0, cosines.clip(0), 0.0)
         if not trust.any():
             return trust
-        return trust / trust.sum() * points.norms[-1] / np.where(trust > 0, updates.norms, 1)
+        reference_norm = points.norms[-1]
+        nonzero_norms = np.where(trust > 0, updates.norms, 1)
+        return trust / trust.sum() * reference_norm / nonzero_norms

@@ -15,9 +15,8 @@ class Krum(Rule):
         return 2 * f + 3
 
     def __call__(self, updates: Updates) -> Array:
-        return updates.uniform(
-            krum_ranking(updates.squared_distances, updates.gram.diagonal(), updates.f)[:1]
-        )
+        ranking = krum_ranking(updates.squared_distances, updates.gram.diagonal(), updates.f)
+        return updates.uniform([ranking[0]])
 
 
 class MultiKrum(Krum):
@@ -28,8 +27,12 @@ class MultiKrum(Krum):
         return updates.uniform(ranking[: updates.n - updates.f])
 
 
-def krum_ranking(squared_distances: Array, squares: Array, f: int) -> Array:
-    """Best first. Two mutual neighbours can tie; then the shorter wins, whatever their order."""
-    neighbours = max(1, len(squares) - f - 2)
-    scores = np.sort(squared_distances, axis=1)[:, 1 : 1 + neighbours].sum(axis=1)
-    return np.lexsort((squares, scores))
+def krum_ranking(squared_distances: Array, squared_norms: Array, f: int) -> Array:
+    """The updates' indices in the order of their Krum scores, best first.
+
+    Two mutual neighbours can tie. The shorter then wins, so the members' order does not matter.
+    """
+    neighbour_count = max(1, len(squared_norms) - f - 2)
+    nearest_first = np.sort(squared_distances, axis=1)  # column 0 is each update itself
+    scores = nearest_first[:, 1 : 1 + neighbour_count].sum(axis=1)
+    return np.lexsort((squared_norms, scores))  # the last key sorts first

@@ -13,4 +13,5 @@ class Median(Rule):
     """
 
     def __call__(self, updates: Updates) -> Coordinatewise:
+        # Dropping this many values from each end leaves the middle one, or the middle two.
         return Coordinatewise(partial(mean_of_middle, drop=(updates.n - 1) // 2))

@@ -13,5 +13,6 @@ class NNM(Mixer):
     """
 
     def __call__(self, updates: Updates) -> Array:
-        nearest = np.argsort(updates.squared_distances, axis=1, kind="stable")
-        return np.array([updates.uniform(row[: updates.n - updates.f]) for row in nearest])
+        nearest_first = np.argsort(updates.squared_distances, axis=1, kind="stable")
+        neighbourhoods = nearest_first[:, : updates.n - updates.f]
+        return np.array([updates.uniform(neighbours) for neighbours in neighbourhoods])

@@ -12,11 +12,12 @@ from fedrobust.aggregation.steps import Array, Mixer, Updates
 class NormClipping(Mixer):
     """Clip every update to ``radius``, or to the median norm if none is given.
 
-    The median needs ``n ≥ 2f + 1``. Under the mean, attackers move the result by at most ``f/n``
-    of the radius.
+    The median needs ``n ≥ 2f + 1``. If the mean follows this step, attackers move the result by at
+    most ``f/n`` of the radius.
     """
 
     radius: PositiveFloat | None = None
 
     def __call__(self, updates: Updates) -> Array:
-        return np.diag(clipping(updates.norms, self.radius or float(np.median(updates.norms))))
+        radius = self.radius or float(np.median(updates.norms))
+        return np.diag(clipping(updates.norms, radius))

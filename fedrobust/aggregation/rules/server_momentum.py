@@ -13,17 +13,19 @@ from fedrobust.lora.vector import Vector
 
 @dataclass(frozen=True)
 class ServerMomentum(ServerOptimiser):
-    """``v ← β·v + step``, then move by ``learning_rate · v``.
+    """Momentum on the merged step: ``v ← β·v + step``, then move by ``learning_rate · v``.
 
-    For a LoRA module, ``v`` is kept at twice the rank of a step.
+    For a LoRA module, the velocity ``v`` is truncated to twice the rank of a step.
     """
 
     beta: Annotated[float, Field(ge=0, lt=1)] = 0.5
     learning_rate: PositiveFloat = 1.0
 
     def __call__(self, step: Vector, state: dict[str, Tensor]) -> Vector:
-        velocity = step
-        if previous := Vector.unpack(state, "velocity"):
+        previous = Vector.unpack(state, "velocity")
+        if previous is None:
+            velocity = step
+        else:
             total = self.beta * previous + step
             products = {
                 key: truncate_product(total.products[key], Shape(2 * product.rank))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import subsets, too_many_subsets
+from fedrobust.aggregation.geometry import check_subset_count, distances_within, subset_batches
 from fedrobust.aggregation.steps import Array, Rule, Updates
 
 
@@ -14,14 +14,17 @@ class SMEA(Rule):
     """
 
     def check(self, n: int, f: int) -> str | None:
-        return super().check(n, f) or too_many_subsets(n, f)
+        return super().check(n, f) or check_subset_count(n, f)
 
     def __call__(self, updates: Updates) -> Array:
         size = updates.n - updates.f
         centring = np.eye(size) - 1 / size
-        finalists = []
-        for batch in subsets(updates.n, size):
-            distances = updates.squared_distances[batch[:, :, None], batch[:, None, :]]
-            tops = np.linalg.eigvalsh(-centring @ distances @ centring)[:, -1]
-            finalists.append((tops.min(), batch[tops.argmin()].tolist()))
-        return updates.uniform(min(finalists)[1])
+        batch_winners = []
+        for subsets in subset_batches(updates.n, size):
+            distances = distances_within(updates.squared_distances, subsets)
+            # Up to a common factor, this matrix has the eigenvalues of a subset's covariance.
+            top_eigenvalues = np.linalg.eigvalsh(-centring @ distances @ centring)[:, -1]
+            best = top_eigenvalues.argmin()
+            batch_winners.append((top_eigenvalues[best], subsets[best].tolist()))
+        _, best_subset = min(batch_winners)
+        return updates.uniform(best_subset)
