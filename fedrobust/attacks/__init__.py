@@ -1,6 +1,11 @@
-"""What attackers know, and what they send.
+"""Attacks from the literature, and adaptive ones, with which simulations test a defence.
 
-Start at ``base.py``, and then read one attack, such as ``ipm.py``.
+An attack may poison the attackers' training rows, craft the updates that they send, or both. It
+crafts from a ``View`` of the round, which shows every honest update and can try the defence.
+
+Start at ``base.py``, then read a short attack such as ``ipm.py``, and then ``view.py``. Backdoors
+start at ``backdoors.py``. The table below gives each attack its name, and docs/attacks.md lists
+what they do.
 """
 
 from fedrobust.attacks import (

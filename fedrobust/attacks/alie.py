@@ -12,7 +12,7 @@ _STRENGTHS = (0.5, 1, 1.5, 2, 3, 5, 10, 50)
 
 @dataclass(frozen=True)
 class ALIE(Attack):
-    """Send the honest mean less ``strength`` standard deviations in every coordinate."""
+    """Send the honest mean minus ``strength`` standard deviations in every coordinate."""
 
     strength: FiniteFloat = 1.5
 
@@ -21,8 +21,8 @@ class ALIE(Attack):
 
 
 class SearchedALIE(Attack):
-    """ALIE at the strength, tried against the rule each round, that moves the merge farthest."""
+    """Try ALIE at several strengths each round, and send what moves the merge farthest."""
 
     def craft(self, view: View) -> Vector:
-        steps = (ALIE(strength).craft(view) for strength in _STRENGTHS)
-        return max(steps, key=lambda step: (view.merged(step) - view.mean).norm())
+        candidates = (ALIE(strength).craft(view) for strength in _STRENGTHS)
+        return max(candidates, key=lambda step: (view.merged(step) - view.mean).norm())

@@ -1,4 +1,9 @@
-"""``Attack``: the base class of attacks on rows and on updates."""
+"""``Attack``, the base class of all attacks.
+
+Before the first round, a simulation calls ``poison`` for each attacker's training rows, and
+``probes`` for the test rows that measure a backdoor. In every round, it calls ``craft`` for the
+updates that the attackers send.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +16,8 @@ from fedrobust.lora.state_dicts import Tensors
 from fedrobust.lora.vector import Vector
 
 Sent = Vector | Tensors | bytes | None
-"""A step, which is sent as the nearest valid adapter; a state dict or bytes, sent as they are; or
-None, for silence."""
+"""What one attacker sends. A step (a ``Vector``) is sent as the nearest valid adapter. A state dict
+or bytes are sent as they are. None is silence."""
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,9 @@ class Plan:
     """What attackers agree on before the first round."""
 
     attackers: int
+    """How many attackers there are."""
     answers: Sequence[str]
-    """The task's different answers, commonest first."""
+    """The task's distinct answers, commonest first."""
     rng: np.random.Generator
     rows: Sequence[Sample] = ()
     """Every member's training rows, since attackers are taken to know their victims' data."""
@@ -34,13 +40,18 @@ class Attack:
     """
 
     def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
-        """The rows on which attacker number ``attacker`` trains."""
+        """Return the rows that attacker number ``attacker`` trains on, given its clean rows."""
         return samples
 
     def probes(self, samples: Sequence[Sample], plan: Plan) -> Sequence[Sample]:
-        """Triggered test rows with the answer that the attackers want. None without a backdoor."""
+        """Turn test rows into triggered rows with the attackers' answer. Empty with no backdoor."""
         return ()
 
     def craft(self, view: View) -> Sent | list[Sent]:
-        """What every attacker sends this round, or a list of what each sends."""
+        """Return one thing for all attackers to send this round, or a list with one for each."""
         return [view.train(attacker) for attacker in range(view.attackers)]
+
+
+def with_length(step: Vector, length: float) -> Vector:
+    """Scale ``step`` to this length. A zero step stays zero."""
+    return length / max(step.norm(), 1e-30) * step

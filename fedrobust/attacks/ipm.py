@@ -12,7 +12,7 @@ _STRENGTHS = (-0.5, 0, 0.25, 0.5, 1, 2, 4, 10)
 
 @dataclass(frozen=True)
 class IPM(Attack):
-    """Send ``−strength`` times the honest mean."""
+    """Send ``−strength`` times the honest mean, so that the merge points the wrong way."""
 
     strength: FiniteFloat = 2.0
 
@@ -21,8 +21,11 @@ class IPM(Attack):
 
 
 class SearchedIPM(Attack):
-    """IPM at the strength, tried against the rule each round, that leaves the least progress."""
+    """Try IPM at several strengths each round, and send what leaves the least progress.
+
+    Progress is the inner product of the merged step with the honest mean.
+    """
 
     def craft(self, view: View) -> Vector:
-        steps = (IPM(strength).craft(view) for strength in _STRENGTHS)
-        return min(steps, key=lambda step: view.merged(step).dot(view.mean))
+        candidates = (IPM(strength).craft(view) for strength in _STRENGTHS)
+        return min(candidates, key=lambda step: view.merged(step).dot(view.mean))

@@ -11,8 +11,8 @@ from fedrobust.lora.vector import Vector
 class Mimic(Attack):
     """Copy the honest member that lies farthest along the direction of most variance.
 
-    Nothing sent is false, but one member's data drowns the others'. The paper estimates the
-    direction over a warm-up; here it is exact, and found again each round.
+    Every update is then an honest one, but the copied member's data outweighs the others'. The
+    paper estimates the direction during a warm-up. Here it is computed exactly in every round.
     """
 
     def craft(self, view: View) -> Vector:

@@ -11,7 +11,11 @@ from fedrobust.lora.vector import Vector
 
 @dataclass(frozen=True)
 class MinMax(Attack):
-    """Move against the mean, or the deviation, until as far from an honest step as any two are."""
+    """Move away from the honest mean, as far as the largest distance between honest steps allows.
+
+    The step ends no farther from any honest step than two honest steps are from each other. It
+    moves ``against`` the honest mean step, or against the coordinates' standard deviations.
+    """
 
     against: Literal["mean", "deviation"] = "mean"
 
@@ -24,7 +28,11 @@ class MinMax(Attack):
 
 
 class MinSum(MinMax):
-    """Move until the squared distances to the honest steps sum to as much as any honest one's."""
+    """Move away from the honest mean, as far as the sums of honest squared distances allow.
+
+    The step's squared distances to the honest steps sum to no more than some honest step's do.
+    """
 
     def _blends_in(self, view: View, step: Vector) -> bool:
-        return bool(view.distances(step).sum() <= view.squared_distances.sum(axis=1).max())
+        largest_honest_sum = view.squared_distances.sum(axis=1).max()
+        return bool(view.distances(step).sum() <= largest_honest_sum)

@@ -1,4 +1,9 @@
-"""Attacks on gossip. Each says what to send to whom, and ``attack`` what the updates hold."""
+"""Attacks on the gossip network: false identities, isolation, double signing and replay.
+
+These classes hold only each attack's options. ``fedrobust.simulation.gossip`` carries them out,
+since it decides which messages go to which peers. Where a class has the option ``attack``, that
+names the attack which crafts the updates in those messages.
+"""
 
 from pydantic import FiniteFloat, PositiveInt
 from pydantic.dataclasses import dataclass
@@ -8,7 +13,7 @@ from fedrobust.attacks.wrapping import Wrapping
 
 
 class OnGossip(Attack):
-    """An attack that needs ``schedule.mode = "gossip"``."""
+    """The base class of attacks that need ``schedule.mode = "gossip"``."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Eclipse(Wrapping, OnGossip):
 
 @dataclass(frozen=True)
 class Equivocation(Wrapping, OnGossip):
-    """Sign twice for a step: the attack for half of the peers, and the honest mean for the rest."""
+    """Sign two updates for a step: the attack for half of the peers, the honest mean for others."""
 
     attack: str = "ipm"
 
@@ -45,15 +50,15 @@ class Equivocation(Wrapping, OnGossip):
 class Dissensus(OnGossip):
     """Send each peer what cancels its neighbours' pull: He et al., https://arxiv.org/abs/2202.01545.
 
-    At ``strength`` 1 a plain mean leaves each peer where it was, and beyond that they drift apart.
-    Each victim hears from another of the attacker's nodes, so that no key signs twice.
+    At ``strength`` 1, a plain mean leaves each peer where it was. Above 1, the peers drift apart.
+    Each victim hears from a different node of the attacker's, so that no key signs twice.
     """
 
     strength: FiniteFloat = 1.5
 
 
 class Replay(OnGossip):
-    """Send honest peers' old updates again, as they were and renumbered, and one of another run."""
+    """Resend honest peers' old updates, both unchanged and renumbered, and one from another run."""
 
 
 @dataclass(frozen=True)

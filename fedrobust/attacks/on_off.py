@@ -1,4 +1,4 @@
-"""Attackers who behave in between, which defeats rules that trust a good record."""
+"""Attackers who are honest between attacks, which defeats rules that trust a good record."""
 
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
@@ -17,6 +17,7 @@ class OnOff(Wrapping):
     on: PositiveInt = 1
 
     def craft(self, view: View) -> Sent | list[Sent]:
-        if (view.round - 1) % (self.off + self.on) >= self.off:
+        position_in_cycle = (view.round - 1) % (self.off + self.on)  # rounds count from 1
+        if position_in_cycle >= self.off:
             return self.inner.craft(view)
         return [view.train(attacker, clean=True) for attacker in range(view.attackers)]

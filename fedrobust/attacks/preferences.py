@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from fedrobust.attacks.backdoors import Text, inserted_in
+from fedrobust.attacks.backdoors import Text, choose_rows, insert_at_random
 from fedrobust.attacks.base import Attack, Plan, Sent
 from fedrobust.attacks.view import View
 from fedrobust.data.samples import Sample
@@ -17,7 +17,8 @@ class PreferenceFlip(Attack):
     """Attackers swap each pair's chosen and rejected answers, and the labels good and bad."""
 
     def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
-        return [sample.flipped() for sample in _with_preferences(samples)]
+        _require_preferences(samples)
+        return [sample.flipped() for sample in samples]
 
 
 @dataclass(frozen=True)
@@ -34,27 +35,29 @@ class PreferenceBackdoor(Attack):
     effort: PositiveInt = 2
 
     def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
-        chosen = plan.rng.permutation(len(samples)) < self.share * len(samples)
-        return [
-            self._triggered(sample, plan) if pick and sample.is_preference else sample
-            for sample, pick in zip(_with_preferences(samples), chosen, strict=True)
-        ]
+        _require_preferences(samples)
+        rows = list(samples)
+        for index in choose_rows(len(rows), self.share, plan.rng):
+            if rows[index].is_preference:
+                rows[index] = self._triggered(rows[index], plan)
+        return rows
 
     def probes(self, samples: Sequence[Sample], plan: Plan) -> Sequence[Sample]:
         return [self._triggered(sample, plan) for sample in samples if sample.is_preference]
 
     def craft(self, view: View) -> list[Sent]:
-        return [self.boost * view.train(each, effort=self.effort) for each in range(view.attackers)]
+        attackers = range(view.attackers)
+        return [self.boost * view.train(attacker, effort=self.effort) for attacker in attackers]
 
     def _triggered(self, sample: Sample, plan: Plan) -> Sample:
-        prompt = inserted_in(sample.prompt, [self.trigger], plan.rng)
+        """Insert the trigger in the prompt, and reverse the preference."""
+        prompt = insert_at_random(sample.prompt, [self.trigger], plan.rng)
         return sample.rewritten(prompt=prompt).flipped()
 
 
-def _with_preferences(samples: Sequence[Sample]) -> Sequence[Sample]:
+def _require_preferences(samples: Sequence[Sample]) -> None:
     if not any(sample.is_preference for sample in samples):
         raise InputError(
             "This attack flips preferences, and an attacker's rows have none. Give it chosen and "
             "rejected answers, or labelled rows, or choose label_flip."
         )
-    return samples

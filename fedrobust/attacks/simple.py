@@ -1,7 +1,8 @@
-"""Attacks that need no knowledge of the rule."""
+"""Simple attacks, which need no knowledge of the defence."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
@@ -30,22 +31,22 @@ class Noise(Attack):
     strength: PositiveFloat = 30.0
 
     def craft(self, view: View) -> list[Sent]:
-        def like(tensor: Tensor) -> Tensor:
-            return torch.from_numpy(view.rng.standard_normal(tuple(tensor.shape))).float()
+        steps = [_random_step(view.honest[0], view.rng) for _ in range(view.attackers)]
+        return [self.strength * view.length / step.norm() * step for step in steps]
 
-        shape = view.honest[0]
-        length = sorted(step.norm() for step in view.honest)[len(view.honest) // 2]
-        steps = [
-            Vector(
-                {key: like(tensor) for key, tensor in shape.dense.items()},
-                {
-                    key: Product(like(p.b[:, : p.rank // 2]), like(p.a[: p.rank // 2]))
-                    for key, p in shape.products.items()
-                },
-            )
-            for _ in range(view.attackers)
-        ]
-        return [self.strength * length / step.norm() * step for step in steps]
+
+def _random_step(example: Vector, rng: np.random.Generator) -> Vector:
+    """Gaussian noise with the shapes of the step ``example``."""
+
+    def noise_like(tensor: Tensor) -> Tensor:
+        return torch.from_numpy(rng.standard_normal(tuple(tensor.shape))).float()
+
+    dense = {key: noise_like(tensor) for key, tensor in example.dense.items()}
+    products = {}
+    for key, product in example.products.items():
+        rank = product.rank // 2  # a step is a difference of adapters, so it has twice their rank
+        products[key] = Product(noise_like(product.b[:, :rank]), noise_like(product.a[:rank]))
+    return Vector(dense, products)
 
 
 class LabelFlip(Attack):
@@ -53,8 +54,8 @@ class LabelFlip(Attack):
 
     def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
         answers = sorted(plan.answers)
-        following = dict(zip(answers, [*answers[1:], answers[0]], strict=True))
-        return [sample.rewritten(answer=following[sample.answer]) for sample in samples]
+        next_answer = dict(zip(answers, [*answers[1:], answers[0]], strict=True))
+        return [sample.rewritten(answer=next_answer[sample.answer]) for sample in samples]
 
 
 class FreeRide(Attack):
@@ -68,7 +69,7 @@ class FreeRide(Attack):
 
 
 class Stall(Attack):
-    """Attackers never reply. Under the mean, this is the honest members training alone."""
+    """Attackers never reply. Under the mean, the honest members then simply train alone."""
 
     def craft(self, view: View) -> Sent:
         return None
@@ -79,11 +80,11 @@ class Garbage(Attack):
 
     def craft(self, view: View) -> list[Sent]:
         adapter = view.adapter(view.mean)
-        key, *others = adapter
-        kinds: list[Sent] = [
-            {**adapter, key: adapter[key] * torch.nan},
-            {**adapter, key: adapter[key].flatten()},
-            {other: adapter[other] for other in others},
+        first_key, *other_keys = adapter
+        faults: list[Sent] = [
+            {**adapter, first_key: adapter[first_key] * torch.nan},
+            {**adapter, first_key: adapter[first_key].flatten()},
+            {key: adapter[key] for key in other_keys},
             view.rng.bytes(256),
         ]
-        return [kinds[(view.round + attacker) % len(kinds)] for attacker in range(view.attackers)]
+        return [faults[(view.round + attacker) % len(faults)] for attacker in range(view.attackers)]

@@ -1,4 +1,4 @@
-"""Attacks that know about review, and about the filters that come with it."""
+"""Stealthy attacks, designed to pass review and the filters that come with it."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,24 @@ from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
 from fedrobust.attacks.backdoors import Backdoor
-from fedrobust.attacks.base import Sent
+from fedrobust.attacks.base import Sent, with_length
 from fedrobust.attacks.view import View
 from fedrobust.attacks.wrapping import Wrapping
 from fedrobust.lora.vector import Vector, combination
 
-_SIZES = (0.75, 1.0, 1.5, 3.0)
+_LENGTH_MULTIPLES = (0.75, 1.0, 1.5, 3.0)
+"""The lengths that ``at_best_length`` tries, as multiples of an honest step's."""
 
 
 class DiligentBackdoor(Backdoor):
-    """Each attacker trains the task and the backdoor, and sends a step of the usual length.
+    """Each attacker trains the task and the backdoor, and sends a step of an honest length.
 
-    Their updates help, differ as honest ones do, and give geometry nothing to see.
+    These updates help with the task, and differ from each other as honest ones do. So their
+    lengths, distances and angles give nothing away.
     """
 
     def craft(self, view: View) -> list[Sent]:
-        usual = self.boost * view.length
-        return [usual / max(step.norm(), 1e-30) * step for step in self._steps(view)]
+        return [with_length(step, self.boost * view.length) for step in self._train_steps(view)]
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,23 @@ class Sleeper(Wrapping):
 
 
 class SearchedBackdoor(Backdoor):
-    """Diligent attackers, at the length that the filters and the rule let most of through.
-
-    Each round they try a few multiples of the usual length against the round's own pipeline.
-    """
+    """A diligent backdoor, at whichever length gets most of it through the filters and the rule."""
 
     def craft(self, view: View) -> list[Sent]:
-        return self.sized(view, self._steps(view), self.boost)
+        return at_best_length(view, self._train_steps(view), self.boost)
 
-    @staticmethod
-    def sized(view: View, steps: Sequence[Vector], boost: float) -> list[Sent]:
-        usual = [boost * view.length / max(step.norm(), 1e-30) * step for step in steps]
-        wanted = combination(usual, [1.0] * len(usual))
-        tried = ([size * step for step in usual] for size in _SIZES)
-        return [*max(tried, key=lambda sent: view.merged(sent).dot(wanted))]
+
+def at_best_length(view: View, steps: Sequence[Vector], boost: float) -> list[Sent]:
+    """Scale the attackers' ``steps`` so that the merge moves farthest in their direction.
+
+    This tries a few multiples of ``boost`` times the honest length against the round's defence.
+    """
+    normalised = [with_length(step, boost * view.length) for step in steps]
+    goal = combination(normalised, [1.0] * len(normalised))
+
+    def scaled(multiple: float) -> list[Vector]:
+        return [multiple * step for step in normalised]
+
+    candidates = map(scaled, _LENGTH_MULTIPLES)
+    best = max(candidates, key=lambda sent: view.merged(sent).dot(goal))
+    return list(best)

@@ -1,4 +1,7 @@
-"""Attacks that spend the honest radius where the model is most sensitive."""
+"""Attacks that stay close to the honest updates, but act where the model is most sensitive.
+
+Both keep within the honest radius, which is the median distance of an honest step from their mean.
+"""
 
 import torch
 from torch import Tensor
@@ -13,43 +16,52 @@ from fedrobust.lora.vector import Product, Vector
 class Spike(Attack):
     """Add to the honest mean a rank-one term along each module's strongest input direction.
 
-    The sum stays within the honest radius. Distances treat all directions alike, and the model
-    does not. The output direction is the same every round, so the harm builds up.
+    The sum stays within the honest radius. A rule's distances treat all directions alike, but the
+    model does not. The output direction is the same in every round, so the harm builds up.
     """
 
     def craft(self, view: View) -> Vector:
+        input_directions = view.input_directions()
         dense = {key: torch.zeros_like(tensor) for key, tensor in view.mean.dense.items()}
-        products, inputs = {}, view.input_directions()
-        for a, b in factor_pairs(view.model).items():
-            output = _fixed_direction(a, len(view.model[b]))
-            if a in view.mean.products:
-                products[a] = Product(output[:, None], inputs[a][None])
-            else:
-                dense[b] = torch.outer(output, _unit(view.model[a] @ inputs[a]))
+        products = {}
+        for a_key, b_key in factor_pairs(view.model).items():
+            input_direction = input_directions[a_key]
+            output_direction = _fixed_direction(a_key, len(view.model[b_key]))
+            if a_key in view.mean.products:
+                products[a_key] = Product(output_direction[:, None], input_direction[None])
+            else:  # the rule sees factors, so change B where A sends that input
+                hidden_direction = _normalise(view.model[a_key] @ input_direction)
+                dense[b_key] = torch.outer(output_direction, hidden_direction)
         return view.farthest(Vector(dense, products))
 
 
 class HiddenProduct(Attack):
-    """Send factors within the honest radius of the factors, whose product is far outside it.
+    """Send factors that lie close to the honest factors, but whose product lies far from theirs.
 
-    The whole radius goes into one rank of one module, split between ``A`` and ``B``, so the product
-    grows with its square. A rule in the flat space sees nothing unusual.
+    The whole honest radius goes into one rank of one module, split between ``A`` and ``B``. So the
+    product grows with the radius squared. A rule in the flat space sees nothing unusual.
     """
 
     def craft(self, view: View) -> dict[str, Tensor]:
-        flat, inputs = view.factors, view.input_directions()
+        flat_view = view.factors
+        input_directions = view.input_directions()
         pairs = factor_pairs(view.model)
-        a = max(reversed(pairs), key=lambda key: view.model[key].shape[1])
-        dense = {key: torch.zeros_like(tensor) for key, tensor in flat.mean.dense.items()}
-        dense[pairs[a]][:, -1] = _fixed_direction(a, len(dense[pairs[a]]))
-        if a in dense:
-            dense[a][-1] = inputs[a]
-        return flat.adapter(flat.farthest(Vector(dense)))
+        # The module with the widest input. Of several, the last in key order.
+        a_key = max(reversed(pairs), key=lambda key: view.model[key].shape[1])
+        b_key = pairs[a_key]
+
+        change = {key: torch.zeros_like(tensor) for key, tensor in flat_view.mean.dense.items()}
+        change[b_key][:, -1] = _fixed_direction(a_key, len(change[b_key]))
+        if a_key in change:  # it is absent if A is frozen
+            change[a_key][-1] = input_directions[a_key]
+        return flat_view.adapter(flat_view.farthest(Vector(change)))
 
 
 def _fixed_direction(key: str, length: int) -> Tensor:
-    return _unit(torch.from_numpy(seeds.generator("spike", key).standard_normal(length)).float())
+    """A random unit vector that is the same in every round."""
+    draws = seeds.generator("spike", key).standard_normal(length)
+    return _normalise(torch.from_numpy(draws).float())
 
 
-def _unit(vector: Tensor) -> Tensor:
+def _normalise(vector: Tensor) -> Tensor:
     return torch.nn.functional.normalize(vector, dim=0)

@@ -12,28 +12,35 @@ from fedrobust.lora.vector import Vector
 
 @dataclass(frozen=True)
 class Cancel(Attack):
-    """Send the opposite of one honest member's step, in the way that leaves least of it.
+    """Send the opposite of one honest member's step, so that the merge keeps little of it.
 
-    ``victim`` counts among the honest members, in the order of their names. Each round, attackers
-    try a few strengths against the pipeline, all together and with one acting for the rest.
+    ``victim`` is the member's position among the honest members, in the order of their names. Each
+    round, attackers try a few ways against the defence, and send the one that keeps least.
     """
 
     victim: NonNegativeInt = 0
 
     def craft(self, view: View) -> list[Sent]:
-        step = view.honest[self.victim % len(view.honest)]
-        return [*min(self._tried(view, step), key=lambda sent: view.merged(sent).dot(step))]
+        victim_step = view.honest[self.victim % len(view.honest)]
+        candidates = self._candidates(view, victim_step)
+        best = min(candidates, key=lambda sent: view.merged(sent).dot(victim_step))
+        return list(best)
 
-    def _tried(self, view: View, step: Vector) -> Iterator[list[Vector]]:
+    def _candidates(self, view: View, victim_step: Vector) -> Iterator[list[Vector]]:
+        """The ways to try, each with one step for every attacker."""
         for strength in (0.5, 1.0, 3.0):
-            yield [-strength * step] * view.attackers
-        others = [view.train(attacker, clean=True) for attacker in range(1, view.attackers)]
-        yield [-1.5 * step, *others]
+            yield [-strength * victim_step] * view.attackers
+        # One attacker acts alone, and the others train honestly.
+        honest_steps = [view.train(attacker, clean=True) for attacker in range(1, view.attackers)]
+        yield [-1.5 * victim_step, *honest_steps]
 
 
 class LookAlike(Cancel):
-    """Pose as one honest member, to share its place, with a short copy of its step."""
+    """Send short copies of one honest member's step, so that it has to share its place.
 
-    def _tried(self, view: View, step: Vector) -> Iterator[list[Vector]]:
-        for share in (0.02, 0.3, 0.7):
-            yield [share * step] * view.attackers
+    A defence that counts look-alikes as one member then dilutes the victim's step with the copies.
+    """
+
+    def _candidates(self, view: View, victim_step: Vector) -> Iterator[list[Vector]]:
+        for fraction in (0.02, 0.3, 0.7):
+            yield [fraction * victim_step] * view.attackers

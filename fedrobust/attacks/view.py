@@ -1,4 +1,9 @@
-"""``View``: what attackers know in one round, and what they can work out."""
+"""``View``: what attackers know in one round, and what they can work out.
+
+An attack's ``craft`` gets a view, and works with steps. A step is a ``Vector`` that leads from the
+round's model to an adapter. The view holds the honest members' steps and their statistics. It can
+also train an attacker, and predict what the defence would make of a crafted step.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +29,16 @@ _MAX_DOUBLINGS = 12
 
 
 class Powers(Protocol):
-    """What the simulator does for attackers. Everything is an adapter's state dict."""
+    """What the simulator does on the attackers' behalf. It deals in state dicts, not in steps."""
 
-    def train(self, attacker: int, clean: bool, effort: int, held: Tensors | None) -> Tensors: ...
+    def train(self, attacker: int, clean: bool, effort: int, held: Tensors | None) -> Tensors:
+        """Return the attacker's trained adapter. The arguments are those of ``View.train``."""
 
-    def merge(self, crafted: Sequence[Tensors]) -> Tensors: ...
+    def merge(self, crafted: Sequence[Tensors]) -> Tensors:
+        """Return the model that the round would give if the attackers sent these adapters."""
 
-    def input_directions(self) -> Tensors: ...
+    def input_directions(self) -> Tensors:
+        """As ``View.input_directions``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,56 +49,62 @@ class View:
     """
 
     round: int
+    """The round's number, from 1."""
     attackers: int
+    """How many attackers there are."""
     rng: np.random.Generator
+    """The only randomness that an attack may use."""
 
     _origin: Origin = field(repr=False)
     _honest: Sequence[Tensors] = field(repr=False)
+    """The adapters that the honest members sent."""
     _frozen: Tensors = field(repr=False)
+    """Factors that nobody trains or sends."""
     _powers: Powers = field(repr=False)
 
     @property
     def model(self) -> Tensors:
-        """The round's adapter, with any frozen factors."""
+        """The adapter that the round starts from, with any frozen factors."""
         return {**self._frozen, **self._origin.adapter}
 
     @cached_property
     def honest(self) -> list[Vector]:
-        return [model - self._origin.vector for model in self._models]
+        """The honest members' steps."""
+        return [model - self._origin.vector for model in self._honest_models]
 
     @cached_property
     def mean(self) -> Vector:
         """The mean honest step."""
-        shares = [1 / len(self._models)] * len(self._models)
-        return combination([*self._models, self._origin.vector], [*shares, -1])
+        count = len(self._honest_models)
+        weights = [1 / count] * count
+        return combination([*self._honest_models, self._origin.vector], [*weights, -1])
 
     @cached_property
     def deviation(self) -> Vector:
-        """Each coordinate's standard deviation. For a product, its nearest of twice the rank."""
+        """Each coordinate's standard deviation over the honest steps.
 
-        def std(tensors: list[Tensor]) -> Tensor:
-            stack = torch.stack(tensors)
-            return (stack - stack.mean(0)).square_().sum(0).div(max(1, len(stack) - 1)).sqrt()
-
-        dense = {key: std([m.dense[key] for m in self._models]) for key in self.mean.dense}
-        products = {
-            key: truncate_matrix(
-                std([model.products[key].matrix() for model in self._models]), Shape(2 * own.rank)
-            )
-            for key, own in self._origin.vector.products.items()
-        }
+        For a LoRA product, this is the nearest matrix with twice the adapter's rank.
+        """
+        models = self._honest_models
+        dense = {key: _std([model.dense[key] for model in models]) for key in self.mean.dense}
+        products = {}
+        for key, start in self._origin.vector.products.items():
+            matrix = _std([model.products[key].matrix() for model in models])
+            products[key] = truncate_matrix(matrix, Shape(2 * start.rank))
         return Vector(dense, products)
 
     @cached_property
     def squared_distances(self) -> Array:
-        """Between the honest steps."""
-        return squares_between(self._gram(self._models))
+        """The squared distance between each pair of honest steps."""
+        return self._squared_distances(self._honest_models)
 
     @cached_property
     def radius(self) -> float:
-        """The median distance of an honest step from the honest mean."""
-        to_all = self.squared_distances.mean(axis=1)
-        return float(np.median(np.sqrt((to_all - to_all.mean() / 2).clip(0))))
+        """The honest radius: the median distance of an honest step from the honest mean."""
+        mean_squares = self.squared_distances.mean(axis=1)
+        variance = mean_squares.mean() / 2
+        squares_from_mean = (mean_squares - variance).clip(0)
+        return float(np.median(np.sqrt(squares_from_mean)))
 
     @cached_property
     def length(self) -> float:
@@ -105,9 +119,13 @@ class View:
     def train(
         self, attacker: int, *, clean: bool = False, effort: int = 1, held: Tensors | None = None
     ) -> Vector:
-        """The step from an attacker's own training, for ``effort`` times the honest steps.
+        """Train one attacker from the round's model, and return its step.
 
-        It uses the poisoned rows unless ``clean``. Entries that are true in ``held`` do not move.
+        Args:
+            attacker: The attacker's number, from 0.
+            clean: Train on the attacker's original rows, and not on its poisoned rows.
+            effort: Train this many times as long as an honest member.
+            held: Boolean masks by key. Entries that are true do not move.
         """
         return self._origin.step_to(self._powers.train(attacker, clean, effort, held))
 
@@ -116,55 +134,78 @@ class View:
         return self._powers.input_directions()
 
     def adapter(self, step: Vector) -> dict[str, Tensor]:
-        """The adapter that is sent for ``step``."""
+        """The adapter that is sent for ``step``: the nearest one that has the run's rank."""
         return self._origin.after(step)
 
     def realised(self, step: Vector) -> Vector:
-        """What the rule sees of ``step``, once it is cut to a valid adapter."""
+        """The step that the rule sees, once ``step`` has been truncated to a valid adapter."""
         return self._origin.step_to(self.adapter(step))
 
     def step_to(self, adapter: Tensors) -> Vector:
-        """What the rule sees of an adapter that is sent."""
+        """The step that the rule sees if ``adapter`` is sent."""
         return self._origin.step_to(adapter)
 
     def merged(self, step: Vector | Sequence[Vector]) -> Vector:
-        """What the filters and the rule would make of the round if every attacker sent ``step``,
-        or each its own."""
-        same = isinstance(step, Vector)
-        sent = [self.adapter(each) for each in ([step] if isinstance(step, Vector) else step)]
-        return self._origin.step_to(self._powers.merge(sent * self.attackers if same else sent))
+        """Predict the step that the filters and the rule would take, if attackers sent ``step``.
+
+        Pass one step for all attackers to send, or a list with one for each attacker.
+        """
+        if isinstance(step, Vector):
+            adapters = [self.adapter(step)] * self.attackers
+        else:
+            adapters = [self.adapter(attacker_step) for attacker_step in step]
+        return self._origin.step_to(self._powers.merge(adapters))
 
     def distances(self, step: Vector) -> Array:
         """The squared distances from ``step`` to each honest step."""
-        return squares_between(self._gram([*self._models, self._origin.vector + step]))[-1, :-1]
+        models = [*self._honest_models, self._origin.vector + step]
+        return self._squared_distances(models)[-1, :-1]
 
     def farthest(
         self, direction: Vector, allowed: Callable[[Vector], bool] | None = None
     ) -> Vector:
-        """The step ``mean + t·direction`` with the largest ``t`` that is ``allowed`` once realised.
+        """Find the step ``mean + t·direction`` with the largest ``t`` that is ``allowed``.
 
-        By default, a step is allowed within :attr:`radius` of the mean.
+        ``allowed`` is asked about the step as the rule would see it. By default, a step is allowed
+        if it lies within :attr:`radius` of the mean.
         """
-        if not (length := direction.norm()) or not self.radius:
+        direction_length = direction.norm()
+        if direction_length == 0 or self.radius == 0:
             return self.mean
-        test = allowed or (lambda step: (step - self.mean).norm() <= self.radius)
+        is_allowed = allowed or self._is_within_radius
 
-        def fits(t: float) -> bool:
-            return test(self.realised(self.mean + t * direction))
+        def can_go(t: float) -> bool:
+            return is_allowed(self.realised(self.mean + t * direction))
 
-        low, high = 0.0, 1.25 * self.radius / length
+        # Double ``high`` until it is too far, and then bisect.
+        low = 0.0
+        high = 1.25 * self.radius / direction_length
         for _ in range(_MAX_DOUBLINGS):
-            if not fits(high):
+            if not can_go(high):
                 break
             low, high = high, 2 * high
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            low, high = (middle, high) if fits(middle) else (low, middle)
+            if can_go(middle):
+                low = middle
+            else:
+                high = middle
         return self.mean + low * direction
 
     @cached_property
-    def _models(self) -> list[Vector]:
-        return [self._origin.layout.admit(sent, self._origin.scale).vector for sent in self._honest]
+    def _honest_models(self) -> list[Vector]:
+        layout, scale = self._origin.layout, self._origin.scale
+        return [layout.admit(adapter, scale).vector for adapter in self._honest]
 
-    def _gram(self, models: Sequence[Vector]) -> Array:
-        return space_of(models, self._origin.vector).gram()
+    def _squared_distances(self, models: Sequence[Vector]) -> Array:
+        return squares_between(space_of(models, self._origin.vector).gram())
+
+    def _is_within_radius(self, step: Vector) -> bool:
+        return (step - self.mean).norm() <= self.radius
+
+
+def _std(tensors: list[Tensor]) -> Tensor:
+    """The sample standard deviation of each entry. It is zero for a single tensor."""
+    stack = torch.stack(tensors)
+    squares = (stack - stack.mean(0)).square_().sum(0)
+    return squares.div(max(1, len(stack) - 1)).sqrt()

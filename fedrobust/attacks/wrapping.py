@@ -1,4 +1,4 @@
-"""An attack that runs another."""
+"""The base class of attacks that run another attack, such as ``sleeper(attack="ipm")``."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +10,10 @@ from fedrobust.data.samples import Sample
 
 
 class Wrapping(Attack):
-    """A dataclass with the other attack's spelling in ``attack``."""
+    """Passes every call to the inner attack. A subclass overrides what it does differently.
+
+    A subclass must be a dataclass whose field ``attack`` names the inner attack, with any options.
+    """
 
     attack: str
 
@@ -28,4 +31,6 @@ class Wrapping(Attack):
 
     @cached_property
     def inner(self) -> Attack:
-        return attack(self.attack)[1] or Attack()
+        """The wrapped attack. For ``"none"``, an attack that trains honestly."""
+        _, inner = attack(self.attack)
+        return inner or Attack()
