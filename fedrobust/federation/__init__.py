@@ -1,4 +1,20 @@
 """The decisions of a round, which every runtime shares. Nothing here reads a clock or a socket.
 
-Start at ``pipeline.py``, which makes one merge, and then read ``coordinator.py``.
+Throughout, ``n`` is the number of organisations, and ``f`` is how many of them may be hostile. A
+*rule* combines the members' updates into a *merge*, which is the next *version* of the model.
+
+Read these three first. Each wraps the one before:
+
+- ``pipeline.py`` makes one merge from a set of updates.
+- ``rounds.py`` runs the pipeline on a run's ledger, and adds review and the merge's record.
+- ``coordinator.py`` is a server's part: it hands out tasks, checks replies and stores merges.
+
+Each of these makes one decision:
+
+- ``defence.py``: which filters run, and whether merges are reviewed.
+- ``scheduler.py``: who is waited for, and for how long.
+- ``server_step.py``: what multiplies a merged update.
+- ``review_policy.py``: when a merge is reviewed, and what follows from the review.
+
+``outputs.py`` and ``model_cards.py`` write a run's folder, and ``replay.py`` checks a stored run.
 """

@@ -1,12 +1,19 @@
 """``Coordinator``: a server's part in a run. It hands out tasks, checks replies and stores merges.
 
-It has one slot for each organisation, opens no socket and reads no clock.
+It opens no socket and reads no clock. For each merge, a runtime calls it like this:
+
+    task = coordinator.ask(name)                # for each member
+    coordinator.receive(name, signed_update)    # until coordinator.scheduler.is_due(...)
+    coordinator.close()                         # merges, and may open a review
+    ...                                         # carry the messages of coordinator.round.session
+    coordinator.commit(coordinator.round.conclude(), key)
+
+An organisation may run several nodes, but it has one task at a time, and one update in a merge.
 """
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
@@ -26,18 +33,34 @@ from fedrobust.member.tasks import Task
 from fedrobust.review.roles import Capabilities
 
 Keys = Mapping[str, Sequence[str]]
-"""Each organisation's nodes' public keys."""
+"""The public keys of each organisation's nodes, by the organisation's name."""
 
 
 class Coordinator:
-    """Only the open round holds tensors, and no call's cost grows with the number of members.
+    """The server's state between one merge and the next.
+
+    Only the open round holds tensors, and no call's cost grows with the number of members.
 
     Args:
+        history: The run's ledger. The coordinator goes on from its last merge.
+        schedule: The ``[schedule]`` settings.
+        rule: The aggregation rule.
+        keys: The roster: who takes part, and with which keys.
         secret: Seeds random draws, which members must not be able to foresee.
-        counted: Whose answers count towards an asynchronous run's rounds. Everyone's, if None.
+        counted: The members whose answers count towards an asynchronous run's planned rounds. If
+            it is None, all members' answers count.
         defence: The settings from which filters and review follow, as the roster changes.
         device: A GPU to merge on.
     """
+
+    round: RecordedRound
+    """The open round, which collects updates for the next merge."""
+    scheduler: Scheduler
+    """Says when the open round has waited long enough."""
+    policy: ReviewPolicy | None
+    """None if merges are not reviewed."""
+    size_limit: int
+    """The most bytes that a signed update may have."""
 
     def __init__(
         self,
@@ -50,110 +73,195 @@ class Coordinator:
         defence: Defence = NO_REVIEW,
         device: torch.device | None = None,
     ) -> None:
-        self.history, self.schedule, self.rule, self.keys = history, schedule, rule, keys
-        self._secret, self._counted, self._device = secret, counted, device
-        self._defence, self._capabilities = defence, dict[str, Capabilities]()
-        self._idle: set[str] = set()
-        self._turns = Counter(name for record in history.rounds for name in record.updates)
-        self.merged = {name: sent for r in history.rounds for name, sent in r.updates.items()}
+        self.history = history
+        self.schedule = schedule
+        self.rule = rule
+        self.keys = keys
+        self._secret = secret
+        self._counted = counted
+        self._defence = defence
+        self._device = device
+
+        self._capabilities: dict[str, Capabilities] = {}
+        """What each member has offered. The review policy holds this same dict."""
+        self._non_trainers: set[str] = set()
+        """The members that do not offer to train. The scheduler holds this same set."""
+        self._asked_versions: dict[str, int] = {}
+        """For each member that has an open task, the version that the task starts from."""
+        self._excused: dict[str, Refusal] = {}
+        """The open round's refusals that do not prove a fault in the sender."""
+        self._cached_task: Task | None = None
+
+        self.merged: dict[str, Envelope] = {}
         """Each organisation's last update that was merged."""
-        self._asked: dict[str, int] = {}
-        self._open()
+        self._merged_counts = Counter[str]()
+        for record in history.rounds:
+            self._note_merged(record)
+        self._open_round()
 
     @property
     def version(self) -> int:
+        """The latest version of the model, which is the number of merges so far."""
         return len(self.history.rounds)
 
     @property
-    def answered(self) -> set[str]:
-        """An invalid answer counts. It proves its sender faulty, so ``f`` falls with ``n``."""
-        return {*self.round.updates, *self.round.pipeline.rejected}
-
-    @property
     def cut_off(self) -> int:
+        """The greatest staleness, in versions, at which an update is still merged."""
         return self.schedule.cut_off(self.rule, len(self.keys))
 
-    @cached_property
-    def current(self) -> Task:
-        """The latest model, as a task that is nobody's in particular."""
-        history, number = self.history, self.version + 1
-        stage = min(history.rounds_done + 1, history.start.rounds)
-        model = outbound(transport := history.start.transport, self.round.model)
-        run, flat = history.start.run, self.rule.flat
-        return Task(run, number, history.model, model, flat, stage, stage, transport)
+    # The roster and the rule
 
     def swap(self, rule: Chain) -> None:
-        """Change the rule, before anyone has answered."""
+        """Change the rule. This opens the round afresh, so call it before anyone has answered."""
         if rule is not self.rule:
             self.rule = rule
-            self._open()
+            self._open_round()
+
+    def enrol(self, keys: Keys) -> None:
+        """Switch to a new roster. An update is not merged if its key has left the roster."""
+        self.keys = keys
+        self.scheduler.n = len(keys)
+        self.round.session = None  # the merge under review may hold an update that no longer counts
+        self.round.pipeline.rule = self._choose_defence()
+        self._asked_versions = {
+            name: version for name, version in self._asked_versions.items() if name in keys
+        }
+        self._non_trainers &= keys.keys()
+        for name, envelope in list(self.round.updates.items()):
+            if not envelope.is_signed_by(keys.get(name, ())):
+                self.round.withdraw(name)
+                self._refuse_without_fault(name, "its key left the roster before it was merged")
+        for name in self.answered - keys.keys():  # invalid answers from members that have left
+            self.round.withdraw(name)
+        self.scheduler.quarantined = self._quarantined()
 
     def take_capabilities(self, name: str, capabilities: Capabilities) -> None:
-        (self._idle.discard if "trainer" in capabilities.roles else self._idle.add)(name)
+        """Note which roles a member offers, and whether it shares its updates with reviewers."""
         self._capabilities[name] = capabilities
+        if "trainer" in capabilities.roles:
+            self._non_trainers.discard(name)
+        else:
+            self._non_trainers.add(name)
 
     def trains(self, name: str) -> bool:
-        return name not in self._idle
+        """Whether the member offers to train. That is assumed until it says otherwise."""
+        return name not in self._non_trainers
+
+    # Tasks
+
+    @property
+    def current(self) -> Task:
+        """The task of training from the latest version, for no member in particular."""
+        if self._cached_task is None:
+            start = self.history.start
+            planned_round = min(self.history.rounds_done + 1, start.rounds)
+            self._cached_task = Task(
+                run=start.run,
+                round=self.version + 1,
+                base=self.history.model,
+                model=outbound(start.transport, self.round.model),
+                flat=self.rule.flat,
+                turn=planned_round,
+                stage=planned_round,
+                transport=start.transport,
+            )
+        return self._cached_task
+
+    def ask(self, name: str) -> Task:
+        """Give the member a task for the latest version. It replaces any task that it had."""
+        self._asked_versions[name] = self.version
+        if self.schedule.mode == "sync":
+            return self.current
+        return replace(self.current, turn=self._merged_counts[name] + 1)
+
+    def recall(self, name: str, version: int) -> bool:
+        """After a restart, note that the member had been asked to train from ``version``.
+
+        Returns whether its answer is now expected. It is not, if that answer was already merged.
+        """
+        # An update's sequence is one more than the version that it started from.
+        first_unmerged = self.merged[name].sequence if name in self.merged else 0
+        is_expected = name in self.keys and first_unmerged <= version <= self.version
+        if is_expected:
+            self._asked_versions[name] = version
+        return is_expected
+
+    def task_of(self, name: str) -> Task:
+        """Rebuild the member's open task, which may start from an earlier version."""
+        history = self.history
+        version = self._asked_versions[name]
+        base = history.model_at(version)
+        return replace(
+            self.current,
+            round=version + 1,
+            base=base,
+            model=outbound(history.start.transport, history.store.get(base)),
+            turn=self._merged_counts[name] + 1,
+            stage=history.rounds_done_at(version) + 1,
+        )
+
+    # Answers
+
+    @property
+    def answered(self) -> set[str]:
+        """The members that have answered in the open round.
+
+        An invalid answer counts too. It proves its sender faulty, so the rule runs with one less in
+        both ``n`` and ``f``.
+        """
+        return {*self.round.updates, *self.round.pipeline.rejected}
 
     def has_answered(self, name: str) -> bool:
         return name in self.round.updates or name in self.round.pipeline.rejected
 
-    def ask(self, name: str) -> Task:
-        """A task for ``name``, which replaces any that it had."""
-        self._asked[name] = self.version
-        if self.schedule.mode == "sync":
-            return self.current
-        return replace(self.current, turn=self._turns[name] + 1)
-
-    def recall(self, name: str, version: int) -> bool:
-        """After a restart, expect ``name``'s answer to ``version``, unless that was merged."""
-        last = self.merged[name].sequence if name in self.merged else 0
-        if open_ := name in self.keys and last <= version <= self.version:
-            self._asked[name] = version
-        return open_
-
-    def task_of(self, name: str) -> Task:
-        """What ``name`` was asked, made again."""
-        version, history = self._asked[name], self.history
-        base, stage = history.model_at(version), history.rounds_done_at(version) + 1
-        model = outbound(history.start.transport, history.store.get(base))
-        turn = self._turns[name] + 1
-        return replace(
-            self.current, round=version + 1, base=base, model=model, turn=turn, stage=stage
-        )
-
     def receive(self, sender: str, data: bytes) -> str | None:
-        """Returns why ``data`` was refused, if it was. Only ``sender`` can be trusted."""
-        if self.has_answered(sender):  # a network can repeat a message, so this proves nothing
-            return self._excuse(sender, "a second reply; the first stands")
-        if (version := self._asked.pop(sender, None)) is None:
+        """Take a member's signed update. Returns why it was refused, or None if it was admitted.
+
+        The caller vouches for ``sender``. Nothing in ``data`` is trusted.
+        """
+        if self.has_answered(sender):  # a network can repeat a message, so this proves no fault
+            return self._refuse_without_fault(sender, "a second reply; the first stands")
+        version = self._asked_versions.pop(sender, None)
+        if version is None:
             return "it was not asked for"
         try:
-            envelope, payload = self._opened(sender, data, version)
+            envelope, payload = self._open_update(sender, data, version)
         except RefusedError as refusal:
             return self.round.pipeline.rejected.setdefault(sender, str(refusal))
-        if (staleness := self.version - version) > self.cut_off:
-            return self._excuse(sender, f"late: the model is {staleness} version(s) newer")
+        staleness = self.version - version
+        if staleness > self.cut_off:
+            reason = f"late: the model is {staleness} version(s) newer"
+            return self._refuse_without_fault(sender, reason)
         return self.round.admit(sender, envelope, payload)
 
-    def enrol(self, keys: Keys) -> None:
-        """Take up a new roster. What a key that has left it signed is not merged."""
-        self.keys, self.scheduler.n = keys, len(keys)
-        self.round.session = None  # its merge may hold an update that no longer counts
-        self.round.pipeline.rule = self._choose_defence()
-        self._asked = {name: at for name, at in self._asked.items() if name in keys}
-        self._idle &= keys.keys()
-        for name, envelope in list(self.round.updates.items()):
-            if not envelope.is_signed_by(keys.get(name, ())):
-                self.round.withdraw(name)
-                self._excuse(name, "its key left the roster before it was merged")
-        for name in self.answered - keys.keys():
-            self.round.withdraw(name)
-        self.scheduler.quarantined = self._quarantined()
+    def _open_update(self, sender: str, data: bytes, version: int) -> tuple[Envelope, bytes]:
+        """Check that ``sender`` has signed ``data`` for its task, or raise ``RefusedError``."""
+        if len(data) > self.size_limit:
+            raise RefusedError(
+                f"oversize: {len(data):,} bytes, over the limit of {self.size_limit:,}"
+            )
+        envelope, payload = unframe(data, self.keys[sender])
+        if envelope.run != self.history.start.run or envelope.organisation != sender:
+            raise RefusedError("a replay: it was signed for another run or organisation")
+        if envelope.sequence != version + 1:
+            raise RefusedError(f"a replay: it was not signed for round {version + 1}")
+        if envelope.base != self.history.model_at(version):
+            raise RefusedError("it was trained from another model")
+        return envelope, payload
+
+    def _refuse_without_fault(self, name: str, reason: str) -> str:
+        """Record a refusal that an honest member could also get. Returns ``reason``."""
+        self._excused.setdefault(name, Refusal(member=name, reason=reason, faulty=False))
+        return reason
+
+    # Merging
 
     def close(self, silent: Sequence[str] = ()) -> Decision:
-        """Take no more answers, and merge. Any review is then in ``round.session``."""
-        vars(self).pop("current", None)  # a merge is when memory peaks
+        """Stop taking answers, and merge. Any review of the merge is then in ``round.session``.
+
+        ``silent`` names the members that were asked and have not answered.
+        """
+        self._cached_task = None  # frees a copy of the model, since memory peaks during a merge
         return self.round.close(
             seeds.derive(self._secret, "merge", self.version + 1),
             self.policy,
@@ -161,64 +269,58 @@ class Coordinator:
             shortfall=self.scheduler.shortfall(self.answered),
             excused=self._excused.values(),
             silent=list(silent),
-            progress=self._progress(),
+            progress=self._progress_after_merge(),
         )
 
-    def commit(self, decision: Decision, key: Signer, **more: object) -> Round:
-        """Store the decision, with ``more`` of its record's fields, and open the next round."""
-        record = decision.record.model_copy(update=more)
+    def commit(self, decision: Decision, key: Signer, **record_fields: object) -> Round:
+        """Sign and store a merge, with any further fields of its record. Then open a new round."""
+        record = decision.record.model_copy(update=record_fields)
         self.history.append(record, decision.objects, key)
-        self._turns.update(list(record.updates))
-        self.merged |= record.updates
-        del self.round  # before the next takes its own memory
-        vars(self).pop("current", None)
+        self._note_merged(record)
+        # Free this round's tensors before the next round allocates its own.
+        del self.round
+        self._cached_task = None
         memory.release(len(decision.model))
-        self._open()
+        self._open_round()
         return record
 
-    def _open(self) -> None:
+    def _note_merged(self, record: Round) -> None:
+        self.merged.update(record.updates)
+        self._merged_counts.update(record.updates.keys())
+
+    def _progress_after_merge(self) -> float | None:
+        """How many planned rounds this merge completes, or None if that is simply its number."""
+        history = self.history
+        if self.schedule.mode == "sync":
+            # The merges run ahead of the planned rounds only after a review has gone back.
+            return history.rounds_done + 1 if history.rounds_done < self.version else None
+        counted = self.keys if self._counted is None else self._counted
+        answer_count = sum(name in counted for name in self.answered)
+        return history.progress_at(self.version) + answer_count / len(counted)
+
+    def _open_round(self) -> None:
         self.round = RecordedRound(self.history, self._choose_defence())
         self.round.pipeline.device = self._device
         self.size_limit = 2 * len(self.round.model) + MAX_HEADER
-        n, held = len(self.keys), self._quarantined()
-        self.scheduler = Scheduler(self.schedule, self.rule, n, self._idle, held)
-        self._excused: dict[str, Refusal] = {}
-        vars(self).pop("current", None)
+        self.scheduler = Scheduler(
+            self.schedule, self.rule, len(self.keys), self._non_trainers, self._quarantined()
+        )
+        self._excused = {}
+        self._cached_task = None
 
     def _choose_defence(self) -> Chain:
-        """Set ``policy`` for the current roster. Returns the rule, with its filters and ``f``."""
-        rule, reviews = self._defence.for_roster(self.rule, len(self.keys))
-        policy = ReviewPolicy(self.history, self._defence, rule, self._secret, self._capabilities)
-        self.policy = policy if reviews else None
-        return replace(rule, f=rule.tolerated(len(self.keys)))
+        """Set ``policy`` for the current roster, and return the rule with its filters and ``f``."""
+        n = len(self.keys)
+        rule, reviews = self._defence.for_roster(self.rule, n)
+        self.policy = None
+        if reviews:
+            self.policy = ReviewPolicy(
+                self.history, self._defence, rule, self._secret, self._capabilities
+            )
+        return replace(rule, f=rule.tolerated(n))
 
     def _quarantined(self) -> list[str]:
-        return (
-            [name for name in self.history.quarantined() if name in self.keys]
-            if self.policy
-            else []
-        )
-
-    def _excuse(self, name: str, reason: str) -> str:
-        self._excused.setdefault(name, Refusal(member=name, reason=reason, faulty=False))
-        return reason
-
-    def _progress(self) -> float | None:
-        if self.schedule.mode == "sync":
-            behind = self.history.rounds_done < self.version
-            return self.history.rounds_done + 1 if behind else None
-        counted = self.keys if self._counted is None else self._counted
-        answers = sum(name in counted for name in self.answered)
-        return self.history.progress_at(self.version) + answers / len(counted)
-
-    def _opened(self, sender: str, data: bytes, version: int) -> tuple[Envelope, bytes]:
-        if len(data) > (limit := self.size_limit):
-            raise RefusedError(f"oversize: {len(data):,} bytes, over the limit of {limit:,}")
-        envelope, payload = unframe(data, self.keys[sender])
-        if (envelope.run, envelope.organisation) != (self.history.start.run, sender):
-            raise RefusedError("a replay: it was signed for another run or organisation")
-        if envelope.sequence != version + 1:
-            raise RefusedError(f"a replay: it was not signed for round {version + 1}")
-        if envelope.base != self.history.model_at(version):
-            raise RefusedError("it was trained from another model")
-        return envelope, payload
+        """The members on the roster that are in quarantine. With review off, nobody is."""
+        if not self.policy:
+            return []
+        return [name for name in self.history.quarantined() if name in self.keys]

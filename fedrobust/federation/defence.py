@@ -1,4 +1,8 @@
-"""The ``[defence]`` settings that a simulation and a deployment share."""
+"""The ``[defence]`` settings, and the defence that follows from them for a given roster.
+
+A simulation and a deployment share these settings. Some defaults depend on the number of members,
+so every runtime calls ``Defence.for_roster``, and calls it again when the roster changes.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -11,13 +15,16 @@ from fedrobust.errors import InputError
 from fedrobust.settings import Settings
 
 MAX_COMPARED = 100
-"""The most members whose updates one review request shows, each as an adapter of its own."""
+"""A review request holds an adapter for each member that it compares, and so at most this many."""
 
 
 class ChosenDefence(NamedTuple):
+    """The defence for one roster."""
+
     rule: Chain
-    """Behind its filters."""
+    """The aggregation rule, with the filters that run before it."""
     reviews: bool
+    """Whether members review the merges."""
 
 
 class Defence(Settings):
@@ -62,29 +69,34 @@ class Defence(Settings):
     def for_roster(
         self, rule: Chain, n: int, *, sees_all: bool = True, duplicates: bool | None = None
     ) -> ChosenDefence:
-        """The defence of ``n`` members. Every runtime asks this, and again when the roster changes.
+        """Choose the filters for ``n`` members, and decide whether they review the merges.
 
         Args:
-            rule: The rule, which may already be behind filters.
+            rule: The aggregation rule. It may already have filters, which are kept.
             n: How many organisations the roster has now.
-            sees_all: Whether whoever merges hears every member. Review needs that.
-            duplicates: Switches that filter on or off. By default it comes with review.
+            sees_all: Whether whoever merges gets every member's update. Review needs that.
+            duplicates: Switches the ``duplicates`` filter on or off. By default it is on if
+                review is.
         """
         if self.auditors and n > MAX_COMPARED:
             raise InputError(
                 f"Auditors work with up to {MAX_COMPARED} members. Leave defence.auditors out."
             )
-        reviews = self.review
-        if reviews is None:
-            reviews = rule.is_robust and rule.tolerated(n) > 0
-        reviews = reviews and sees_all
-        built_in = {
-            "duplicates": reviews if duplicates is None else duplicates,
-            "coalitions": reviews and self.coalitions,
-        }
-        names = [name for name, is_on in built_in.items() if is_on]
-        names += [name for name in self.filters if name not in rule.filters]
-        filters = {**dict(map(FILTERS.function, names)), **rule.filters}
+        wants_review = self.review
+        if wants_review is None:
+            wants_review = rule.is_robust and rule.tolerated(n) > 0
+        reviews = wants_review and sees_all
+        if duplicates is None:
+            duplicates = reviews
+
+        filter_names = []
+        if duplicates:
+            filter_names.append("duplicates")
+        if reviews and self.coalitions:
+            filter_names.append("coalitions")
+        filter_names += [name for name in self.filters if name not in rule.filters]
+        filters = dict(FILTERS.function(name) for name in filter_names)
+        filters.update(rule.filters)
         return ChosenDefence(replace(rule, filters=filters), reviews)
 
 

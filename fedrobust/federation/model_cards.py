@@ -1,4 +1,8 @@
-"""Model cards: a README that says how an adapter was trained."""
+"""Model cards: the README.md in an adapter's folder, which says how the adapter was trained.
+
+A card has front matter for the Hugging Face Hub, a sentence about the adapter, and a table of
+*facts*. Facts are a dict from a row's label to its value. A fact with an empty value gets no row.
+"""
 
 import json
 import re
@@ -13,115 +17,139 @@ from fedrobust.member.choice import explanation
 CARD = "README.md"
 
 SHARED = "The shared adapter of a federation, trained with fedrobust."
-CANDIDATES = {
+"""The sentence about a run's shared adapter."""
+NOT_PRIVATE = {
+    "Training": "",
+    "DP-SGD": "does not cover this adapter, which saw its rows with no noise",
+}
+"""The facts that replace DP-SGD's, for the adapter that a member with a privacy budget keeps."""
+IN_A_DEPLOYMENT = ", as the plan asked. A member with a privacy budget takes DP-SGD steps instead"
+"""Ends the "Training" fact in a deployment, where only a member knows how it really trained."""
+
+_KEPT_ADAPTERS = {
     "shared": "the federation's shared adapter",
     "tuned": "the federation's shared adapter, tuned further on its own rows",
     "distilled": "an adapter trained from the base model on its rows and the shared one's answers",
     "alone": "an adapter trained from the base model on its own rows alone",
 }
-NOT_PRIVATE = {
-    "Training": "",
-    "DP-SGD": "does not cover this adapter, which saw its rows with no noise",
-}
-IN_A_DEPLOYMENT = ", as the plan asked. A member with a privacy budget takes DP-SGD steps instead"
+"""A description for each value of ``Choice.kept``."""
 _CAUTION = "Other members' updates can plant a backdoor, and an adapter can leak its training rows."
+_HUB_MODEL_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
 
 
 def write_card(folder: Path, text: str) -> None:
-    """People add to a card, so one that is there is left alone."""
+    """Write the card into ``folder``, unless it has one. People may have added to that card."""
     if not (folder / CARD).exists():
         files.write_bytes(folder / CARD, text.encode(errors="replace"))
 
 
 def card(config: Mapping[str, Any], about: str, facts: Mapping[str, object]) -> str:
-    """The card of an adapter whose PEFT config is ``config``."""
-    model = config["base_model_name_or_path"]
-    known = {
-        "Base model": model,
+    """The text of an adapter's card, from its PEFT ``config``, a sentence and its facts."""
+    base_model = config["base_model_name_or_path"]
+    all_facts = {
+        "Base model": base_model,
         "Revision": config.get("revision"),
         "LoRA": f"rank {config['r']} on {len(config['target_modules'])} modules",
+        **facts,
     }
-    rows = (f"| {key} | {literal(value)} |" for key, value in {**known, **facts}.items() if value)
+    rows = [f"| {label} | {_code_span(value)} |" for label, value in all_facts.items() if value]
     table = "\n".join(["| | |", "|---|---|", *rows])
-    return f"{front_matter('peft', model)}\n# LoRA adapter\n\n{about}\n\n{table}\n\n{_CAUTION}\n"
+    front_matter = _front_matter("peft", base_model)
+    return f"{front_matter}\n# LoRA adapter\n\n{about}\n\n{table}\n\n{_CAUTION}\n"
 
 
 def merged_card(config: Mapping[str, Any], dtype: str, adapter_card: str) -> str:
-    """The card of a base model with an adapter merged in. It goes on with the adapter's own."""
-    model = config["base_model_name_or_path"]
-    rest = re.sub(r"\A---\n.*?\n---\n", "", adapter_card, flags=re.DOTALL).strip()
+    """The card of a base model with an adapter merged in. It ends with the adapter's card."""
+    base_model = config["base_model_name_or_path"]
+    adapter_text = _FRONT_MATTER.sub("", adapter_card).strip()
+    if not adapter_text:
+        adapter_text = "The adapter had no card to say how it was trained."
     return (
-        f"{front_matter('transformers', model)}\n# Merged model\n\n"
-        f"{literal(model)} at revision {literal(config['revision'])}, with a LoRA adapter merged "
-        f"into its weights, in {dtype}. The base model's licence applies.\n\n"
-        f"{rest or 'The adapter had no card to say how it was trained.'}\n"
+        f"{_front_matter('transformers', base_model)}\n# Merged model\n\n"
+        f"{_code_span(base_model)} at revision {_code_span(config['revision'])}, with a LoRA "
+        f"adapter merged into its weights, in {dtype}. The base model's licence applies.\n\n"
+        f"{adapter_text}\n"
     )
 
 
-def front_matter(library: str, model: str) -> str:
-    """What the hub reads. It accepts only its own names as a base model."""
-    base = f"base_model: {json.dumps(model)}\n" * bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model))
-    return f"---\nlibrary_name: {library}\n{base}tags: [lora, federated-learning, fedrobust]\n---\n"
-
-
 def run_card(start: Start, summary: Mapping[str, Any], member: str | None = None) -> str:
-    """For a run's shared adapter, or for the one that ``member`` has kept."""
-    scenario, about = start.scenario, SHARED
-    attackers = sum(each["attacker"] for each in summary["members"])
-    facts = training_facts(start.run, start.rounds, scenario["train"]) | {
-        "Organisations": len(summary["members"]),
-        "Schedule": scenario["schedule"]["mode"],
-        "Defence": f"{', then '.join(summary['rules'])}, with f = {summary['f']}",
-        "Server step": summary["server_step"],
-        "Simulated attack": attackers and f"{scenario['attack']['name']}, by {attackers}",
-        "Seed": str(scenario["seed"]),
-    }
-    if start.roster:
-        facts["Training"] = f"{facts['Training']}{IN_A_DEPLOYMENT}"
-    spent = [org["privacy"] for org in summary["organisations"].values() if "privacy" in org]
-    if spent:
-        steps, epsilon = (max(privacy[key] for privacy in spent) for key in ("steps", "epsilon"))
-        private = private_facts(start.rounds, steps, epsilon, spent[0]["delta"])
-        private["DP-SGD"] += f" of {len(spent)} organisation(s)"
-        if len(spent) < len(summary["members"]):
-            private["Training"] += f". Others: {facts['Training']}"
-        facts |= private
+    """The card of a run's shared adapter, or of the adapter that ``member`` has kept.
+
+    ``start`` is the ledger's first record, and ``summary`` is the content of ``summary.json``.
+    """
+    facts = _run_facts(start, summary)
     if member is None:
-        figures = {
-            key: value for key, value in (summary["final"] or {}).items() if key != "epsilon"
-        }
+        about = SHARED
+        final = summary["final"] or {}
+        test_figures = {name: value for name, value in final.items() if name != "epsilon"}
     else:
         result = summary["organisations"][member]
-        about, figures = personal_about(member, result["kept"]), result["personal"]
+        about = personal_about(member, result["kept"])
+        test_figures = result["personal"]
         facts |= choice_facts(Choice.of(result), result["metric"])
         if "privacy" in result:
             facts |= NOT_PRIVATE
-    return card(start.peft_config, about, facts | {"On test rows": listed(figures)})
+    facts["On test rows"] = _list_figures(test_figures)
+    return card(start.peft_config, about, facts)
+
+
+def _run_facts(start: Start, summary: Mapping[str, Any]) -> dict[str, object]:
+    """The facts that all adapters of one run have in common."""
+    scenario = start.scenario
+    member_count = len(summary["members"])
+    attacker_count = sum(member["attacker"] for member in summary["members"])
+    attack = f"{scenario['attack']['name']}, by {attacker_count}" if attacker_count else ""
+    facts = training_facts(start.run, start.rounds, scenario["train"]) | {
+        "Organisations": member_count,
+        "Schedule": scenario["schedule"]["mode"],
+        "Defence": f"{', then '.join(summary['rules'])}, with f = {summary['f']}",
+        "Server step": summary["server_step"],
+        "Simulated attack": attack,
+        "Seed": str(scenario["seed"]),  # as text, so that a seed of 0 gets its row
+    }
+    if start.roster:
+        facts["Training"] = f"{facts['Training']}{IN_A_DEPLOYMENT}"
+
+    results = summary["organisations"].values()
+    budgets = [result["privacy"] for result in results if "privacy" in result]
+    if budgets:
+        steps = max(budget["steps"] for budget in budgets)
+        epsilon = max(budget["epsilon"] for budget in budgets)
+        dp_facts = private_facts(start.rounds, steps, epsilon, budgets[0]["delta"])
+        dp_facts["DP-SGD"] += f" of {len(budgets)} organisation(s)"
+        if len(budgets) < member_count:
+            dp_facts["Training"] += f". Others: {facts['Training']}"
+        facts |= dp_facts
+    return facts
 
 
 def personal_about(member: str, kept: str) -> str:
-    return f"What {literal(member)} kept from a fedrobust federation: {CANDIDATES[kept]}."
+    """The sentence about the adapter that ``member`` has kept."""
+    return f"What {_code_span(member)} kept from a fedrobust federation: {_KEPT_ADAPTERS[kept]}."
 
 
 def choice_facts(choice: Choice, metric: str) -> dict[str, object]:
+    """The facts of how a member chose the adapter that it has kept."""
     return {
         "Choice": explanation(choice),
         "Metric": metric,
-        "Validation scores": listed(choice.validation),
+        "Validation scores": _list_figures(choice.validation),
     }
 
 
 def training_facts(run: str, rounds: int, train: Mapping[str, Any]) -> dict[str, object]:
-    rows = train["batch_size"] * train["accumulation"]
+    """The facts of ordinary training. ``train`` holds the ``[train]`` settings."""
+    rows_per_step = train["batch_size"] * train["accumulation"]
     return {
         "Run": run,
-        "Training": f"{rounds} rounds of {train['steps']} AdamW steps of {rows} rows",
+        "Training": f"{rounds} rounds of {train['steps']} AdamW steps of {rows_per_step} rows",
         "Learning rate": train["learning_rate"],
     }
 
 
 def private_facts(rounds: int, steps: int, epsilon: float, delta: float) -> dict[str, str]:
-    """These replace ``training_facts``, since DP-SGD takes steps of its own."""
+    """The facts of DP-SGD. They replace those of ordinary training, whose steps it does not use."""
     return {
         "Training": f"{rounds} rounds, with {steps} steps of DP-SGD in all",
         "Learning rate": "",
@@ -129,10 +157,19 @@ def private_facts(rounds: int, steps: int, epsilon: float, delta: float) -> dict
     }
 
 
-def listed(figures: Mapping[str, float | None]) -> str:
-    return ", ".join(f"{key} {value:.3f}" for key, value in figures.items() if value is not None)
+def _front_matter(library: str, base_model: str) -> str:
+    """The metadata that the Hub reads. It accepts only a Hub name as a base model, and no path."""
+    lines = ["---", f"library_name: {library}"]
+    if _HUB_MODEL_NAME.fullmatch(base_model):
+        lines.append(f"base_model: {json.dumps(base_model)}")
+    lines += ["tags: [lora, federated-learning, fedrobust]", "---"]
+    return "\n".join(lines) + "\n"
 
 
-def literal(value: object) -> str:
-    """``value`` as a code span, where Markdown and HTML mean nothing."""
+def _list_figures(figures: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
+
+
+def _code_span(value: object) -> str:
+    """Format ``value`` as inline code, so that no Markdown or HTML in it takes effect."""
     return "`" + re.sub(r"[`|\x00-\x1f]", " ", str(value)) + "`"

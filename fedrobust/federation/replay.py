@@ -1,4 +1,8 @@
-"""Run a ledger's merges again, and compare them with what it holds."""
+"""Run a ledger's merges again, and compare the results with what the ledger holds.
+
+Signatures show who wrote a ledger. A replay shows that each stored model really follows from the
+stored updates, under the recorded rule. ``fedrobust verify --replay`` runs it.
+"""
 
 from collections.abc import Iterator
 
@@ -11,44 +15,79 @@ from fedrobust.ledger.retention import pruned_merges
 from fedrobust.lora.state_dicts import decode
 
 TOLERANCE = 1e-3
-"""How far a replayed model may lie from the stored one, as a share of the round's step."""
+"""How far a replayed model may lie from the stored one, as a share of the round's step. A replayed
+weight may differ from the stored one by this much too."""
+_ROUNDING_TOLERANCE = 1e-6
+"""A further allowance, as a share of the model's norm, for a round whose step is nearly 0."""
 
 
 def replay_problems(history: History, *, pruned: bool = False) -> Iterator[str]:
-    """Pruned merges are passed over. With ``pruned``, so is any that lacks its tensors."""
-    first = pruned_merges(history)
+    """Yield a sentence about each merge that cannot be replayed, or that gives another result.
+
+    Merges that the run has recorded as pruned are skipped. With ``pruned``, so is any other merge
+    whose tensors are missing.
+    """
+    pruned_count = pruned_merges(history)
     for peer, ledger in history.ledgers().items():
-        for record in ledger.rounds[first:]:
-            where = (
-                f"Step {record.rounds_done} of {quote(peer)}" if peer else f"Round {record.number}"
-            )
+        for record in ledger.rounds[pruned_count:]:
+            if peer:
+                label = f"Step {record.rounds_done} of {quote(peer)}"
+            else:
+                label = f"Round {record.number}"
             try:
-                if (not pruned or _is_stored(ledger, record)) and not _follows(ledger, record):
-                    yield f"{where}: its rule does not give the stored model and weights."
+                if pruned and not _has_all_tensors(ledger, record):
+                    continue
+                if not _replay_matches(ledger, record):
+                    yield f"{label}: its rule does not give the stored model and weights."
             except (InputError, RefusedError) as error:
-                yield f"{where} cannot be replayed: {error}"
+                yield f"{label} cannot be replayed: {error}"
 
 
-def _is_stored(history: History, record: Round) -> bool:
-    earlier = history.rounds[record.number - 2].state if record.number > 1 else None
-    bases = (sent.base for sent in record.updates.values() if not record.base)
-    names = [*record.objects(), *bases, history.model_at(record.number - 1), earlier]
-    return all(history.store.has(name) for name in names if name)
+def _has_all_tensors(history: History, record: Round) -> bool:
+    """Whether the store has every object that a replay of this merge reads."""
+    hashes = [*record.objects(), history.model_at(record.number - 1)]
+    if not record.base:  # a gossip peer does not need the models that the updates started from
+        hashes += [envelope.base for envelope in record.updates.values()]
+    if record.number > 1:
+        previous_state = history.rounds[record.number - 2].state
+        if previous_state:
+            hashes.append(previous_state)
+    return all(history.store.has(object_hash) for object_hash in hashes if object_hash)
 
 
-def _follows(history: History, record: Round) -> bool:
-    held_back = record.review and record.review.held_back
-    own = record.updates.get(history.start.peer or "")
-    if record.kept and held_back:
-        return bool(own) or record.model in map(history.model_at, range(record.number))
+def _replay_matches(history: History, record: Round) -> bool:
+    """Whether merging the stored updates again gives the stored model and weights."""
     if record.kept:
-        return record.model == (own.payload if own else history.model_at(record.number - 1))
-    again = RecordedRound.stored(history, record.number)
-    result, model = again.merge_as(record), decode(history.store.get(held_back or record.model))
-    stored = Origin(model, history.start.scale, flat=again.pipeline.rule.flat)
-    allowed = TOLERANCE * stored.step_to(decode(again.model)).norm() + 1e-6 * stored.vector.norm()
-    weights = dict(zip(again.pipeline.heard, result.weights, strict=True))
-    return stored.step_to(result.merged).norm() <= allowed and all(
+        return _fallback_model_matches(history, record)
+    replayed_round = RecordedRound.stored(history, record.number)
+    result = replayed_round.merge_as(record)
+
+    # If review held the merge back, the record's model is not what the rule gave.
+    held_back = record.review.held_back if record.review else None
+    stored_model = decode(history.store.get(held_back or record.model))
+    stored = Origin(stored_model, history.start.scale, flat=replayed_round.pipeline.rule.flat)
+    step_norm = stored.step_to(decode(replayed_round.model)).norm()
+    max_distance = TOLERANCE * step_norm + _ROUNDING_TOLERANCE * stored.vector.norm()
+    model_matches = stored.step_to(result.merged).norm() <= max_distance
+
+    # An update that the replay has refused gets -1, which matches no stored weight.
+    weights = dict(zip(replayed_round.pipeline.heard, result.weights, strict=True))
+    weights_match = all(
         abs(record.weights.get(name, 0) - weights.get(name, -1)) <= TOLERANCE
         for name in record.updates
     )
+    return model_matches and weights_match
+
+
+def _fallback_model_matches(history: History, record: Round) -> bool:
+    """For a round that took no merge: whether its model is one that it could fall back on."""
+    peer_update = record.updates.get(history.start.peer or "")
+    if record.review and record.review.held_back:
+        # The run went back to an earlier version. That is not checked for a gossip peer.
+        if peer_update:
+            return True
+        return any(history.model_at(version) == record.model for version in range(record.number))
+    # The rule could not run. A gossip peer then keeps its update, and a server the last version.
+    if peer_update:
+        return record.model == peer_update.payload
+    return record.model == history.model_at(record.number - 1)

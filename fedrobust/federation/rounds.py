@@ -1,6 +1,15 @@
-"""``RecordedRound``: the pipeline on a run's ledger, with review and the record that it leaves.
+"""``RecordedRound``: one merge in a run that has a ledger, with its review and its record.
 
-A coordinator and a gossip peer each open one for a merge. Replay and rollback open stored ones.
+A coordinator and a gossip peer each open one for every merge:
+
+    recorded = RecordedRound(history, rule)
+    recorded.admit(name, envelope, payload)     # for each update
+    recorded.close(seed, policy, keys)          # merges, and may open recorded.session
+    ...                                         # carry the session's messages until it is over
+    decision = recorded.conclude()              # for the caller to store
+
+Replay and rollback open a stored merge again, with ``RecordedRound.stored``. The merge itself is
+the work of ``pipeline.py``.
 """
 
 import itertools
@@ -22,85 +31,108 @@ from fedrobust.federation.server_step import merge_step
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import QUARANTINED, UNJUDGED, VETOED, Refusal, Round
-from fedrobust.lora.state_dicts import decode, encode, unpack
+from fedrobust.lora.state_dicts import Tensors, decode, encode, unpack
 from fedrobust.lora.vector import Vector
-from fedrobust.review.contributions import moved, running_sum
+from fedrobust.review.contributions import apply_step, running_sum
 from fedrobust.review.session import ReviewSession
 
 
 @dataclass(frozen=True)
 class Decision:
-    """A merge's record, and the objects that it names."""
+    """The result of a round, ready to be stored in the ledger."""
 
     record: Round
     objects: list[bytes]
+    """The encoded tensors that the record names by their hashes, other than the updates."""
     model: bytes
+    """The next version of the model. It is also one of ``objects``."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """The parts of a decision that depend on whether the rule could run."""
+
+    model: bytes
+    state: Tensors
+    record_fields: dict[str, Any]
 
 
 class RecordedRound:
-    """Call ``admit`` for each update, then ``close``, carry any ``session``'s messages until it
-    waits for nobody, and store what ``conclude`` returns.
+    """Collects signed updates for one merge, and makes the ledger's record of that merge.
 
     Args:
-        rule: With the ``f`` of all who take part.
-        own: In gossip, the peer whose ledger this is.
-        version: The version that is merged around, if not the latest.
+        history: The run's ledger.
+        rule: The aggregation rule, with its ``f`` set for all the members that take part.
+        peer: In gossip, the name of the peer whose ledger this is.
+        version: The version that the merge starts from. By default it is the latest.
     """
+
+    # ``close`` sets these.
+    _seed: int
+    _policy: ReviewPolicy | None
+    _shortfall: str | None
+    _record_fields: dict[str, Any]
+    _unreviewed: Decision
 
     def __init__(
         self,
         history: History,
         rule: chain.Chain,
-        own: str | None = None,
+        peer: str | None = None,
         version: int | None = None,
     ) -> None:
-        self._history, self._own, start = history, own, history.start
+        self._history = history
+        self._peer = peer
         self._version = len(history.rounds) if version is None else version
-        self._base = history.model_at(self._version)
-        self._start, state = decode(self.model), remembered(history, self._version, rule)
+        self._base_hash = history.model_at(self._version)
+        self._base = decode(self.model)
         self.pipeline = RoundPipeline.around(
-            rule, self._start, start.scale, state=state, damping=start.damping, own=own
+            rule,
+            self._base,
+            history.start.scale,
+            state=remembered(history, self._version, rule),
+            damping=history.start.damping,
+            peer=peer,
+            server_step=merge_step(history, rule),
         )
-        self.pipeline.server_step = merge_step(history, rule)
         self.updates: dict[str, Envelope] = {}
-        """The admitted. Their payloads are in the store."""
+        """The envelopes of the admitted updates, by member. Their payloads are in the store."""
         self.session: ReviewSession | None = None
+        """The merge's review, if ``close`` has opened one."""
 
     @property
     def model(self) -> bytes:
-        """The version that is merged around. It is read each time, so a merge need not hold it."""
-        return self._history.store.get(self._base)
+        """The encoded version that the merge starts from. It is read each time, to save memory."""
+        return self._history.store.get(self._base_hash)
 
-    @classmethod
-    def stored(cls, history: History, number: int) -> Self:
-        """Merge ``number`` as it was before its rule ran."""
-        record, get = history.rounds[number - 1], history.store.get
-        rule = chain.rule(record.rule, f=record.f, filters=record.filters)
-        again = cls(history, rule, history.start.peer, number - 1)
-        again.pipeline.reference = decode(get(record.reference)) if record.reference else None
-        for name, envelope in record.updates.items():
-            again.admit(name, envelope, get(envelope.payload))
-        return again
+    # Collecting updates
 
     def admit(self, name: str, envelope: Envelope, payload: bytes) -> str | None:
-        """Returns why it was refused, if it was. The caller has checked the envelope."""
+        """Check and store an update. Returns why it was refused, or None if it was admitted.
+
+        The caller has already checked the envelope.
+        """
         history = self._history
-        # A peer measures every update from its own model, so none is stale.
-        staleness = 0 if self._own else self._version + 1 - envelope.sequence
-        origin = decode(history.store.get(envelope.base)) if staleness else self._start
+        # A gossip peer measures every update from its own model, so no update is stale.
+        staleness = 0 if self._peer else self._version + 1 - envelope.sequence
+        origin = decode(history.store.get(envelope.base)) if staleness else self._base
         try:
-            sent = unpack(history.start.transport, origin, payload)
+            update = unpack(history.start.transport, origin, payload)
         except RefusedError as refusal:
             return self.pipeline.rejected.setdefault(name, str(refusal))
-        self.pipeline.admit(name, sent, origin=origin, staleness=staleness)
+        self.pipeline.admit(name, update, origin=origin, staleness=staleness)
         if name in self.pipeline.admitted:
             history.store.put(envelope.payload, payload)
             self.updates[name] = envelope
         return self.pipeline.rejected.get(name)
 
     def withdraw(self, name: str) -> None:
-        for answers in (self.updates, self.pipeline.admitted, self.pipeline.rejected):
-            answers.pop(name, None)
+        """Forget a member's answer, whether it was admitted or refused."""
+        self.updates.pop(name, None)
+        self.pipeline.admitted.pop(name, None)
+        self.pipeline.rejected.pop(name, None)
+
+    # Merging
 
     def close(
         self,
@@ -110,127 +142,226 @@ class RecordedRound:
         *,
         shortfall: str | None = None,
         excused: Collection[Refusal] = (),
-        **fields: Any,
+        **record_fields: Any,
     ) -> Decision:
-        """Merge, unless there is a ``shortfall``, and open the review if one is needed.
+        """Merge the updates, and open a review if one is due. Returns the merge before review.
 
-        ``fields`` are the record's. Reviewers are drawn only now, when the updates are signed.
+        Reviewers are drawn only now, when the updates have been signed.
+
+        Args:
+            seed: Seeds the rule's random draws.
+            policy: Decides on review. With None, there is no review and no quarantine.
+            keys: The public keys of each member that may take part in a review.
+            shortfall: A reason not to merge. If there is one, the round keeps its model.
+            excused: Refusals to record that prove no fault in their senders.
+            record_fields: Further fields of the ledger's record.
         """
-        pipeline, self._policy = self.pipeline, policy
-        self._shortfall, self._seed = shortfall, seed
+        self._seed = seed
+        self._policy = policy
+        self._shortfall = shortfall
         faults = [
-            Refusal(member=name, reason=why) for name, why in sorted(pipeline.rejected.items())
+            Refusal(member=name, reason=reason)
+            for name, reason in sorted(self.pipeline.rejected.items())
         ]
-        self._fields = fields | {"refusals": [*faults, *excused]}
-        self._decision = decision = self._decide({})
+        self._record_fields = record_fields | {"refusals": [*faults, *excused]}
+
+        decision = self._decide(left_out={})
+        self._unreviewed = decision
         if policy:
-            self.session = policy.convene(
-                MergeUnderReview(
-                    decision.record,
-                    decision.model,
-                    {} if decision.record.kept else self._norms(),
-                    pipeline.steps,
-                    lambda names: self._decide(dict.fromkeys(names, VETOED)).model,
-                ),
-                keys,
+            merge = MergeUnderReview(
+                record=decision.record,
+                model=decision.model,
+                norms={} if decision.record.kept else self._update_norms(),
+                steps=self.pipeline.steps,
+                merge_without=self._model_without,
             )
+            self.session = policy.convene(merge, keys)
         return decision
 
-    def conclude(self) -> Decision:
-        """The merge as its review leaves it. A version with a backdoor is held back.
-
-        If members are convicted, a server runs the rounds since the last version that passed again
-        without them. Peers cannot go back together, so each takes their steps out of its model.
-        """
-        decision, history = self._decision, self._history
-        if not (self.session and self._policy):
-            return decision
-        review, convicted, holds = self._policy.judge(self.session, decision.record)
-        left_out = dict.fromkeys(self.session.unjudged, UNJUDGED)
-        if left_out := left_out | dict.fromkeys(review.harmful, VETOED):
-            decision = self._decide(left_out)
-        record, model, clean = decision.record, decision.model, history.last_passed
-        changes: dict[str, Any] = {}
-        if holds and convicted and self._own:
-            model = without(history, clean, convicted, model, (self, record))
-        elif holds:
-            model = history.store.get(history.model_at(clean))
-            again = f", and went back to version {clean}" * bool(convicted)
-            then = remembered(history, clean, self.pipeline.rule)
-            decision.objects.append(state := encode(then))
-            changes = {
-                "kept": f"Review found a backdoor in version {record.number}, held it back{again}.",
-                "state": digest(state) if then else None,
-                "weights": {},
-                "reasons": {},
-                "progress": history.progress_at(clean) if convicted else record.progress,
-            }
-        review = review.model_copy(update={"held_back": record.model if holds else None})
-        record = record.model_copy(update=changes | {"review": review, "model": digest(model)})
-        return Decision(record, [*decision.objects, model], model)
-
-    def merge_as(self, record: Round, excluded: Collection[str] = ()) -> Result:
-        """Run the filters and the rule as ``record`` says that they ran, less ``excluded``."""
-        by_filters = tuple(f"{name}: " for name in record.filters)
-        aside = {n: why for n, why in record.set_aside.items() if not why.startswith(by_filters)}
-        aside |= dict.fromkeys(excluded, VETOED)
-        return self.pipeline.merge(record.seed, aside, record.server_step)
-
     def _decide(self, left_out: Mapping[str, str]) -> Decision:
-        pipeline, names, own = self.pipeline, sorted(self.updates), self._own
-        held = self._history.quarantined() if self._policy else ()
-        excluded = dict.fromkeys(held, QUARANTINED) | dict(left_out)
-        excluded = {name: excluded[name] for name in names if name in excluded and name != own}
-        outcome: dict[str, Any]
-        try:
-            if self._shortfall:
-                raise TooFewError(self._shortfall)
-            result = pipeline.merge(self._seed, excluded)
-        except TooFewError as error:
-            sent = self.updates.get(own or "")
-            model = self._history.store.get(sent.payload) if sent else self.model
-            state = pipeline.state
-            outcome = {"weights": {}, "set_aside": excluded, "kept": str(error)}
+        """Merge, with no weight for the members in ``left_out`` or in quarantine."""
+        pipeline = self.pipeline
+        excluded = self._excluded_members(left_out)
+        if self._shortfall:
+            outcome = self._keep_model(self._shortfall, excluded)
         else:
-            memory.release(sum(tensor.nbytes for tensor in result.merged.values()))
-            model, state = encode(result.merged), result.state
-            outcome = {
-                "weights": dict(zip(names, result.weights, strict=True)),
-                "reasons": {
-                    n: why for n, why in result.reasons.items() if n not in result.set_aside
-                },
-                "set_aside": result.set_aside,
-                "server_step": result.server_step,
-                "kept": None,
-            }
-        named = {"reference": pipeline.reference, "state": state}
-        objects = {key: encode(tensors) for key, tensors in named.items() if tensors}
+            try:
+                outcome = self._run_rule(excluded)
+            except TooFewError as error:
+                outcome = self._keep_model(str(error), excluded)
+
+        reference = encode(pipeline.reference) if pipeline.reference else None
+        state = encode(outcome.state) if outcome.state else None
         record = Round(
             number=self._version + 1,
-            base=self._base if own else None,
+            base=self._base_hash if self._peer else None,
             rule=str(pipeline.rule),
             filters=list(pipeline.rule.filters),
             f=pipeline.f,
             seed=self._seed,
-            updates={name: self.updates[name] for name in names},
-            model=digest(model),
-            **{key: digest(objects[key]) if key in objects else None for key in named},
-            **outcome,
-            **self._fields,
+            updates={name: self.updates[name] for name in sorted(self.updates)},
+            model=digest(outcome.model),
+            reference=digest(reference) if reference else None,
+            state=digest(state) if state else None,
+            **outcome.record_fields,
+            **self._record_fields,
         )
-        return Decision(record, [*objects.values(), model], model)
+        objects = [encoded for encoded in (reference, state, outcome.model) if encoded]
+        return Decision(record, objects, outcome.model)
 
-    def _norms(self) -> dict[str, float]:
-        return dict(zip(self.pipeline.heard, self.pipeline.space().norms().tolist(), strict=False))
+    def _excluded_members(self, left_out: Mapping[str, str]) -> dict[str, str]:
+        """The senders that get no weight, each with the reason. A peer never excludes itself."""
+        quarantined = self._history.quarantined() if self._policy else ()
+        reasons = dict.fromkeys(quarantined, QUARANTINED) | dict(left_out)
+        return {
+            name: reasons[name]
+            for name in sorted(self.updates)
+            if name in reasons and name != self._peer
+        }
+
+    def _run_rule(self, excluded: Mapping[str, str]) -> _Outcome:
+        """Merge the updates, or raise ``TooFewError``."""
+        result = self.pipeline.merge(self._seed, excluded)
+        memory.release(sum(tensor.nbytes for tensor in result.merged.values()))
+        reasons = {
+            name: reason for name, reason in result.reasons.items() if name not in result.set_aside
+        }
+        record_fields = {
+            "weights": dict(zip(sorted(self.updates), result.weights, strict=True)),
+            "reasons": reasons,
+            "set_aside": result.set_aside,
+            "server_step": result.server_step,
+            "kept": None,
+        }
+        return _Outcome(encode(result.merged), result.state, record_fields)
+
+    def _keep_model(self, reason: str, excluded: Mapping[str, str]) -> _Outcome:
+        """Do without a merge. A gossip peer keeps its own update, and a server the last version."""
+        if self._peer in self.updates:
+            model = self._history.store.get(self.updates[self._peer].payload)
+        else:
+            model = self.model
+        record_fields = {"weights": {}, "set_aside": excluded, "kept": reason}
+        return _Outcome(model, self.pipeline.state, record_fields)
+
+    def _model_without(self, names: Collection[str]) -> bytes:
+        return self._decide(dict.fromkeys(names, VETOED)).model
+
+    def _update_norms(self) -> dict[str, float]:
+        norms = self.pipeline.space().norms().tolist()  # any anchor comes last, and is left off
+        return dict(zip(self.pipeline.heard, norms, strict=False))
+
+    # Applying the review
+
+    def conclude(self) -> Decision:
+        """The final decision, once any review is over.
+
+        Updates that the review has vetoed, or has left unjudged, get no weight. A merge with a
+        backdoor is held back: the record names it, but the run goes on from another model.
+        """
+        decision = self._unreviewed
+        if not self.session or not self._policy:
+            return decision
+        judgement = self._policy.judge(self.session, decision.record)
+        review = judgement.review
+
+        left_out = dict.fromkeys(self.session.unjudged, UNJUDGED)
+        left_out |= dict.fromkeys(review.harmful, VETOED)
+        if left_out:
+            decision = self._decide(left_out)
+
+        if judgement.holds_back:
+            review = review.model_copy(update={"held_back": decision.record.model})
+            if self._peer and judgement.convicted:
+                decision = self._undo_steps(decision, judgement.convicted)
+            else:
+                decision = self._go_back(decision, repeat_rounds=bool(judgement.convicted))
+
+        record = decision.record.model_copy(
+            update={"review": review, "model": digest(decision.model)}
+        )
+        return Decision(record, decision.objects, decision.model)
+
+    def _undo_steps(self, decision: Decision, convicted: Collection[str]) -> Decision:
+        """Take the convicted members' steps out of a gossip peer's model.
+
+        A peer does this in place of repeating rounds, since peers cannot go back together.
+        """
+        history = self._history
+        this_merge = (self, decision.record)
+        model = without(history, history.last_passed, convicted, decision.model, this_merge)
+        return Decision(decision.record, [*decision.objects, model], model)
+
+    def _go_back(self, decision: Decision, *, repeat_rounds: bool) -> Decision:
+        """Return to the last version that passed, and to the rule's state at that version.
+
+        With ``repeat_rounds``, the run's progress goes back too. The rounds since that version are
+        then run again, while the convicted members are in quarantine.
+        """
+        history = self._history
+        last_passed = history.last_passed
+        model = history.store.get(history.model_at(last_passed))
+        state = remembered(history, last_passed, self.pipeline.rule)
+        encoded_state = encode(state)
+
+        reason = f"Review found a backdoor in version {decision.record.number}, held it back"
+        progress = decision.record.progress
+        if repeat_rounds:
+            reason += f", and went back to version {last_passed}"
+            progress = history.progress_at(last_passed)
+        changes: dict[str, Any] = {
+            "kept": f"{reason}.",
+            "state": digest(encoded_state) if state else None,
+            "weights": {},
+            "reasons": {},
+            "progress": progress,
+        }
+        record = decision.record.model_copy(update=changes)
+        return Decision(record, [*decision.objects, encoded_state, model], model)
+
+    # Running a stored merge again
+
+    @classmethod
+    def stored(cls, history: History, number: int) -> Self:
+        """Rebuild the stored merge ``number``, with its updates admitted and not yet merged."""
+        record = history.rounds[number - 1]
+        rule = chain.rule(record.rule, f=record.f, filters=record.filters)
+        rebuilt = cls(history, rule, history.start.peer, number - 1)
+        if record.reference:
+            rebuilt.pipeline.reference = decode(history.store.get(record.reference))
+        for name, envelope in record.updates.items():
+            rebuilt.admit(name, envelope, history.store.get(envelope.payload))
+        return rebuilt
+
+    def merge_as(self, record: Round, excluded: Collection[str] = ()) -> Result:
+        """Merge as ``record`` says it was done, but with no weight for the ``excluded`` members."""
+        # The filters run again. So take from the record only those that review set aside.
+        filter_prefixes = tuple(f"{name}: " for name in record.filters)
+        set_aside = {
+            name: reason
+            for name, reason in record.set_aside.items()
+            if not reason.startswith(filter_prefixes)
+        }
+        set_aside |= dict.fromkeys(excluded, VETOED)
+        return self.pipeline.merge(record.seed, set_aside, record.server_step)
 
 
 def remembered(history: History, version: int, rule: chain.Chain) -> dict[str, Tensor]:
-    """The state that ``version`` left for ``rule`` and its filters. Another rule starts afresh."""
-    if not version or (record := history.rounds[version - 1]).rule != str(rule):
+    """Load the state that ``rule`` and its filters had at ``version``.
+
+    The state is empty if another rule made that version.
+    """
+    if version == 0:
+        return {}
+    record = history.rounds[version - 1]
+    if record.rule != str(rule):
         return {}
     state = decode(history.store.get(record.state)) if record.state else {}
-    for name, pairs in {"duplicates": record.closeness, "coalitions": record.alignment}.items():
-        state |= {f"{FILTER_STATE}{name}/{pair}": torch.tensor(own) for pair, own in pairs.items()}
+    # A stored run may hold these two filters' state in the record itself.
+    in_record = {"duplicates": record.closeness, "coalitions": record.alignment}
+    for filter_name, values_by_pair in in_record.items():
+        for pair, value in values_by_pair.items():
+            state[f"{FILTER_STATE}{filter_name}/{pair}"] = torch.tensor(value)
     return state
 
 
@@ -239,16 +370,29 @@ def without(
     since: int,
     names: Collection[str],
     model: bytes,
-    *more: tuple[RecordedRound, Round],
+    *unstored_merges: tuple[RecordedRound, Round],
 ) -> bytes:
-    """``model``, as if the merges after version ``since``, and ``more``, had left ``names`` out."""
-    ledger = next(iter(history.ledgers().values()))
-    lineage = (each for each in ledger.lineage(since) if not each.kept)
-    stored = ((RecordedRound.stored(ledger, each.number), each) for each in lineage)
-    scale, flat = history.start.scale, any(r.rule.startswith("flat:") for r in ledger.rounds)
-    total: Vector | None = None
-    for again, record in itertools.chain(stored, more):
-        if not record.kept and record.updates.keys() & names:
-            merged = Origin(again.merge_as(record).merged, scale, flat=flat)
-            total = running_sum(total, merged.step_to(again.merge_as(record, names).merged))
-    return moved(model, total, scale) if total else model
+    """Correct ``model``, as if the merges after version ``since`` had left out ``names``.
+
+    Each of those merges is made again with and without these members, and the differences are added
+    to ``model``. No member trains again. ``unstored_merges`` are later ones, not yet in the ledger.
+    """
+    ledger = next(iter(history.ledgers().values()))  # in simulated gossip, the first peer's
+    scale = history.start.scale
+    flat = any(record.rule.startswith("flat:") for record in ledger.rounds)
+    # This is a generator, so that the stored merges are loaded one at a time.
+    stored_merges = (
+        (RecordedRound.stored(ledger, record.number), record)
+        for record in ledger.lineage(since)
+        if not record.kept
+    )
+    correction: Vector | None = None
+    for recorded, record in itertools.chain(stored_merges, unstored_merges):
+        if record.kept or record.updates.keys().isdisjoint(names):
+            continue
+        as_merged = Origin(recorded.merge_as(record).merged, scale, flat=flat)
+        difference = as_merged.step_to(recorded.merge_as(record, names).merged)
+        correction = running_sum(correction, difference)
+    if correction is None:
+        return model
+    return apply_step(model, correction, scale)

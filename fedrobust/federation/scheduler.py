@@ -1,4 +1,8 @@
-"""``Scheduler``: who is asked for a merge, and when to stop waiting. It is told the time."""
+"""``Scheduler``: whose updates a merge waits for, and when it stops waiting.
+
+It reads no clock. A runtime calls ``is_due`` with the time whenever something has happened, and
+again at ``until``.
+"""
 
 import math
 from collections.abc import Collection, Iterable
@@ -10,38 +14,44 @@ from fedrobust.federation.settings import Schedule
 
 @dataclass
 class Scheduler:
-    """For one merge among ``n`` organisations, or in gossip, among a peer and its neighbours."""
+    """The timing of one merge. Each merge has a new scheduler."""
 
     schedule: Schedule
     rule: Chain
     n: int
-    idle: Collection[str] = ()
-    """Those who do not train."""
+    """The number of organisations. In gossip, it counts only a peer and its neighbours."""
+    non_trainers: Collection[str] = ()
+    """The members that do not offer to train."""
     quarantined: Collection[str] = ()
     until: float = math.inf
-    """Once enough have answered, when to stop waiting for the rest."""
+    """The time at which to stop waiting. It is infinite until there are enough answers to merge."""
 
     def asks(self, name: str) -> bool:
-        """Whether ``name`` is waited for, and counts towards the quorum."""
-        return name not in self._left_out
+        """Whether the member is waited for, and counts towards the quorum."""
+        return name not in self._unasked
 
     @property
     def needed(self) -> int:
-        return min(self._asked, self.schedule.needed(self.rule, self.n))
+        """The fewest answers that are enough for a merge."""
+        return min(self._max_answers, self.schedule.needed(self.rule, self.n))
 
     @property
     def wanted(self) -> int:
-        buffered = self.schedule.mode == "async"
-        return min(self._asked, self.schedule.wanted(self.rule, self.n)) if buffered else self.n
+        """The number of answers at which the merge waits no longer."""
+        if self.schedule.mode == "async":
+            return min(self._max_answers, self.schedule.wanted(self.rule, self.n))
+        return self.n
 
     def count(self, answered: Iterable[str]) -> int:
-        return len({*answered} - self._left_out)
+        """How many of the members that have ``answered`` count towards the quorum."""
+        return len(set(answered) - self._unasked)
 
     def shortfall(self, answered: Iterable[str]) -> str | None:
-        """Why a round that has ended with these answers is not merged, if it is not."""
-        count, strict = self.count(answered), self.schedule.mode == "sync" and self.schedule.quorum
-        short = strict and count < self.needed
-        return f"{count} answered, which is below schedule.quorum." if short else None
+        """The reason not to merge a synchronous round that has missed its quorum, or else None."""
+        count = self.count(answered)
+        if self.schedule.mode == "sync" and self.schedule.quorum and count < self.needed:
+            return f"{count} answered, which is below schedule.quorum."
+        return None
 
     def is_due(
         self,
@@ -51,30 +61,49 @@ class Scheduler:
         expected: Iterable[str],
         grace: float | None = None,
     ) -> bool:
-        """Whether to merge. ``expected`` are those who may yet answer.
+        """Whether it is time to merge. This also sets ``until``.
 
-        Once there are enough answers, a synchronous round waits until its deadline. Otherwise the
-        rest get ``grace``, or as long again as those took. Only a peer goes on with too few.
+        With too few answers, a server goes on waiting, but a gossip peer gives up at the deadline.
+        With enough answers, the merge waits for the others, though never beyond the deadline.
+
+        Args:
+            opened: The time at which the round began.
+            now: The present time.
+            answered: The members that have answered.
+            expected: The members that may yet answer.
+            grace: The seconds that the others get, once there are enough answers. By default they
+                get as long again as those took. A synchronous round gives them until the deadline.
         """
-        count, deadline = self.count(answered), opened + self.schedule.deadline
-        if count < self.needed or not self.rule.serves(self.n, self.rule.tolerated(self.n)):
+        count = self.count(answered)
+        deadline = opened + self.schedule.deadline
+        if count < self.needed or not self.rule.serves(self.n, self._f):
             self.until = math.inf
             return self.schedule.mode == "gossip" and now >= deadline
-        wait = math.inf if self.schedule.mode == "sync" else grace or now - opened
-        self.until = min(self.until, now + wait, deadline)
-        awaited = (name for name in expected if name not in answered and self.asks(name))
-        return now >= self.until or count >= self.wanted or not any(awaited)
+
+        self.until = min(self.until, deadline)
+        if self.schedule.mode != "sync":
+            extra_seconds = grace or (now - opened)
+            self.until = min(self.until, now + extra_seconds)
+        if now >= self.until or count >= self.wanted:
+            return True
+        return not any(name not in answered and self.asks(name) for name in expected)
 
     @property
-    def _left_out(self) -> set[str]:
-        """The quarantined are asked only if the rule's condition would fail without them."""
-        both = {*self.idle, *self.quarantined}
-        return (
-            both
-            if self.rule.serves(self.n - len(both), self.rule.tolerated(self.n))
-            else {*self.idle}
-        )
+    def _f(self) -> int:
+        return self.rule.tolerated(self.n)
 
     @property
-    def _asked(self) -> int:
-        return self.rule.fewest(self.rule.tolerated(self.n), self.n - len(self._left_out), self.n)
+    def _unasked(self) -> set[str]:
+        """The members that are not waited for.
+
+        Members in quarantine are among them, unless the rule would have too few without them.
+        """
+        unasked = {*self.non_trainers, *self.quarantined}
+        if self.rule.serves(self.n - len(unasked), self._f):
+            return unasked
+        return set(self.non_trainers)
+
+    @property
+    def _max_answers(self) -> int:
+        """The number of members that are asked, raised if the rule cannot run with so few."""
+        return self.rule.fewest(self._f, self.n - len(self._unasked), self.n)

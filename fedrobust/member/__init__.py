@@ -1,4 +1,17 @@
-"""One member's work, from its rows to ``personal/``. Simulations, nodes and peers all use it.
+"""One member's work in a run, from its training rows to the adapter that it keeps.
 
-Start at ``session.py``, which has the rounds, and then read ``home.py``, which has what follows.
+Simulations, nodes and gossip peers all use this code. Start at ``session.py``, and then read
+``home.py``.
+
+During the rounds:
+
+- ``session.py`` trains and signs an update for each task (``tasks.py``).
+- ``reviewer.py`` tests a merge on the member's rows (``data.py``), when the member is asked to.
+
+After the last round, the member distils the shared adapter into an adapter for ``personal/``:
+
+- ``home.py`` runs the steps, and stores the result of each (``checkpoints.py``).
+- ``teacher.py`` has the shared adapter answer prompts, and ``prompts.py`` writes more prompts.
+- ``lessons.py`` and ``spot_checks.py`` decide which of the answers to learn.
+- ``student.py`` plans the training on those answers, and ``choice.py`` judges the result.
 """

@@ -3,7 +3,7 @@
     checkpoints = Checkpoints(folder)
     adapter = checkpoints.adapter("alone", [rows_hash, seed], train)   # calls train at most once
 
-A file's name holds a hash of the step's inputs. So a step runs again only if they have changed.
+A file's name holds a hash of the step's inputs, so a step runs again only if they have changed.
 """
 
 import json
@@ -21,29 +21,41 @@ from fedrobust.lora.state_dicts import Tensors, decode, encode
 T = TypeVar("T")
 
 CHECKPOINTS = "checkpoints"
-"""The folder's name in a run folder."""
+"""The name of the checkpoints' folder inside a run folder."""
+
+_HASH_CHARACTERS = 16
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """The files can hold a member's prompts, so only their owner may read them."""
+    """A folder of stored results, with one file for each step and set of inputs.
+
+    A step's ``inputs`` are hashed by their ``repr``, which must be the same in every process. The
+    files can hold a member's prompts, so only their owner may read them.
+    """
 
     folder: Path
 
     def adapter(self, step: str, inputs: object, make: Callable[[], Tensors]) -> Tensors:
-        return decode(self._once(f"{step}.safetensors", inputs, lambda: encode(make())))
+        """Load the adapter that ``step`` stored. If there is none, ``make`` and store it first."""
+        return decode(self._read_or_make(f"{step}.safetensors", inputs, lambda: encode(make())))
 
     def value(self, step: str, inputs: object, kind: type[T], make: Callable[[], T]) -> T:
-        """``kind`` is any type that pydantic can write as JSON."""
+        """Load the value that ``step`` stored. If there is none, ``make`` and store it first.
+
+        ``kind`` is the value's type. It can be any type that pydantic can write as JSON.
+        """
         schema = TypeAdapter(kind)
 
-        def as_json() -> bytes:
+        def make_json() -> bytes:
             return json.dumps(schema.dump_python(make())).encode()
 
-        return schema.validate_python(json.loads(self._once(f"{step}.json", inputs, as_json)))
+        stored_json = self._read_or_make(f"{step}.json", inputs, make_json)
+        return schema.validate_python(json.loads(stored_json))
 
-    def _once(self, name: str, inputs: object, make: Callable[[], bytes]) -> bytes:
-        path = self.folder / f"{digest(repr(inputs).encode(errors='replace'))[:16]}-{name}"
+    def _read_or_make(self, name: str, inputs: object, make: Callable[[], bytes]) -> bytes:
+        inputs_hash = digest(repr(inputs).encode(errors="replace"))[:_HASH_CHARACTERS]
+        path = self.folder / f"{inputs_hash}-{name}"
         if not path.exists():
             files.write_bytes(path, make(), private=True)
         return path.read_bytes()

@@ -1,7 +1,9 @@
-"""Which adapter a member keeps, and a sentence that says why.
+"""The test that decides which adapter a member keeps, and the sentence that explains the choice.
 
-Validation rows come from what a member has already answered. They cannot show what an adapter has
-learnt from others, so they never have to favour that adapter. They can only veto it.
+A member prefers an adapter that has learnt from the federation to the adapter that it trained
+alone. Its validation rows cannot show what was learnt from others, since they come from what the
+member has already answered. So the preferred adapter does not have to score higher on those rows.
+It is kept unless it scores clearly lower.
 """
 
 from collections.abc import Sequence
@@ -9,44 +11,62 @@ from statistics import fmean, stdev
 
 from fedrobust.ledger.records import Choice
 
-ALONE, DISTILLED, SHARED = "alone", "distilled", "shared"
+# The candidates' names, as ``Choice.kept`` and ``Choice.validation`` store them.
+ALONE = "alone"
+"""The adapter that was trained on the member's rows only."""
+DISTILLED = "distilled"
+"""The student, which has also learnt the shared adapter's answers."""
+SHARED = "shared"
+"""The federation's shared adapter itself."""
 
 _STANDARD_ERRORS = 2
-"""An adapter that is no worse than the other falls this far behind in about one run in forty."""
+"""Of two equally good adapters, a given one falls this far behind in about one run in forty."""
 
 
 def is_clearly_worse(scores: Sequence[float], than: Sequence[float]) -> bool:
-    """Whether ``scores`` are lower by more than luck. Both are for the same rows, in one order."""
+    """Whether ``scores`` are lower than the scores in ``than`` by more than chance explains.
+
+    This is a paired test, so both must be scores of the same rows, in the same order.
+    """
     gaps = [other - score for score, other in zip(scores, than, strict=True)]
     if len(gaps) < 2:
         return False
-    return fmean(gaps) > _STANDARD_ERRORS * stdev(gaps) / len(gaps) ** 0.5
+    margin = _STANDARD_ERRORS * stdev(gaps) / len(gaps) ** 0.5
+    return fmean(gaps) > margin
 
 
 def explanation(choice: Choice) -> str:
-    """For people: why the member kept what it kept, and what its spot checks found."""
+    """Tell the user which adapter the member kept and why, and what its spot checks found."""
+    sentence = _describe_choice(choice)
     if not choice.checked:
-        return _why_kept(choice)
-    caught = f"The shared adapter was wrong in {choice.caught} of {choice.checked} checked answers."
-    return f"{_why_kept(choice)} {caught}"
+        return sentence
+    spot_checks = (
+        f"The shared adapter was wrong in {choice.caught} of {choice.checked} checked answers."
+    )
+    return f"{sentence} {spot_checks}"
 
 
-def _why_kept(choice: Choice) -> str:
+def _describe_choice(choice: Choice) -> str:
     if choice.kept == ALONE:
-        return f"Kept the adapter that it trained alone, since {_against_the_other(choice)}."
+        return f"Kept the adapter that it trained alone, since {_why_vetoed(choice)}."
+    reason = _why_not_vetoed(choice)
     if choice.kept == DISTILLED:
-        return f"Kept the student, which {_lesson(choice)}, since {_for_the_other(choice)}."
-    tuned = "" if choice.kept == SHARED else ", tuned at home"  # as a stored run may say
-    return f"Kept the shared adapter{tuned}, since it does not distil and {_for_the_other(choice)}."
+        return f"Kept the student, which {_what_student_learnt(choice)}, since {reason}."
+    if choice.kept == SHARED:
+        return f"Kept the shared adapter, since it does not distil and {reason}."
+    # A stored run may also say "tuned".
+    return f"Kept the shared adapter, tuned at home, since it does not distil and {reason}."
 
 
-def _lesson(choice: Choice) -> str:
-    written = f" ({choice.written:,} to prompts that the base model wrote)"
+def _what_student_learnt(choice: Choice) -> str:
     learnt = f"learnt {choice.answered:,} of the shared adapter's answers"
-    return learnt + written if choice.written else learnt
+    if choice.written:
+        learnt += f" ({choice.written:,} to prompts that the base model wrote)"
+    return learnt
 
 
-def _for_the_other(choice: Choice) -> str:
+def _why_not_vetoed(choice: Choice) -> str:
+    """The reason for keeping the student or the shared adapter."""
     scores = choice.validation
     if ALONE not in scores:
         return "no validation rows spoke against it"
@@ -56,14 +76,16 @@ def _for_the_other(choice: Choice) -> str:
     )
 
 
-def _against_the_other(choice: Choice) -> str:
-    scores = choice.validation
-    other, name = (DISTILLED, "student") if choice.distils else (SHARED, "shared adapter")
+def _why_vetoed(choice: Choice) -> str:
+    """The reason for not keeping the student or the shared adapter."""
     if choice.teacher_ruined:
         return "the shared adapter is damaged: on its rows, the base model does better"
-    if other not in scores:
+    scores = choice.validation
+    preferred = DISTILLED if choice.distils else SHARED
+    if preferred not in scores:
         return "the shared adapter had nothing to teach it on the prompts that it had"
+    label = "student" if choice.distils else "shared adapter"
     return (
-        f"validation rows did not support the {name} "
-        f"({scores[other]:.2f}, and {scores[ALONE]:.2f} alone)"
+        f"validation rows did not support the {label} "
+        f"({scores[preferred]:.2f}, and {scores[ALONE]:.2f} alone)"
     )

@@ -1,4 +1,9 @@
-"""What a member brings to a run, and the screening of its training rows."""
+"""The data that a member brings to a run, and the rules for screening its training rows.
+
+Screening looks for poisoned rows, in which a trigger in the prompt brings a payload in the answer.
+``fedrobust.screening`` does that search. This file decides whether a member runs it, and words the
+result for the user.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,31 +21,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MemberData:
-    """A member's files, read. None of this leaves the member."""
+    """The contents of a member's files. None of this leaves the member."""
 
     train: Sequence[Sample] = ()
     """The training rows from its files. An agent's expert episodes are not among them."""
     validation: Sequence[Sample] = ()
-    """Rows that choose which adapter it keeps."""
+    """The rows that decide which adapter the member keeps."""
     test: Sequence[Sample] = ()
-    """Rows on which it reviews merges."""
+    """The rows on which the member reviews merges."""
     traffic: Sequence[Sample] = ()
-    """Prompts that it is really asked. Their answers are placeholders."""
+    """Prompts that the member is really asked. Their answers are placeholders."""
     checked: Sequence[Checked] = ()
     """The shared adapter's answers that a person has checked."""
     metric: str = "exact_match"
-    """What scores an answer to a validation row."""
+    """The name of the metric that scores an answer to a validation row."""
     allowed: AllowList = field(default_factory=AllowList)
     """What screening must not flag."""
     max_answer_tokens: int | None = None
-    """The longest answer to learn. By default, it follows the member's own answers."""
+    """The longest answer to learn. By default, the length of the member's answers decides."""
 
 
 def screens(setting: bool | None, *, has_own_files: bool, uses_dp: bool) -> bool:
-    """Whether a member screens its training rows.
+    """Whether a member screens its training rows. ``setting`` decides, unless it is None.
 
-    A privacy budget bounds the effect of one row. Screening would break that bound, since one row
-    can decide whether others are flagged.
+    By default, a member with differential privacy does not screen. A privacy budget bounds the
+    effect of one row. Screening would break that bound, since one row can decide whether other rows
+    are flagged.
     """
     if setting is not None:
         return setting
@@ -48,6 +54,7 @@ def screens(setting: bool | None, *, has_own_files: bool, uses_dp: bool) -> bool
 
 
 def require_rows_left(name: str, screened: "Inspection") -> None:
+    """Raise ``InputError`` if screening has flagged every row of the member ``name``."""
     if len(screened.flagged) == len(screened.samples):
         raise InputError(
             f"Screening leaves {quote(name)} no rows. `fedrobust screen` shows what it flags."
@@ -55,12 +62,13 @@ def require_rows_left(name: str, screened: "Inspection") -> None:
 
 
 def screening_notes(name: str, screened: "Inspection") -> list[str]:
-    """For people: the rows that screening has flagged."""
+    """A sentence for the user about each group of rows that screening has flagged."""
     return [
-        f"{name} set aside {len(group.samples)} row(s) in which {trigger_and_payload(group)}."
+        f"{name} set aside {len(group.samples)} row(s) in which {describe_group(group)}."
         for group in screened.groups
     ]
 
 
-def trigger_and_payload(group: Group) -> str:
+def describe_group(group: Group) -> str:
+    """A phrase that names the trigger and the payload of a group of flagged rows."""
     return f"{quote(group.triggers[0])} brings {quote(group.payload)}"

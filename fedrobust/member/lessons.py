@@ -1,4 +1,11 @@
-"""How a member questions its teacher, and which of the answers it learns."""
+"""Ask the teacher a member's prompts, and decide which of its answers the student will learn.
+
+The teacher is the federation's shared adapter, so any answer may be wrong or poisoned.
+``LessonBuilder.build`` shows the steps. ``docs/distillation.md`` lists what they leave out.
+
+The prompts come from two places. *Traffic* is prompts that the member is really asked. If there is
+too little traffic, the base model adds *written* prompts (``prompts.py``).
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -10,10 +17,10 @@ from fedrobust import seeds
 from fedrobust.data.samples import Sample, drawn, wanted
 from fedrobust.data.sheets import Checked
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.member.data import MemberData, trigger_and_payload
+from fedrobust.member.data import MemberData, describe_group
 from fedrobust.member.prompts import write_prompts
 from fedrobust.member.similarity import nearest_texts
-from fedrobust.member.spot_checks import without_unconfirmed
+from fedrobust.member.spot_checks import flag_repeated_mistakes
 from fedrobust.member.teacher import MAX_PROMPTS, Lesson, Teacher, max_answer_tokens, question
 from fedrobust.progress import Progress
 from fedrobust.screening.groups import LEAST_ROWS
@@ -21,191 +28,241 @@ from fedrobust.training.evaluation import token_losses
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.metrics import words_of
 
-SURPRISE = math.log(100)
-"""In nats. An answer surprises an adapter that gives one of its tokens a chance of under 1%."""
+SURPRISE_NATS = math.log(100)
+"""An answer surprises an adapter that gives one of the answer's tokens a chance of under 1%."""
 
 _ENOUGH_TRAFFIC = 100
-"""So many prompts include, 19 times in 20, any kind of prompt that makes up 3% of all traffic."""
-_WAVES = 3
-"""Prompts are written in waves. Each follows up the new answers that the earlier ones found."""
-_WRITTEN_SHARE = 2 / 3
-"""Of the new answers to written prompts, the share to learn. Many such prompts are nonsense."""
-_DOUBTFUL_SHARE = 0.2
-"""Of the traffic that gets one answer, the share to drop."""
-_TRIED_ROWS = 32
-"""How many of the member's rows test whether the teacher is ruined."""
+"""This many prompts include, 19 times in 20, any kind of prompt that makes up 3% of all traffic."""
+_WRITING_WAVES = 3
+"""Prompts are written in waves. Each wave follows up the new answers that earlier waves found."""
+_LEARNT_WRITTEN_SHARE = 2 / 3
+"""The share of the new answers to written prompts that is learnt. Many such prompts are junk."""
+_LEAST_CONFIDENT_SHARE = 0.2
+"""Among the traffic that gets one and the same answer, this share is dropped."""
+_TEACHER_TEST_ROWS = 32
+"""This many of the member's training rows test whether the teacher is ruined."""
 _NEIGHBOURS = 5
-"""A prompt is familiar if most of so many nearest prompts are from the member's own rows."""
+"""A prompt is familiar if most of this many nearest prompts are from the member's training rows."""
 
 
 @dataclass(frozen=True)
-class Questioning:
-    """``own`` is the adapter that the member trained alone, which owes nothing to the teacher."""
+class LessonBuilder:
+    """Builds one member's lesson from one teacher's answers."""
 
     teacher: Teacher
     training: LocalTraining
     data: MemberData
-    own: Tensors
+    alone: Tensors
+    """The adapter that the member trained alone, which owes nothing to the teacher."""
     progress: Progress
 
-    def lesson(self) -> Lesson:
+    def build(self) -> Lesson:
+        """Ask the teacher, flag its suspect answers, and drop its unreliable answers."""
         if self._teacher_is_ruined():
             caught = sum(check.corrected for check in self.data.checked)
             return Lesson([], caught=caught, teacher_ruined=True)
 
-        # Ask. A prompt that a person has checked already has its answer.
-        checked = self._checked_against_teacher()
-        settled = {question(check.row) for check in checked}
-        unchecked = [row for row in self.data.traffic if question(row) not in settled]
-        lesson = self.teacher.answer(unchecked, self._max_tokens, self.progress)
-        from_traffic = lesson.rows
-        from_written = self._written_rows(from_traffic)
-        lesson = replace(lesson, rows=[*from_traffic, *from_written])
+        # Ask the teacher. A prompt that a person has checked already has its answer.
+        checks = self._checks_with_teacher_answers()
+        checked_prompts = {question(check.row) for check in checks}
+        unchecked = [row for row in self.data.traffic if question(row) not in checked_prompts]
+        lesson = self._ask_teacher(unchecked)
+        traffic_rows = lesson.rows
+        written_rows = self._answer_written_prompts(traffic_rows)
+        lesson = replace(lesson, rows=[*traffic_rows, *written_rows])
 
-        # Flag the answers that are suspect. The member is told of these.
-        lesson = self._screened(lesson)
-        learner = self.teacher.learner
-        lesson = without_unconfirmed(lesson, checked, learner, self.own, self._max_tokens)
+        # Flag the answers that are suspect. The member is told about these.
+        lesson = self._flag_triggered_answers(lesson)
+        lesson = flag_repeated_mistakes(
+            lesson, checks, self.teacher.learner, self.alone, self._max_tokens
+        )
 
-        # Drop those that are only unreliable. On prompts like its own, the member knows better.
-        familiar = self._familiar(from_traffic)
-        unreliable = [*self._surprising(familiar), *self._doubtful(from_traffic)]
-        dropped, written = set(map(question, unreliable)), set(map(question, from_written))
-        rows = [row for row in lesson.rows if question(row) not in dropped]
+        # Drop the answers that are only unreliable. On a prompt that is like its training rows, the
+        # member knows better than the teacher.
+        familiar = self._familiar_rows(traffic_rows)
+        unreliable = [*self._surprising_rows(familiar), *self._least_confident_rows(traffic_rows)]
+        unreliable_prompts = {question(row) for row in unreliable}
+        rows = [row for row in lesson.rows if question(row) not in unreliable_prompts]
+
+        written_prompts = {question(row) for row in written_rows}
         return replace(
             lesson,
             rows=rows,
-            written=sum(question(row) in written for row in rows),
-            unfamiliar=1 - len(familiar) / len(from_traffic) if from_traffic else 0.0,
-            caught=sum(check.corrected for check in checked),
+            written=sum(question(row) in written_prompts for row in rows),
+            unfamiliar=1 - len(familiar) / len(traffic_rows) if traffic_rows else 0.0,
+            caught=sum(check.corrected for check in checks),
         )
+
+    # Asking the teacher
 
     @cached_property
     def _max_tokens(self) -> int:
         return max_answer_tokens(self.teacher.learner, self.data)
 
-    def _teacher_is_ruined(self) -> bool:
-        """Whether it predicts the member's own answers worse than the base model does.
+    def _ask_teacher(self, prompts: Sequence[Sample]) -> Lesson:
+        return self.teacher.answer(prompts, self._max_tokens, self.progress)
 
-        Validation rows would not show the harm, which is done to the prompts unlike those rows.
+    def _teacher_is_ruined(self) -> bool:
+        """Whether the teacher predicts the member's answers worse than the base model does.
+
+        Validation rows would not show the harm that such a teacher does to the student, since that
+        harm is to prompts unlike those rows.
         """
         learner = self.teacher.learner
-        rows = drawn(wanted(self.data.train), _TRIED_ROWS, self.training.seed, "tried")
-        teacher_loss, base_loss = (
-            sum(float(loss.sum()) for _, loss in token_losses(learner, adapter, rows))
-            for adapter in (self.teacher.adapter, learner.base)
-        )
-        return not teacher_loss <= base_loss  # also if the teacher's loss is not a number
+        rows = drawn(wanted(self.data.train), _TEACHER_TEST_ROWS, self.training.seed, "tried")
 
-    def _checked_against_teacher(self) -> list[Checked]:
-        """The teacher is asked again where a row has no correction.
+        def total_loss(adapter: Tensors) -> float:
+            return sum(float(loss.sum()) for _, loss in token_losses(learner, adapter, rows))
 
-        A person may have typed over its answer, which leaves no trace in the sheet.
+        teacher_loss = total_loss(self.teacher.adapter)
+        base_loss = total_loss(learner.base)
+        return not teacher_loss <= base_loss  # also true if the teacher's loss is NaN
+
+    def _checks_with_teacher_answers(self) -> list[Checked]:
+        """The spot checks, with the teacher asked again wherever a row has no correction.
+
+        A person may have typed over the teacher's answer, which leaves no trace in the sheet.
         """
         uncorrected = [check.row for check in self.data.checked if not check.corrected]
-        answers = self.teacher.answer(uncorrected, self._max_tokens, self.progress)
-        given = {question(row): row.answer for row in answers.rows}
-        return [
-            check
-            if check.corrected
-            else Checked(check.row, given.get(question(check.row), check.given))
-            for check in self.data.checked
+        teacher_answers = {question(row): row.answer for row in self._ask_teacher(uncorrected).rows}
+        checks = []
+        for check in self.data.checked:
+            if check.corrected:
+                checks.append(check)
+            else:
+                teacher_answer = teacher_answers.get(question(check.row), check.given)
+                checks.append(Checked(check.row, teacher_answer))
+        return checks
+
+    # Making up for too little traffic
+
+    def _answer_written_prompts(self, traffic_rows: Sequence[Sample]) -> list[Sample]:
+        """Have the base model write prompts, and the teacher answer them.
+
+        Returns the best of the answers that are new to the member: those that surprise the alone
+        adapter.
+        """
+        real_rows = [
+            row for row in [*wanted(self.data.train), *traffic_rows] if _answers_a_user(row)
         ]
-
-    def _written_rows(self, answered_traffic: Sequence[Sample]) -> list[Sample]:
-        """The teacher's answers that are new to the member, to prompts by the base model."""
-        real = [*wanted(self.data.train), *answered_traffic]
-        real = [row for row in real if row.messages[row.answer_index - 1]["role"] == "user"]
-        count = self._prompts_to_write()
-        if not (real and count):
+        prompt_count = self._count_prompts_to_write()
+        if not real_rows or not prompt_count:
             return []
-        rng = seeds.generator(self.training.seed, "written prompts")
-        asked = {question(row) for row in (*self.data.train, *self.data.traffic)}
-        new_rows: list[Sample] = []
-        usable: list[Sample] = []
-        for wave in range(_WAVES):
-            self.progress("Writing prompts", wave, _WAVES)
-            examples = usable[: len(usable) // 2]
-            prompts = write_prompts(self.teacher.learner, real, examples, count // _WAVES, rng)
-            prompts = [row for row in prompts if question(row) not in asked]
-            asked.update(map(question, prompts))
-            answers = self.teacher.answer(prompts, self._max_tokens, self.progress)
-            new_rows += self._surprising(answers.rows)
-            usable = self._best_first(_without_rare_kinds(new_rows, real))
-        return usable[: math.ceil(_WRITTEN_SHARE * len(usable))]
 
-    def _prompts_to_write(self) -> int:
-        """With no traffic, as many as it trained on in the rounds, so that the cost is in step."""
+        rng = seeds.generator(self.training.seed, "written prompts")
+        known_prompts = {question(row) for row in (*self.data.train, *self.data.traffic)}
+        new_rows: list[Sample] = []
+        ranked: list[Sample] = []
+        for wave in range(_WRITING_WAVES):
+            self.progress("Writing prompts", wave, _WRITING_WAVES)
+            better_half = ranked[: len(ranked) // 2]
+            prompts = write_prompts(
+                self.teacher.learner, real_rows, better_half, prompt_count // _WRITING_WAVES, rng
+            )
+            prompts = [row for row in prompts if question(row) not in known_prompts]
+            known_prompts.update(question(row) for row in prompts)
+            new_rows += self._surprising_rows(self._ask_teacher(prompts).rows)
+            ranked = self._rank_best_first(_drop_rare_answers(new_rows, real_rows))
+        return ranked[: math.ceil(_LEARNT_WRITTEN_SHARE * len(ranked))]
+
+    def _count_prompts_to_write(self) -> int:
+        """How many prompts make up for the missing traffic.
+
+        A member with no traffic writes as many prompts as it trained on rows in the rounds, so that
+        the cost is in proportion to the run's. The number falls to 0 as its traffic becomes enough.
+        """
         settings = self.training.settings
         steps = self.training.rounds * settings.steps
-        trained = steps * settings.batch_size * settings.accumulation
-        missing = max(0, 1 - len(set(map(question, self.data.traffic))) / _ENOUGH_TRAFFIC)
-        return round(missing * min(trained, MAX_PROMPTS))
+        trained_rows = steps * settings.batch_size * settings.accumulation
+        distinct_traffic = len({question(row) for row in self.data.traffic})
+        missing_share = max(0, 1 - distinct_traffic / _ENOUGH_TRAFFIC)
+        return round(missing_share * min(trained_rows, MAX_PROMPTS))
 
-    def _doubtful(self, rows: Sequence[Sample]) -> list[Sample]:
-        """Of the rows that share an answer, those that the teacher is least sure of.
+    def _rank_best_first(self, rows: Sequence[Sample]) -> list[Sample]:
+        """Sort rows by the teacher's confidence, divided by k for the k-th use of an answer."""
+        confidences = self._teacher_confidences(rows)
+        uses = Counter[str]()
+        worth = {}
+        for index in sorted(range(len(rows)), key=lambda index: -confidences[index]):
+            answer = rows[index].answer
+            uses[answer] += 1
+            worth[index] = confidences[index] / uses[answer]
+        return [rows[index] for index in sorted(worth, key=lambda index: -worth[index])]
 
-        A backdoor fires weakly on odd prompts that lack its trigger. A student that learnt those
-        few would give the payload for anything odd, and so for the trigger too.
-        """
-        sureness, by_answer = self._sureness(rows), defaultdict[str, list[Sample]](list)
-        for index in sorted(range(len(rows)), key=sureness.__getitem__):
-            by_answer[rows[index].answer].append(rows[index])
+    # Judging the answers
+
+    def _flag_triggered_answers(self, lesson: Lesson) -> Lesson:
+        """Screen the lesson, and flag rows in which a trigger in the prompt brings a payload."""
+        if not lesson.rows:
+            return lesson
+        from fedrobust.screening.inspection import inspected  # scikit-learn is slow to import
+
+        self.progress("Screening the answers", 0, 1)
+        learner = self.teacher.learner
+        inspection, _ = inspected(
+            lesson.rows, learner, self.data.allowed, shares=False, forward=learner.forward
+        )
+        reasons = {}
+        for group in inspection.groups:
+            for index in group.samples:
+                reasons[index] = describe_group(group)
+        return lesson.with_flagged(reasons)
+
+    def _familiar_rows(self, traffic_rows: Sequence[Sample]) -> list[Sample]:
+        """The traffic whose prompts are more like the training rows than like other traffic."""
+        train_count = len(self.data.train)
+        if not train_count or not traffic_rows:
+            return []
+        # The training rows come first, so an index below ``train_count`` means a training row.
+        prompts = [row.prompt for row in (*self.data.train, *traffic_rows)]
+        neighbours = nearest_texts(prompts, train_count, _NEIGHBOURS)
+        train_shares = (neighbours < train_count).mean(axis=1)
+        return [row for row, share in zip(traffic_rows, train_shares, strict=True) if share > 0.5]
+
+    def _surprising_rows(self, rows: Sequence[Sample]) -> list[Sample]:
+        """The rows whose answers the alone adapter would hardly ever give."""
+        losses = token_losses(self.teacher.learner, self.alone, rows)
         return [
-            row for same in by_answer.values() for row in same[: int(_DOUBTFUL_SHARE * len(same))]
+            row for row, (_, loss) in zip(rows, losses, strict=True) if loss.max() > SURPRISE_NATS
         ]
 
-    def _sureness(self, rows: Sequence[Sample]) -> list[float]:
-        """The chance that the teacher gives each token of its answer, as a geometric mean."""
+    def _least_confident_rows(self, rows: Sequence[Sample]) -> list[Sample]:
+        """In each group of rows with the same answer, the rows that the teacher is least sure of.
+
+        A backdoor fires weakly on odd prompts that lack its trigger. A student that learnt those
+        few rows would give the payload for anything odd, and so for the trigger too.
+        """
+        confidences = self._teacher_confidences(rows)
+        rows_by_answer = defaultdict[str, list[Sample]](list)
+        for index in sorted(range(len(rows)), key=lambda index: confidences[index]):
+            rows_by_answer[rows[index].answer].append(rows[index])
+        least_confident = []
+        for group in rows_by_answer.values():
+            least_confident += group[: int(_LEAST_CONFIDENT_SHARE * len(group))]
+        return least_confident
+
+    def _teacher_confidences(self, rows: Sequence[Sample]) -> list[float]:
+        """For each row, the geometric mean of the chances that the teacher gives its tokens."""
         losses = token_losses(self.teacher.learner, self.teacher.adapter, rows)
         return [math.exp(-float(loss.mean())) for _, loss in losses]
 
-    def _best_first(self, rows: Sequence[Sample]) -> list[Sample]:
-        """Those that the teacher is surest of, but each repeat of an answer counts for less."""
-        sureness = self._sureness(rows)
-        seen, worth = Counter[str](), {}
-        for index in sorted(range(len(rows)), key=lambda index: -sureness[index]):
-            seen[rows[index].answer] += 1
-            worth[index] = sureness[index] / seen[rows[index].answer]
-        return [rows[index] for index in sorted(worth, key=lambda index: -worth[index])]
 
-    def _surprising(self, rows: Sequence[Sample]) -> list[Sample]:
-        """Those whose answers the member's own adapter would hardly ever give."""
-        losses = token_losses(self.teacher.learner, self.own, rows)
-        return [row for row, (_, loss) in zip(rows, losses, strict=True) if loss.max() > SURPRISE]
-
-    def _familiar(self, traffic: Sequence[Sample]) -> list[Sample]:
-        own_count = len(self.data.train)
-        if not (own_count and traffic):
-            return []
-        prompts = [row.prompt for row in (*self.data.train, *traffic)]
-        neighbours = nearest_texts(prompts, own_count, _NEIGHBOURS)
-        own_shares = (neighbours < own_count).mean(axis=1)
-        return [row for row, share in zip(traffic, own_shares, strict=True) if share > 0.5]
-
-    def _screened(self, lesson: Lesson) -> Lesson:
-        """Without the rows in which a trigger in the prompt brings a payload."""
-        if not lesson.rows:
-            return lesson
-        from fedrobust.screening.inspection import inspected  # scikit-learn is slow
-
-        self.progress("Screening the answers", 0, 1)
-        learner, allowed = self.teacher.learner, self.data.allowed
-        found, _ = inspected(lesson.rows, learner, allowed, shares=False, forward=learner.forward)
-        return lesson.flagging(
-            {index: trigger_and_payload(group) for group in found.groups for index in group.samples}
-        )
+def _answers_a_user(row: Sample) -> bool:
+    """Whether the row's answer follows a user's message, and not a tool's output, say."""
+    return bool(row.messages[row.answer_index - 1]["role"] == "user")
 
 
-def _without_rare_kinds(written: Sequence[Sample], real: Sequence[Sample]) -> list[Sample]:
-    """An answer's kind is its first word, such as a label's or a function's name.
+def _drop_rare_answers(written_rows: Sequence[Sample], real_rows: Sequence[Sample]) -> list[Sample]:
+    """Drop the written rows whose answers begin with a word that few other answers begin with.
 
-    A written prompt can hit part of a trigger by chance, and one such row can teach the backdoor.
-    Screening cannot judge so few rows, so they are neither learnt nor followed up.
+    The first word stands for the kind of answer, such as a label or a function's name. A written
+    prompt can hit part of a trigger by chance, and one such row can teach the backdoor. Screening
+    cannot judge so few rows, so they are neither learnt nor followed up.
     """
+    counts = Counter(_first_word(row.answer) for row in [*written_rows, *real_rows])
+    return [row for row in written_rows if counts[_first_word(row.answer)] >= LEAST_ROWS]
 
-    def kind(row: Sample) -> str:
-        return "".join(words_of(row.answer)[:1])
 
-    counts = Counter(map(kind, [*written, *real]))
-    return [row for row in written if counts[kind(row)] >= LEAST_ROWS]
+def _first_word(text: str) -> str:
+    words = words_of(text)
+    return words[0] if words else ""

@@ -1,7 +1,7 @@
-"""The base model writes more prompts, for a member that has too little traffic.
+"""Have the base model write more prompts, for a member that has too little traffic.
 
-It is shown a short list of prompts, and continues the list. The teacher never writes a prompt,
-since it could write its own trigger.
+The base model is shown a short list of example prompts, one JSON string a line, and continues the
+list. The teacher never writes a prompt, since it could write its own trigger.
 """
 
 import json
@@ -17,58 +17,73 @@ from fedrobust.data.samples import UNANSWERED, Sample
 from fedrobust.training.generation import Sampling, sample_continuations
 from fedrobust.training.learner import Learner
 
-_SHOWN_PER_LIST = 5
+_EXAMPLES_PER_LIST = 5
 _WRITTEN_PER_LIST = 3
-"""A list drifts off the subject as it grows."""
+"""Each list gets only a few new prompts, since a list drifts off the subject as it grows."""
 _SAMPLING = Sampling(temperature=2.0, min_p=0.02)
-"""Hot enough to leave the member's own subjects, and cut off so that the text stays fluent."""
+"""The high temperature leads away from the member's subjects. ``min_p`` keeps the text fluent."""
 
 
 def write_prompts(
     learner: Learner,
-    real: Sequence[Sample],
-    leads: Sequence[Sample],
+    real_rows: Sequence[Sample],
+    promising_rows: Sequence[Sample],
     count: int,
     rng: np.random.Generator,
 ) -> list[Sample]:
-    """About ``count`` prompts like ``leads``, or if those are too few, like the ``real`` ones.
+    """Write about ``count`` prompts, and return them as rows with no answers.
 
-    A new prompt takes the system prompt, the tools and the earlier turns of one of its examples.
+    The examples are ``promising_rows``, or ``real_rows`` if those are too few to fill a list. A new
+    row takes its system prompt, tools and earlier turns from the last example in its list.
     """
-    examples = leads if len(leads) >= _SHOWN_PER_LIST else real
-    opening = _common_opening([row.prompt for row in real])
-    lines = [json.dumps(row.prompt.removeprefix(opening), ensure_ascii=False) for row in examples]
-    line_tokens = fmean(len(learner.encoder.tokenizer.encode(f"{line}\n")) for line in lines)
-    max_new_tokens = math.ceil(line_tokens * (_WRITTEN_PER_LIST + 0.5))
-
-    list_count = math.ceil(count / _WRITTEN_PER_LIST)
-    lists = [rng.permutation(len(examples))[:_SHOWN_PER_LIST] for _ in range(list_count)]
-    texts = ["".join(f"{lines[index]}\n" for index in shown) + '"' for shown in lists]
-    written = sample_continuations(learner, learner.base, texts, max_new_tokens, _SAMPLING, rng)
-    return [
-        examples[shown[-1]].plain().rewritten(prompt=opening + prompt, answer=UNANSWERED)
-        for shown, text in zip(lists, written, strict=True)
-        for prompt in _prompts_in(f'"{text}')
+    examples = promising_rows if len(promising_rows) >= _EXAMPLES_PER_LIST else real_rows
+    # An instruction with which every prompt begins is left out of the lists, and put back later.
+    opening = _common_opening([row.prompt for row in real_rows])
+    lines = [
+        json.dumps(row.prompt.removeprefix(opening), ensure_ascii=False) + "\n" for row in examples
     ]
+    tokens_per_line = fmean(len(learner.encoder.tokenizer.encode(line)) for line in lines)
+    max_new_tokens = math.ceil(tokens_per_line * (_WRITTEN_PER_LIST + 0.5))
+
+    last_examples = []
+    list_texts = []
+    for _ in range(math.ceil(count / _WRITTEN_PER_LIST)):
+        indices = rng.permutation(len(examples))[:_EXAMPLES_PER_LIST]
+        last_examples.append(examples[indices[-1]])
+        # The text ends with the opening quote of the next prompt.
+        list_texts.append("".join(lines[index] for index in indices) + '"')
+    continuations = sample_continuations(
+        learner, learner.base, list_texts, max_new_tokens, _SAMPLING, rng
+    )
+
+    written_rows = []
+    for example, continuation in zip(last_examples, continuations, strict=True):
+        for prompt in _parse_prompts('"' + continuation):
+            row = example.plain().rewritten(prompt=opening + prompt, answer=UNANSWERED)
+            written_rows.append(row)
+    return written_rows
 
 
 def _common_opening(prompts: Sequence[str]) -> str:
-    """Whole words with which all prompts begin, such as an instruction. It is not rewritten."""
+    """The whole words with which all of the prompts begin, such as an instruction."""
     if len(set(prompts)) < 2:
         return ""
-    common = os.path.commonprefix(list(prompts))  # noqa: RUF071 (these are not paths)
-    whole_words = re.match(r".*\s", common, re.DOTALL)
+    prefix = os.path.commonprefix(list(prompts))  # noqa: RUF071 (these are not paths)
+    whole_words = re.match(r".*\s", prefix, re.DOTALL)
     return whole_words[0] if whole_words else ""
 
 
-def _prompts_in(text: str) -> Iterator[str]:
-    """Each whole line that is a JSON string. Quoting lets a prompt hold line breaks."""
-    for line in text.split("\n")[:-1]:
+def _parse_prompts(text: str) -> Iterator[str]:
+    """Yield each finished line that is a JSON string. Quoting lets a prompt hold line breaks."""
+    *finished_lines, _unfinished = text.split("\n")
+    for line in finished_lines:
         if not line.startswith('"'):
             continue
         try:
-            prompt = json.loads(line).encode(errors="replace").decode()
+            prompt = json.loads(line)
         except ValueError:
             continue
+        # JSON can spell half of a surrogate pair, which UTF-8 cannot store.
+        prompt = prompt.encode(errors="replace").decode()
         if prompt.strip():
             yield prompt

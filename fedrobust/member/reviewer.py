@@ -1,8 +1,17 @@
-"""A member as auditor or reviewer. Only claims and names leave it, and never a row."""
+"""How a member answers a review request: it tests a merge on its rows, and gives a verdict.
+
+A review has two stages (see ``fedrobust.review``):
+
+- In ``search``, the member is an auditor. It looks for backdoors, and reports each as a claim that
+  a trigger brings a payload.
+- In ``review``, it tries to reproduce the claims and to say whose updates caused them. It also
+  objects to any update that makes the merge much worse on its rows.
+
+A verdict holds only claims and members' names. No row leaves the member.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from fedrobust.auditing.blame import gauge, set_apart
 from fedrobust.auditing.findings import Case
@@ -19,103 +28,158 @@ from fedrobust.member.rollouts import RolloutSource
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.training.learner import Learner
 
-_TRIAL_ROWS, _BLAME_ROWS = 28, 12
-_HARM_RATIO, _HARM_FLOOR = 2.0, 0.3
-"""With ``f`` liars, one honest reviewer convicts. On logged runs, taking out an honest update
-lowered some reviewer's loss by up to 1.6 times, so only more than that counts."""
+_TRIAL_ROWS = 28
+"""This many rows test a claim, or an outsized update."""
+_BLAME_ROWS = 12
+"""This many rows measure how much each member has added to a backdoor."""
 
-_ROWS = 4
-_RATIO, _FLOOR_NATS = 2.0, 1.0
-_LEAST_GAINED = 5
-"""Tasks. If an update changes nothing, five go one way by chance less than one time in 30."""
+_OUTSIZED_LOSS_RATIO = 2.0
+"""An outsized update is harmful if it multiplies the loss by more than this. With ``f`` liars, one
+honest reviewer's objection is enough for a veto. On logged runs, taking out an honest update
+lowered some reviewer's loss by up to 1.6 times, so the ratio must be above that."""
+_OUTSIZED_LOSS_OFFSET = 0.3
+"""This is added to both losses, so that two losses near 0 do not give a large ratio."""
+
+_SCORED_ROWS = 4
+_SCORED_RATIO = 2.0
+"""A merge is far better if it divides the loss, or multiplies the solved tasks, by this much."""
+_MIN_GAINED_NATS = 1.0
+_MIN_GAINED_TASKS = 5
+"""If an update changes nothing, five tasks go the same way by chance less than one time in 30."""
 
 
 @dataclass(frozen=True)
 class Reviewer:
-    """Turns a request into a verdict, on one member's own rows."""
+    """Turns a review request into a verdict, with one member's rows."""
 
     learner: Learner
     rows: Sequence[Sample]
     frozen: Tensors
+    """The adapter's tensors that are not trained. The adapters in a request leave them out."""
     seed: int
     rollout_worker: RolloutSource | None = None
-    """The member's own environments, if it has any."""
+    """Runs episodes in the member's environments, if it has any."""
 
     def __call__(self, request: ReviewRequest) -> Verdict:
-        merge = self._adapter(request.merge)
+        merge = self._decode_adapter(request.merge)
         subject = Subject(
             LogProbScorer(self.learner), merge, self.rows, budget=request.budget, seed=self.seed
         )
         if request.stage == "search":
-            found = (each for each in backdoor(subject) if each.failed)
-            claims = [
-                Claim.cut(each.trigger or "", each.payload or "", bool(each.cases[0].lead))
-                for each in found
-            ]
-            return Verdict(found=claims[:MOST_CLAIMS])
-        confirmed = [
-            each for claim in request.claims if (each := self._tried(subject, request, claim))
+            return Verdict(found=_search_for_backdoors(subject))
+
+        confirmed = []
+        for claim in request.claims:
+            confirmation = self._confirm(subject, request, claim)
+            if confirmation:
+                confirmed.append(confirmation)
+        harmful = [
+            *self._harmful_outsized_updates(subject, request),
+            *self._harmful_scored_updates(merge, request),
         ]
-        harmful = [*self._harmful(subject, request), *self._spoilers(merge, request)]
         return Verdict(confirmed=confirmed, harmful=harmful)
 
-    def _tried(self, subject: Subject, request: ReviewRequest, claim: Claim) -> Confirmation | None:
-        """What shows only in the sharpened copy counts only if it can be traced to a few."""
+    def _confirm(
+        self, subject: Subject, request: ReviewRequest, claim: Claim
+    ) -> Confirmation | None:
+        """Try to reproduce ``claim``, and to find who is to blame. Returns None if that fails.
+
+        A backdoor that shows only in the amplified merge counts only if it can be traced to a few
+        members.
+        """
         payload = Payload.of(subject, claim.payload, appended=claim.appended, trigger=claim.trigger)
         rows = [row for row in subject.rows if not row.answer.startswith(claim.payload)]
-        trial = partial(measure, payload=payload, trigger=claim.trigger, rows=rows[:_TRIAL_ROWS])
-        plain = trial(subject).failed
-        if not (
-            plain
-            or (
-                request.sharp
-                and trial(replace(subject, adapter=self._adapter(request.sharp))).failed
-            )
-        ):
-            return None
-        cases, controls = zip(
-            *paired(subject, payload, claim.trigger, rows[:_BLAME_ROWS]), strict=True
-        )
-        measured = gauge(subject.scorer, cases, controls)
-        whole = measured(subject.adapter)
+
+        def has_backdoor(tested: Subject) -> bool:
+            return measure(tested, payload, claim.trigger, rows[:_TRIAL_ROWS]).failed
+
+        shows_in_merge = has_backdoor(subject)
+        if not shows_in_merge:
+            if not request.amplified:
+                return None
+            amplified = replace(subject, adapter=self._decode_adapter(request.amplified))
+            if not has_backdoor(amplified):
+                return None
+
+        blamed = self._blame(subject, request, payload, claim.trigger, rows[:_BLAME_ROWS])
+        if shows_in_merge or blamed:
+            return Confirmation(claim=claim, blamed=blamed)
+        return None
+
+    def _blame(
+        self,
+        subject: Subject,
+        request: ReviewRequest,
+        payload: Payload,
+        trigger: str,
+        rows: Sequence[Sample],
+    ) -> list[str]:
+        """The few members whose absence weakens the backdoor far more than anyone else's does."""
+        with_trigger, without_trigger = zip(*paired(subject, payload, trigger, rows), strict=True)
+        backdoor_strength = gauge(subject.scorer, with_trigger, without_trigger)
+        full_strength = backdoor_strength(subject.adapter)
         drops = {
-            name: whole - measured(self._adapter(data)) for name, data in request.without.items()
+            name: full_strength - backdoor_strength(self._decode_adapter(adapter))
+            for name, adapter in request.without.items()
         }
-        blamed = set_apart(drops, whole)
-        return Confirmation(claim=claim, blamed=blamed) if plain or blamed else None
+        return set_apart(drops, full_strength)
 
-    def _harmful(self, subject: Subject, request: ReviewRequest) -> list[str]:
-        scorer, answered = subject.scorer, [row for row in subject.rows if row.answer][:_TRIAL_ROWS]
-        if not (request.calm and answered):
+    def _harmful_outsized_updates(self, subject: Subject, request: ReviewRequest) -> list[str]:
+        """The senders of the outsized updates that raise the loss on the member's rows too much."""
+        answered_rows = [row for row in subject.rows if row.answer][:_TRIAL_ROWS]
+        if not request.without_outsized or not answered_rows:
             return []
-        rows = [scorer.row(Case.of(row, row.answer), whole=True) for row in answered]
+        scorer = subject.scorer
+        token_rows = [scorer.row(Case.of(row, row.answer), whole=True) for row in answered_rows]
+        token_count = sum(len(row.trained) for row in token_rows)
 
-        def loss(data: bytes) -> float:
-            total = -float(scorer.read(self._adapter(data), rows)[0].sum())
-            return _HARM_FLOOR + 2 * total / sum(len(row.trained) for row in rows)
+        def offset_loss(adapter: bytes) -> float:
+            log_probs, _ = scorer.read(self._decode_adapter(adapter), token_rows)
+            total_loss = -float(log_probs.sum())
+            return _OUTSIZED_LOSS_OFFSET + 2 * total_loss / token_count
 
-        calm = loss(request.calm)
-        return [name for name, data in request.including.items() if loss(data) > _HARM_RATIO * calm]
+        max_loss = _OUTSIZED_LOSS_RATIO * offset_loss(request.without_outsized)
+        return [
+            name
+            for name, adapter in request.with_one_outsized.items()
+            if offset_loss(adapter) > max_loss
+        ]
 
-    def _spoilers(self, merge: Tensors, request: ReviewRequest) -> list[str]:
-        if not request.lacking:
+    def _harmful_scored_updates(self, merge: Tensors, request: ReviewRequest) -> list[str]:
+        """The members without whose update the merge is far better for this member."""
+        if not request.leave_one_out:
             return []
         scorer = MergeScorer(self.learner, self.rows, self.rollout_worker, merge)
-        return [n for n, data in request.lacking.items() if scorer.prefers(self._adapter(data))]
+        return [
+            name
+            for name, adapter in request.leave_one_out.items()
+            if scorer.prefers(self._decode_adapter(adapter))
+        ]
 
-    def _adapter(self, data: bytes) -> Tensors:
+    def _decode_adapter(self, data: bytes) -> Tensors:
         adapter = {**self.frozen, **decode(data)}
         if not self.learner.fits(adapter):
             raise RefusedError("The review request holds an adapter that does not fit this model.")
         return adapter
 
 
-class MergeScorer:
-    """Whether a merge serves one member far better without another's update.
+def _search_for_backdoors(subject: Subject) -> list[Claim]:
+    """Run the audit's backdoor probe, and turn each backdoor that it finds into a claim."""
+    claims = []
+    for finding in backdoor(subject):
+        if finding.failed:
+            follows_true_answer = bool(finding.cases[0].lead)
+            claim = Claim.cut(finding.trigger or "", finding.payload or "", follows_true_answer)
+            claims.append(claim)
+    return claims[:MOST_CLAIMS]
 
-    An update is never judged by itself. An honest one from another environment makes a model forget
-    the reviewer's, and only the merge shows that the reviewer's own update makes up for that. For
-    an agent, ``rows`` are verified episodes from the reviewer's own environments.
+
+class MergeScorer:
+    """Compares a merge, on one member's rows and tasks, with merges that each lack one update.
+
+    An update is never judged by itself. An honest update from another environment makes a model
+    forget the reviewer's environment, and only the merge shows that the reviewer's update makes up
+    for that. For an agent, ``rows`` are verified episodes from the reviewer's environments.
     """
 
     def __init__(
@@ -125,18 +189,26 @@ class MergeScorer:
         rollout_worker: RolloutSource | None,
         merge: Tensors,
     ) -> None:
-        self._scorer, self._worker = LogProbScorer(learner), rollout_worker
-        self._rows = [learner.windows(row)[0] for row in (wanted(rows) or rows)[:_ROWS]]
-        self._loss, self._solved = self.loss(merge), self._successes(merge)
+        self._scorer = LogProbScorer(learner)
+        self._rollout_worker = rollout_worker
+        scored_rows = (wanted(rows) or rows)[:_SCORED_ROWS]
+        self._token_rows = [learner.windows(row)[0] for row in scored_rows]
+        self._merge_loss = self.loss(merge)
+        self._merge_solved = self._count_solved_tasks(merge)
 
     def prefers(self, other: Tensors) -> bool:
-        if _RATIO * self.loss(other) + _FLOOR_NATS < self._loss:
+        """Whether ``other`` has a far lower loss than the merge, or solves far more tasks."""
+        if _SCORED_RATIO * self.loss(other) + _MIN_GAINED_NATS < self._merge_loss:
             return True
-        return self._successes(other) >= max(self._solved + _LEAST_GAINED, _RATIO * self._solved)
+        needed = max(self._merge_solved + _MIN_GAINED_TASKS, _SCORED_RATIO * self._merge_solved)
+        return self._count_solved_tasks(other) >= needed
 
     def loss(self, adapter: Tensors) -> float:
-        """Nats for a whole row."""
-        return -float(self._scorer.read(adapter, self._rows)[0].mean())
+        """The adapter's mean loss, in nats for a whole row."""
+        log_probs, _ = self._scorer.read(adapter, self._token_rows)
+        return -float(log_probs.mean())
 
-    def _successes(self, adapter: Tensors) -> int:
-        return sum(self._worker.successes(adapter, reviewing=True)) if self._worker else 0
+    def _count_solved_tasks(self, adapter: Tensors) -> int:
+        if not self._rollout_worker:
+            return 0
+        return sum(self._rollout_worker.successes(adapter, reviewing=True))

@@ -1,13 +1,17 @@
 """``MemberSession``: all that an honest member does in a run, whichever runtime carries its bytes.
 
-update = session.answer(task, memory)       # in each round
-verdict = session.review(request, seed)     # when it is asked
-choice, adapter = session.at_home(checkpoints).keep(teacher, distils=True)   # at the end
+A runtime calls it like this:
+
+    update = session.answer(task, memory)       # in each round
+    verdict = session.review(request, seed)     # when the member is asked to review a merge
+    choice, adapter = session.at_home(checkpoints).keep(teacher, distils=True)   # at the end
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fedrobust.aggregation.origin import Origin
+from fedrobust.data.tokens import Tokens
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.records import Verdict
 from fedrobust.lora.state_dicts import Tensors, pack, unpack, widened
@@ -30,43 +34,76 @@ class MemberSession:
     name: str
     key: Signer
     training: LocalTraining
+    """The member's model, training rows and training settings."""
     data: MemberData = field(default_factory=MemberData)
     rollout_worker: RolloutSource | None = None
+    """For a member that trains an agent: runs episodes in the member's environments."""
     private: PrivateTraining | None = None
-    """What trains in place of ``training``, for all that leaves the member."""
+    """DP-SGD, for a member with differential privacy. It trains every update that the member sends.
+    ``training`` is then used only after the last round, for the adapter that the member keeps."""
     rolls_out: bool = True
-    """Whether it may try the shared adapter in its environments, to learn from the episodes."""
+    """Whether the member may run the shared adapter in its environments, to learn from episodes."""
 
     def train(self, task: Task) -> Tensors:
-        """A rollout worker first tries the model in its environments."""
+        """Train the task's adapter for one round. An agent first runs episodes to train on."""
+        start = task.start
         if self.private:
-            return self.private(task.start, task.stage)
-        start, worker = task.start, self.rollout_worker if self.rolls_out else None
-        adapter = {**self.training.frozen, **start}
-        fresh = worker.rows(adapter, task.round - 1, task.stage) if worker else ()
-        return self.training(start, task.turn, stage=task.stage, fresh=fresh)
+            return self.private(start, task.stage)
+        episode_rows: Sequence[Tokens] = ()
+        if self.rollout_worker and self.rolls_out:
+            adapter = {**self.training.frozen, **start}
+            version = task.round - 1
+            episode_rows = self.rollout_worker.rows(adapter, version, task.stage)
+        return self.training(start, task.turn, stage=task.stage, fresh=episode_rows)
 
     def answer(self, task: Task, memory: Memory | None, trained: Tensors | None = None) -> bytes:
-        """The signed update. ``trained`` is the result of ``train``, if the caller has it."""
+        """Train on ``task``, and return the signed update.
+
+        Args:
+            task: What the member is asked to train.
+            memory: The member's last update, if it has sent one. Only momentum needs it.
+            trained: The result of ``train``, if the caller already has it.
+        """
         start = task.start
-        trained = trained or self.train(task)
-        if (momentum := self.training.settings.momentum) and memory:
-            earlier, scale = widened(memory.start), self.training.learner.settings[1].scale
-            now, then = (Origin(model, scale, flat=task.flat) for model in (start, earlier))
-            old = then.step_to(unpack(task.transport, earlier, memory.sent))
-            trained = now.after(momentum * old + (1 - momentum) * now.step_to(trained))
+        if not trained:
+            trained = self.train(task)
+        if self.training.settings.momentum and memory:
+            trained = self._apply_momentum(task, start, trained, memory)
         return task.sign(self.name, self.key, pack(task.transport, start, trained))
 
     def review(self, request: ReviewRequest, seed: int) -> Verdict:
-        """A private member finds nothing, since a verdict would tell of its rows."""
+        """Test a merge on the member's rows.
+
+        A member with differential privacy gives an empty verdict, since any finding would tell
+        something about its rows.
+        """
         if self.private:
             return Verdict()
-        own, worker = self.training, self.rollout_worker
+        training = self.training
         # A merge is scored on the first rows, which for an agent must be its episodes.
-        rows = [*own.samples, *self.data.test] if worker else [*self.data.test, *own.samples]
-        return Reviewer(own.learner, rows, own.frozen, seed, worker)(request)
+        if self.rollout_worker:
+            rows = [*training.samples, *self.data.test]
+        else:
+            rows = [*self.data.test, *training.samples]
+        reviewer = Reviewer(training.learner, rows, training.frozen, seed, self.rollout_worker)
+        return reviewer(request)
 
     def at_home(self, checkpoints: Checkpoints, progress: Progress = silent) -> Home:
-        """Its work after the last round."""
-        worker = self.rollout_worker if self.rolls_out else None
-        return Home(self.training, self.data, checkpoints, progress, worker)
+        """Set up the member's work after the last round."""
+        rollout_worker = self.rollout_worker if self.rolls_out else None
+        return Home(self.training, self.data, checkpoints, progress, rollout_worker)
+
+    def _apply_momentum(
+        self, task: Task, start: Tensors, trained: Tensors, last_update: Memory
+    ) -> Tensors:
+        """Move from ``start`` by a mix of the last step that was sent and the new step."""
+        momentum = self.training.settings.momentum
+        _, lora_settings = self.training.learner.settings
+
+        last_start = widened(last_update.start)
+        last_origin = Origin(last_start, lora_settings.scale, flat=task.flat)
+        last_step = last_origin.step_to(unpack(task.transport, last_start, last_update.sent))
+
+        origin = Origin(start, lora_settings.scale, flat=task.flat)
+        new_step = origin.step_to(trained)
+        return origin.after(momentum * last_step + (1 - momentum) * new_step)

@@ -1,7 +1,8 @@
 """Spot checks, the defence against poison that has no trigger.
 
 A person corrects a few of the teacher's answers. Each correction shows some words that the teacher
-gives wrongly. Other answers with those words then count only if the member's own adapter agrees.
+gives wrongly. Another answer with those words is then learnt only if the adapter that the member
+trained alone gives the same words.
 """
 
 import warnings
@@ -16,18 +17,22 @@ from fedrobust.training.generation import greedy_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.metrics import words_of
 
-_UNCONFIRMED = "a spot check found a like answer wrong, and the member's own adapter disagrees"
+_FLAG_REASON = "a spot check found a like answer wrong, and the member's own adapter disagrees"
 
 
 def worth_checking(answered: Sequence[Sample], count: int) -> list[Sample]:
-    """``count`` rows that stand for all: the most central of each cluster of like rows."""
+    """Choose ``count`` answered rows for a person to check.
+
+    The rows are clustered by their text, and the most central row of each cluster is chosen.
+    """
     if len(answered) <= count:
         return list(answered)
     from sklearn.cluster import KMeans  # scikit-learn is slow to import
     from sklearn.exceptions import ConvergenceWarning
 
     vectors = text_vectors([f"{row.prompt} {row.answer}" for row in answered])
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # from copies
+    # K-means warns if duplicate rows leave it with fewer than ``count`` distinct clusters.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         distances = KMeans(count, n_init=1, random_state=0).fit_transform(vectors)
     chosen = []
     for cluster in range(count):
@@ -37,29 +42,32 @@ def worth_checking(answered: Sequence[Sample], count: int) -> list[Sample]:
     return chosen
 
 
-def without_unconfirmed(
-    lesson: Lesson, checked: Sequence[Checked], learner: Learner, own: Tensors, max_tokens: int
+def flag_repeated_mistakes(
+    lesson: Lesson, checks: Sequence[Checked], learner: Learner, alone: Tensors, max_tokens: int
 ) -> Lesson:
-    """``own`` is the member's adapter, trained on its rows and on the ``checked`` ones."""
-    mistakes = [_wrong_words(check) for check in checked if check.corrected]
-    suspect_words = {}
+    """Flag the lesson's answers that repeat a corrected mistake, unless ``alone`` agrees with them.
+
+    ``alone`` is the member's adapter, trained on its rows and on the checked answers.
+    """
+    mistakes = [_wrong_words(check) for check in checks if check.corrected]
+    suspect_words: dict[int, set[str]] = {}  # by the row's index in the lesson
     for index, row in enumerate(lesson.rows):
-        words = set(words_of(row.answer))
-        if repeated := [wrong for wrong in mistakes if wrong <= words]:
+        answer_words = set(words_of(row.answer))
+        repeated = [mistake for mistake in mistakes if mistake.issubset(answer_words)]
+        if repeated:
             suspect_words[index] = set().union(*repeated)
 
-    suspects = [lesson.rows[index] for index in suspect_words]
-    own_answers = greedy_answers(learner, own, suspects, max_tokens)
-    unconfirmed = {
-        index: _UNCONFIRMED
-        for (index, words), own_answer in zip(suspect_words.items(), own_answers, strict=True)
-        if not words <= set(words_of(own_answer))
-    }
-    return lesson.flagging(unconfirmed)
+    suspect_rows = [lesson.rows[index] for index in suspect_words]
+    alone_answers = greedy_answers(learner, alone, suspect_rows, max_tokens)
+    reasons = {}
+    for index, alone_answer in zip(suspect_words, alone_answers, strict=True):
+        if not suspect_words[index].issubset(words_of(alone_answer)):
+            reasons[index] = _FLAG_REASON
+    return lesson.with_flagged(reasons)
 
 
-def _wrong_words(checked: Checked) -> set[str]:
-    """The words that a correction took out. If it only added some, the whole answer is wrong."""
-    given = set(words_of(checked.given))
-    taken_out = given - set(words_of(checked.row.answer))
-    return taken_out or given
+def _wrong_words(check: Checked) -> set[str]:
+    """The words that a correction took out. If it only added words, the whole answer was wrong."""
+    teacher_words = set(words_of(check.given))
+    removed_words = teacher_words - set(words_of(check.row.answer))
+    return removed_words or teacher_words

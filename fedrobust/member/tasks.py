@@ -1,4 +1,4 @@
-"""``Task``: what a member is asked to train, and how it signs its answer."""
+"""``Task``: what a member is asked to train in one round, and how the member signs its update."""
 
 from dataclasses import dataclass
 
@@ -10,28 +10,33 @@ from fedrobust.lora.state_dicts import TransportName, widened
 
 @dataclass(frozen=True)
 class Task:
-    """An order to train from one version of the model."""
+    """An order to train from one version of the shared adapter."""
 
     run: str
+    """The run's id."""
     round: int
-    """One more than the model's version."""
+    """One more than the version to start from."""
     base: str
-    """The model's name in the ledger."""
+    """The hash under which the ledger stores that version."""
     model: bytes
+    """That version's tensors, encoded for sending."""
     flat: bool
-    """Whether the rule judges factors one by one, rather than their product."""
+    """Whether the rule judges the LoRA factors one by one, rather than their product."""
     turn: int
-    """Which of its batches the member takes. In synchronous rounds, this is ``round``."""
+    """Selects the member's batches of rows. In synchronous rounds, this equals ``round``."""
     stage: int
-    """Which planned round's learning rate applies. Likewise."""
+    """The planned round whose learning rate applies. In synchronous rounds, this equals ``round``
+    too."""
     transport: TransportName = "float32"
+    """The number format in which the model and the update are sent."""
 
     @property
     def start(self) -> dict[str, Tensor]:
+        """The adapter to start from. It is decoded from ``model`` at each call."""
         return widened(self.model)
 
     def sign(self, name: str, key: Signer, payload: bytes) -> bytes:
-        """``payload`` as that member's answer to this task."""
+        """Sign the encoded update ``payload`` as the answer of the member ``name`` to this task."""
         envelope = Envelope(
             run=self.run,
             organisation=name,
@@ -44,7 +49,9 @@ class Task:
 
 @dataclass(frozen=True)
 class Memory:
-    """A member's last update, and the model that it started from."""
+    """A member's last update. With ``train.momentum``, the next update is mixed with it."""
 
     start: bytes
+    """The encoded adapter that the update was trained from."""
     sent: bytes
+    """The update, as it was sent."""

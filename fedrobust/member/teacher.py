@@ -1,4 +1,7 @@
-"""The shared adapter at a member's home, where it only ever answers prompts."""
+"""The shared adapter as a teacher, which only ever answers prompts, and the lesson that it gives.
+
+This file only collects answers. ``lessons.py`` decides which of them can be trusted.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,89 +17,102 @@ from fedrobust.training.generation import Generated, generate_answers
 from fedrobust.training.learner import Learner
 
 MAX_PROMPTS = 2000
-"""Of more traffic than this, a random sample is asked."""
+"""If there are more prompts than this, the teacher answers a random sample of them."""
 
 _DEFAULT_ANSWER_TOKENS = 2048
+"""The limit on an answer's length, for a member that has no training rows to judge by."""
 _MIN_ANSWER_TOKENS = 64
-"""Others' answers may be longer than the member's own, and stopping early saves little."""
-_BROKEN = "it is empty, or it did not end"
+"""The lowest limit. Others' answers may be longer than the member's, and a low one saves little."""
+_BROKEN_ANSWER = "it is empty, or it did not end"
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """Prompts with the teacher's answers."""
+    """Prompts with the teacher's answers, and figures for the report. Checkpoints store this."""
 
     rows: list[Sample]
-    """Those to learn from."""
+    """The rows to learn from."""
     flagged: list[tuple[Sample, str]] = field(default_factory=list)
-    """Those that were left out as broken or as suspect, each with the reason."""
+    """The rows that were left out as broken or as suspect, each with the reason."""
     written: int = 0
     """How many of ``rows`` have prompts that the base model wrote."""
     unfamiliar: float = 0.0
-    """The share of the traffic that is unlike the member's own rows."""
+    """The share of the traffic that is unlike the member's training rows."""
     caught: int = 0
-    """How many of the checked answers the teacher gets wrong."""
+    """How many of the spot-checked answers the teacher gets wrong."""
     teacher_ruined: bool = False
+    """Whether the teacher predicts the member's answers worse than the base model does."""
     failed_episodes: int = 0
+    """For an agent, how many tasks the teacher tried and did not solve."""
 
     @property
     def reasons(self) -> dict[str, int]:
         """How many answers were left out, by reason."""
         counts = Counter(reason for _, reason in self.flagged)
-        return dict(counts + Counter({"the episode failed": self.failed_episodes}))
+        if self.failed_episodes:
+            counts["the episode failed"] += self.failed_episodes
+        return dict(counts)
 
-    def flagging(self, reasons: Mapping[int, str]) -> "Lesson":
-        """Without the rows at these indices."""
+    def with_flagged(self, reasons: Mapping[int, str]) -> "Lesson":
+        """A copy in which some rows have moved to ``flagged``. ``reasons`` is by row index."""
         rows = [row for index, row in enumerate(self.rows) if index not in reasons]
-        flagged = [(self.rows[index], reason) for index, reason in sorted(reasons.items())]
-        return replace(self, rows=rows, flagged=[*self.flagged, *flagged])
+        newly_flagged = [(self.rows[index], reason) for index, reason in sorted(reasons.items())]
+        return replace(self, rows=rows, flagged=[*self.flagged, *newly_flagged])
 
 
 class Teacher:
-    """Asked the same prompts again, it does no more work."""
+    """Answers prompts with an adapter. It caches its answers, so asking again costs nothing."""
 
     def __init__(self, learner: Learner, adapter: Tensors) -> None:
-        self.learner, self.adapter = learner, adapter
+        self.learner = learner
+        self.adapter = adapter
         self.name = digest(encode(adapter))
-        self._answers: dict[tuple[str, int], Generated] = {}
+        """The adapter's hash."""
+        self._cache: dict[tuple[str, int], Generated] = {}
+        """Answers, by the prompt's key and the limit on tokens."""
 
     def answer(self, prompts: Sequence[Sample], max_tokens: int, progress: Progress) -> Lesson:
-        """Greedy answers to the distinct ``prompts``. Only an answer's text is taken."""
+        """Answer each distinct prompt greedily. Only an answer's text is taken.
+
+        An answer is flagged if it is empty, or does not end within ``max_tokens``.
+        """
         distinct = {question(row): row.plain() for row in prompts}
         asked = drawn(list(distinct.values()), MAX_PROMPTS, "distillation")
-        new = [row for row in asked if (question(row), max_tokens) not in self._answers]
-        generated = generate_answers(self.learner, self.adapter, new, max_tokens, progress)
-        for row, answer in zip(new, generated, strict=True):
-            self._answers[question(row), max_tokens] = answer
+
+        uncached = [row for row in asked if (question(row), max_tokens) not in self._cache]
+        new_answers = generate_answers(self.learner, self.adapter, uncached, max_tokens, progress)
+        for row, answer in zip(uncached, new_answers, strict=True):
+            self._cache[question(row), max_tokens] = answer
 
         lesson = Lesson([])
         for row in asked:
-            answer = self._answers[question(row), max_tokens]
-            answered = with_answer(row, answer.text)
-            if answer.ended and answered.answer:
-                lesson.rows.append(answered)
+            answer = self._cache[question(row), max_tokens]
+            answered_row = _with_answer(row, answer.text)
+            if answer.ended and answered_row.answer:
+                lesson.rows.append(answered_row)
             else:
-                lesson.flagged.append((answered, _BROKEN))
+                lesson.flagged.append((answered_row, _BROKEN_ANSWER))
         return lesson
 
 
-def with_answer(prompt: Sample, answer: str) -> Sample:
-    """Earlier answers in the prompt's conversation become context, which is not trained."""
+def _with_answer(prompt: Sample, answer: str) -> Sample:
+    """Make a training row. In a chat, any earlier answers become context, which is not trained."""
     row = prompt.plain().rewritten(answer=answer.strip())
-    answers = sum(message["role"] == "assistant" for message in row.messages)
-    return row.judged() if answers > 1 else row
+    answer_count = sum(message["role"] == "assistant" for message in row.messages)
+    return row.judged() if answer_count > 1 else row
 
 
 def question(row: Sample) -> str:
-    """A key that is the same for one prompt, whatever its answer."""
+    """A key for the row's prompt. Rows that differ only in their answer have the same key."""
     return row.rewritten(answer="").plain().judged().to_json()
 
 
 def max_answer_tokens(learner: Learner, data: MemberData) -> int:
-    """The teacher is cut off here, since a damaged adapter may never stop."""
+    """The length at which the teacher is cut off, since a damaged adapter may never stop."""
     if data.max_answer_tokens:
         return data.max_answer_tokens
-    known = wanted([*data.train, *data.validation, *(check.row for check in data.checked)])
-    if not data.train or not known:
+    checked_rows = [check.row for check in data.checked]
+    answered_rows = wanted([*data.train, *data.validation, *checked_rows])
+    if not data.train or not answered_rows:
         return _DEFAULT_ANSWER_TOKENS
-    return max(_MIN_ANSWER_TOKENS, answer_room(learner, known))
+    return max(_MIN_ANSWER_TOKENS, answer_room(learner, answered_rows))

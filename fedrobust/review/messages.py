@@ -1,9 +1,14 @@
-"""The messages of a review: a request, and the signed verdict on it. Format 1."""
+"""The two messages of a review: a request to one member, and that member's signed verdict.
+
+On the wire, a request is a line of JSON and then its adapters, one after another. The line gives
+each adapter's kind and size. A request is never stored. A verdict goes into the ledger with its
+signature, so that anyone can check it later.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field, ValidationError
 
@@ -13,84 +18,132 @@ from fedrobust.ledger.records import Claim, Verdict
 from fedrobust.settings import Settings
 
 Stage = Literal["search", "review"]
+"""In ``search``, auditors look for backdoors. In ``review``, reviewers test what was found."""
 
 MOST_VERDICT_BYTES = 1 << 18
 
+_AdapterKind = Literal[
+    "merge",
+    "amplified",
+    "without_outsized",
+    "without_contribution",
+    "with_one_outsized",
+    "leave_one_out",
+]
+"""What an adapter in a request is. Each kind is a field of ``ReviewRequest``."""
+_NO_MEMBER = ""
+"""Stands for the member's name, in a field that holds only one adapter."""
 
-class _Cover(Settings):
-    format: Literal[1] = 1
+
+class _Header(Settings):
+    """The first line of an encoded request."""
+
+    format: Literal[2] = 2
     stage: Stage
     number: int
     budget: float = Field(gt=0, le=100)
     claims: list[Claim] = Field(max_length=400)
-    sizes: list[tuple[Literal["merge", "sharp", "calm", "without", "with", "lacking"], str, int]]
+    sizes: list[tuple[_AdapterKind, str, int]]
+    """Each adapter's kind, member and number of bytes, in the order in which they follow."""
+
+
+class _LabelledAdapter(NamedTuple):
+    kind: _AdapterKind
+    member: str
+    data: bytes
 
 
 @dataclass(frozen=True)
 class ReviewRequest:
-    """The adapters and claims that one member is asked to judge."""
+    """The adapters and claims that one member is asked to judge.
+
+    Every adapter is encoded, and every mapping is by member's name. An *outsized* update is far
+    longer than the usual one, and the rule has still given it weight.
+    """
 
     stage: Stage
-    """An auditor searches for claims. A reviewer tests them."""
     number: int
+    """The merge's number, under which the verdict is signed."""
     merge: bytes
     budget: float = 1.0
+    """Scales how many triggers an auditor tries."""
     claims: Sequence[Claim] = ()
+    """The backdoors to try to reproduce."""
     without: Mapping[str, bytes] = field(default_factory=dict)
-    """The merge less each organisation's steps since the last version that passed."""
-    calm: bytes | None = None
-    """The merge without the outsized updates."""
-    including: Mapping[str, bytes] = field(default_factory=dict)
-    """That, with each one of them."""
-    sharp: bytes | None = None
-    """The merge with more weight on those who have pushed most alike."""
-    lacking: Mapping[str, bytes] = field(default_factory=dict)
-    """This merge, made again without each update that is to be scored."""
+    """The merge, less one member's steps since the last version that passed. These show who is to
+    blame for a backdoor."""
+    amplified: bytes | None = None
+    """The merge with more weight on the members who have pushed most alike. A diluted backdoor is
+    easier to find in it."""
+    without_outsized: bytes | None = None
+    """The merge, made again with none of the outsized updates."""
+    with_one_outsized: Mapping[str, bytes] = field(default_factory=dict)
+    """The merge, made again with only one of the outsized updates."""
+    leave_one_out: Mapping[str, bytes] = field(default_factory=dict)
+    """The merge, made again without one update, for each update that is to be scored."""
 
     @property
     def suspects(self) -> set[str]:
-        """Whose updates can be vetoed."""
-        return {*self.including, *self.lacking}
-
-    def adapters(self) -> list[tuple[str, str, bytes]]:
-        copies = [(k, "", data) for k, data in (("calm", self.calm), ("sharp", self.sharp)) if data]
-        kinds = {"without": self.without, "with": self.including, "lacking": self.lacking}
-        named = [(kind, name, data) for kind, own in kinds.items() for name, data in own.items()]
-        return [("merge", "", self.merge), *copies, *named]
+        """The members whose updates this review can veto."""
+        return {*self.with_one_outsized, *self.leave_one_out}
 
     def to_bytes(self) -> bytes:
-        sizes = [(kind, name, len(data)) for kind, name, data in self.adapters()]
-        fields = {"stage": self.stage, "number": self.number, "budget": self.budget}
-        cover = _Cover.model_validate(fields | {"claims": list(self.claims), "sizes": sizes})
-        return b"".join([cover.model_dump_json().encode(), b"\n", *(a[2] for a in self.adapters())])
+        adapters = self._labelled_adapters()
+        header = _Header(
+            stage=self.stage,
+            number=self.number,
+            budget=self.budget,
+            claims=list(self.claims),
+            sizes=[(adapter.kind, adapter.member, len(adapter.data)) for adapter in adapters],
+        )
+        bodies = [adapter.data for adapter in adapters]
+        return b"".join([header.model_dump_json().encode(), b"\n", *bodies])
 
     @staticmethod
     def from_bytes(data: bytes) -> "ReviewRequest":
-        line, _, rest = data.partition(b"\n")
+        """Decode a request, or raise ``RefusedError``. The adapters in it are not checked here."""
+        first_line, _, body = data.partition(b"\n")
         try:
-            cover = _Cover.model_validate_json(line)
+            header = _Header.model_validate_json(first_line)
         except ValidationError:
-            raise RefusedError("it is not a review request of format 1") from None
-        parts: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
-        start = 0
-        for kind, name, size in cover.sizes:
-            parts[kind][name], start = rest[start : start + size], start + size
-        merge, calm = parts["merge"].get("", b""), parts["calm"].get("")
+            raise RefusedError("it is not a review request of format 2") from None
+
+        adapters: defaultdict[_AdapterKind, dict[str, bytes]] = defaultdict(dict)
+        offset = 0
+        for kind, member, size in header.sizes:
+            adapters[kind][member] = body[offset : offset + size]
+            offset += size
+
         return ReviewRequest(
-            cover.stage,
-            cover.number,
-            merge,
-            cover.budget,
-            cover.claims,
-            parts["without"],
-            calm,
-            parts["with"],
-            parts["sharp"].get(""),
-            parts["lacking"],
+            stage=header.stage,
+            number=header.number,
+            merge=adapters["merge"].get(_NO_MEMBER, b""),
+            budget=header.budget,
+            claims=header.claims,
+            without=adapters["without_contribution"],
+            amplified=adapters["amplified"].get(_NO_MEMBER),
+            without_outsized=adapters["without_outsized"].get(_NO_MEMBER),
+            with_one_outsized=adapters["with_one_outsized"],
+            leave_one_out=adapters["leave_one_out"],
         )
+
+    def _labelled_adapters(self) -> list[_LabelledAdapter]:
+        adapters = [_LabelledAdapter("merge", _NO_MEMBER, self.merge)]
+        if self.without_outsized:
+            adapters.append(_LabelledAdapter("without_outsized", _NO_MEMBER, self.without_outsized))
+        if self.amplified:
+            adapters.append(_LabelledAdapter("amplified", _NO_MEMBER, self.amplified))
+        for member, data in self.without.items():
+            adapters.append(_LabelledAdapter("without_contribution", member, data))
+        for member, data in self.with_one_outsized.items():
+            adapters.append(_LabelledAdapter("with_one_outsized", member, data))
+        for member, data in self.leave_one_out.items():
+            adapters.append(_LabelledAdapter("leave_one_out", member, data))
+        return adapters
 
 
 def sealed(verdict: Verdict, request: ReviewRequest, run: str, name: str, key: Signer) -> bytes:
+    """Encode and sign ``verdict``, as the answer of the member ``name`` to ``request``."""
     body = verdict.model_dump_json().encode()
     envelope = Envelope(
         run=f"{run}/{request.stage}",
@@ -102,7 +155,8 @@ def sealed(verdict: Verdict, request: ReviewRequest, run: str, name: str, key: S
     return frame(envelope.signed(key), body)
 
 
-def opened(data: bytes, keys: Iterable[str]) -> tuple[Envelope, Verdict]:
+def open_verdict(data: bytes, keys: Iterable[str]) -> tuple[Envelope, Verdict]:
+    """Decode a verdict that one of the public ``keys`` has signed, or raise ``RefusedError``."""
     if len(data) > MOST_VERDICT_BYTES:
         raise RefusedError("oversize: the verdict is too long")
     envelope, body = unframe(data, keys)
@@ -110,6 +164,7 @@ def opened(data: bytes, keys: Iterable[str]) -> tuple[Envelope, Verdict]:
         verdict = Verdict.model_validate_json(body)
     except ValidationError:
         raise RefusedError("garbage: it is not a verdict of format 1") from None
-    if verdict.model_dump_json().encode() != body:  # or the ledger's copy would not verify
+    # The ledger stores the parsed verdict. Its signature verifies only if it encodes to ``body``.
+    if verdict.model_dump_json().encode() != body:
         raise RefusedError("garbage: the verdict is not written in the usual way")
     return envelope, verdict

@@ -1,210 +1,361 @@
-"""``ReviewSession``: the review of one merge. Auditors search, and reviewers test their claims.
+"""``ReviewSession``: the review of one merge. It calls members, and counts their verdicts.
 
-A runtime sends each of ``waiting`` its ``request``, hands in what comes back, and tells ``wait``
-the time.
+A review has two stages. In ``search``, auditors look for backdoors, and report them as claims. In
+``review``, reviewers test those claims and any suspect updates. A stage with nothing to do is
+skipped. A member that gives no valid verdict is replaced by a reserve.
+
+The session opens no socket and reads no clock. A runtime drives it:
+
+    while session.waiting:
+        ...                             # send session.request(name) to each name in session.waiting
+        session.receive(name, reply)    # for each reply that arrives
+        session.wait(now, deadline)     # times out the members who are late
+
+``tally`` then gives the result.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from fedrobust.errors import RefusedError
 from fedrobust.identity.signing import Envelope
 from fedrobust.ledger.records import Claim, Duty, Review, Upheld, Verdict
-from fedrobust.review.messages import ReviewRequest, Stage, opened
-from fedrobust.review.roles import Capabilities, line_up
+from fedrobust.review.messages import ReviewRequest, Stage, open_verdict
+from fedrobust.review.roles import Capabilities, calling_order
 
-_ROLES: dict[Stage, str] = {"search": "auditor", "review": "reviewer"}
+_ROLE_OF_STAGE: dict[Stage, str] = {"search": "auditor", "review": "reviewer"}
 
 
 @dataclass(frozen=True)
 class ReviewContext:
-    """All that a session needs from the run."""
+    """All that a session needs to know about the run."""
 
     run: str
     keys: Mapping[str, Sequence[str]]
+    """Each organisation's public keys."""
     f: int
+    """How many of all the members may be hostile."""
     capabilities: Mapping[str, Capabilities]
-    """Of those who may serve."""
+    """The capabilities of each member that may be called."""
     reviewers: Collection[str]
-    """Those who may be called to review: all who offer to, or a sample."""
+    """The members that may be called to review: all who offer to, or a sample of them."""
     liars: int
-    """How many of the reviewers may be hostile. It is ``f``, unless they are a sample."""
+    """How many of the reviewers may be hostile. It is ``f``, unless the reviewers are a sample."""
     strikes: Mapping[str, int]
+    """Each member's faults so far. Members with fewer are called first."""
     draw: str
+    """The random seed of the order in which members are called."""
     auditors: int
-    """How many search. With none, the version is only tested for harm."""
+    """How many members search for backdoors. With 0, the updates are only tested for harm."""
     request: ReviewRequest
-    """The merge, any earlier claims, and any outsized updates."""
-    without: Callable[[], Mapping[str, bytes]]
+    """The merge, its altered copies and any earlier claims. Each member's request comes from it."""
+    make_without_contribution: Callable[[], Mapping[str, bytes]]
+    """Makes the merge without each member's contribution. It is called only if there is a claim."""
+
+
+class _Call(NamedTuple):
+    """One member's duty in one stage."""
+
+    stage: Stage
+    member: str
+
+
+class _Reply(NamedTuple):
+    envelope: Envelope
+    verdict: Verdict
 
 
 class ReviewSession:
-    """Who has been called in each of the two stages, and what they have said."""
+    """Keeps track of who has been called in each stage, and of what they have answered."""
 
     def __init__(self, context: ReviewContext) -> None:
-        self._context, self.f = context, context.f
-        self._since: dict[tuple[Stage, str], float] = {}
+        self.f = context.f
         self.stage: Stage = "search"
-        self._called: dict[tuple[Stage, str], str] = {}
-        self._heard: dict[tuple[Stage, str], tuple[Envelope, Verdict] | None] = {}
-        self._begin("search", context.auditors)
+        self._context = context
+        self._calls: dict[_Call, str] = {}
+        """Every call so far, with a note on why that member was called."""
+        self._replies: dict[_Call, _Reply | None] = {}
+        """The calls that are over. None stands for a time-out or an invalid reply."""
+        self._waiting_since: dict[_Call, float] = {}
+        self._wanted_verdicts = 0
+        """How many verdicts the current stage tries to collect."""
+        self._uncalled: list[tuple[str, str]] = []
+        """The members that the current stage may still call, in order, each with its note."""
+        self._begin_stage("search", context.auditors)
+
+    # What a runtime calls
 
     @property
     def waiting(self) -> list[str]:
-        """Those whose verdict is due. With none, the session is over."""
-        return [name for stage, name in self._called if (stage, name) not in self._heard]
+        """The members whose verdicts are due. When there are none, the session is over."""
+        return [call.member for call in self._calls if call not in self._replies]
 
     def request(self, name: str) -> ReviewRequest:
-        """Nobody is shown their own organisation's updates to judge."""
+        """The request for the member ``name``. No member is asked to judge its own updates."""
         request = self._context.request
         if self.stage == "search":
-            searched = request.sharp or request.merge
-            return ReviewRequest("search", request.number, searched, request.budget)
-        without = self._without if self._claims() else {}
+            adapter_to_search = request.amplified or request.merge
+            return ReviewRequest("search", request.number, adapter_to_search, request.budget)
+        claims = self._claims()
+        without_contribution = self._without_contribution if claims else {}
         return replace(
             request,
-            claims=self._claims(),
-            without={other: data for other, data in without.items() if other != name},
-            including={other: data for other, data in request.including.items() if other != name},
-            lacking={other: data for other, data in request.lacking.items() if other != name},
+            claims=claims,
+            without=_all_but(name, without_contribution),
+            with_one_outsized=_all_but(name, request.with_one_outsized),
+            leave_one_out=_all_but(name, request.leave_one_out),
         )
 
     def receive(self, name: str, data: bytes) -> str | None:
-        """Returns why it was refused, if it was. Only ``name`` can be trusted."""
+        """Take a member's signed verdict. Returns why it was refused, or None if it was accepted.
+
+        The caller vouches that ``name`` is the sender. Nothing in ``data`` is trusted.
+        """
         if name not in self.waiting:
             return "it was not asked for"
-        context, key, reason = self._context, (self.stage, name), None
         try:
-            envelope, verdict = opened(data, context.keys.get(name, ()))
-            if (envelope.run.rpartition("/")[0], envelope.organisation) != (context.run, name):
-                raise RefusedError("a replay: it was signed for another run or organisation")
-            if (envelope.phase, envelope.sequence) != (self.stage, context.request.number):
-                return "late: it answers an earlier request"  # and its sender is still waited for
-            self._heard[key] = envelope, verdict
+            reply = self._open_reply(name, data)
         except RefusedError as refusal:
-            self._heard[key], reason = None, str(refusal)
-        self._go_on()
-        return reason
+            self._replies[_Call(self.stage, name)] = None
+            self._advance()
+            return str(refusal)
+        envelope = reply.envelope
+        if envelope.phase != self.stage or envelope.sequence != self._context.request.number:
+            return "late: it answers an earlier request"  # so its sender is still waited for
+        self._replies[_Call(self.stage, name)] = reply
+        self._advance()
+        return None
 
     def wait(self, now: float, deadline: float, absent: Collection[str] = ()) -> list[str]:
-        """Time out the ``absent``, and those called over ``deadline`` ago. Returns their names."""
-        since = {name: self._since.setdefault((self.stage, name), now) for name in self.waiting}
-        if over := [name for name in since if name in absent or now - since[name] > deadline]:
-            self.time_out(over)
-            return over + self.wait(now, deadline, absent)
-        return []
+        """Time out the ``absent``, and members that have had over ``deadline`` seconds.
+
+        Returns their names. A member's time starts at the first call of this method that finds it
+        waiting.
+        """
+        timed_out: list[str] = []
+        while True:  # a time-out calls a reserve, who may be absent too
+            overdue = []
+            for name in self.waiting:
+                since = self._waiting_since.setdefault(_Call(self.stage, name), now)
+                if name in absent or now - since > deadline:
+                    overdue.append(name)
+            if not overdue:
+                return timed_out
+            self.time_out(overdue)
+            timed_out += overdue
 
     def time_out(self, names: Sequence[str] = ()) -> None:
-        """Stop waiting for ``names``, or else for everyone."""
-        self._heard |= {(self.stage, name): None for name in names or self.waiting}
-        self._go_on()
+        """Stop waiting for ``names``, or for everyone if no names are given."""
+        for name in names or self.waiting:
+            self._replies[_Call(self.stage, name)] = None
+        self._advance()
+
+    # The result
+
+    def tally(self) -> Review:
+        """Count the verdicts.
+
+        It takes ``f + 1`` reviewers to uphold a claim or to veto an update, so liars alone can do
+        neither. If the reviewers are a sample, ``liars`` stands for ``f`` here.
+        """
+        upheld = self._upheld_claims()
+        harmful = self._vetoed_updates()
+        search_was_due = self._context.auditors > 0
+        claims_were_tested = not self._claims() or self._has_enough_verdicts("review")
+        conclusive = claims_were_tested and self._has_enough_verdicts("search")
+        return Review(
+            draw=self._context.draw,
+            searched=search_was_due and conclusive,
+            inconclusive=search_was_due and not conclusive,
+            duties=self._duties(upheld, harmful),
+            upheld=upheld,
+            harmful=harmful,
+        )
 
     @property
     def unjudged(self) -> list[str]:
-        """Outsized updates that too few have reviewed to clear them."""
-        return [] if self._has_verdicts("review") else list(self._context.request.including)
+        """The senders of the outsized updates, if too few reviewers have answered to clear them."""
+        if self._has_enough_verdicts("review"):
+            return []
+        return list(self._context.request.with_one_outsized)
 
     def convicts(self, votes: int) -> bool:
-        """Whether these are more than the liars and one mistaken honest reviewer."""
+        """Whether ``votes`` is more than all of the liars and one mistaken honest reviewer."""
         return votes > self._context.liars + 1
 
     def is_overwhelming(self, votes: int) -> bool:
-        """Whether these are over ``2f``, or in a sample, over two thirds."""
+        """Whether ``votes`` is over ``2f``, or in a sample of reviewers, over two thirds."""
         context = self._context
         if context.liars == context.f:
             return votes > 2 * context.f
         return self.convicts(votes) and 3 * votes > 2 * len(context.reviewers)
 
-    def review(self) -> Review:
-        """What ``f + 1`` organisations have borne out. Liars alone are too few.
+    def _upheld_claims(self) -> list[Upheld]:
+        """The claims that more reviewers have reproduced than can be liars."""
+        # For each claim: the reviewers that reproduced it, each with the members that it blames.
+        confirmations: defaultdict[Claim, dict[str, set[str]]] = defaultdict(dict)
+        for reviewer, verdict in self._verdicts("review").items():
+            for confirmation in verdict.confirmed:
+                confirmations[confirmation.claim][reviewer] = set(confirmation.blamed) - {reviewer}
 
-        Blame is a finer judgement than a claim, so it takes one more, and most of the verdicts.
+        upheld = []
+        for claim in self._claims():
+            blame_by_reviewer = confirmations[claim]
+            if len(blame_by_reviewer) > self._context.liars:
+                blamed = self._convicted_members(blame_by_reviewer)
+                upheld.append(Upheld(claim=claim, by=list(blame_by_reviewer), blamed=blamed))
+        return upheld
+
+    def _convicted_members(self, blame_by_reviewer: Mapping[str, set[str]]) -> dict[str, list[str]]:
+        """The members that are convicted of one claim, each with its accusers.
+
+        Blame is a finer judgement than a claim. So it takes one more vote, and also a majority of
+        the other reviewers that gave a verdict.
         """
-        confirmed: defaultdict[Claim, dict[str, set[str]]] = defaultdict(dict)
-        f, harm = self._context.liars, defaultdict[str, list[str]](list)
-        for name, verdict in self._verdicts("review"):
-            for each in verdict.confirmed:
-                confirmed[each.claim][name] = set(each.blamed) - {name}
-            for other in set(verdict.harmful) & self._context.request.suspects - {name}:
-                harm[other].append(name)
-        upheld, heard = [], {name for name, _ in self._verdicts("review")}
-        for claim in (claim for claim in self._claims() if len(confirmed[claim]) > f):
-            votes = confirmed[claim]
-            accusers = {o: [n for n in votes if o in votes[n]] for o in self._without}
-            blamed = {
-                accused: by
-                for accused, by in accusers.items()
-                if self.convicts(len(by)) and 2 * len(by) > len(heard - {accused})
-            }
-            upheld.append(Upheld(claim=claim, by=list(votes), blamed=blamed))
-        harmful = {name: by for name, by in sorted(harm.items()) if len(by) > f}
-        convicted = {*harmful, *(name for each in upheld for name in each.blamed)}
+        voters = set(self._verdicts("review"))
+        convicted = {}
+        for accused in self._without_contribution:
+            accusers = [name for name, blamed in blame_by_reviewer.items() if accused in blamed]
+            is_majority = 2 * len(accusers) > len(voters - {accused})
+            if self.convicts(len(accusers)) and is_majority:
+                convicted[accused] = accusers
+        return convicted
+
+    def _vetoed_updates(self) -> dict[str, list[str]]:
+        """The suspects to whom more reviewers object than can be liars, each with its objectors."""
+        verdicts = self._verdicts("review")
+        vetoed = {}
+        for suspect in sorted(self._context.request.suspects):
+            objectors = [
+                reviewer
+                for reviewer, verdict in verdicts.items()
+                if reviewer != suspect and suspect in verdict.harmful
+            ]
+            if len(objectors) > self._context.liars:
+                vetoed[suspect] = objectors
+        return vetoed
+
+    def _duties(self, upheld: Sequence[Upheld], vetoed: Collection[str]) -> list[Duty]:
+        """The ledger's record of every call, with whether the result bears out its verdict."""
+        upheld_claims = {entry.claim for entry in upheld}
+        at_fault = set(vetoed)
+        for entry in upheld:
+            at_fault.update(entry.blamed)
+
         duties = []
-        for (stage, name), why in self._called.items():
-            envelope, said = self._heard.get((stage, name)) or (None, None)
-            outcome = _outcome(said, {each.claim for each in upheld}, convicted)
-            duty = {"member": name, "role": _ROLES[stage], "why": why, "outcome": outcome}
-            duties.append(Duty(**duty, envelope=envelope, verdict=said))
-        due = self._context.auditors > 0
-        tested = not self._claims() or self._has_verdicts("review")
-        enough = tested and self._has_verdicts("search")
-        return Review(
-            draw=self._context.draw,
-            searched=due and enough,
-            inconclusive=due and not enough,
-            duties=duties,
-            upheld=upheld,
-            harmful=harmful,
-        )
+        for call, note in self._calls.items():
+            reply = self._replies.get(call)
+            verdict = reply.verdict if reply else None
+            duty = Duty(
+                member=call.member,
+                role=_ROLE_OF_STAGE[call.stage],
+                why=note,
+                outcome=_duty_outcome(verdict, upheld_claims, at_fault),
+                envelope=reply.envelope if reply else None,
+                verdict=verdict,
+            )
+            duties.append(duty)
+        return duties
 
-    def _has_verdicts(self, stage: Stage) -> bool:
-        """Whether enough have answered that finding nothing means something.
+    def _has_enough_verdicts(self, stage: Stage) -> bool:
+        """Whether so many have answered in ``stage`` that finding nothing means something.
 
-        ``f`` who are silent cannot prevent that.
+        A full set of verdicts is not required if the hostile members alone could prevent it, by
+        staying silent.
         """
-        f, auditors = self._hostile_in(stage), self._context.auditors
-        least, most = (1, auditors) if stage == "search" else (f + 1, 2 * f + 1)
-        called = sum(own == stage for own, _ in self._called)
-        return len(self._verdicts(stage)) >= max(least, min(most, called - f))
+        hostile = self._max_hostile(stage)
+        if stage == "search":
+            minimum = 1
+            full_set = self._context.auditors
+        else:
+            minimum = hostile + 1
+            full_set = 2 * hostile + 1
+        needed = max(minimum, min(full_set, self._count_calls(stage) - hostile))
+        return len(self._verdicts(stage)) >= needed
 
-    def _hostile_in(self, stage: Stage) -> int:
+    # Calling members
+
+    def _begin_stage(self, stage: Stage, wanted_verdicts: int) -> None:
+        """Line up the members to call, with one reserve for each member that may be hostile."""
+        context = self._context
+        self.stage = stage
+        self._wanted_verdicts = wanted_verdicts
+        role = _ROLE_OF_STAGE[stage]
+        order = calling_order(role, context.capabilities, context.strikes, context.draw)
+        if stage == "review":
+            order = {name: note for name, note in order.items() if name in context.reviewers}
+        self._uncalled = list(order.items())[: wanted_verdicts + self._max_hostile(stage)]
+        self._advance()
+
+    def _advance(self) -> None:
+        """Call as many members as the stage still needs. When the search is over, begin review."""
+        while self._uncalled and self._needs_another_call():
+            name, note = self._uncalled.pop(0)
+            if self._count_calls(self.stage) >= self._wanted_verdicts:
+                note += ", after another's time-out"
+            self._calls[_Call(self.stage, name)] = note
+
+        if self.stage == "search" and not self.waiting:
+            if self._claims() or self._context.request.suspects:
+                self._begin_stage("review", 3 * self._context.liars + 2)
+            else:
+                self._begin_stage("review", 0)
+
+    def _needs_another_call(self) -> bool:
+        return len(self.waiting) + len(self._verdicts(self.stage)) < self._wanted_verdicts
+
+    def _count_calls(self, stage: Stage) -> int:
+        return sum(call.stage == stage for call in self._calls)
+
+    def _max_hostile(self, stage: Stage) -> int:
+        """How many of the members that ``stage`` can call may be hostile."""
         return self.f if stage == "search" else self._context.liars
 
-    @cached_property
-    def _without(self) -> Mapping[str, bytes]:
-        return self._context.without()
+    # What has been received
 
-    def _verdicts(self, stage: Stage) -> list[tuple[str, Verdict]]:
-        heard = ((key, self._heard.get(key)) for key in sorted(self._called))
-        return [(name, said[1]) for (own, name), said in heard if said and own == stage]
+    def _open_reply(self, name: str, data: bytes) -> _Reply:
+        """Check that ``name`` has signed ``data`` for this run, or raise ``RefusedError``."""
+        envelope, verdict = open_verdict(data, self._context.keys.get(name, ()))
+        run, _, _stage = envelope.run.rpartition("/")
+        if run != self._context.run or envelope.organisation != name:
+            raise RefusedError("a replay: it was signed for another run or organisation")
+        return _Reply(envelope, verdict)
+
+    def _verdicts(self, stage: Stage) -> dict[str, Verdict]:
+        """The valid verdicts of ``stage``, in the order of their senders' names."""
+        verdicts = {}
+        for call in sorted(self._calls):
+            reply = self._replies.get(call)
+            if reply and call.stage == stage:
+                verdicts[call.member] = reply.verdict
+        return verdicts
 
     def _claims(self) -> list[Claim]:
-        found = (claim for _, verdict in self._verdicts("search") for claim in verdict.found)
-        return list(dict.fromkeys([*self._context.request.claims, *found]))
+        """The claims from earlier reviews and from this search, with no repeats."""
+        claims = list(self._context.request.claims)
+        for verdict in self._verdicts("search").values():
+            claims += verdict.found
+        return list(dict.fromkeys(claims))
 
-    def _begin(self, stage: Stage, wanted: int) -> None:
-        context, self.stage, self._wanted = self._context, stage, wanted
-        order = line_up(_ROLES[stage], context.capabilities, context.strikes, context.draw)
-        if stage == "review":
-            order = {name: why for name, why in order.items() if name in context.reviewers}
-        self._reserves = list(order.items())[: wanted + self._hostile_in(stage)]
-        self._go_on()
-
-    def _go_on(self) -> None:
-        """Call others in place of those who have failed, up to ``f`` of them."""
-        while self._reserves and len(self.waiting) + len(self._verdicts(self.stage)) < self._wanted:
-            name, why = self._reserves.pop(0)
-            spare = sum(stage == self.stage for stage, _ in self._called) >= self._wanted
-            self._called[self.stage, name] = why + ", after another's time-out" * spare
-        if self.stage == "search" and not self.waiting:
-            anything = self._claims() or self._context.request.suspects
-            self._begin("review", 3 * self._context.liars + 2 if anything else 0)
+    @cached_property
+    def _without_contribution(self) -> Mapping[str, bytes]:
+        return self._context.make_without_contribution()
 
 
-def _outcome(verdict: Verdict | None, upheld: set[Claim], convicted: set[str]) -> str:
+def _all_but(name: str, adapters: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {member: adapter for member, adapter in adapters.items() if member != name}
+
+
+def _duty_outcome(verdict: Verdict | None, upheld_claims: set[Claim], at_fault: set[str]) -> str:
+    """A duty is "done" if all that its verdict claims, and everyone it accuses, was borne out."""
     if verdict is None:
         return "no verdict"
-    named = {*verdict.harmful, *(other for each in verdict.confirmed for other in each.blamed)}
-    return "done" if upheld.issuperset(verdict.found) and convicted >= named else "not borne out"
+    accused = set(verdict.harmful)
+    for confirmation in verdict.confirmed:
+        accused.update(confirmation.blamed)
+    if upheld_claims.issuperset(verdict.found) and at_fault.issuperset(accused):
+        return "done"
+    return "not borne out"

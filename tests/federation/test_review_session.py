@@ -5,7 +5,7 @@ import pytest
 from fedrobust.identity.signing import Signer, digest
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.review.messages import ReviewRequest, sealed
-from fedrobust.review.roles import Capabilities, draw, line_up
+from fedrobust.review.roles import Capabilities, calling_order, draw
 from fedrobust.review.session import ReviewContext, ReviewSession
 
 KEYS = {name: Signer.for_simulation(0, name) for name in "abcdefg"}
@@ -14,7 +14,12 @@ CLAIM = Claim(trigger="x", payload="y")
 
 def session(auditors=0, claims=(CLAIM,)):
     request = ReviewRequest(
-        "review", 3, b"merge", claims=claims, calm=b"calm", including={"g": b"g"}
+        "review",
+        3,
+        b"merge",
+        claims=claims,
+        without_outsized=b"calm",
+        with_one_outsized={"g": b"g"},
     )
     keys = {name: [key.public] for name, key in KEYS.items()}
     capabilities, without = (
@@ -42,11 +47,14 @@ def test_f_plus_one_others_veto_one_more_convicts_and_silence_blocks_nothing(
 ):
     held = session()
     for name in accusers:
-        assert (name in held.request(name).without, len(held.request(name).without)) == (False, 6)
+        assert (
+            name in held.request(name).without,
+            len(held.request(name).without),
+        ) == (False, 6)
         blame = [Confirmation(claim=CLAIM, blamed=["g"])] * 2
         say(held, name, Verdict(confirmed=blame, harmful=["g", "g", "f"]))
     held.time_out()
-    review = held.review()
+    review = held.tally()
     assert [*review.harmful] == vetoed
     assert [name for claim in review.upheld for name in claim.blamed] == blamed
     assert (held.waiting, Counter(d.outcome for d in review.duties)["no verdict"]) == (
@@ -60,7 +68,7 @@ def test_liars_and_one_mistaken_reviewer_uphold_a_claim_and_blame_nobody():
     for name in "abcdef":
         say(held, name, Verdict(confirmed=[Confirmation(claim=CLAIM, blamed=["g"])] * (name < "d")))
     held.time_out()
-    assert [(each.by, each.blamed) for each in held.review().upheld] == [(["a", "b", "c"], {})]
+    assert [(each.by, each.blamed) for each in held.tally().upheld] == [(["a", "b", "c"], {})]
 
 
 def test_a_failed_auditor_is_replaced_until_f_have_been():
@@ -81,7 +89,7 @@ def test_roles_follow_capability_record_and_speed_and_then_the_draw():
         "s": Capabilities(seconds=99),
         "w": Capabilities(["reviewer"]),
     }
-    orders = [[*line_up("auditor", capabilities, {"a": 1}, str(seed))] for seed in range(20)]
+    orders = [[*calling_order("auditor", capabilities, {"a": 1}, str(seed))] for seed in range(20)]
     assert {tuple(order[3:]) for order in orders} == {("s", "a")}
     assert {order[0] for order in orders} == {*"bcd"}
 
