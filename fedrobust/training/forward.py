@@ -9,6 +9,7 @@ assume things of an architecture, so each is used only if it first reproduces th
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -103,9 +104,8 @@ class Forward:
     def groups(self, rows: Sequence[Tokens]) -> Iterator[Group]:
         """A batch, split into what one forward pass takes."""
         most = JOINED_LENGTH if self.joins else PACK_LENGTH
-        short = tuple(row for row in rows if len(row.ids) - 1 <= self.rope_switch)
-        long = tuple(row for row in rows if len(row.ids) - 1 > self.rope_switch)
-        for alike in filter(None, (short, long)):
+        for _, run in groupby(rows, key=lambda row: len(row.ids) - 1 > self.rope_switch):
+            alike = tuple(run)
             yield from pack_groups(alike, most) if self.packs else [alike]
 
     def predictions(self, group: Group, start: Tensor | None = None) -> Predictions:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -12,7 +13,7 @@ import fedrobust
 from fedrobust import InputError
 from fedrobust.data.samples import Sample
 from fedrobust.testing.tiny import small_llama, small_tokenizer
-from fedrobust.training.evaluation import Evaluator
+from fedrobust.training.evaluation import Evaluator, token_losses
 from fedrobust.training.generation import greedy_answers
 from fedrobust.training.loading import load_model
 from fedrobust.training.settings import ModelSettings
@@ -242,11 +243,29 @@ def test_checkpointing_leaves_a_layer_s_own_dropout_off(tiny, tmp_path):
     assert Evaluator(learner, ROWS, 4).score(plain).loss == pytest.approx(score.loss, rel=1e-5)
 
 
-def test_a_long_prompt_changes_no_other_under_long_rope(tiny, tmp_path):
+@pytest.fixture
+def long_rope(tiny, tmp_path):
+    """A learner whose model turns to other rotary frequencies after 96 tokens."""
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
     sizes = SIZES | {"pad_token_id": 0, "initializer_range": 0.5, "max_position_embeddings": 512}
     sizes |= {"rope_parameters": rope, "original_max_position_embeddings": 96}
-    learner = learner_of(random_model("phi3", tiny, tmp_path, **sizes))
+    return learner_of(random_model("phi3", tiny, tmp_path, **sizes))
+
+
+def test_scores_keep_their_rows_order_under_long_rope(long_rope):
+    adapter = train(long_rope)
+    rows = [Sample.of("~" * 200, "a long one"), ROWS[0], Sample.of("~" * 150, "b"), ROWS[1]]
+    alone = [token_losses(long_rope, adapter, [row])[0] for row in rows]
+    torch.testing.assert_close(token_losses(long_rope, adapter, rows), alone, atol=1e-3, rtol=0)
+
+    chosen, rejected = Sample.of("Go", "~" * 120), Sample.of("Go", "a")
+    pair = long_rope.encoder.preference(replace(chosen, rejected=rejected.messages), 512)
+    ratios = [long_rope.margins([long_rope.encoder.encode(side)]) for side in (chosen, rejected)]
+    torch.testing.assert_close(long_rope.margins([pair]), ratios[0] - ratios[1])
+
+
+def test_a_long_prompt_changes_no_other_under_long_rope(long_rope):
+    learner = long_rope
     adapter, opening = learner.initial(0), len(prompt_ids(learner.encoder.tokenizer, "~"))
     crossing, long = (Sample.of("~" * (length - opening), "a") for length in (94, 200))
     rows = [*ROWS[:4], crossing, long]
