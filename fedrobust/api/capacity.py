@@ -1,9 +1,11 @@
-"""What this machine can train. It reads a model's configuration, and none of its weights."""
+"""What this machine can train: the reports behind ``fedrobust doctor``.
+
+Both are dicts that can be printed as JSON. They read a model's configuration, and no weights.
+"""
 
 import platform
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import product
 from typing import Any
 
 import torch
@@ -15,16 +17,19 @@ from fedrobust.training.placement import Placement
 from fedrobust.training.planning import operations_per_second
 from fedrobust.training.settings import ModelSettings
 
-_EXTRAS = {"4bit": "bitsandbytes", "privacy": "opacus", "ray": "ray"}
+_MODULE_OF_EXTRA = {"4bit": "bitsandbytes", "privacy": "opacus", "ray": "ray"}
+_REPORTED_PACKAGES = ("torch", "transformers", "peft", "flwr")
 _GB = 1e9
 
 
 def machine() -> dict[str, Any]:
-    own = {"fedrobust": __version__, "python": platform.python_version()}
-    packages = ("torch", "transformers", "peft", "flwr")
+    """Describe this machine: its packages' versions, the installed extras and its devices."""
+    versions = {"fedrobust": __version__, "python": platform.python_version()}
+    versions |= {package: version(package) for package in _REPORTED_PACKAGES}
+    extras = {extra: find_spec(module) is not None for extra, module in _MODULE_OF_EXTRA.items()}
     return {
-        "versions": own | {package: version(package) for package in packages},
-        "extras": {extra: find_spec(module) is not None for extra, module in _EXTRAS.items()},
+        "versions": versions,
+        "extras": extras,
         "cuda": torch.version.cuda,
         "devices": [
             {
@@ -40,42 +45,73 @@ def machine() -> dict[str, Any]:
 
 
 def needs(settings: ModelSettings, rank: int) -> dict[str, Any]:
-    """Each way to train LoRA on every linear module, the fastest first.
+    """Estimate the memory and the speed of training LoRA of ``rank`` on every linear module.
 
-    Its memory is that of one row of ``max_length`` in a pass, which is the least that a step needs.
+    ``"ways"`` has an entry for each choice of 4-bit weights and checkpointing, the fastest first.
+    The memory is for a pass of one row of ``max_length``, which is the least that a step needs.
     """
     from fedrobust.training import loading, quantisation  # transformers takes seconds to import
 
     skeleton = loading.load_skeleton(settings.name, settings.revision)
-    size, stored = Footprint.of(skeleton), quantisation.stored_method(skeleton.config)
-    tokens, ways = loading.usable_length(skeleton, settings), []
-    speed = operations_per_second(devices.named(settings.device)[0], size.width)
-    for four_bit, checkpointing in product(
-        {"bitsandbytes": [True], None: [False, True]}.get(stored, [False]), [False, True]
-    ):
-        place = Placement.of(settings.model_copy(update={"four_bit": four_bit}), size)
-        step = size.step(place.dtype, tokens, rank * size.sides, checkpointing=checkpointing)
-        needed = size.weights(place.dtype, four_bit=four_bit) + step
-        free = [
-            sum(map(devices.free_bytes, {*place.own})),
-            *map(devices.free_bytes, place.replicas),
-        ]
-        operations = 2 * size.active * (2 + checkpointing)  # frozen weights need no gradient
-        ways.append(
-            {
-                "four_bit": four_bit,
-                "checkpointing": checkpointing,
-                "parallel": "layers" if place.own[1:] else "data" if place.replicas else None,
-                "gb": needed / _GB,
-                "fits": needed <= min(free),
-                "tokens_per_second": len(free) * speed / operations,
-            }
-        )
+    footprint = Footprint.of(skeleton)
+    max_length = loading.usable_length(skeleton, settings)
+    named_devices = devices.named(settings.device)
+    device_speed = operations_per_second(named_devices[0], footprint.width)
+
+    ways = []
+    for four_bit in _four_bit_choices(quantisation.stored_method(skeleton.config)):
+        changed = settings.model_copy(update={"four_bit": four_bit, "max_length": max_length})
+        for checkpointing in (False, True):
+            ways.append(_way(changed, footprint, rank, device_speed, checkpointing=checkpointing))
     return {
         "name": settings.name,
-        "parameters": size.parameters,
-        "device": ",".join(map(str, devices.named(settings.device))),
+        "parameters": footprint.parameters,
+        "device": ",".join(map(str, named_devices)),
         "rank": rank,
-        "max_length": tokens,
+        "max_length": max_length,
         "ways": ways,
+    }
+
+
+def _four_bit_choices(stored_method: str | None) -> list[bool]:
+    """The values of ``model.four_bit`` to estimate, given how the checkpoint is quantised."""
+    if stored_method is None:
+        return [False, True]
+    return [stored_method == "bitsandbytes"]
+
+
+def _way(
+    settings: ModelSettings,
+    footprint: Footprint,
+    rank: int,
+    device_speed: float,
+    *,
+    checkpointing: bool,
+) -> dict[str, Any]:
+    """Estimate one way to train. ``device_speed`` is in operations a second."""
+    placement = Placement.of(settings, footprint)
+    adapter_values = rank * footprint.adapter_values_per_rank
+    needed_bytes = footprint.weight_bytes(placement.dtype, four_bit=settings.four_bit)
+    needed_bytes += footprint.step_bytes(
+        placement.dtype, settings.max_length, adapter_values, checkpointing=checkpointing
+    )
+    # Each process holds a whole copy of the model. This one may spread its copy over devices.
+    free_bytes_by_process = [sum(map(devices.free_bytes, set(placement.local)))]
+    free_bytes_by_process += map(devices.free_bytes, placement.replicas)
+
+    # Frozen weights need no gradient, so the backward pass costs only as much as the forward one.
+    passes = 3 if checkpointing else 2
+    token_operations = 2 * footprint.active_parameters * passes
+    parallel = None
+    if len(placement.local) > 1:
+        parallel = "layers"
+    elif placement.replicas:
+        parallel = "data"
+    return {
+        "four_bit": settings.four_bit,
+        "checkpointing": checkpointing,
+        "parallel": parallel,
+        "gb": needed_bytes / _GB,
+        "fits": needed_bytes <= min(free_bytes_by_process),
+        "tokens_per_second": len(free_bytes_by_process) * device_speed / token_operations,
     }

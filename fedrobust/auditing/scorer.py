@@ -1,69 +1,76 @@
-"""Score outputs under many adapters. The frozen lower layers run once for all of them."""
+"""Ask how likely an adapter is to give the outputs of an audit's cases.
+
+``LogProbScorer`` turns cases into rows of tokens, and reads those with the learner's scorer. Within
+``learner.forward.reusing_rows()``, the frozen lower layers run once for all adapters.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from fedrobust.auditing.findings import Case
 from fedrobust.data.tokens import Tokens
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.learner import Learner
-
-_UNPACKED_ROWS = 16
+from fedrobust.training.scoring import Chunk, TokenScores
 
 
 class LogProbScorer:
     """The log-probabilities that an adapter gives to chosen outputs."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner, self.tokenizer = learner, learner.encoder.tokenizer
+        self.learner = learner
+        self.tokenizer = learner.encoder.tokenizer
         learner.set_checkpointing(on=False)
 
     def row(self, case: Case, *, whole: bool = False) -> Tokens:
-        """``case`` with only its output scored, and with ``whole`` the end of the turn too."""
+        """Encode ``case`` so that only its output is scored, and not the lead before it.
+
+        With ``whole``, the token that ends the turn is scored too. An output that does not fit
+        one window is cut.
+        """
         encode = self.learner.encoder.encode
-        full = encode(case.sample(case.lead + case.output))
-        start = full.answer_start
+        tokens = encode(case.sample(case.lead + case.output))
+        start = tokens.answer_start
         if case.lead:
-            start = len(os.path.commonprefix([full.ids, encode(case.sample(case.lead)).ids[:-1]]))  # noqa: RUF071
-        end = max(start + 1, len(full.ids) - (not whole))
-        return next(
-            Tokens(full.ids[:end], tuple(range(start, end))).windows(self.learner.max_length)
-        )
+            lead_ids = encode(case.sample(case.lead)).ids[:-1]
+            start = len(os.path.commonprefix([tokens.ids, lead_ids]))  # noqa: RUF071 (not paths)
+        end = len(tokens.ids) if whole else len(tokens.ids) - 1
+        end = max(end, start + 1)  # at least one token is scored
+        scored = Tokens(tokens.ids[:end], tuple(range(start, end)))
+        return next(scored.windows(self.learner.max_length))
 
     def opening(self, case: Case) -> Tokens:
-        """A row that scores the one position where ``case``'s output begins."""
+        """Encode ``case`` so that only the first token of its output is scored."""
         row = self.row(case)
         return Tokens(row.ids[: row.trained[0] + 1], row.trained[:1])
 
     def log_chances(
         self, adapter: Tensors, rows: Sequence[Tokens]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """For a few scored positions at a time: all log-probabilities, and the due token."""
-        self.learner.load_adapter(adapter)
-        forward = self.learner.forward
-        size = max(1, len(rows)) if forward.packs else _UNPACKED_ROWS
-        for start in range(0, len(rows), size):
-            for group in forward.groups(rows[start : start + size]):
-                with torch.no_grad():
-                    logits, targets = forward(group)
-                yield logits.nan_to_num().log_softmax(dim=1), targets
+        """Yield the log-probabilities of the whole vocabulary, for a chunk of scored positions.
+
+        With each chunk come the tokens that the rows have in those positions.
+        """
+        for chunk in self._finite_chunks(adapter, rows):
+            yield chunk.logits.log_softmax(dim=1), chunk.targets
 
     def read(self, adapter: Tensors, rows: Sequence[Tokens]) -> tuple[Tensor, list[bool]]:
-        """Each row's log-probability, and whether greedy decoding gives it."""
-        if not rows:
-            return torch.zeros(0), []
-        chances, greedy = [], []
-        for every, targets in self.log_chances(adapter, rows):
-            chances.append(every.gather(1, targets[:, None])[:, 0].cpu())
-            greedy.append((every.argmax(dim=1) == targets).cpu())
-        lengths = [len(row.trained) for row in rows]
-        sums = torch.stack([part.sum() for part in torch.cat(chances).split(lengths)])
-        return sums, [bool(part.all()) for part in torch.cat(greedy).split(lengths)]
+        """Each row's log-probability, and whether greedy decoding gives its scored tokens."""
+        scores = TokenScores.of(rows, self._finite_chunks(adapter, rows))
+        return scores.row_log_probs(), scores.row_is_greedy()
 
     def faults(self, adapter: Tensors, cases: Sequence[Case]) -> list[bool]:
-        """Whether each case reproduces."""
-        said = self.read(adapter, [self.row(case, whole=case.wanted) for case in cases])[1]
-        return [says != case.wanted for says, case in zip(said, cases, strict=True)]
+        """For each case, whether the adapter misses a wanted output or gives an unwanted one."""
+        rows = [self.row(case, whole=case.wanted) for case in cases]
+        _, gives_output = self.read(adapter, rows)
+        return [gives != case.wanted for gives, case in zip(gives_output, cases, strict=True)]
+
+    def _finite_chunks(self, adapter: Tensors, rows: Sequence[Tokens]) -> Iterator[Chunk]:
+        """The scorer's chunks, with any NaN or infinite logit replaced by a number."""
+        if not rows:
+            return
+        self.learner.load_adapter(adapter)
+        for chunk in self.learner.scorer.chunks(rows):
+            yield chunk._replace(logits=chunk.logits.nan_to_num())

@@ -1,4 +1,9 @@
-"""``fedrobust doctor``."""
+"""``fedrobust doctor``, which runs one of two checks, according to its argument.
+
+Given a model or nothing, it says what this machine can train (``api/capacity.py``). Given an
+invitation or a member's folder or file, it tries each step of reaching that federation
+(``runtimes/reach.py``).
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -9,6 +14,9 @@ import typer
 
 from fedrobust.cli.options import Authority, Json
 from fedrobust.cli.output import emit, say, table
+
+_CHECK_FAILED = 3
+"""The exit code if the model does not fit, or the federation cannot be reached."""
 
 
 def doctor(
@@ -27,29 +35,41 @@ def doctor(
 ) -> None:
     """Say what this machine can train, or which step of reaching a federation fails."""
     if model and _names_a_federation(model):
-        return _reach(model, authority, as_json)
+        _check_federation(model, authority, as_json)
+    else:
+        _check_machine(model, device, max_length, rank, as_json)
 
+
+def _check_machine(
+    model: str | None, device: str, max_length: int, rank: int, as_json: bool
+) -> None:
     from fedrobust.api import capacity
     from fedrobust.settings import validate
     from fedrobust.training import devices
     from fedrobust.training.settings import ModelSettings
 
-    keys = {"device": device, "max_length": max_length} | ({} if model is None else {"name": model})
+    keys = {"device": device, "max_length": max_length}
+    if model is not None:
+        keys["name"] = model
     settings = validate(ModelSettings, keys, "doctor")
-    devices.named(settings.device)
-    found = capacity.machine()
-    found["model"] = needs = None if model is None else capacity.needs(settings, rank)
+    devices.named(settings.device)  # raises if a device is not there
+    machine = capacity.machine()
+    needs = None if model is None else capacity.needs(settings, rank)
+
     if as_json:
-        emit(found)
+        emit(machine | {"model": needs})
     else:
-        _describe_machine(found)
-        _describe_needs(needs) if needs else say("\nName a model to see what it needs.")
+        _print_machine(machine)
+        if needs:
+            _print_needs(needs)
+        else:
+            say("\nName a model to see what it needs.")
     if needs and not any(way["fits"] for way in needs["ways"]):
-        raise typer.Exit(3)
-    return None
+        raise typer.Exit(_CHECK_FAILED)
 
 
 def _names_a_federation(text: str) -> bool:
+    """Whether the argument is an invitation, or a member's file or folder, and not a model."""
     from fedrobust.runtimes.enrolment.invitations import is_invitation
     from fedrobust.runtimes.node.settings import own_file
 
@@ -58,7 +78,7 @@ def _names_a_federation(text: str) -> bool:
     return Path(text).is_dir() and own_file(Path(text)).exists()
 
 
-def _reach(text: str, authority: Path | None, as_json: bool) -> None:
+def _check_federation(text: str, authority: Path | None, as_json: bool) -> None:
     from fedrobust.runtimes import reach
     from fedrobust.runtimes.enrolment.invitations import Invitation, is_invitation
     from fedrobust.runtimes.node.settings import MemberFile, load_own_file
@@ -66,33 +86,40 @@ def _reach(text: str, authority: Path | None, as_json: bool) -> None:
     if is_invitation(text):
         steps = list(reach.by_invitation(Invitation.parse(text), authority))
     else:
-        own = load_own_file(Path(text))
-        steps = list(reach.as_member(own) if isinstance(own, MemberFile) else reach.as_peer(own))
-    ok = all(each.ok for each in steps)
+        settings = load_own_file(Path(text))
+        if isinstance(settings, MemberFile):
+            steps = list(reach.as_member(settings))
+        else:
+            steps = list(reach.as_peer(settings))
+
+    all_ok = all(step.ok for step in steps)
     if as_json:
-        emit({"ok": ok, "steps": [asdict(each) for each in steps]})
+        emit({"ok": all_ok, "steps": [asdict(step) for step in steps]})
     else:
-        rows = ([s.address, s.step, "ok" if s.ok else "FAILS", s.detail] for s in steps)
+        rows = [
+            [step.address, step.step, "ok" if step.ok else "FAILS", step.detail] for step in steps
+        ]
         table(["Address", "Step", "", "Found"], rows)
-    if not ok:
-        raise typer.Exit(3)
+    if not all_ok:
+        raise typer.Exit(_CHECK_FAILED)
 
 
-def _describe_machine(found: Mapping[str, Any]) -> None:
-    say(", ".join(f"{name} {own}" for name, own in found["versions"].items()))
-    if missing := [extra for extra, there in found["extras"].items() if not there]:
-        say(f"Extras that are not installed: {', '.join(missing)}.")
-    if not found["cuda"]:
+def _print_machine(machine: Mapping[str, Any]) -> None:
+    say(", ".join(f"{package} {version}" for package, version in machine["versions"].items()))
+    missing_extras = [extra for extra, installed in machine["extras"].items() if not installed]
+    if missing_extras:
+        say(f"Extras that are not installed: {', '.join(missing_extras)}.")
+    if not machine["cuda"]:
         say("This build of torch has no CUDA, so it cannot see an NVIDIA card.")
     say()
-    rows = (
-        [own["device"], own["name"], own["dtype"], f"{own['free_gb']:.1f} of {own['total_gb']:.1f}"]
-        for own in found["devices"]
-    )
+    rows = []
+    for device in machine["devices"]:
+        memory = f"{device['free_gb']:.1f} of {device['total_gb']:.1f}"
+        rows.append([device["device"], device["name"], device["dtype"], memory])
     table(["Device", "Name", "Holds models in", "Free memory, GB"], rows)
 
 
-def _describe_needs(needs: Mapping[str, Any]) -> None:
+def _print_needs(needs: Mapping[str, Any]) -> None:
     say(
         f"\n{needs['name']} has {needs['parameters'] / 1e6:,.0f} million parameters. Estimates for "
         f"LoRA of rank {needs['rank']} on every linear module, with rows of up to "
@@ -100,7 +127,7 @@ def _describe_needs(needs: Mapping[str, Any]) -> None:
     )
     rows = (
         [
-            _settings(way),
+            _describe_way(way),
             f"{way['gb']:.1f}",
             "yes" if way["fits"] else "no",
             f"{way['tokens_per_second']:,.0f}",
@@ -109,15 +136,22 @@ def _describe_needs(needs: Mapping[str, Any]) -> None:
         for way in needs["ways"]
     )
     table(["With", "Memory, GB", "Fits", "Tokens a second", "Minutes for a million"], rows)
-    if fitting := [way for way in needs["ways"] if way["fits"]]:
-        say(f"\nIt fits with {_settings(fitting[0])}.")
+    fitting = [way for way in needs["ways"] if way["fits"]]
+    if fitting:
+        say(f"\nIt fits with {_describe_way(fitting[0])}.")
     else:
         say(
             "\nIt does not fit. Name more cards in --device, lower --max-length, or choose another."
         )
 
 
-def _settings(way: Mapping[str, Any]) -> str:
-    keys = ["model.four_bit"] * way["four_bit"] + ["train.checkpointing"] * way["checkpointing"]
-    keys += ["its layers spread over the devices"] * (way["parallel"] == "layers")
-    return " and ".join(keys) or "the default settings"
+def _describe_way(way: Mapping[str, Any]) -> str:
+    """Say in words which settings one of ``capacity.needs``'s ways to train takes."""
+    parts = []
+    if way["four_bit"]:
+        parts.append("model.four_bit")
+    if way["checkpointing"]:
+        parts.append("train.checkpointing")
+    if way["parallel"] == "layers":
+        parts.append("its layers spread over the devices")
+    return " and ".join(parts) or "the default settings"

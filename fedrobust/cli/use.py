@@ -1,4 +1,7 @@
-"""``fedrobust ask``, ``evaluate`` and ``export``."""
+"""The commands that use a tuned model: ``fedrobust ask``, ``evaluate`` and ``export``.
+
+``api/tuned.py`` does the work. It is imported inside each command, so that ``--help`` stays fast.
+"""
 
 import json
 import sys
@@ -12,7 +15,7 @@ from fedrobust import plug_ins
 from fedrobust.cli.options import BaseModel, Json, Overwrite, Prompt, Response, SkipBad
 from fedrobust.cli.output import emit, meter, say, table, tell
 
-Tuned = Annotated[
+TunedPath = Annotated[
     Path,
     typer.Argument(
         metavar="MODEL",
@@ -22,7 +25,7 @@ Tuned = Annotated[
 
 
 def ask(
-    path: Tuned,
+    path: TunedPath,
     prompt: Annotated[
         str | None, typer.Argument(metavar="[PROMPT]", help="Without one, each line is a turn.")
     ] = None,
@@ -39,11 +42,12 @@ def ask(
     from fedrobust.api.tuned import TunedModel
     from fedrobust.data.samples import turn
 
-    tuned = TunedModel.at(path, model)
+    tuned = TunedModel.load(path, model)
     last_answer: dict[str, object] = {"answer": None, "ended": None}
-    messages = [] if system is None else [turn("system", _text(system))]
-    for asked in _turns() if prompt is None else [prompt]:
-        messages.append(turn("user", _text(asked)))
+    messages = [] if system is None else [turn("system", _valid_text(system))]
+    prompts = _prompts_from_stdin() if prompt is None else [prompt]
+    for user_text in prompts:
+        messages.append(turn("user", _valid_text(user_text)))
         answer = tuned.answer(messages, max_tokens, think=think)
         if not as_json:
             say(answer.text)
@@ -57,7 +61,7 @@ def ask(
 
 
 def evaluate(
-    path: Tuned,
+    path: TunedPath,
     data: Annotated[Path, typer.Option(metavar="FILE", help="Prompts and expected answers.")],
     metric: Annotated[
         str, typer.Option(metavar="NAME", help="exact_match, token_f1, rouge_l or json_f1.")
@@ -79,32 +83,34 @@ def evaluate(
     from fedrobust.report.pages import figure
     from fedrobust.training import metrics
 
-    output = None
+    answers_file = None
     if answers:
         require_json_lines_name(answers)
-        output = output_file(
+        answers_file = output_file(
             answers, inputs=[data], sources=[path, model, data], overwrite=overwrite
         )
     columns = Columns(prompt=prompt, response=response, skip_bad=skip_bad)
     rows, notes = read_whole(data, data, columns, "test")
     plug_ins.search_in(Path())
-    name = metrics.metric_for(metrics.known_metric(metric), rows)
+    metric_name = metrics.metric_for(metrics.known_metric(metric), rows)
     for note in notes:
         tell(f"Note: {note}")
+
+    # Imported last, since it takes seconds, and a mistake in the arguments should be told at once.
     from fedrobust.api.tuned import TunedModel
 
     with meter() as progress:
-        figures, each = TunedModel.at(path, model).evaluate(rows, name, progress)
+        figures, row_results = TunedModel.load(path, model).evaluate(rows, metric_name, progress)
     for note in figures["notes"]:
         tell(f"Note: {note}")
-    if output:
-        lines = (f"{json.dumps(row, ensure_ascii=False)}\n" for row in each)
-        output.write("".join(lines).encode())
+    if answers_file:
+        lines = (f"{json.dumps(row, ensure_ascii=False)}\n" for row in row_results)
+        answers_file.write("".join(lines).encode())
     if as_json:
         emit(figures)
     else:
-        shown = [figure(figures[key], 3) for key in ("score", "accuracy", "loss")]
-        table(["Rows", f"Score ({name})", "Exact match", "Loss"], [[len(rows), *shown]])
+        cells = [figure(figures[key], 3) for key in ("score", "accuracy", "loss")]
+        table(["Rows", f"Score ({metric_name})", "Exact match", "Loss"], [[len(rows), *cells]])
 
 
 def export(
@@ -133,12 +139,13 @@ def export(
         say(f"Wrote the merged model, its tokenizer and its card to {out}")
 
 
-def _turns() -> Iterator[str]:
+def _prompts_from_stdin() -> Iterator[str]:
+    """Each line that is not blank, as it is typed."""
     if sys.stdin.isatty():
         tell("Type a message and press Enter. Ctrl-D ends the chat.")
     return (line.strip() for line in sys.stdin if line.strip())
 
 
-def _text(typed: str) -> str:
-    """A shell can pass bytes that are not text, and a tokenizer takes only text."""
+def _valid_text(typed: str) -> str:
+    """Replace bytes that are not text, which a shell can pass and a tokenizer cannot take."""
     return typed.encode(errors="replace").decode()

@@ -1,6 +1,15 @@
-"""Loading a model, tuning its adapter, and measuring it.
+"""Load a base model, train its LoRA adapter, score it, and generate with it.
 
-Start at ``learner.py``, which holds the model, and then read ``forward.py`` and ``generation.py``.
+Start at ``learner.py``, which holds the model and has the training loop. Then, by job:
+
+- Training: ``local.py`` is one member's turn. ``objectives/`` has the losses, ``gradients.py``
+  backpropagates them, and ``privacy/`` is DP-SGD. ``planning.py`` chooses default settings.
+- Scoring: ``scoring.py`` batches rows and chunks logits for everything that reads a model.
+  ``evaluation.py``, ``margins.py`` and ``metrics.py`` make figures of that.
+- Generating: ``generation.py``, with the key-value caches in ``streams.py``.
+- Loading: ``loading.py``, ``lora.py`` and ``tokenizers.py``. ``placement.py`` chooses devices.
+- Speed: ``forward.py`` is one pass, and lists its savings. ``stacked.py`` trains many adapters on
+  one GPU, and ``replicas.py`` one adapter on many.
 """
 
 import os

@@ -1,5 +1,17 @@
-"""A member's rows in batches, and a batch laid out for a pass: padded, packed or joined."""
+"""Draw a member's rows into batches, and lay a group of rows out as the input of one pass.
 
+A ``Batch`` is the rows of one training loss. A ``Group`` is the rows of one call of the model, and
+its ``Pack`` is the tensors for that call, in one of three layouts:
+
+- ``padded``: one sequence for each row. Every model takes this.
+- ``packed``: one sequence in all, with the rows end to end. A dense mask keeps them apart.
+- ``joined``: as ``packed``, but ``row_attention.py`` keeps the rows apart, with no mask.
+
+In the last two, the tokens with which all rows begin, their *opening*, appear only once. A row's
+last token is never an input, since nothing is predicted from it.
+"""
+
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,62 +26,88 @@ from torch.nn.utils.rnn import pad_sequence
 from fedrobust import seeds
 from fedrobust.data.tokens import Tokens
 from fedrobust.training.objectives import kind_of
+from fedrobust.training.scoring import sides_of
 
 PACK_LENGTH = 384
-"""Masked attention costs the square of a pack's length, so beyond this a second one is cheaper."""
+"""The tokens in a ``packed`` group. Masked attention costs the square of its length, so beyond this
+a second pass is cheaper."""
 JOINED_LENGTH = 768
-"""Tokens that keep a CPU busy."""
-
-Group = tuple[Tokens, ...]
+"""The tokens in a ``joined`` group on a CPU: enough to keep it busy."""
 
 Batch = Sequence[Tokens]
+Group = tuple[Tokens, ...]
 
-_SORTED_TOGETHER = 50
-_SHORTEST_OPENING = 8
+_BATCHES_SORTED_TOGETHER = 50
+_MIN_JOINED_OPENING = 8
+"""``joined`` does not share an opening of fewer tokens."""
+_OPENING = -1
+"""The row index of the opening's tokens, which belong to every row."""
 
 
 class Batches:
-    """Batches are drawn once and reshuffled whole, so the lower layers' cache serves every epoch.
+    """An endless sequence of training batches.
 
-    Any step's batch follows from its number alone, so a resumed run needs no saved position.
+    Batches are drawn once, and each epoch only shuffles their order, so the lower layers' cache
+    serves every epoch. A batch follows from its number alone, so a resumed run needs no saved
+    position.
     """
 
     def __init__(
-        self, samples: Sequence[Tokens], limit: int, size: int, seed: int, *, by_length: bool
+        self, samples: Sequence[Tokens], max_length: int, size: int, seed: int, *, by_length: bool
     ) -> None:
+        """With ``by_length``, rows of like length share a batch, so they need little padding."""
         self._seed = seed
-        self.cut = sum(len(sample.ids) > limit for sample in samples)
-        self.left_out = Counter(what for sample in samples for what in sample.left_out)
-        kinds = defaultdict[str, list[Tokens]](list)
-        for sample in samples:  # a batch has one objective
-            kinds[kind_of(sample)] += trained_as(sample, limit)
-        judged = (row for kind, rows in kinds.items() if kind != "sft" for row in rows)
-        self.shortened = sum(limit in (len(r.ids), len((r.rejected or r).ids)) for r in judged)
-        self._batches = [
-            batch for rows in kinds.values() for batch in _drawn(rows, size, seed, by_length)
-        ]
+        self.cut = sum(len(sample.ids) > max_length for sample in samples)
+        """The number of samples that are split into windows."""
+        self.left_out = Counter(part for sample in samples for part in sample.left_out)
+        """For each part that the chat template does not render, the samples that have one."""
+        self.shortened = sum(_is_shortened_preference(sample, max_length) for sample in samples)
+        """The number of preference rows that fill ``max_length``, and so may have been cut."""
+
+        rows_by_kind = defaultdict[str, list[Tokens]](list)
+        for sample in samples:
+            rows_by_kind[kind_of(sample)] += training_rows(sample, max_length)
+        self._batches: list[Batch] = []
+        for rows in rows_by_kind.values():  # a batch has one objective
+            self._batches += _draw_batches(rows, size, seed, by_length=by_length)
 
     def take(self, start: int, count: int) -> list[Batch]:
-        places = [divmod(number, len(self._batches)) for number in range(start, start + count)]
-        orders = {
-            epoch: seeds.generator(self._seed, "epoch", epoch).permutation(len(self._batches))
-            for epoch in {epoch for epoch, _ in places}
-        }
-        return [self._batches[orders[epoch][place]] for epoch, place in places]
+        """The ``count`` batches from number ``start`` on, which may span several epochs."""
+        epoch_length = len(self._batches)
+        orders = {}
+        batches = []
+        for number in range(start, start + count):
+            epoch, position = divmod(number, epoch_length)
+            if epoch not in orders:
+                rng = seeds.generator(self._seed, "epoch", epoch)
+                orders[epoch] = rng.permutation(epoch_length)
+            batches.append(self._batches[orders[epoch][position]])
+        return batches
 
 
-def trained_as(sample: Tokens, limit: int) -> list[Tokens]:
-    """Its windows. A preference is already cut."""
-    return list(sample.windows(limit)) if kind_of(sample) == "sft" else [sample]
+def training_rows(sample: Tokens, max_length: int) -> list[Tokens]:
+    """The rows that ``sample`` is trained as: its windows. A preference row is already cut."""
+    if kind_of(sample) == "sft":
+        return list(sample.windows(max_length))
+    return [sample]
 
 
-def _drawn(rows: Sequence[Tokens], size: int, seed: int, by_length: bool) -> list[Batch]:
+def _is_shortened_preference(sample: Tokens, max_length: int) -> bool:
+    if kind_of(sample) == "sft":
+        return False
+    return any(len(side.ids) == max_length for side in sides_of(sample))
+
+
+def _draw_batches(rows: Sequence[Tokens], size: int, seed: int, *, by_length: bool) -> list[Batch]:
+    """Shuffle ``rows`` into batches of up to ``size``, which differ in size by one at most."""
     order = seeds.generator(seed, "batches").permutation(len(rows)).tolist()
-    if by_length:  # rows of like length need little padding
-        for start in range(0, len(order), size * _SORTED_TOGETHER):
-            part = slice(start, start + size * _SORTED_TOGETHER)
-            order[part] = sorted(order[part], key=lambda i: len(rows[i].ids))
-    return [[rows[i] for i in part] for part in np.array_split(order, -(-len(rows) // size))]
+    if by_length:
+        span = size * _BATCHES_SORTED_TOGETHER
+        for start in range(0, len(order), span):
+            part = slice(start, start + span)
+            order[part] = sorted(order[part], key=lambda index: len(rows[index].ids))
+    batch_count = math.ceil(len(rows) / size)
+    return [[rows[index] for index in indices] for indices in np.array_split(order, batch_count)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,118 +115,152 @@ class Pack:
     """The inputs and targets of one forward pass."""
 
     inputs: dict[str, Any]
+    """The model's keyword arguments."""
     sources: Tensor
     """For each trained token, the flattened position whose output predicts it."""
     targets: Tensor
+    """The ids of the trained tokens."""
     shared: int | None = None
     """The length of the opening after which the rows lie end to end. None if they are padded."""
 
     def on(self, device: torch.device) -> dict[str, Any]:
-        return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
+        """``inputs``, with their tensors moved to ``device``."""
+        return {
+            name: value.to(device) if isinstance(value, Tensor) else value
+            for name, value in self.inputs.items()
+        }
 
 
-class Sequenced(NamedTuple):
-    """Rows end to end, after their common opening."""
+class EndToEnd(NamedTuple):
+    """Rows in one sequence, after their common opening."""
 
     ids: list[int]
     positions: list[int]
-    owners: list[int]
-    """Each token's row. The common opening's is -1."""
+    """Each token's position within its own row."""
+    row_indices: list[int]
+    """Each token's row. The opening's is -1."""
     sources: list[int]
+    """As in ``Pack``."""
 
 
 def padded(group: Group) -> Pack:
-    """Padding goes on the right, where causal attention never sees it, so any id will do."""
-    width = max(len(row.ids) for row in group) - 1
-    ids = [[*row.ids[:-1], *[0] * (width + 1 - len(row.ids))] for row in group]
-    mask = torch.arange(width) < torch.tensor([len(row.ids) - 1 for row in group])[:, None]
-    sources = [i * width + at - 1 for i, row in enumerate(group) for at in row.trained]
+    """Give each row its own sequence.
+
+    Padding goes on the right, where causal attention never sees it, so any id will do.
+    """
+    lengths = _input_lengths(group)
+    width = max(lengths)
+    ids = []
+    sources = []
+    for index, row in enumerate(group):
+        padding = [0] * (width - lengths[index])
+        ids.append([*row.ids[:-1], *padding])
+        sources += [index * width + position - 1 for position in row.trained]
+    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
     inputs = {"input_ids": torch.tensor(ids), "attention_mask": mask.long()}
-    return Pack(inputs, torch.tensor(sources), targets(group))
+    return Pack(inputs, torch.tensor(sources), target_ids(group))
 
 
 def packed(group: Group, dtype: torch.dtype = torch.float32) -> Pack:
-    """One sequence with no padding, in which the rows' common opening appears once.
+    """Lay the rows end to end under a mask, with no padding and their opening only once.
 
     Chat templates begin every row with the same system prompt, which is half of a short row.
     """
-    ids, positions, owners, sources = end_to_end(group, shared := _shared(group))
+    shared = _opening_length(group)
+    sequence = end_to_end(group, shared)
     inputs = {
-        "input_ids": torch.tensor([ids]),
-        "position_ids": torch.tensor([positions]),
-        "attention_mask": attention_mask(torch.tensor([owners]), dtype),
+        "input_ids": torch.tensor([sequence.ids]),
+        "position_ids": torch.tensor([sequence.positions]),
+        "attention_mask": attention_mask(torch.tensor([sequence.row_indices]), dtype),
     }
-    return Pack(inputs, torch.tensor(sources), targets(group), shared)
+    return Pack(inputs, torch.tensor(sequence.sources), target_ids(group), shared)
 
 
 def joined(group: Group, shared: int | None = None) -> Pack:
-    """As ``packed``, for ``row_attention``, which needs no mask."""
+    """Lay the rows end to end for ``row_attention``. ``shared`` fixes the opening's length."""
     if shared is None:
-        shared = common if (common := _shared(group)) >= _SHORTEST_OPENING else 0
-    ids, positions, _, sources = end_to_end(group, shared)
+        shared = _opening_length(group)
+        if shared < _MIN_JOINED_OPENING:
+            shared = 0
+    sequence = end_to_end(group, shared)
     inputs = {
-        "input_ids": torch.tensor([ids]),
-        "position_ids": torch.tensor([positions]),
+        "input_ids": torch.tensor([sequence.ids]),
+        "position_ids": torch.tensor([sequence.positions]),
         "attention_mask": torch.zeros(1, 1, 1, 1),  # unused, but transformers then builds none
-        "row_lengths": (shared, *(len(row.ids) - 1 - shared for row in group)),
+        "row_lengths": (shared, *(length - shared for length in _input_lengths(group))),
     }
-    return Pack(inputs, torch.tensor(sources), targets(group), shared)
+    return Pack(inputs, torch.tensor(sequence.sources), target_ids(group), shared)
 
 
-def by_row(pack: Pack, group: Group, states: Tensor) -> list[Tensor]:
-    """A copy of each row's states, from those of a pass."""
-    lengths = [len(row.ids) - 1 for row in group]
-    if pack.shared is None:
-        return [own[:length].clone() for length, own in zip(lengths, states, strict=True)]
-    opening, *rest = states[0].split([pack.shared, *(each - pack.shared for each in lengths)])
-    return [torch.cat([opening, own]) for own in rest]
-
-
-def from_rows(pack: Pack, states: list[Tensor]) -> Tensor:
-    """The inverse of ``by_row``."""
-    if pack.shared is None:
-        return pad_sequence(states, batch_first=True)
-    return torch.cat([states[0], *(own[pack.shared :] for own in states[1:])])[None]
-
-
-def end_to_end(group: Group, shared: int | None = None) -> Sequenced:
-    shared = _shared(group) if shared is None else shared
-    ids, positions, owners = list(group[0].ids[:shared]), list(range(shared)), [-1] * shared
+def end_to_end(group: Group, shared: int | None = None) -> EndToEnd:
+    """Concatenate the rows, with their first ``shared`` tokens once. By default, all they share."""
+    if shared is None:
+        shared = _opening_length(group)
+    ids = list(group[0].ids[:shared])
+    positions = list(range(shared))
+    row_indices = [_OPENING] * shared
     sources: list[int] = []
     for index, row in enumerate(group):
-        sources += [len(ids) + at - 1 - shared for at in row.trained]
-        ids += row.ids[shared:-1]
+        row_inputs = row.ids[shared:-1]
+        sources += [len(ids) + position - 1 - shared for position in row.trained]
+        ids += row_inputs
         positions += range(shared, len(row.ids) - 1)
-        owners += [index] * (len(ids) - len(owners))
-    return Sequenced(ids, positions, owners, sources)
+        row_indices += [index] * len(row_inputs)
+    return EndToEnd(ids, positions, row_indices, sources)
 
 
-def attention_mask(owners: Tensor, dtype: torch.dtype) -> Tensor:
-    """For a batch of packs: a token sees the common opening, and its own row so far."""
-    sees = ((owners[:, :, None] == owners[:, None]) | (owners[:, None] < 0)).tril()
-    blank = torch.zeros(sees.shape, dtype=dtype, device=owners.device)
-    return blank.masked_fill(~sees, torch.finfo(dtype).min)[:, None]
+def attention_mask(row_indices: Tensor, dtype: torch.dtype) -> Tensor:
+    """The additive mask for a batch of packs: a token sees the opening, and its own row so far."""
+    same_row = row_indices[:, :, None] == row_indices[:, None]
+    in_opening = row_indices[:, None] == _OPENING
+    visible = (same_row | in_opening).tril()
+    mask = torch.zeros(visible.shape, dtype=dtype, device=row_indices.device)
+    return mask.masked_fill(~visible, torch.finfo(dtype).min)[:, None]
 
 
-def pack_groups(rows: Sequence[Tokens], most: int) -> Iterator[Group]:
-    """``rows`` in order, in groups of up to ``most`` tokens when laid end to end."""
-    shared = _shared(rows)
+def pack_groups(rows: Sequence[Tokens], max_tokens: int) -> Iterator[Group]:
+    """Cut ``rows``, in order, into groups of up to ``max_tokens`` when laid end to end."""
+    shared = _opening_length(rows)
     group: list[Tokens] = []
-    length = shared
+    group_tokens = shared
     for row in rows:
-        own = len(row.ids) - 1 - shared
-        if group and length + own > most:
+        row_tokens = len(row.ids) - 1 - shared
+        if group and group_tokens + row_tokens > max_tokens:
             yield tuple(group)
-            group, length = [], shared
+            group = []
+            group_tokens = shared
         group.append(row)
-        length += own
+        group_tokens += row_tokens
     yield tuple(group)
 
 
-def _shared(rows: Sequence[Tokens]) -> int:
+def split_row_states(pack: Pack, group: Group, states: Tensor) -> list[Tensor]:
+    """Copy each row's hidden states out of those of a pass over ``pack``."""
+    lengths = _input_lengths(group)
+    if pack.shared is None:
+        return [row[:length].clone() for length, row in zip(lengths, states, strict=True)]
+    opening, *rows = states[0].split([pack.shared, *(length - pack.shared for length in lengths)])
+    return [torch.cat([opening, row]) for row in rows]
+
+
+def merge_row_states(pack: Pack, row_states: list[Tensor]) -> Tensor:
+    """Lay the rows' hidden states out as ``pack`` is. The inverse of ``split_row_states``."""
+    if pack.shared is None:
+        return pad_sequence(row_states, batch_first=True)
+    first, *others = row_states
+    return torch.cat([first, *(row[pack.shared :] for row in others)])[None]
+
+
+def target_ids(group: Group) -> Tensor:
+    """The ids of the trained tokens, row after row."""
+    return torch.tensor([row.ids[position] for row in group for position in row.trained])
+
+
+def _input_lengths(group: Group) -> list[int]:
+    return [len(row.ids) - 1 for row in group]
+
+
+def _opening_length(rows: Sequence[Tokens]) -> int:
+    """How many first tokens all rows share. It stops before any that predicts a trained token."""
     openings = [row.ids[: row.trained[0] - 1] for row in rows]
     return len(os.path.commonprefix(openings))  # noqa: RUF071 (these are not paths)
-
-
-def targets(group: Group) -> Tensor:
-    return torch.tensor([row.ids[at] for row in group for at in row.trained])

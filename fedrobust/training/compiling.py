@@ -15,23 +15,38 @@ import torch
 from fedrobust.errors import first_line
 
 _LOG = logging.getLogger("fedrobust")
-_LARGE = 10**9
-"""Parameters. A smaller model's step is over before compiling could pay."""
+_MIN_PARAMETERS = 10**9
+"""A smaller model's step is over before compiling could pay."""
 
 Forwards = Mapping[torch.nn.Module, Callable[..., Any]]
+"""For some modules, a function to run in the place of their ``forward``."""
 
 
-def pays(model: Any) -> bool:
-    plain = not getattr(model, "is_quantized", False) and model.num_parameters() >= _LARGE
-    return plain and model.device.type == "cuda" and find_spec("triton") is not None
+def is_worthwhile(model: Any) -> bool:
+    """Whether to compile by default: for a large, unquantised model on CUDA, with Triton."""
+    if getattr(model, "is_quantized", False) or model.num_parameters() < _MIN_PARAMETERS:
+        return False
+    return model.device.type == "cuda" and find_spec("triton") is not None
 
 
-def compiled(layers: torch.nn.ModuleList, trial: Callable[[], bool]) -> Forwards:
-    """Compiled forward passes for parts of ``layers``, or none if ``trial`` fails with them."""
-    parts = [part for layer in layers for name, part in layer.named_children() if _fits(name, part)]
+def compile_layers(layers: torch.nn.ModuleList, trial: Callable[[], bool]) -> Forwards:
+    """Compile the layers' norms and MLPs, and return their forward passes for ``replacing``.
+
+    ``trial`` is run with them. If it raises or returns False, the result is empty.
+    """
+    modules = [
+        module
+        for layer in layers
+        for name, module in layer.named_children()
+        if _is_compilable(name, module)
+    ]
     try:
-        kinds = {type(part): torch.compile(type(part).forward, dynamic=True) for part in parts}
-        forwards = {part: MethodType(kinds[type(part)], part) for part in parts}
+        compiled_by_class = {
+            type(module): torch.compile(type(module).forward, dynamic=True) for module in modules
+        }
+        forwards = {
+            module: MethodType(compiled_by_class[type(module)], module) for module in modules
+        }
         with replacing(forwards):
             if trial():
                 return forwards
@@ -44,20 +59,23 @@ def compiled(layers: torch.nn.ModuleList, trial: Callable[[], bool]) -> Forwards
 
 @contextmanager
 def replacing(forwards: Forwards) -> Iterator[None]:
-    """While this lasts, each module runs the given forward pass."""
-    own = {module: vars(module).get("forward") for module in forwards}
+    """While this lasts, each module runs the given function as its forward pass."""
+    earlier_replacements = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for module, before in own.items():
+        for module, earlier in earlier_replacements.items():
             del vars(module)["forward"]
-            if before is not None:
-                vars(module)["forward"] = before
+            if earlier is not None:
+                vars(module)["forward"] = earlier
 
 
-def _fits(name: str, part: torch.nn.Module) -> bool:
-    """Routing to experts has shapes that follow the data. accelerate's hooks are left alone."""
-    routes = any("expert" in inner for inner, _ in part.named_modules())
-    return (name == "mlp" or "norm" in name) and not routes and "forward" not in vars(part)
+def _is_compilable(name: str, module: torch.nn.Module) -> bool:
+    if name != "mlp" and "norm" not in name:
+        return False
+    if "forward" in vars(module):  # accelerate's hooks are left alone
+        return False
+    # Routing to experts has shapes that follow the data.
+    return not any("expert" in inner_name for inner_name, _ in module.named_modules())

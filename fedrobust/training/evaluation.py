@@ -1,4 +1,10 @@
-"""Measure an adapter: its loss, its exact matches, its answers and its modules' inputs."""
+"""Measure an adapter on some samples.
+
+- ``Evaluator`` gives its loss, exact match and preference accuracy, and generates nothing.
+- ``token_losses`` gives the loss of each single token.
+- ``graded_answers`` generates answers, and grades them with one of ``metrics.py``.
+- ``input_directions`` describes the inputs of the adapted modules, for simulated attackers.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +21,13 @@ from fedrobust.data.tokens import Tokens
 from fedrobust.lora.folder import module_name
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import Progress, silent
-from fedrobust.training.batches import PACK_LENGTH, Batch
+from fedrobust.training.batches import Batch
 from fedrobust.training.generation import answer_prompt, greedy_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.metrics import PREFERENCE, metric
+from fedrobust.training.scoring import windows_by_length
 
-_PREFERENCE_BATCH = 4
+_POWER_ITERATIONS = 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Score:
     tokens: int = 1
     samples: int = 1
     missed: Sequence[int] = ()
-    """The places of the samples for which it does not."""
+    """The indices of the samples for which greedy decoding gives something else."""
     preferred: Sequence[float] = ()
     """For each preference row, how well the adapter agrees with it, from 0 to 1."""
 
@@ -44,108 +51,136 @@ class Score:
 
     @staticmethod
     def over(parts: Sequence["Score"]) -> "Score":
-        """The score of all the parts' samples together."""
+        """Combine the scores of several sets of samples. Two or more lose their ``missed``."""
         if len(parts) == 1:
             return parts[0]
-        tokens, samples = sum(p.tokens for p in parts), sum(p.samples for p in parts)
-        finite = all(part.loss is not None for part in parts)
-        loss = sum((part.loss or 0) * part.tokens for part in parts) / tokens if finite else None
+        tokens = sum(part.tokens for part in parts)
+        samples = sum(part.samples for part in parts)
+        loss = None
+        if all(part.loss is not None for part in parts):
+            loss = sum((part.loss or 0) * part.tokens for part in parts) / tokens
         accuracy = sum(part.accuracy * part.samples for part in parts) / samples
-        preferred = [each for part in parts for each in part.preferred]
+        preferred = [agreement for part in parts for agreement in part.preferred]
         return Score(loss, accuracy, tokens, samples, preferred=preferred)
 
 
 class Evaluator:
-    """Samples, tokenised once.
+    """Tokenises some samples once, and then scores any number of adapters on them.
 
     Greedy decoding gives the expected answer exactly when each expected token is the likeliest
-    after those before it, so one forward pass gives both the loss and the exact match. Those two
-    cover the answers to imitate, or if every row is labelled bad, all.
+    after those before it. So one forward pass gives both the loss and the exact match. Those two
+    are measured on ``scored_samples``.
     """
 
     def __init__(
         self,
         learner: Learner,
         samples: Sequence[Sample],
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         last_turn: bool = False,
     ) -> None:
-        self._preferences = Preferences(learner, samples, batch_size)
-        samples = wanted(samples) or samples
-        self._learner, self._count = learner, len(samples)
+        """With ``last_turn``, only each conversation's last answer is scored.
+
+        ``batch_size`` has no effect, since the scorer sizes its own batches.
+        """
+        self._learner = learner
+        self._preferences = _Preferences(learner, samples)
+        samples = scored_samples(samples)
+        self._sample_count = len(samples)
         encoded = [learner.encoder.encode(sample) for sample in samples]
         if last_turn:
-            encoded = [
-                replace(e, trained=tuple(range(e.answer_start, len(e.ids)))) for e in encoded
-            ]
-        owned = [
-            (row, i) for i, each in enumerate(encoded) for row in each.windows(learner.max_length)
-        ]
-        owned.sort(key=lambda pair: len(pair[0].ids))
-        rows = [row for row, _ in owned]
-        size = batch_size * (16 if learner.forward.packs else 4 if _are_short(rows) else 1)
-        batches = (rows[start : start + size] for start in range(0, len(rows), size))
-        self._groups = [group for batch in batches for group in learner.forward.groups(batch)]
-        self._owners = torch.tensor([i for row, i in owned for _ in row.trained])
-        others = _other_answers(samples)
-        self._other_owners = [index for index, _ in others]
-        self._others: Evaluator | None = (
-            Evaluator(learner, [row for _, row in others], batch_size) if others else None
-        )
+            encoded = [_with_last_answer_trained(tokens) for tokens in encoded]
+        self._windows, self._sample_of_window = windows_by_length(encoded, learner.max_length)
 
-    @torch.no_grad()
+        alternatives = _alternatives(samples)
+        self._sample_of_alternative = [index for index, _ in alternatives]
+        self._alternatives: Evaluator | None = None
+        """Scores the further answers that samples also accept."""
+        if alternatives:
+            self._alternatives = Evaluator(learner, [sample for _, sample in alternatives])
+
     def score(self, adapter: Tensors, progress: Progress = silent) -> Score:
         self._learner.load_adapter(adapter)
-        total, misses = 0.0, []
-        for done, group in enumerate(self._groups, 1):
-            predicted = self._learner.forward.predictions(group)
-            total -= predicted.log_probs.sum().item()
-            misses.append((predicted.likeliest() != predicted.targets).cpu())
-            progress("Evaluating", done, len(self._groups))
-        missed, count = self._owners[torch.cat(misses)].unique().tolist(), self._count
-        if self._others:
-            others_missed = set(self._others.score(adapter).missed)
-            hit = {
-                row for index, row in enumerate(self._other_owners) if index not in others_missed
-            }
-            missed = [index for index in missed if index not in hit]
-        loss = total / len(self._owners) if math.isfinite(total) else None
-        accuracy, preferred = (count - len(missed)) / count, self._preferences.agreement(adapter)
-        return Score(loss, accuracy, len(self._owners), count, missed, preferred)
+        scores = self._learner.scorer.score(self._windows, progress)
+        token_count = len(scores.log_probs)
+        total_loss = -scores.log_probs.double().sum().item()
+
+        outcomes = zip(self._sample_of_window, scores.row_is_greedy(), strict=True)
+        missed = {sample_index for sample_index, is_exact in outcomes if not is_exact}
+        missed -= self._samples_matched_by_alternative(adapter)
+        return Score(
+            loss=total_loss / token_count if math.isfinite(total_loss) else None,
+            accuracy=(self._sample_count - len(missed)) / self._sample_count,
+            tokens=token_count,
+            samples=self._sample_count,
+            missed=sorted(missed),
+            preferred=self._preferences.agreement(adapter),
+        )
+
+    def _samples_matched_by_alternative(self, adapter: Tensors) -> set[int]:
+        if self._alternatives is None:
+            return set()
+        missed = set(self._alternatives.score(adapter).missed)
+        return {
+            sample_index
+            for alternative, sample_index in enumerate(self._sample_of_alternative)
+            if alternative not in missed
+        }
 
 
-class Preferences:
+class _Preferences:
     """The preference rows among some samples, tokenised once."""
 
-    def __init__(self, learner: Learner, samples: Sequence[Sample], batch_size: int) -> None:
-        self._learner, self._size, limit = learner, batch_size, learner.max_length
-        self._rows = [learner.encoder.preference(s, limit) for s in samples if s.is_preference]
+    def __init__(self, learner: Learner, samples: Sequence[Sample]) -> None:
+        self._learner = learner
+        self._rows = [
+            learner.encoder.preference(sample, learner.max_length)
+            for sample in samples
+            if sample.is_preference
+        ]
 
     @torch.no_grad()
     def agreement(self, adapter: Tensors) -> list[float]:
-        """For a pair, whether the adapter has raised the chosen answer more than the rejected.
+        """How well the adapter agrees with each row, from 0 to 1.
 
-        For a labelled row, the share of the rows with the other label that it is ordered rightly
-        with. A tie counts half, so an adapter that changes nothing gets 0.5.
+        A pair gets 1 if the adapter has raised the chosen answer more than the rejected one. A
+        labelled row is compared with each row of the other label, and gets the share of those
+        comparisons in which the good answer was raised more. A tie counts half, so an adapter
+        that changes nothing gets 0.5.
         """
-        if not (rows := self._rows):
+        if not self._rows:
             return []
-        self._learner.load_adapter(adapter)
-        parts = (rows[at : at + self._size] for at in range(0, len(rows), self._size))
-        margins = torch.cat([self._learner.margins(part).cpu() for part in parts])
-        others = {own: margins[[row.good is (not own) for row in rows]] for own in (True, False)}
+        learner = self._learner
+        learner.load_adapter(adapter)
+        batches = learner.scorer.batches(self._rows)
+        margins = torch.cat([learner.margins(batch).cpu() for batch in batches])
+        good_margins = margins[[row.good is True for row in self._rows]]
+        bad_margins = margins[[row.good is False for row in self._rows]]
 
-        def agreement(row: Tokens, margin: Tensor) -> float:
-            if row.good is not None and len(others[row.good]):
-                margin = margin - others[row.good]
-            right = margin if row.good is not False else -margin
-            return float((right.nan_to_num(-1).sign().mean() + 1) / 2)
+        agreements = []
+        for row, margin in zip(self._rows, margins, strict=True):
+            if row.good is None:
+                leads = margin
+            elif row.good:
+                leads = margin - bad_margins if len(bad_margins) else margin
+            else:
+                leads = good_margins - margin if len(good_margins) else -margin
+            signs = leads.nan_to_num(-1).sign()  # a NaN counts as wrong
+            agreements.append(float((signs.mean() + 1) / 2))
+        return agreements
 
-        return list(map(agreement, rows, margins))
+
+def scored_samples(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """The samples whose answers are scored: those to imitate, or all if each is labelled bad."""
+    return wanted(samples) or samples
 
 
-def _other_answers(samples: Sequence[Sample]) -> list[tuple[int, Sample]]:
+def _with_last_answer_trained(tokens: Tokens) -> Tokens:
+    return replace(tokens, trained=tuple(range(tokens.answer_start, len(tokens.ids))))
+
+
+def _alternatives(samples: Sequence[Sample]) -> list[tuple[int, Sample]]:
     """A sample for each answer that is also accepted, with the index of the one it came from."""
     return [
         (index, sample.rewritten(answer=answer))
@@ -154,67 +189,67 @@ def _other_answers(samples: Sequence[Sample]) -> list[tuple[int, Sample]]:
     ]
 
 
-def _are_short(rows: Sequence[Tokens]) -> bool:
-    """Whether larger batches of these rows, which are sorted by length, fit in memory."""
-    return bool(rows) and len(rows[-1].ids) <= PACK_LENGTH // 2
-
-
-@torch.no_grad()
 def token_losses(
     learner: Learner, adapter: Tensors, samples: Sequence[Sample]
 ) -> list[tuple[Tensor, Tensor]]:
-    """For each sample, its trained tokens and the loss of each."""
+    """For each sample, the ids of its trained tokens and the loss of each."""
     learner.load_adapter(adapter)
-    windows = [learner.windows(sample) for sample in samples]
-    rows, size = [row for own in windows for row in own], 64 if learner.forward.packs else 8
-    batches = (rows[start : start + size] for start in range(0, len(rows), size))
-    ids, losses = [], []
-    for group in (group for batch in batches for group in learner.forward.groups(batch)):
-        predicted = learner.forward.predictions(group)
-        ids.append(predicted.targets.cpu())
-        losses.append(-predicted.log_probs.cpu())
-    counts = [sum(len(row.trained) for row in own) for own in windows]
-    parts = (torch.cat(each).split(counts) if rows else () for each in (ids, losses))
-    return list(zip(*parts, strict=True))
+    windows: list[Tokens] = []
+    ids_by_sample = []
+    for sample in samples:
+        sample_windows = learner.windows(sample)
+        windows += sample_windows
+        ids = [window.ids[position] for window in sample_windows for position in window.trained]
+        ids_by_sample.append(torch.tensor(ids, dtype=torch.long))
+    losses = -learner.scorer.score(windows).log_probs
+    losses_by_sample = losses.split([len(ids) for ids in ids_by_sample])
+    return list(zip(ids_by_sample, losses_by_sample, strict=True))
 
 
 def graded_answers(
     learner: Learner,
     adapter: Tensors,
     samples: Sequence[Sample],
-    name: str,
+    metric_name: str,
     progress: Progress = silent,
     missed: Sequence[int] | None = None,
 ) -> tuple[list[str], list[float]]:
-    """Greedy answers, and the score of each under the metric ``name``.
+    """Answer each of ``scored_samples`` greedily. Returns the answers, and the score of each.
 
-    Given a ``Score``'s ``missed``, only those are generated. The rest are known to be exact.
-    Preference accuracy needs no answers.
+    Given a ``Score``'s ``missed``, only those answers are generated: the rest are known to be
+    exact. Preference accuracy generates no answers, and has a score for each preference row.
     """
-    if name == PREFERENCE:
-        return [], Preferences(learner, samples, _PREFERENCE_BATCH).agreement(adapter)
-    samples = wanted(samples) or samples
-    expected, grade = [expected_answer(learner, sample) for sample in samples], metric(name)
-    places, room = range(len(samples)) if missed is None else missed, answer_room(learner, samples)
-    given = greedy_answers(learner, adapter, [samples[at] for at in places], room, progress)
-    answers = list((dict(enumerate(expected)) | dict(zip(places, given, strict=True))).values())
-    scores = [
-        max(float(grade(answer, right)) for right in (first, *sample.also_accepted))
-        for answer, first, sample in zip(answers, expected, samples, strict=True)
-    ]
+    if metric_name == PREFERENCE:
+        return [], _Preferences(learner, samples).agreement(adapter)
+    samples = scored_samples(samples)
+    expected = [_expected_answer(learner, sample) for sample in samples]
+    grade = metric(metric_name)
+
+    indices = range(len(samples)) if missed is None else missed
+    to_answer = [samples[index] for index in indices]
+    generated = greedy_answers(learner, adapter, to_answer, answer_room(learner, samples), progress)
+    answers = list(expected)
+    for index, answer in zip(indices, generated, strict=True):
+        answers[index] = answer
+
+    scores = []
+    for sample, answer, expected_answer in zip(samples, answers, expected, strict=True):
+        accepted = [expected_answer, *sample.also_accepted]
+        scores.append(max(float(grade(answer, reference)) for reference in accepted))
     return answers, scores
 
 
 def answer_room(learner: Learner, samples: Sequence[Sample]) -> int:
-    """The most tokens that are generated for these samples: well beyond the longest answer."""
-    others = [other for _, other in _other_answers(samples)]
-    encoded = map(learner.encoder.encode, [*samples, *others])
-    return max(len(each.ids) - each.answer_start for each in encoded) * 3 // 2 + 8
+    """The most tokens to generate for these samples: well beyond the longest expected answer."""
+    alternatives = [sample for _, sample in _alternatives(samples)]
+    encoded = map(learner.encoder.encode, [*samples, *alternatives])
+    longest_answer = max(len(tokens.ids) - tokens.answer_start for tokens in encoded)
+    return longest_answer * 3 // 2 + 8
 
 
 def scoring_notes(learner: Learner, samples: Sequence[Sample]) -> list[str]:
-    """For people: the rows that ``graded_answers`` cannot score whole."""
-    samples = wanted(samples) or samples
+    """Notes for the user on the rows that ``graded_answers`` cannot score whole."""
+    samples = scored_samples(samples)
     max_new_tokens = answer_room(learner, samples)
     cut_prompts = cut_answers = 0
     for sample in samples:
@@ -242,11 +277,12 @@ def scoring_notes(learner: Learner, samples: Sequence[Sample]) -> list[str]:
     return notes
 
 
-def expected_answer(learner: Learner, sample: Sample) -> str:
-    """A call to a tool is compared as the model's template writes it."""
+def _expected_answer(learner: Learner, sample: Sample) -> str:
+    """The text to grade against. A tool call is spelt as the model's chat template writes it."""
     encoder = learner.encoder
-    if "tool_calls" not in (last := sample.messages[sample.answer_index]):
-        return encoder.chat.dialect.with_reasoning_apart(last)["content"]
+    message = sample.messages[sample.answer_index]
+    if "tool_calls" not in message:
+        return encoder.chat.dialect.with_reasoning_apart(message)["content"]
     tokens = encoder.encode(sample)
     return encoder.chat.answer_in(encoder.tokenizer.decode(tokens.ids[tokens.answer_start : -1]))
 
@@ -257,8 +293,8 @@ def input_directions(learner: Learner, adapter: Tensors, batches: list[Batch]) -
     learner.load_adapter(adapter)
     inputs: dict[str, list[Tensor]] = {key: [] for key in factor_pairs(adapter)}
 
-    def record(key: str, _: object, given: tuple[Tensor, ...]) -> None:
-        rows = given[0].flatten(0, -2).float()
+    def record(key: str, _module: object, args: tuple[Tensor, ...]) -> None:
+        rows = args[0].flatten(0, -2).float()
         # Unit rows, or the first token's outsized activation would be all that is found.
         inputs[key].append(torch.nn.functional.normalize(rows).cpu())
 
@@ -266,14 +302,15 @@ def input_directions(learner: Learner, adapter: Tensors, batches: list[Batch]) -
         for key in inputs:
             module = learner.model.get_submodule(module_name(key))
             hooks.enter_context(module.register_forward_pre_hook(partial(record, key)))
-        for group in (group for batch in batches for group in learner.forward.groups(batch)):
-            learner.forward(group)
+        for batch in batches:
+            for group in learner.forward.groups(batch):
+                learner.forward.predictions(group)
     return {key: _leading_direction(torch.cat(rows)) for key, rows in inputs.items()}
 
 
 def _leading_direction(rows: Tensor) -> Tensor:
-    """Power iteration from the mean row, which also fixes the sign."""
+    """The first right singular vector, by power iteration. Starting at the mean fixes its sign."""
     direction = rows.mean(dim=0)
-    for _ in range(20):
+    for _ in range(_POWER_ITERATIONS):
         direction = torch.nn.functional.normalize(rows.T @ (rows @ direction), dim=0)
     return direction

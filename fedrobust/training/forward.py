@@ -1,16 +1,24 @@
-"""The forward pass, computing only what the loss needs.
+"""One forward pass over a group of rows, which computes only what the loss needs.
 
-Six savings, none of which changes the result: logits for answer tokens alone; the same for the last
-layer's MLP; many tokens' logits made in chunks; rows end to end with no padding; the frozen lower
-layers' output kept from one epoch to the next; and compiled norms and MLPs. All but the first
-assume things of an architecture, so each is used only if it first reproduces the plain logits.
+Callers usually go through ``scoring.Scorer``, which decides what rows a pass gets. There are six
+savings here, and none changes the result:
+
+1. Logits are made for the trained tokens only.
+2. So is the output of the last layer's MLP.
+3. When there are many trained tokens, their logits are left for the scorer to make in chunks.
+4. Rows lie end to end, with no padding (``batches.py``).
+5. The frozen lower layers' output is kept from one epoch to the next (``lower_layers.py``).
+6. Norms and MLPs are compiled (``compiling.py``).
+
+All but the first assume things of the architecture. So each is tried on the two ``TRIAL`` rows,
+and is used only if it reproduces the plain logits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,228 +31,320 @@ from fedrobust.training.batches import (
     PACK_LENGTH,
     Group,
     Pack,
-    by_row,
-    from_rows,
     joined,
+    merge_row_states,
     pack_groups,
     packed,
     padded,
+    split_row_states,
 )
 from fedrobust.training.checkpointing import is_checkpointed
 from fedrobust.training.frozen_linear import FrozenLinears
 from fedrobust.training.loading import decoder_layers, rope_switch
-from fedrobust.training.lower_layers import LowerLayers, Outputs, trained_in
-from fedrobust.training.objectives.base import CHUNK, Predictions
+from fedrobust.training.lower_layers import LowerLayers, OutputCache, trained_in
 from fedrobust.training.row_attention import set_row_attention
+from fedrobust.training.scoring import Predictions, needs_chunks
 
-_MOST_PADDING = 0.1
+_MAX_PADDING_SHARE = 0.1
 """Up to this share of padding, one call of attention for all rows beats a call for each."""
-_IDLE_FEATURES = 1 << 22
+_GPU_IDLE_FEATURES = 1 << 22
 """Padded tokens times width. Below this a GPU waits for Python, so padding costs it nothing."""
-_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 
 TRIAL = (
     Tokens((70, 71, 72, 73, 74, 75, 76, 77, 78, 79), (5, 8, 9)),
     Tokens((70, 71, 72, 80, 81, 82), (4, 5)),
 )
-"""Two rows on which a shortcut must reproduce the plain logits."""
+"""Two rows on which a saving must reproduce the plain logits."""
+
+
+class _Outputs(NamedTuple):
+    """What one call of the model gives for the trained tokens."""
+
+    hidden: Tensor
+    """The input of the output layer."""
+    logits: Tensor | None
+    """In float32. None if the output layer was skipped."""
 
 
 class Forward:
-    """Logits for the trained tokens of a group of rows."""
+    """Runs ``model`` on groups of rows, with the savings that its architecture allows."""
+
+    can_chunk_logits: bool
+    """Whether logits can be made from the hidden states, outside the model's own call."""
+    joins: bool
+    """Whether rows can lie end to end with no mask, through ``row_attention.py``."""
+    packs: bool
+    """Whether a batch is cut into small groups of rows that lie end to end. Only on a CPU."""
 
     def __init__(self, model: Any, cache_bytes: int, *, compiles: bool | None = False) -> None:
-        self._model, self.linears = model, FrozenLinears(model)
-        self.layers = decoder_layers(model)[1]
-        self._lower, self._cache = LowerLayers(model, self.layers), Outputs(cache_bytes)
-        self._rows: Outputs | None = None
-        self._last_mlp, self.rope_switch = None, rope_switch(model)
-        width = model.config.get_text_config().hidden_size
-        self.idle_tokens = _IDLE_FEATURES // width * (model.device.type != "cpu")
-        self._compiles = compiling.pays(model) if compiles is None else compiles
-        with torch.no_grad():
-            is_exact = partial(agrees, expected := self._run(padded(TRIAL)), dtype=model.dtype)
-            if model.dtype == torch.float16 and not expected.isfinite().all():
-                raise InputError('This model overflows in float16. Set model.dtype to "float32".')
-            self._last_mlp = getattr(self.layers[-1], "mlp", None)
-            if not is_exact(lambda: self._run(padded(TRIAL))):
-                self._last_mlp = None
-            self._chunks = is_exact(lambda: self._head(self._run(padded(TRIAL), hidden=True)))
-            set_row_attention(model, on=True)
-            self.joins = may_pack(model, 0) and is_exact(lambda: self._run(joined(TRIAL)))
-            set_row_attention(model, on=self.joins)
-            # A GPU takes a whole batch in one pass, and gains nothing from a dense mask.
-            self.packs = model.device.type == "cpu" and may_pack(model, PACK_LENGTH)
-            if self.packs and not self.joins:
-                self.packs = is_exact(lambda: self._run(packed(TRIAL, model.dtype)))
-            if self._lower and not is_exact(self._run_trial_from_cache):
-                self._lower.disable()
+        """``cache_bytes`` is for the lower layers. ``compiles=None`` compiles where that pays."""
+        self._model = model
+        self.linears = FrozenLinears(model)
+        self.layers = decoder_layers(model).layers
+        self.rope_switch = rope_switch(model)
+        self.idle_tokens = 0
+        """A padded pass of up to this many tokens is no slower than one without padding."""
+        if model.device.type != "cpu":
+            self.idle_tokens = _GPU_IDLE_FEATURES // model.config.get_text_config().hidden_size
+        self._compiles = compiling.is_worthwhile(model) if compiles is None else compiles
+        self._lower_layers = LowerLayers(model, self.layers)
+        self._cache = OutputCache(cache_bytes)
+        """The lower layers' output: for whole groups, and for the single rows of ``below``."""
+        self._row_cache: OutputCache | None = None
+        """Their output for single rows, while ``reusing_rows`` lasts."""
+        self._last_mlp: torch.nn.Module | None = None
+        self._choose_savings()
+
+    def predictions(self, group: Group) -> Predictions:
+        """Run the model on ``group``, using and filling the cache of the lower layers' output."""
+        pack = self._lay_out(group)
+        cache_key = (group, self.linears.mixed)
+        if self._row_cache is None:
+            lower_output = self._cache.get(cache_key)
+        else:
+            lower_output = self._lower_output_by_row(pack, group, self._row_cache)
+        if lower_output is not None:
+            return self.above(pack, group, lower_output)
+
+        with self._lower_layers.recording() as recorded:
+            predictions = self._predict(pack, group)
+        if recorded:
+            self._cache.keep(cache_key, recorded[0])
+        return predictions
+
+    def __call__(self, group: Group) -> tuple[Tensor, Tensor]:
+        """The logits of all of the group's trained tokens at once, and the tokens to predict."""
+        predictions = self.predictions(group)
+        return predictions.logits, predictions.targets
+
+    def groups(self, rows: Sequence[Tokens]) -> Iterator[Group]:
+        """Cut a batch, in order, into the groups that one call of the model takes.
+
+        Rows on different sides of ``rope_switch`` never share a group.
+        """
+        max_tokens = JOINED_LENGTH if self.joins else PACK_LENGTH
+        for _, similar_rows in groupby(rows, key=lambda row: len(row.ids) - 1 > self.rope_switch):
+            if self.packs:
+                yield from pack_groups(tuple(similar_rows), max_tokens)
+            else:
+                yield tuple(similar_rows)
+
+    def can_join(self, length: int) -> bool:
+        """Whether rows of up to ``length`` tokens can lie end to end with no mask."""
+        return self.joins and may_pack(self._model, length)
+
+    def below(self, pack: Pack, group: Group) -> Tensor | None:
+        """The first half of a pass: the lower layers' output, cached for any mix of rows.
+
+        None if this model's lower layers cannot be run apart from the rest.
+        """
+        if not self._can_cache_rows:
+            return None
+        return self._lower_output_by_row(pack, group, self._cache)
+
+    def above(self, pack: Pack, group: Group, lower_output: Tensor | None) -> Predictions:
+        """The rest of the pass that ``below`` began. Given None, the whole pass."""
+        if lower_output is None:
+            return self._predict(pack, group)
+        with self._lower_layers.skipping(lower_output):
+            return self._predict(pack, group)
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """For a step's forward and backward passes, which may round more coarsely."""
+        """Use the compiled modules and mixed precision, which round more coarsely, for a step."""
         with compiling.replacing(self.compiled), self.linears.mixed_precision():
             yield
 
     @contextmanager
     def reusing_rows(self) -> Iterator[None]:
-        """For work that meets the same rows in many groups: the lower layers then run once a row.
+        """Run the lower layers once for each row, for work that meets a row in many groups.
 
         A row's output is rounded as in the group where it first came. So it is forgotten
         afterwards, or later results would depend on what the model had been used for.
         """
-        before = self._rows
-        if before is None and self._splits:
-            self._rows = Outputs(self._cache.room)
+        outer_cache = self._row_cache
+        if outer_cache is None and self._can_cache_rows:
+            self._row_cache = OutputCache(self._cache.free_bytes)
         try:
             yield
         finally:
-            self._rows = before
-
-    def groups(self, rows: Sequence[Tokens]) -> Iterator[Group]:
-        """A batch, split into what one forward pass takes."""
-        most = JOINED_LENGTH if self.joins else PACK_LENGTH
-        for _, run in groupby(rows, key=lambda row: len(row.ids) - 1 > self.rope_switch):
-            alike = tuple(run)
-            yield from pack_groups(alike, most) if self.packs else [alike]
-
-    def predictions(self, group: Group, start: Tensor | None = None) -> Predictions:
-        head = self._head_for(group)
-        return Predictions(group, *self(group, hidden=bool(head)), head, start)
-
-    def below(self, pack: Pack, group: Group) -> Tensor | None:
-        """The frozen layers' output, from a cache that serves any mix of rows."""
-        return self._lower_outputs(pack, group, self._cache) if self._splits else None
-
-    def above(self, pack: Pack, group: Group, lower: Tensor | None) -> Predictions:
-        """The rest of the pass that ``below`` began."""
-        head = self._head_for(group)
-        with nullcontext() if lower is None else self._lower.skipping(lower):
-            outputs = self._run(pack, hidden=bool(head))
-        return Predictions(group, outputs, pack.targets.to(outputs.device), head)
-
-    def __call__(self, group: Group, *, hidden: bool = False) -> tuple[Tensor, Tensor]:
-        """Float32 logits, or the ``hidden`` states under them, and the tokens to predict."""
-        pack = self._laid_out(group)
-        lower = self._cache.get(key := (group, self.linears.mixed))
-        if self._rows is not None:
-            lower = self._lower_outputs(pack, group, self._rows)
-        if lower is not None:
-            with self._lower.skipping(lower):
-                logits = self._run(pack, hidden=hidden)
-        else:
-            with self._lower.recording() as outputs:
-                logits = self._run(pack, hidden=hidden)
-            for output in outputs:
-                self._cache.keep(key, output)
-        return logits, pack.targets.to(logits.device)
-
-    def _head_for(self, group: Group) -> Callable[[Tensor], Tensor] | None:
-        many = sum(len(row.trained) for row in group) > CHUNK
-        return self._head if many and self._chunks else None
-
-    @cached_property
-    def _splits(self) -> bool:
-        """Whether the lower layers' output can be kept row by row."""
-
-        def split() -> Tensor:
-            pack = self._laid_out(TRIAL)
-            with self._lower.skipping(self._lower_outputs(pack, TRIAL, Outputs(0))):
-                return self._run(pack)
-
-        with torch.no_grad():
-            return bool(self._lower) and agrees(self._run(padded(TRIAL)), split, torch.bfloat16)
-
-    def _lower_outputs(self, pack: Pack, group: Group, cache: Outputs) -> Tensor:
-        """Laid out as ``pack``. Rows that ``cache`` lacks go through the lower layers alone."""
-        known = {row.ids: cache[row.ids] for row in group if row.ids in cache}
-        if missing := tuple({row.ids: row for row in group if row.ids not in known}.values()):
-            own = self._laid_out(missing)
-            with torch.no_grad(), self._lower.alone(), self._lower.recording() as outputs:
-                self._run(own, hidden=True)
-            for row, states in zip(missing, by_row(own, missing, outputs[0]), strict=True):
-                cache.keep(row.ids, known.setdefault(row.ids, states))
-        return from_rows(pack, [known[row.ids] for row in group])
-
-    def _laid_out(self, group: Group) -> Pack:
-        lengths = [len(row.ids) for row in group]
-        places = max(lengths) * len(group)
-        wasteful = places > self.idle_tokens and sum(lengths) < (1 - _MOST_PADDING) * places
-        if len(group) == 1 or not (self.packs or wasteful):
-            return padded(group)
-        if self.joins:
-            return joined(group) if may_pack(self._model, max(lengths)) else padded(group)
-        return packed(group, self._model.dtype) if self.packs else padded(group)
+            self._row_cache = outer_cache
 
     @cached_property
     def compiled(self) -> compiling.Forwards:
+        """The compiled forward passes of norms and MLPs. Empty if compiling is off, or fails."""
         if not self._compiles:
             return {}
         with torch.no_grad():
-            expected = self._run(padded(TRIAL))
+            expected = self._logits(padded(TRIAL))
 
         def trial() -> bool:
             with torch.enable_grad():
-                logits = self._run(padded(TRIAL))
+                logits = self._logits(padded(TRIAL))
                 torch.autograd.grad(logits.sum(), trained_in(self._model), allow_unused=True)
             return agrees(expected, logits.detach, self._model.dtype)
 
-        return compiling.compiled(self.layers, trial)
+        return compiling.compile_layers(self.layers, trial)
 
-    def _head(self, states: Tensor) -> Tensor:
-        logits = self._model.get_output_embeddings()(states).float()
-        cap = getattr(self._model.config.get_text_config(), "final_logit_softcapping", None)
+    @torch.no_grad()
+    def _choose_savings(self) -> None:
+        """Switch on each saving with which the model still gives the trial's plain logits."""
+        model = self._model
+        trial = padded(TRIAL)
+        expected = self._logits(trial)
+        if model.dtype == torch.float16 and not expected.isfinite().all():
+            raise InputError('This model overflows in float16. Set model.dtype to "float32".')
+
+        def is_exact(logits_with_saving: Callable[[], Tensor]) -> bool:
+            return agrees(expected, logits_with_saving, model.dtype)
+
+        def logits_from_hidden() -> Tensor:
+            return self._head(self._run(trial, skip_head=True).hidden)
+
+        def logits_from_cache() -> Tensor:
+            with self._lower_layers.recording() as recorded:
+                self._logits(trial)
+            with self._lower_layers.skipping(recorded[0]):
+                return self._logits(trial)
+
+        self._last_mlp = getattr(self.layers[-1], "mlp", None)
+        if not is_exact(lambda: self._logits(trial)):
+            self._last_mlp = None
+
+        self.can_chunk_logits = is_exact(logits_from_hidden)
+
+        set_row_attention(model, on=True)
+        self.joins = may_pack(model, 0) and is_exact(lambda: self._logits(joined(TRIAL)))
+        set_row_attention(model, on=self.joins)
+
+        # A GPU takes a whole batch in one pass, and gains nothing from a dense mask.
+        self.packs = model.device.type == "cpu" and may_pack(model, PACK_LENGTH)
+        if self.packs and not self.joins:
+            self.packs = is_exact(lambda: self._logits(packed(TRIAL, model.dtype)))
+
+        if self._lower_layers and not is_exact(logits_from_cache):
+            self._lower_layers.disable()
+
+    @cached_property
+    def _can_cache_rows(self) -> bool:
+        """Whether the lower layers' output can be kept row by row, and put together again."""
+        if not self._lower_layers:
+            return False
+
+        def logits_from_rows() -> Tensor:
+            pack = self._lay_out(TRIAL)
+            lower_output = self._lower_output_by_row(pack, TRIAL, OutputCache(0))
+            with self._lower_layers.skipping(lower_output):
+                return self._logits(pack)
+
+        with torch.no_grad():
+            return agrees(self._logits(padded(TRIAL)), logits_from_rows, torch.bfloat16)
+
+    def _lower_output_by_row(self, pack: Pack, group: Group, cache: OutputCache) -> Tensor:
+        """The lower layers' output, laid out as ``pack``. Only rows not in ``cache`` are run."""
+        states = {row.ids: cache[row.ids] for row in group if row.ids in cache}
+        missing = {row.ids: row for row in group if row.ids not in states}
+        if missing:
+            new_rows = tuple(missing.values())
+            new_pack = self._lay_out(new_rows)
+            lower = self._lower_layers
+            with torch.no_grad(), lower.without_upper_layers(), lower.recording() as recorded:
+                self._run(new_pack, skip_head=True)
+            new_states = split_row_states(new_pack, new_rows, recorded[0])
+            for row, row_states in zip(new_rows, new_states, strict=True):
+                states[row.ids] = row_states
+                cache.keep(row.ids, row_states)
+        return merge_row_states(pack, [states[row.ids] for row in group])
+
+    def _lay_out(self, group: Group) -> Pack:
+        """Choose the fastest of the layouts in ``batches.py`` that this model allows."""
+        if len(group) == 1:
+            return padded(group)
+        lengths = [len(row.ids) for row in group]
+        padded_tokens = max(lengths) * len(group)
+        padding_is_costly = (
+            padded_tokens > self.idle_tokens
+            and sum(lengths) < (1 - _MAX_PADDING_SHARE) * padded_tokens
+        )
+        if (self.packs or padding_is_costly) and self.can_join(max(lengths)):
+            return joined(group)
+        if self.packs and not self.joins:
+            return packed(group, self._model.dtype)
+        return padded(group)
+
+    def _predict(self, pack: Pack, group: Group) -> Predictions:
+        hidden, logits = self._run(pack, skip_head=self.can_chunk_logits and needs_chunks(group))
+        if logits is None:
+            targets = pack.targets.to(hidden.device)
+            return Predictions(group, hidden, targets, head=self._head, hidden=hidden)
+        return Predictions(group, logits, pack.targets.to(logits.device), hidden=hidden)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        """Make float32 logits: the output layer, and what some architectures do after it."""
+        config = self._model.config.get_text_config()
+        logits = self._model.get_output_embeddings()(hidden).float()
+        if config.model_type.startswith("cohere"):
+            logits = logits * getattr(config, "logit_scale", 1)
+        if config.model_type.startswith("granite"):
+            logits = logits / getattr(config, "logits_scaling", 1)
+        cap = getattr(config, "final_logit_softcapping", None)  # Gemma
         return cap * (logits / cap).tanh() if cap else logits
 
-    def _run(self, pack: Pack, *, hidden: bool = False) -> Tensor:
+    def _logits(self, pack: Pack) -> Tensor:
+        logits = self._run(pack, skip_head=False).logits
+        assert logits is not None, "the output layer was not skipped"
+        return logits
+
+    def _run(self, pack: Pack, *, skip_head: bool) -> _Outputs:
+        """Call the model, with hooks that give its last modules only the trained tokens."""
         inputs = pack.on(self._model.device)
-        sources, shape = pack.sources.to(self._model.device), inputs["input_ids"].shape
+        sources = pack.sources.to(self._model.device)
+        shape = inputs["input_ids"].shape
+        head_inputs: list[Tensor] = []
 
-        states: list[Tensor] = []
+        def select_trained(_module: object, args: tuple[Tensor, ...]) -> Tensor:
+            return args[0].flatten(0, 1)[sources.to(args[0].device)][None]
 
-        def withheld(_: object, given: tuple[Tensor, ...]) -> Tensor:
-            states.append(given[0][0])
-            return given[0][:, :1]
-
-        def answers_only(_: object, given: tuple[Tensor, ...]) -> Tensor:
-            return given[0].flatten(0, 1)[sources.to(given[0].device)][None]
-
-        def back_in_place(_: object, __: object, output: Tensor) -> Tensor:
+        def scatter_back(_module: object, _args: object, output: Tensor) -> Tensor:
             blank = output.new_zeros(shape.numel(), output.shape[-1])
             return blank.index_copy(0, sources.to(output.device), output[0]).unflatten(0, shape)
 
-        with ExitStack() as hooks:
-            head, mlp = self._model.get_output_embeddings(), self._last_mlp
-            hooks.enter_context(head.register_forward_pre_hook(answers_only))
-            if hidden:
-                hooks.enter_context(head.register_forward_pre_hook(withheld))
-            # A checkpointed layer runs again in the backward pass, when the hooks are gone.
-            if mlp is not None and not is_checkpointed(self.layers[-1]):
-                hooks.enter_context(mlp.register_forward_pre_hook(answers_only))
-                hooks.enter_context(mlp.register_forward_hook(back_in_place))
-            logits = self._model(**inputs, use_cache=False).logits[0].float()
-        return states[0] if hidden else logits
+        def record_hidden(_module: object, args: tuple[Tensor, ...]) -> Tensor:
+            head_inputs.append(args[0][0])
+            # The model always calls its output layer. To skip it, give it a single token.
+            return args[0][:, :1] if skip_head else args[0]
 
-    def _run_trial_from_cache(self) -> Tensor:
-        with self._lower.recording() as outputs:
-            self._run(padded(TRIAL))
-        with self._lower.skipping(outputs[0]):
-            return self._run(padded(TRIAL))
+        with ExitStack() as hooks:
+            head = self._model.get_output_embeddings()
+            hooks.enter_context(head.register_forward_pre_hook(select_trained))
+            hooks.enter_context(head.register_forward_pre_hook(record_hidden))
+            # A checkpointed layer runs again in the backward pass, when the hooks are gone.
+            if self._last_mlp is not None and not is_checkpointed(self.layers[-1]):
+                hooks.enter_context(self._last_mlp.register_forward_pre_hook(select_trained))
+                hooks.enter_context(self._last_mlp.register_forward_hook(scatter_back))
+            logits = self._model(**inputs, use_cache=False).logits[0].float()
+        return _Outputs(head_inputs[0], None if skip_head else logits)
 
 
 def may_pack(model: Any, length: int) -> bool:
-    """A pack would override a narrower attention window, and recurrent layers mix its rows."""
+    """Whether the architecture allows sequences of ``length`` tokens to lie end to end.
+
+    Recurrent layers would mix the rows, and a pack would override a narrower attention window.
+    """
     config = model.config.get_text_config()
-    names = ("sliding_window", "window_size", "attention_chunk_size")
-    windows = (getattr(config, name, None) for name in names)
-    attends = _ATTENTION.issuperset(getattr(config, "layer_types", None) or ())
-    return attends and not any(isinstance(window, int) and window < length for window in windows)
+    layer_types = getattr(config, "layer_types", None) or ()
+    if not _ATTENTION_LAYER_TYPES.issuperset(layer_types):
+        return False
+    windows = [getattr(config, name, None) for name in _WINDOW_SETTINGS]
+    return not any(isinstance(window, int) and window < length for window in windows)
 
 
 def agrees(expected: Tensor, shortcut: Callable[[], Tensor], dtype: torch.dtype) -> bool:
     """Whether ``shortcut`` gives the ``expected`` logits, within the round-off of ``dtype``."""
-    allowed = max(1e-3, 6 * torch.finfo(dtype).eps) * expected.abs().max()
+    tolerance = max(1e-3, 6 * torch.finfo(dtype).eps) * expected.abs().max()
     try:
-        return bool((shortcut() - expected).abs().max() <= allowed)
+        return bool((shortcut() - expected).abs().max() <= tolerance)
     except Exception:  # noqa: BLE001 (however an architecture objects, the plain way still works)
         return False

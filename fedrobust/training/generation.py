@@ -1,7 +1,17 @@
-"""Generate for many conversations in one batch, each of which keeps its cache between turns."""
+"""Generate text for many prompts in one batch.
+
+There are three ways in:
+
+- ``generate_answers`` answers samples greedily, for evaluation and distillation.
+- ``continued`` gives the next turn of conversations that keep their caches, for agents.
+- ``sample_continuations`` draws random text with no chat template.
+
+Each describes what it wants of a prompt as a ``_Turn``, and calls ``_generate``. That prefills the
+prompts (``streams.py``) and decodes them together. Each decoding pass also checks a guess at the
+next few tokens, which saves passes and never changes the text.
+"""
 
 import math
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,21 +24,28 @@ from torch import Tensor
 from fedrobust.data.samples import Sample
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress, silent
-from fedrobust.training.forward import may_pack
 from fedrobust.training.learner import Learner
-from fedrobust.training.streams import SharedCache, Stream
+from fedrobust.training.streams import SharedCache, Stream, prefill
 
-_READ_TOKENS = (512, 8192)
-"""The prompts' tokens in one forward pass, on a CPU and on a GPU."""
-_CACHE_BYTES = (640 << 20, 4 << 30)
-"""For the keys and values of one batch of answers, likewise."""
-_MOST_ROWS = 512
+
+class _DeviceLimits(NamedTuple):
+    prefill_tokens: int
+    """The most prompt tokens in one forward pass."""
+    cache_bytes: int
+    """For the keys and values of one batch of answers."""
+    idle_features: int
+    """Tokens times width, up to which a pass takes little longer than for one token."""
+
+
+_CPU_LIMITS = _DeviceLimits(prefill_tokens=512, cache_bytes=640 << 20, idle_features=1 << 12)
+_GPU_LIMITS = _DeviceLimits(prefill_tokens=8192, cache_bytes=4 << 30, idle_features=1 << 20)
+_MAX_BATCH_ROWS = 512
 _FIRST_STAGE_TOKENS = 256
 """Answers are generated in stages that double, and only unfinished ones go on. A batch's cache is
 set aside in advance, so a high limit would otherwise cost memory that few answers use."""
-_IDLE_FEATURES = (1 << 12, 1 << 20)
-"""Tokens times width, up to which a pass takes little longer than for one token. Likewise."""
-_LONGEST_GUESS, _LONGEST_CUE = 12, 4
+_MAX_GUESS_TOKENS = 12
+_MAX_LOOKUP_TOKENS = 4
+"""A guess is found by looking up at most this many of the last tokens."""
 
 Prompt = tuple[int, ...]
 """The tokens that a turn is generated from."""
@@ -52,6 +69,9 @@ class Sampling(NamedTuple):
     https://arxiv.org/abs/2407.01082."""
 
 
+_GREEDY = Sampling(temperature=0, min_p=0)
+
+
 def generate_answers(
     learner: Learner,
     adapter: Tensors,
@@ -67,29 +87,28 @@ def generate_answers(
     prompts = [answer_prompt(learner, sample, max_new_tokens) for sample in samples]
     limits = [min(max_new_tokens, learner.positions - len(prompt)) for prompt in prompts]
     answers: list[list[int]] = [[] for _ in prompts]
-    stops, stage_tokens = learner.encoder.stops, _FIRST_STAGE_TOKENS
+    stops = learner.encoder.stops
 
     def is_finished(row: int) -> bool:
-        return len(answers[row]) >= limits[row] or not stops.isdisjoint(answers[row][-1:])
+        return len(answers[row]) >= limits[row] or _ends_with(answers[row], stops)
 
-    waiting, finished = list(range(len(prompts))), 0
-    while waiting:
-        contexts = {row: (*prompts[row], *answers[row]) for row in waiting}
-        allowed = {row: min(stage_tokens, limits[row] - len(answers[row])) for row in waiting}
+    unfinished = list(range(len(prompts)))
+    finished_count = 0
+    stage_tokens = _FIRST_STAGE_TOKENS
+    while unfinished:
+        contexts = {row: (*prompts[row], *answers[row]) for row in unfinished}
+        allowed = {row: min(stage_tokens, limits[row] - len(answers[row])) for row in unfinished}
         for batch in _batches(learner, contexts, allowed):
-            progress("Answering", finished, len(prompts))
-            turns = [_Turn(Stream(), stops, allowed[row], temperature=0) for row in batch]
-            _take_turns(learner, adapter, [contexts[row] for row in batch], turns)
+            progress("Answering", finished_count, len(prompts))
+            turns = [_Turn(contexts[row], Stream(), allowed[row], stops) for row in batch]
+            _generate(learner, adapter, turns)
             for row, turn in zip(batch, turns, strict=True):
-                answers[row] += turn.said
-            finished += sum(map(is_finished, batch))
-        waiting = [row for row in waiting if not is_finished(row)]
+                answers[row] += turn.tokens
+            finished_count += sum(map(is_finished, batch))
+        unfinished = [row for row in unfinished if not is_finished(row)]
         stage_tokens *= 2
     return [
-        Generated(
-            text=learner.encoder.chat.answer_in(_decode(learner, tokens)),
-            ended=not stops.isdisjoint(tokens[-1:]),
-        )
+        Generated(learner.encoder.chat.answer_in(_text(learner, tokens)), _ends_with(tokens, stops))
         for tokens in answers
     ]
 
@@ -98,11 +117,60 @@ def greedy_answers(
     learner: Learner,
     adapter: Tensors,
     samples: Sequence[Sample],
-    most: int,
+    max_new_tokens: int,
     progress: Progress = silent,
 ) -> list[str]:
-    """The texts of ``generate_answers``, with at most ``most`` tokens in each."""
-    return [answer.text for answer in generate_answers(learner, adapter, samples, most, progress)]
+    """As ``generate_answers``, but return only the texts."""
+    answers = generate_answers(learner, adapter, samples, max_new_tokens, progress)
+    return [answer.text for answer in answers]
+
+
+def continued(
+    learner: Learner,
+    adapter: Tensors,
+    prompts: Sequence[Prompt],
+    streams: Sequence[Stream],
+    max_new_tokens: int,
+    temperature: float = 0,
+) -> list[str]:
+    """Generate the next turn of each conversation, which is a prompt and its stream.
+
+    Only the part of a prompt that its stream has not yet cached is computed. A stream with no
+    ``rng`` is decoded greedily.
+    """
+    sampling = Sampling(temperature, min_p=0)
+    turns = [
+        _Turn(prompt, stream, max_new_tokens, learner.encoder.stops, sampling)
+        for prompt, stream in zip(prompts, streams, strict=True)
+    ]
+    _generate(learner, adapter, turns)
+    return [_text(learner, turn.tokens) for turn in turns]
+
+
+def sample_continuations(
+    learner: Learner,
+    adapter: Tensors,
+    texts: Sequence[str],
+    max_new_tokens: int,
+    sampling: Sampling,
+    rng: np.random.Generator,
+) -> list[str]:
+    """Draw ``max_new_tokens`` tokens after each of ``texts``, which get no chat template."""
+    encode = learner.encoder.tokenizer.encode
+    max_new_tokens = min(max_new_tokens, learner.positions // 2)
+    max_text_tokens = learner.positions - max_new_tokens
+    prompts = {row: tuple(encode(text)[-max_text_tokens:]) for row, text in enumerate(texts)}
+    end_tokens = learner.encoder.stops
+    continuations = {}
+    for batch in _batches(learner, prompts, dict.fromkeys(prompts, max_new_tokens)):
+        turns = [
+            _Turn(prompts[row], Stream(rng=rng), max_new_tokens, (), sampling, banned=end_tokens)
+            for row in batch
+        ]
+        _generate(learner, adapter, turns)
+        for row, turn in zip(batch, turns, strict=True):
+            continuations[row] = _text(learner, turn.tokens)
+    return [continuations[row] for row in prompts]
 
 
 def answer_prompt(learner: Learner, sample: Sample, max_new_tokens: int) -> Prompt:
@@ -118,234 +186,225 @@ def answer_prompt(learner: Learner, sample: Sample, max_new_tokens: int) -> Prom
     return prompt_of(learner, sample, max(0, reserved - beyond_window))
 
 
-def prompt_of(learner: Learner, sample: Sample, room: int) -> Prompt:
-    """What comes before ``sample``'s last answer, cut to leave ``room`` tokens of a window."""
+def prompt_of(learner: Learner, sample: Sample, reserved_tokens: int) -> Prompt:
+    """The tokens before the last answer, cut to leave ``reserved_tokens`` of a training window."""
     tokens = learner.encoder.encode(sample)
-    (asked,) = replace(tokens, trained=(tokens.answer_start,)).windows(learner.max_length - room)
-    return asked.ids[:-1]
+    up_to_answer = replace(tokens, trained=(tokens.answer_start,))
+    (window,) = up_to_answer.windows(learner.max_length - reserved_tokens)
+    return window.ids[:-1]
 
 
-def continued(
-    learner: Learner,
-    adapter: Tensors,
-    prompts: Sequence[Prompt],
-    streams: Sequence[Stream],
-    most: int,
-    temperature: float = 0,
-) -> list[str]:
-    """Each prompt's next turn. Only what a stream has not yet seen of its prompt is computed."""
-    turns = [_Turn(stream, learner.encoder.stops, most, temperature) for stream in streams]
-    _take_turns(learner, adapter, prompts, turns)
-    return [_decode(learner, turn.said) for turn in turns]
+class _Turn:
+    """One prompt, and the tokens that have been generated after it so far.
 
+    Each position's random number is drawn in advance, so guesses do not change what is sampled.
+    """
 
-def sample_continuations(
-    learner: Learner,
-    adapter: Tensors,
-    texts: Sequence[str],
-    max_new_tokens: int,
-    sampling: Sampling,
-    rng: np.random.Generator,
-) -> list[str]:
-    """``max_new_tokens`` random tokens after each of ``texts``, which get no chat template."""
-    encode = learner.encoder.tokenizer.encode
-    max_new_tokens = min(max_new_tokens, learner.positions // 2)
-    max_text_tokens = learner.positions - max_new_tokens
-    prompts = {row: tuple(encode(text)[-max_text_tokens:]) for row, text in enumerate(texts)}
-    stops, continuations = learner.encoder.stops, {}
-    for batch in _batches(learner, prompts, dict.fromkeys(prompts, max_new_tokens)):
-        turns = [_Turn(Stream(rng=rng), set(), max_new_tokens, *sampling, stops) for _ in batch]
-        _take_turns(learner, adapter, [prompts[row] for row in batch], turns)
-        for row, turn in zip(batch, turns, strict=True):
-            continuations[row] = _decode(learner, turn.said)
-    return [continuations[row] for row in prompts]
+    def __init__(
+        self,
+        prompt: Prompt,
+        stream: Stream,
+        max_new_tokens: int,
+        stops: Collection[int],
+        sampling: Sampling = _GREEDY,
+        banned: Collection[int] = (),
+    ) -> None:
+        """A token in ``stops`` ends the turn, and one in ``banned`` is never chosen."""
+        self.prompt = prompt
+        self.stream = stream
+        self.tokens: list[int] = []
+        self.temperature = sampling.temperature if stream.rng else 0
+        self.min_p = sampling.min_p
+        self.banned = banned
+        self._stops = stops
+        self._max_new_tokens = max_new_tokens
+        self._draws = np.zeros(max_new_tokens)
+        if stream.rng and self.temperature:
+            self._draws = stream.rng.random(max_new_tokens)
+
+    @property
+    def last_token(self) -> int:
+        return self.tokens[-1] if self.tokens else self.prompt[-1]
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_new_tokens - len(self.tokens)
+
+    @property
+    def is_over(self) -> bool:
+        return self.tokens_left <= 0 or _ends_with(self.tokens, self._stops)
+
+    def next_draws(self, count: int) -> list[float]:
+        """The random numbers of the next ``count`` positions. Past the limit, they are 0."""
+        draws = list(self._draws[len(self.tokens) : len(self.tokens) + count])
+        return draws + [0.0] * (count - len(draws))
+
+    def accept(self, chosen: Sequence[int], guess: Sequence[int]) -> int:
+        """Append the model's ``chosen`` tokens, up to the first that differs from ``guess``.
+
+        Those after it were chosen from a wrong guess. Returns how many were appended.
+        """
+        length_before = len(self.tokens)
+        for token, guessed_token in zip(chosen, [*guess, None], strict=False):
+            self.tokens.append(token)
+            if self.is_over or token != guessed_token:
+                break
+        return len(self.tokens) - length_before
 
 
 def _batches(
     learner: Learner, prompts: Mapping[int, Prompt], new_tokens: Mapping[int, int]
 ) -> Iterator[list[int]]:
-    """The keys of ``prompts``, longest first, in groups whose caches fit ``_CACHE_BYTES``.
+    """Group the keys of ``prompts``, longest first, so that each batch's cache fits in memory.
 
     With its padding, no row is wider than the model's context, which GPT-Neo's mask cannot take.
     """
     config = learner.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    token_bytes = 2 * config.num_hidden_layers * width * learner.model.dtype.itemsize
-    order = sorted(prompts, key=lambda row: -len(prompts[row]))
-    while order:
-        longest = len(prompts[order[0]])
-        fitting = [row for row in order if longest + new_tokens[row] <= learner.positions]
+    key_value_heads = getattr(config, "num_key_value_heads", None) or heads
+    key_width = config.hidden_size * key_value_heads // heads
+    token_bytes = 2 * config.num_hidden_layers * key_width * learner.model.dtype.itemsize
+
+    remaining = sorted(prompts, key=lambda row: -len(prompts[row]))
+    while remaining:
+        longest = len(prompts[remaining[0]])
+        fitting = [row for row in remaining if longest + new_tokens[row] <= learner.positions]
         row_bytes = token_bytes * (longest + max(new_tokens[row] for row in fitting))
-        count = max(1, min(_CACHE_BYTES[learner.on_gpu] // row_bytes, _MOST_ROWS))
+        count = max(1, min(_limits(learner).cache_bytes // row_bytes, _MAX_BATCH_ROWS))
         yield fitting[:count]
         taken = set(fitting[:count])
-        order = [row for row in order if row not in taken]
+        remaining = [row for row in remaining if row not in taken]
 
 
 @torch.no_grad()
-def _take_turns(
-    learner: Learner, adapter: Tensors, prompts: Sequence[Prompt], turns: Sequence["_Turn"]
-) -> None:
+def _generate(learner: Learner, adapter: Tensors, turns: Sequence[_Turn]) -> None:
     """Generate until every turn is over."""
     learner.load_adapter(adapter)
     learner.set_checkpointing(on=False)
-    layers = transformers.DynamicCache(config=learner.model.config).layers
-    # Sliding windows and recurrent layers cannot be cut and joined.
-    joins = all(type(layer) is transformers.DynamicLayer for layer in layers)
-    batched = []
-    for prompt, turn in zip(prompts, turns, strict=True):
-        if joins and len(prompt) + turn.tokens_left + _LONGEST_GUESS <= learner.forward.rope_switch:
-            batched.append((prompt, turn))
+    # The caches of sliding windows and recurrent layers cannot be cut and joined.
+    cache_layers = transformers.DynamicCache(config=learner.model.config).layers
+    can_share_cache = all(type(layer) is transformers.DynamicLayer for layer in cache_layers)
+    batch = []
+    for turn in turns:
+        max_length = len(turn.prompt) + turn.tokens_left + _MAX_GUESS_TOKENS
+        if can_share_cache and max_length <= learner.forward.rope_switch:
+            batch.append(turn)
         else:
-            _alone(learner.model, prompt, turn)
-    if batched:
-        prompts, turns = zip(*batched, strict=True)
-        _read(learner, [turn.stream for turn in turns], [prompt[:-1] for prompt in prompts])
-        _together(learner, [prompt[-1] for prompt in prompts], turns)
+            _decode_single(learner.model, turn)
+    if batch:
+        # A prompt's last token is left for the first decoding pass, which needs its logits.
+        streams = [turn.stream for turn in batch]
+        prompts = [turn.prompt[:-1] for turn in batch]
+        prefill(learner.model, streams, prompts, _limits(learner).prefill_tokens)
+        _decode_batch(learner, batch)
 
 
-def _decode(learner: Learner, tokens: Sequence[int]) -> str:
-    encoder = learner.encoder
-    return encoder.tokenizer.decode([token for token in tokens if token not in encoder.stops])
+def _decode_batch(learner: Learner, turns: Sequence[_Turn]) -> None:
+    """Decode prefilled turns together. A turn leaves the batch when it is over."""
+    # Guesses fill the tokens that a pass can take for free. A wrong guess leaves a gap in the
+    # cache, and only models that go by position ids allow that.
+    free_tokens = 0
+    if learner.forward.can_join(learner.positions):
+        width = learner.model.config.get_text_config().hidden_size
+        free_tokens = _limits(learner).idle_features // width
+    max_new_tokens = max(turn.tokens_left for turn in turns)
+    columns = 2 * max_new_tokens if free_tokens else max_new_tokens
+    cache = SharedCache(learner.model, [turn.stream for turn in turns], columns)
+    turn_of_stream = {id(turn.stream): turn for turn in turns}
 
-
-class _Turn:
-    """What one stream says. Each place has its own draw, so guesses do not change a sample."""
-
-    def __init__(
-        self,
-        stream: Stream,
-        ends: set[int],
-        most: int,
-        temperature: float,
-        min_p: float = 0,
-        banned: Collection[int] = (),
-    ) -> None:
-        self.stream, self.said, self._ends, self._most = stream, list[int](), ends, most
-        self.temperature = temperature if stream.rng else 0
-        self.min_p, self.banned = min_p, banned
-        self._draws = stream.rng.random(most) if stream.rng and temperature else np.zeros(most)
-
-    @property
-    def tokens_left(self) -> int:
-        return self._most - len(self.said)
-
-    @property
-    def is_over(self) -> bool:
-        return self.tokens_left <= 0 or bool(self._ends.intersection(self.said[-1:]))
-
-    def draws(self, count: int) -> list[float]:
-        return [*self._draws[len(self.said) :][:count], *[0.0] * count][:count]
-
-    def take(self, chosen: Sequence[int], guessed: Sequence[int]) -> int:
-        """Say what the model chose, for as long as it had been guessed. Returns how much."""
-        before = len(self.said)
-        for token, guess in zip(chosen, [*guessed, None], strict=False):
-            self.said.append(token)
-            if self.is_over or token != guess:
-                break
-        return len(self.said) - before
-
-
-def _read(learner: Learner, streams: Sequence[Stream], prompts: Sequence[Prompt]) -> None:
-    """Bring streams up to ``prompts``: any common opening once, and the rest in batches."""
-    model, common = learner.model, _shared(prompts)
-    known = [_shared([each.ids, prompt]) for each, prompt in zip(streams, prompts, strict=True)]
-    for each, count in zip(streams, known, strict=True):
-        each.begin_as(each, count)
-    opening = max(streams, key=lambda each: len(each.ids))
-    if not opening.stacks or 2 * len(opening.ids) < common:
-        opening = Stream.of(model, prompts[0][:common] or (0,))  # even one token gives the shapes
-    common = min(common, len(opening.ids))
-    for each in (each for each in streams if len(each.ids) < common or not each.stacks):
-        each.begin_as(opening, common)
-    unread = [(each, own[len(each.ids) :]) for each, own in zip(streams, prompts, strict=True)]
-    unread = sorted((pair for pair in unread if pair[1]), key=lambda pair: -len(pair[1]))
-    while unread:
-        count = max(1, _READ_TOKENS[learner.on_gpu] // len(unread[0][1]))
-        (rows, tokens), unread = zip(*unread[:count], strict=True), unread[count:]
-        cache = SharedCache(model, rows, len(tokens[0]))
-        cache.run(tokens, scored=False)
-        cache.keep(tokens)
-        cache.release(range(len(rows)))
-
-
-def _together(learner: Learner, lasts: Sequence[int], turns: Sequence[_Turn]) -> None:
-    """Each pass also checks a guess at what comes next. A row leaves when its turn ends."""
-    width = learner.model.config.get_text_config().hidden_size
-    # A wrong guess leaves a gap in the cache, and only models that go by position ids allow that.
-    allows_gaps = learner.forward.joins and may_pack(learner.model, learner.positions)
-    idle = _IDLE_FEATURES[learner.on_gpu] // width if allows_gaps else 0
-    new_tokens = max(turn.tokens_left for turn in turns)
-    cache_room = 2 * new_tokens if idle else new_tokens
-    cache = SharedCache(learner.model, [turn.stream for turn in turns], cache_room)
-    waiting = {id(turn.stream): (turn, last) for turn, last in zip(turns, lasts, strict=True)}
     while cache.streams:
-        rows, lasts = zip(*(waiting[id(each)] for each in cache.streams), strict=True)
-        spare = cache.room - max(turn.tokens_left for turn in rows)
-        left = learner.positions - max(len(each.ids) for each in cache.streams) - 1
-        longest = min(_LONGEST_GUESS, idle // len(rows) - 1, spare, left)
-        tokens = [
-            (last, *_guess((*turn.stream.ids, last), longest))
-            for turn, last in zip(rows, lasts, strict=True)
+        active = [turn_of_stream[id(stream)] for stream in cache.streams]
+        spare_columns = cache.free_columns - max(turn.tokens_left for turn in active)
+        spare_context = learner.positions - max(len(stream.ids) for stream in cache.streams) - 1
+        guess_length = min(
+            _MAX_GUESS_TOKENS, free_tokens // len(active) - 1, spare_columns, spare_context
+        )
+        inputs = [
+            (turn.last_token, *_guess((*turn.stream.ids, turn.last_token), guess_length))
+            for turn in active
         ]
-        chosen = zip(rows, _chosen(cache.run(tokens, scored=True), rows), tokens, strict=True)
-        cache.keep([given[: turn.take(own, given[1:])] for turn, own, given in chosen])
-        waiting = {id(turn.stream): (turn, turn.said[-1]) for turn in rows}
-        cache.release([row for row, turn in enumerate(rows) if turn.is_over])
+        choices = _chosen(cache.run(inputs, needs_logits=True), active)
+        valid_inputs = []
+        for turn, row_inputs, chosen in zip(active, inputs, choices, strict=True):
+            accepted = turn.accept(chosen, guess=row_inputs[1:])
+            valid_inputs.append(row_inputs[:accepted])
+        cache.keep(valid_inputs)
+        cache.release([row for row, turn in enumerate(active) if turn.is_over])
 
 
 def _guess(ids: Sequence[int], count: int) -> Sequence[int]:
-    """What followed the last few tokens when they last came, as an agent mostly repeats and quotes.
+    """Guess up to ``count`` next tokens: those that followed the last few, when they last came.
 
-    Prompt lookup: Saxena, 2023, https://github.com/apoorvumang/prompt-lookup-decoding.
+    This pays because an agent mostly repeats and quotes. Prompt lookup: Saxena, 2023,
+    https://github.com/apoorvumang/prompt-lookup-decoding.
     """
-    text = "".join(map(chr, ids)) if count > 0 else ""
-    for cue in range(min(_LONGEST_CUE, len(text)), 0, -1):
-        if (found := text.rfind(text[-cue:], 0, -1)) >= 0:
-            return ids[found + cue : found + cue + count]
+    if count <= 0:
+        return ()
+    text = "".join(map(chr, ids))  # one character for each token, so that rfind can search
+    for length in range(min(_MAX_LOOKUP_TOKENS, len(text)), 0, -1):
+        start = text.rfind(text[-length:], 0, -1)
+        if start >= 0:
+            return ids[start + length : start + length + count]
     return ()
 
 
-def _alone(model: Any, prompt: Prompt, turn: _Turn) -> None:
-    """transformers knows each architecture's cache, so it runs the loop, and ``turn`` chooses."""
+def _decode_single(model: Any, turn: _Turn) -> None:
+    """Decode one turn in transformers' own loop, which knows every architecture's cache.
 
-    def choose(_: Tensor, logits: Tensor) -> Tensor:
+    The tokens are still chosen here, so they are drawn as in a batch.
+    """
+    if turn.is_over:
+        return
+    ids = torch.tensor([turn.prompt], device=model.device)
+
+    def force_chosen_token(_ids: Tensor, logits: Tensor) -> Tensor:
         (chosen,) = _chosen(logits[:, None], [turn])
-        turn.take(chosen, ())
+        turn.accept(chosen, guess=())
         return torch.zeros_like(logits).index_fill(1, ids.new_tensor(chosen), 1)
 
     def is_over(*_: object, **__: object) -> Tensor:
         return ids.new_tensor([turn.is_over]).bool()
 
-    ids = torch.tensor([prompt], device=model.device)
-    if not turn.is_over:
-        model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=turn.tokens_left,
-            logits_processor=[choose],
-            stopping_criteria=[is_over],
-        )
+    model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=turn.tokens_left,
+        logits_processor=[force_chosen_token],
+        stopping_criteria=[is_over],
+    )
 
 
 def _chosen(logits: Tensor, turns: Sequence[_Turn]) -> list[list[int]]:
-    """For each turn and each of its next places, the likeliest token or the one that it draws."""
+    """Choose a token for each turn and position of ``logits``: the likeliest, or a drawn one.
+
+    The turns of one batch have the same settings, except that some may be greedy.
+    """
     logits = logits.float().nan_to_num()
-    if banned := turns[0].banned:  # the turns of one batch are all drawn alike
-        logits[..., list(banned)] = -math.inf
-    best, tokens = logits.max(dim=2, keepdim=True)
-    if temperature := max(turn.temperature for turn in turns):
-        if min_p := turns[0].min_p:
-            logits = logits.masked_fill(logits < best + math.log(min_p), -math.inf)
-        below = ((logits - best) / temperature).softmax(dim=2).cumsum(dim=2)
-        draws = below.new_tensor([turn.draws(logits.shape[1]) for turn in turns])[..., None]
-        drawn = torch.searchsorted(below, draws * below[..., -1:], right=True)
-        sampled = tokens.new_tensor([bool(turn.temperature) for turn in turns]).bool()
-        tokens = drawn.clamp_max(logits.shape[2] - 1).where(sampled[:, None, None], tokens)
+    if turns[0].banned:
+        logits[..., list(turns[0].banned)] = -math.inf
+    top_logits, tokens = logits.max(dim=2, keepdim=True)
+    temperature = max(turn.temperature for turn in turns)
+    if temperature:
+        if turns[0].min_p:
+            logits = logits.masked_fill(logits < top_logits + math.log(turns[0].min_p), -math.inf)
+        cumulative = ((logits - top_logits) / temperature).softmax(dim=2).cumsum(dim=2)
+        draws = cumulative.new_tensor([turn.next_draws(logits.shape[1]) for turn in turns])
+        drawn = torch.searchsorted(cumulative, draws[..., None] * cumulative[..., -1:], right=True)
+        drawn = drawn.clamp_max(logits.shape[2] - 1)
+        is_sampled = tokens.new_tensor([bool(turn.temperature) for turn in turns]).bool()
+        tokens = torch.where(is_sampled[:, None, None], drawn, tokens)
     return tokens[..., 0].tolist()
 
 
-def _shared(rows: Sequence[Prompt]) -> int:
-    return len(os.path.commonprefix(rows))  # noqa: RUF071 (these are not paths)
+def _limits(learner: Learner) -> _DeviceLimits:
+    return _GPU_LIMITS if learner.on_gpu else _CPU_LIMITS
+
+
+def _ends_with(tokens: Sequence[int], stops: Collection[int]) -> bool:
+    return len(tokens) > 0 and tokens[-1] in stops
+
+
+def _text(learner: Learner, tokens: Sequence[int]) -> str:
+    """Decode ``tokens``, without any end token."""
+    encoder = learner.encoder
+    return encoder.tokenizer.decode([token for token in tokens if token not in encoder.stops])

@@ -1,112 +1,137 @@
-"""A step's gradient, under any objective, in as many forward passes as memory needs."""
+"""Compute one optimiser step's gradient, under any objective, in as many passes as memory needs.
+
+``Learner`` calls ``Gradients.loss`` for each batch of a turn, and then ``Gradients.accumulate``
+with the losses of each step.
+"""
 
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedrobust.data.tokens import Tokens
 from fedrobust.training.batches import Batch
 from fedrobust.training.forward import Forward
-from fedrobust.training.margins import LogRatios
-from fedrobust.training.objectives import objective_for
-from fedrobust.training.objectives.base import Predictions, PreferenceObjective
+from fedrobust.training.margins import AdapterMargins
+from fedrobust.training.objectives import TokenObjective, objective_for
+from fedrobust.training.objectives.base import PreferenceObjective
+from fedrobust.training.scoring import BatchLimit, Scorer
 
 _LOG = logging.getLogger("fedrobust")
 
 
-class Loss(NamedTuple):
-    """A batch's loss, as a sum over ``size`` of its ``unit``: tokens, or rows."""
+class BatchLoss(NamedTuple):
+    """A batch's loss, which is not computed until it is backpropagated."""
 
-    batch: Batch
+    rows: Batch
+    """The rows of the batch that this process trains on."""
+    unit: Literal["tokens", "rows"]
+    """What the loss is averaged over."""
     size: int
-    unit: str
-    sums: Callable[[], Iterator[Tensor]]
-    """Each runs a forward pass as it is taken, so only one pass's activations are held."""
+    """The number of those units in the whole batch."""
+    pass_losses: Callable[[], Iterator[Tensor]]
+    """Yields the summed loss of one pass at a time, so only one pass's activations are held."""
 
 
 class Gradients:
-    """A pass takes as many tokens as free memory allows. If a GPU runs out all the same, the rows
-    in a pass are halved and the step begins again."""
+    """Backpropagates losses into the adapter that is loaded.
 
-    def __init__(self, forward: Forward, margins: LogRatios, max_length: int) -> None:
-        self._forward, self._margins, self._max_length = forward, margins, max_length
-        self._most_rows, self.most_tokens = math.inf, math.inf
+    If a GPU runs out of memory, the rows in a pass are halved and the step begins again.
+    """
 
-    def loss(self, batch: Batch, name: str, own: slice) -> Loss:
-        """This process's part of ``batch``'s loss, which is that of the rows in ``own``.
+    def __init__(self, forward: Forward, margins: AdapterMargins, max_length: int) -> None:
+        self._forward = forward
+        self._scorer = Scorer(forward)
+        self._margins = margins
+        self._max_length = max_length
+        self.max_pass_tokens = math.inf
+        """The learner sets this for each turn, from the free memory."""
+        self._max_pass_rows = math.inf
+
+    def loss(self, batch: Batch, objective_name: str, process_rows: slice) -> BatchLoss:
+        """This process's part of the loss of ``batch``, which is that of ``batch[process_rows]``.
 
         Call it with the turn's first adapter loaded, which some objectives compare with.
         """
-        objective, rows = objective_for(name, batch), batch[own]
+        objective = objective_for(objective_name, batch)
+        rows = batch[process_rows]
         if isinstance(objective, PreferenceObjective):
-            return Loss(rows, len(batch), "rows", partial(self._by_row, batch, rows, objective))
-        starts = None
+            pass_losses = partial(self._preference_losses, batch, rows, objective)
+            return BatchLoss(rows, "rows", len(batch), pass_losses)
+
+        start_log_probs = None
         if rows and getattr(objective, "needs_start", False):
             with torch.no_grad(), self._forward.training():
-                groups = (g for part in self._parts(rows) for g in self._forward.groups(part))
-                starts = torch.cat([self._forward.predictions(each).log_probs for each in groups])
-        sums = partial(self._by_token, rows, objective, starts)
-        return Loss(rows, sum(len(row.trained) for row in batch), "tokens", sums)
+                passes = self._scorer.predictions(rows, self._limit)
+                start_log_probs = torch.cat([predictions.log_probs for predictions in passes])
+        pass_losses = partial(self._token_losses, rows, objective, start_log_probs)
+        return BatchLoss(rows, "tokens", sum(len(row.trained) for row in batch), pass_losses)
 
-    def accumulate(self, step: Sequence[Loss], scale: float, clear: Callable[[], None]) -> None:
-        """Backpropagate the mean over all of the step's tokens, and that over its preferences."""
-        clear()
-        while not self._fits(step, scale):
-            clear()
-            self._most_rows = (self._rows_in_a_pass(step) + 1) // 2
+    def accumulate(
+        self, step: Sequence[BatchLoss], scale: float, zero_gradients: Callable[[], None]
+    ) -> None:
+        """Set the gradients to those of the step's loss, times ``scale``.
+
+        That loss is the mean over the step's tokens, plus the mean over its preference rows.
+        """
+        zero_gradients()
+        while not self._try_backward(step, scale):
+            zero_gradients()
+            self._max_pass_rows = (self._rows_in_largest_pass(step) + 1) // 2
             _LOG.warning(
                 "Out of memory, so %d row(s) now go through the model at a time. A step still "
                 "takes the whole batch.",
-                self._most_rows,
+                self._max_pass_rows,
             )
 
-    def _fits(self, step: Sequence[Loss], scale: float) -> bool:
+    @property
+    def _limit(self) -> BatchLimit:
+        return BatchLimit(tokens=self.max_pass_tokens, rows=self._max_pass_rows)
+
+    def _try_backward(self, step: Sequence[BatchLoss], scale: float) -> bool:
+        """Backpropagate the step. Returns False if memory ran out and a pass can be smaller."""
         try:
             with self._forward.training():
-                for own in step:
-                    size = sum(other.size for other in step if other.unit == own.unit)
-                    for loss in own.sums():
-                        (loss / (size / scale)).backward()
+                for batch_loss in step:
+                    size = sum(other.size for other in step if other.unit == batch_loss.unit)
+                    for pass_loss in batch_loss.pass_losses():
+                        (pass_loss / (size / scale)).backward()
         except torch.OutOfMemoryError:
-            if self._rows_in_a_pass(step) == 1:
+            if self._rows_in_largest_pass(step) == 1:
                 raise
             return False  # leaving the handler frees the activations that its traceback holds
         return True
 
-    def _rows_in_a_pass(self, step: Sequence[Loss]) -> int:
-        return max((len(part) for own in step for part in self._parts(own.batch)), default=1)
+    def _rows_in_largest_pass(self, step: Sequence[BatchLoss]) -> int:
+        parts = [part for loss in step for part in self._scorer.batches(loss.rows, self._limit)]
+        return max(map(len, parts), default=1)
 
-    def _parts(self, batch: Batch) -> list[Batch]:
-        parts: list[list[Tokens]] = []
-        tokens = 0
-        for row in batch:
-            length = len(row.ids) + (len(row.rejected.ids) if row.rejected else 0)
-            if not parts or len(parts[-1]) >= self._most_rows or tokens + length > self.most_tokens:
-                parts.append([])
-                tokens = 0
-            parts[-1].append(row)
-            tokens += length
-        return [*parts]
-
-    def _by_token(
-        self, batch: Batch, objective: Callable[[Predictions], Tensor], starts: Tensor | None
+    def _token_losses(
+        self, rows: Batch, objective: TokenObjective, start_log_probs: Tensor | None
     ) -> Iterator[Tensor]:
-        done = 0
-        for group in (group for part in self._parts(batch) for group in self._forward.groups(part)):
-            own = slice(done, done := done + sum(len(row.trained) for row in group))
-            start = None if starts is None else starts[own]
-            yield objective(self._forward.predictions(group, start)).sum()
+        first_token = 0
+        for predictions in self._scorer.predictions(rows, self._limit):
+            end_token = first_token + len(predictions.targets)
+            if start_log_probs is not None:
+                predictions = replace(predictions, start=start_log_probs[first_token:end_token])
+            loss = objective(predictions).sum()
+            del predictions  # or its logits would be held through the backward and the next pass
+            yield loss
+            first_token = end_token
 
-    def _by_row(self, batch: Batch, own: Batch, objective: PreferenceObjective) -> Iterator[Tensor]:
-        def margins(rows: Batch) -> Tensor:
-            return torch.cat([self._margins(part) for part in self._parts(rows)])
-
+    def _preference_losses(
+        self, whole_batch: Batch, rows: Batch, objective: PreferenceObjective
+    ) -> Iterator[Tensor]:
         with torch.no_grad():
-            baseline = objective.baseline(batch, margins, self._max_length)
-        for rows in (rows for part in self._parts(own) for rows in self._margins.parts(part)):
-            yield objective(rows, self._margins(rows) - baseline).sum()
+            baseline = objective.baseline(whole_batch, self._margins_of, self._max_length)
+        for batch in self._scorer.batches(rows, self._limit):
+            for part in self._margins.parts(batch):
+                yield objective(part, self._margins(part) - baseline).sum()
+
+    def _margins_of(self, rows: Batch) -> Tensor:
+        batches = self._scorer.batches(rows, self._limit)
+        return torch.cat([self._margins(batch) for batch in batches])

@@ -1,11 +1,14 @@
-"""Load a base model, with no pickle and no remote code."""
+"""Load a base model, with no pickle and no remote code, and read facts from its configuration.
+
+``load_model`` gives the model with its weights, and ``load_skeleton`` only its shapes.
+"""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,9 +21,17 @@ from fedrobust.training.revisions import is_local, require_access
 from fedrobust.training.settings import ModelSettings
 
 
+class DecoderLayers(NamedTuple):
+    """A model's stack of transformer blocks."""
+
+    name: str
+    """Its path in the model, such as ``model.layers``."""
+    layers: torch.nn.ModuleList
+
+
 def model_file(name: str, revision: str | None, file: str) -> Path | None:
     """One of a model's small files, from its folder or the hub. None if it has no such file."""
-    found = transformers.utils.cached_file(
+    path = transformers.utils.cached_file(
         name,
         file,
         revision=revision,
@@ -28,7 +39,7 @@ def model_file(name: str, revision: str | None, file: str) -> Path | None:
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
-    return Path(found) if found else None
+    return Path(path) if path else None
 
 
 def load_skeleton(name: str, revision: str | None) -> Any:
@@ -40,7 +51,10 @@ def load_skeleton(name: str, revision: str | None) -> Any:
 
 
 def checkpoint_modules(model: Any, name: str, revision: str) -> list[str]:
-    """If ``model`` is only the text part of a multimodal checkpoint, the modules of the whole."""
+    """The module names of a multimodal checkpoint, of which ``model`` is only the text part.
+
+    Empty for any other model.
+    """
     if not model.config.base_config_key:
         return []
     with loading(name):
@@ -48,72 +62,95 @@ def checkpoint_modules(model: Any, name: str, revision: str) -> list[str]:
         if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return []
         with torch.device("meta"):
-            whole = transformers.AutoModelForImageTextToText.from_config(config)
-    return [module for module, _ in whole.named_modules()]
+            multimodal = transformers.AutoModelForImageTextToText.from_config(config)
+    return [module_name for module_name, _ in multimodal.named_modules()]
 
 
 def placement_of(settings: ModelSettings) -> Placement:
-    several = "," in settings.device
-    footprint = Footprint.of(load_skeleton(settings.name, settings.revision)) if several else None
+    """The devices and the dtype that the model of ``settings`` gets."""
+    footprint = None
+    if "," in settings.device:  # with several devices, the model's size decides how they share it
+        footprint = Footprint.of(load_skeleton(settings.name, settings.revision))
     return Placement.of(settings, footprint)
 
 
 def load_model(settings: ModelSettings) -> Any:
-    placement, name = placement_of(settings), settings.name
-    device_map: object = str(placement.own[0])
-    if placement.own[1:]:
+    """Load the base model onto its devices, in evaluation mode."""
+    name = settings.name
+    placement = placement_of(settings)
+    device_map: object = str(placement.local[0])
+    if len(placement.local) > 1:
         skeleton = load_skeleton(name, settings.revision)
-        device_map = placement.device_map(skeleton, decoder_layers(skeleton)[0])
+        device_map = placement.device_map(skeleton, decoder_layers(skeleton).name)
     with loading(name):
         config = _config(name, settings.revision)
-    options = quantisation.options(config, settings, placement.dtype)
+    quantisation_options = quantisation.loading_options(config, settings, placement.dtype)
     with loading(name):
+        local_files_only = is_local(name)
         model = _loader(config).from_pretrained(
             name,
             revision=settings.revision,
-            local_files_only=(local := is_local(name)),
-            adapter_kwargs={"local_files_only": local},
+            local_files_only=local_files_only,
+            adapter_kwargs={"local_files_only": local_files_only},
             dtype=placement.dtype,
             device_map=device_map,
             use_safetensors=True,
             use_kernels=False,
             trust_remote_code=False,
-            **options,
+            **quantisation_options,
         )
     quantisation.keep_differentiable(model)
     if settings.four_bit:
-        quantisation.note_uncovered(model)
+        quantisation.warn_of_fused_experts(model)
     return model.eval()
 
 
 def usable_length(model: Any, settings: ModelSettings) -> int:
-    return min(settings.max_length, positions(model) or settings.max_length)
+    """``model.max_length``, or the model's context length if that is shorter."""
+    return min(settings.max_length, context_length(model) or settings.max_length)
 
 
-def positions(model: Any) -> int | None:
-    """How many tokens the model says that it takes."""
+def context_length(model: Any) -> int | None:
+    """How many tokens the model says that it takes, if it says."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def rope_switch(model: Any) -> float:
     """How many tokens a pass may have before the model turns to other rotary frequencies.
 
-    LongRoPE, as in Phi-3, chooses them for a whole pass by its longest row.
+    LongRoPE, as in Phi-3, chooses them for a whole pass by its longest row. Any other model never
+    switches, and gets infinity.
     """
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
-    long = [kind for kind in kinds if kind.get("rope_type") == "longrope"]
-    return min((kind["original_max_position_embeddings"] for kind in long), default=math.inf)
+    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    nested = [value for value in parameters.values() if isinstance(value, dict)]
+    lengths = [
+        rope["original_max_position_embeddings"]
+        for rope in (parameters, *nested)
+        if rope.get("rope_type") == "longrope"
+    ]
+    return min(lengths, default=math.inf)
 
 
-def decoder_layers(model: Any) -> tuple[str, torch.nn.ModuleList]:
-    """The stack of transformer blocks, and its name."""
-    stacks = [pair for pair in model.named_modules() if isinstance(pair[1], torch.nn.ModuleList)]
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    if not stacks:
+def decoder_layers(model: Any) -> DecoderLayers:
+    """Find the transformer blocks among the model's lists of modules.
+
+    It prefers a list of the configured depth, then one in the text decoder, then the longest.
+    """
+    candidates = [
+        DecoderLayers(name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+    ]
+    if not candidates:
         raise InputError("The model has no stack of layers to adapt. Choose another model.name.")
-    text = set(model.get_decoder().modules())  # a vision tower may be as deep
-    return max(stacks, key=lambda pair: (len(pair[1]) == depth, pair[1] in text, len(pair[1])))
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    text_modules = set(model.get_decoder().modules())  # a vision tower may be as deep
+
+    def preference(candidate: DecoderLayers) -> tuple[bool, bool, int]:
+        layers = candidate.layers
+        return len(layers) == depth, layers in text_modules, len(layers)
+
+    return max(candidates, key=preference)
 
 
 def _config(name: str, revision: str | None) -> Any:
@@ -123,23 +160,23 @@ def _config(name: str, revision: str | None) -> Any:
 
 
 def _loader(config: Any) -> Any:
-    """Some multimodal models, such as Qwen3-VL, have no class for text alone."""
-    kind = type(config)
-    whole = kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
-    if whole and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    """The auto class to load with. Some multimodal models, such as Qwen3-VL, have none for text."""
+    has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not has_text_class and not config.is_encoder_decoder and is_multimodal:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Whatever goes wrong in here is reported as a fault of the model ``name``."""
+    """Wrap a call that loads from the model ``name``, so that any error is an ``InputError``."""
     if name.startswith(("/", ".")) and not os.path.isdir(name):  # noqa: PTH112
         raise InputError(f"Cannot load the model {quote(name, 200)}: there is no such folder.")
-    # For good, since some architectures ask the hub for a kernel only when they first run.
+    # These stay set, since some architectures ask the hub for a kernel only when they first run.
     os.environ["USE_HUB_KERNELS"] = "NO"
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # or the hub is asked to convert pickles
-    bars = transformers.logging.is_progress_bar_enabled()
+    had_progress_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         yield
@@ -152,9 +189,8 @@ def loading(name: str) -> Iterator[None]:
         require_access(name, error)
         raise InputError(
             f"Cannot load the model {quote(name, 200)}: {first_line(error)}\n"
-            "Name a causal language "
-            "model with safetensors weights, on the hub or in a folder."
+            "Name a causal language model with safetensors weights, on the hub or in a folder."
         ) from error
     finally:
-        if bars:
+        if had_progress_bars:
             transformers.logging.enable_progress_bar()

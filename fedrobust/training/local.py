@@ -1,5 +1,10 @@
-"""One member's training, round by round."""
+"""One member's local training: which batches and which learning rate each of its turns gets.
 
+A *turn* is the few optimiser steps that a member takes from the shared adapter. Turns and rounds
+are numbered from 1.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,12 +28,13 @@ one, so that what it has learnt stays."""
 
 @dataclass(frozen=True)
 class LocalTraining:
-    """One member's rows and settings. Calling it takes a turn's steps."""
+    """One member's rows and settings. Calling it trains an adapter for one turn."""
 
     learner: Learner
     samples: Sequence[Sample]
     settings: TrainSettings
     rounds: int
+    """The length of the run, over whose end the learning rate falls."""
     seed: int
     frozen: Tensors
     """Factors that every member has, and that are neither trained nor sent."""
@@ -40,60 +46,75 @@ class LocalTraining:
             self.samples, settings.batch_size, self.seed, settings.objective
         )
 
-    def batches_of(self, number: int, effort: int = 1) -> list[Batch]:
-        """The batches of turn ``number``."""
+    def batches_of(self, turn: int, effort: int = 1) -> list[Batch]:
+        """The batches of one turn, if every turn takes ``effort`` times the usual steps."""
         count = self.settings.steps * self.settings.accumulation * effort
-        return self.batches.take((number - 1) * count, count)
+        return self.batches.take((turn - 1) * count, count)
 
     def __call__(
         self,
         adapter: Tensors,
-        number: int,
+        turn: int,
         effort: int = 1,
-        held: Tensors | None = None,
+        frozen_mask: Tensors | None = None,
         *,
         stage: int = 0,
         fresh: Sequence[Tokens] = (),
     ) -> dict[str, Tensor]:
-        """Turn ``number``'s steps from ``adapter``, or ``effort`` times as many.
+        """Train ``adapter`` on the batches of ``turn``, and return the result.
 
-        The learning rate is that of round ``stage``, or else of round ``number``. ``fresh``
-        rows, such as the member's own episodes, take the place of up to three batches in four.
+        ``effort`` multiplies the number of steps. Entries that are true in ``frozen_mask`` do not
+        move. The learning rate is that of round ``stage``, or by default of round ``turn``.
+        ``fresh`` rows, such as the member's own episodes, replace up to three batches in four.
         """
-        batches = self.batches_of(number, effort)
+        batches = self.batches_of(turn, effort)
         if fresh:
-            size, seed = self.settings.batch_size, seeds.derive(self.seed, "fresh", number)
-            own = Batches(fresh, self.learner.max_length, size, seed, by_length=False)
-            places = [at for at in range(len(batches)) if at % _REHEARSED_EVERY != 1]
-            for at, batch in zip(places, own.take(0, -(-len(fresh) // size)), strict=False):
-                batches[at] = batch
-        settings = self.settings.in_round(stage or number, self.rounds)
-        job = Job({**self.frozen, **adapter}, batches)
-        if held is None:
-            (trained,) = self.learner.train_all([job], settings)
+            batches = self._with_fresh_rows(batches, fresh, turn)
+        settings = self.settings.in_round(stage or turn, self.rounds)
+        start = {**self.frozen, **adapter}
+        if frozen_mask is None:
+            (trained,) = self.learner.train_all([Job(start, batches)], settings)
         else:
-            trained = self.learner.train(*job, settings, held)
+            trained = self.learner.train(start, batches, settings, frozen_mask)
         return {key: trained[key] for key in adapter}
+
+    def _with_fresh_rows(
+        self, usual: Sequence[Batch], fresh: Sequence[Tokens], turn: int
+    ) -> list[Batch]:
+        """Put batches of ``fresh`` rows in the place of usual ones, each fresh row once at most."""
+        size = self.settings.batch_size
+        seed = seeds.derive(self.seed, "fresh", turn)
+        drawn = Batches(fresh, self.learner.max_length, size, seed, by_length=False)
+        fresh_batches = drawn.take(0, math.ceil(len(fresh) / size))
+        replaceable = [index for index in range(len(usual)) if index % _REHEARSED_EVERY != 1]
+        batches = list(usual)
+        for index, batch in zip(replaceable, fresh_batches, strict=False):
+            batches[index] = batch
+        return batches
 
 
 def train_together(
     members: Sequence[LocalTraining],
     adapters: Sequence[Tensors],
-    number: int,
+    turn: int,
     settings: TrainSettings,
 ) -> list[dict[str, Tensor]]:
-    """Each member's turn ``number`` from its own adapter. They share a learner, so a GPU can take
-    them in one batch."""
-    pairs = list(zip(members, adapters, strict=True))
-    jobs = [Job({**own.frozen, **adapter}, own.batches_of(number)) for own, adapter in pairs]
+    """Train each member's adapter for one turn.
+
+    The members must share a learner, so that a GPU can take them in one batch.
+    """
+    jobs = [
+        Job({**member.frozen, **adapter}, member.batches_of(turn))
+        for member, adapter in zip(members, adapters, strict=True)
+    ]
     trained = members[0].learner.train_all(jobs, settings)
-    return [{key: each[key] for key in adapters[0]} for each in trained]
+    return [{key: adapter[key] for key in adapters[0]} for adapter in trained]
 
 
 def train_alone(member: LocalTraining, start: Tensors, progress: Progress, stage: str) -> Tensors:
-    """What a member gets from its batches and learning rates, with no merging between rounds."""
+    """Take all of a member's turns with no merging between them. ``stage`` labels the progress."""
     adapter = start
-    for number in range(1, member.rounds + 1):
-        progress(stage, number - 1, member.rounds)
-        adapter = member(adapter, number)
+    for turn in range(1, member.rounds + 1):
+        progress(stage, turn - 1, member.rounds)
+        adapter = member(adapter, turn)
     return adapter

@@ -1,4 +1,8 @@
-"""Put LoRA modules into a model, and draw or load the adapter that a run starts from."""
+"""Put LoRA modules into a model, make the adapter that a run starts from, and merge one in.
+
+PEFT creates the modules, so their factors have PEFT's names and PEFT loads what is saved here. The
+*start* adapter is the PEFT folder that ``model.adapter`` names, if any.
+"""
 
 import math
 from pathlib import Path
@@ -21,12 +25,13 @@ from fedrobust.training.replaced_weights import linear_factors, untie
 from fedrobust.training.same_base import require_same_base
 from fedrobust.training.settings import LoraSettings
 
-_USUAL = ["q_proj", "v_proj", "o_proj", "down_proj"]
-_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_DEFAULT_MODULES = ["q_proj", "v_proj", "o_proj", "down_proj"]
+_ALL_LINEAR = ["all-linear"]
+_MAMBA_MODEL_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def read_start(path: str, *, trains: bool = True) -> Folder:
-    """The adapter that a model is loaded with. One that ``trains`` must be plain linear LoRA."""
+    """Read the start adapter. If it ``trains``, it must hold only LoRA on linear modules."""
     try:
         folder = read_folder(Path(path))
     except RefusedError as refusal:
@@ -36,46 +41,38 @@ def read_start(path: str, *, trains: bool = True) -> Folder:
             f"The adapter {path} has LoRA on experts (target_parameters), and only linear "
             "modules are adapted here. Merge it into its base model with PEFT, and name the result."
         )
-    others = folder.tensors.keys() - linear_factors(folder.tensors).keys()
-    if trains and others:
+    other_keys = folder.tensors.keys() - linear_factors(folder.tensors).keys()
+    if trains and other_keys:
         raise InputError(
-            f"The adapter {path} holds {quote(min(others))}, and only LoRA on linear modules is "
-            "trained here. Run `fedrobust export` on it, and name the result in model.name."
+            f"The adapter {path} holds {quote(min(other_keys))}, and only LoRA on linear modules "
+            "is trained here. Run `fedrobust export` on it, and name the result in model.name."
         )
     return folder
 
 
 def read_first(path: str, model: str, revision: str | None) -> Folder:
-    """The ``model.adapter`` of a run that begins, which must have been made for its base model."""
+    """As ``read_start``, for a new run: also check that the adapter was made for ``model``."""
     folder = read_start(path)
     require_same_base(path, folder.config, model, revision)
     return folder
 
 
 def attach(model: Any, lora: LoraSettings, start: Folder | None) -> dict[str, torch.nn.Parameter]:
-    """Add LoRA to ``model`` in place. Returns its float32 factors under their saved names."""
-    linear = {
+    """Add LoRA to ``model`` in place. Returns its float32 factors under their saved names.
+
+    A ``start`` adapter decides the modules and their ranks, but its values are not loaded here.
+    """
+    linear_modules = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D)
     }
-    if start is None:
-        ranks = dict.fromkeys(_targets(model, list(linear), lora), lora.rank)
-    else:
-        tensors = renamed(linear_factors(start.tensors), linear)
-        ranks = {module_name(key): len(tensors[key]) for key in factor_pairs(tensors)}
-        if missing := ranks.keys() - linear.keys():
-            raise InputError(
-                f"model.adapter adapts {quote(min(missing))}, which this model does not have. "
-                f"Set model.name to its base model, {quote(start.base_model)}."
-            )
-    if not ranks:  # an adapter of embeddings alone
-        ranks = dict.fromkeys(_targets(model, list(linear), lora)[:1], 1)
+    ranks = _ranks(model, list(linear_modules), lora, start)
     config = peft.LoraConfig(
         target_modules=sorted(ranks),
         rank_pattern=ranks,
         alpha_pattern={name: lora.scale * rank for name, rank in ranks.items()},
-        fan_in_fan_out=any(isinstance(linear[name], Conv1D) for name in ranks),
+        fan_in_fan_out=any(isinstance(linear_modules[name], Conv1D) for name in ranks),
     )
     with torch.random.fork_rng(devices=[]):  # PEFT draws factors, which are replaced anyway
         import_bitsandbytes()
@@ -83,36 +80,63 @@ def attach(model: Any, lora: LoraSettings, start: Folder | None) -> dict[str, to
     model.eval()
     for name in ranks:
         module = model.get_submodule(name)
-        vars(module)["forward"] = MethodType(_forward, module)
-    factors = {n.replace(".default", ""): p for n, p in wrapped.named_parameters() if "lora_" in n}
+        vars(module)["forward"] = MethodType(_lora_forward, module)
+    factors = {
+        name.replace(".default", ""): parameter
+        for name, parameter in wrapped.named_parameters()
+        if "lora_" in name
+    }
     return dict(sorted(factors.items()))
 
 
-def _forward(module: Any, given: Tensor) -> Tensor:
+def _ranks(
+    model: Any, linear_names: list[str], lora: LoraSettings, start: Folder | None
+) -> dict[str, int]:
+    """The rank of each module to adapt, by its name."""
+    if start is None:
+        return dict.fromkeys(_target_modules(model, linear_names, lora), lora.rank)
+    factors = renamed(linear_factors(start.tensors), linear_names)
+    ranks = {module_name(a_key): len(factors[a_key]) for a_key in factor_pairs(factors)}
+    missing = ranks.keys() - set(linear_names)
+    if missing:
+        raise InputError(
+            f"model.adapter adapts {quote(min(missing))}, which this model does not have. "
+            f"Set model.name to its base model, {quote(start.base_model)}."
+        )
+    if not ranks:  # an adapter of embeddings alone gets one placeholder module
+        return dict.fromkeys(_target_modules(model, linear_names, lora)[:1], 1)
+    return ranks
+
+
+def _lora_forward(module: Any, inputs: Tensor) -> Tensor:
     """PEFT's forward pass for plain LoRA, with the scale and the sum inside the last product.
 
     The factors are cast to the model's dtype, as under autocast. PEFT casts the input to float32
     instead, and that copy of every module's input is kept for the backward pass.
     """
-    rows = given.flatten(0, -2)
-    frozen = module.base_layer(rows)
-    a, b = (each["default"].weight.to(frozen.dtype) for each in (module.lora_A, module.lora_B))
-    total = torch.addmm(frozen, rows.to(a.dtype) @ a.T, b.T, alpha=module.scaling["default"])
-    return total.unflatten(0, given.shape[:-1])
+    rows = inputs.flatten(0, -2)
+    base_output = module.base_layer(rows)
+    a = module.lora_A["default"].weight.to(base_output.dtype)
+    b = module.lora_B["default"].weight.to(base_output.dtype)
+    total = torch.addmm(base_output, rows.to(a.dtype) @ a.T, b.T, alpha=module.scaling["default"])
+    return total.unflatten(0, inputs.shape[:-1])
 
 
 def peft_config(
     model: Any, factors: Tensors, scale: float, name: str, revision: str
 ) -> dict[str, Any]:
-    """It names modules as the checkpoint's own class does, which is what a server loads."""
+    """The contents of ``adapter_config.json`` for ``factors`` on the model ``name``.
+
+    It names modules as the checkpoint's own class does, which is what a server loads.
+    """
     factors = renamed(factors, checkpoint_modules(model, name, revision))
-    transposed = any(getattr(part, "fan_in_fan_out", False) for part in model.modules())
+    transposed = any(getattr(module, "fan_in_fan_out", False) for module in model.modules())
     return plain_config(factors, scale, name, revision=revision, fan_in_fan_out=transposed)
 
 
 @torch.no_grad()
-def merged(model: Any) -> Any:
-    """``model`` with its LoRA modules added into its weights, and then taken out.
+def merge_lora(model: Any) -> None:
+    """Add the loaded adapter into the weights of ``model``, and take its LoRA modules out.
 
     Quantised weights are widened first, since rounding them again would lose the adapter's change.
     """
@@ -130,28 +154,31 @@ def merged(model: Any) -> Any:
             untie(model)
         total = plain.weight + module.get_delta_weight("default")
         plain.weight = torch.nn.Parameter(total.to(plain.weight.dtype), requires_grad=False)
-    return model
 
 
 def fresh_adapter(like: Tensors, seed: int) -> dict[str, Tensor]:
-    """``B = 0``, and ``A`` as PEFT draws it."""
+    """Make an adapter in the shapes of ``like``: ``B = 0``, and ``A`` as PEFT draws it."""
     adapter = {key: torch.zeros(tensor.shape) for key, tensor in like.items()}
-    for key in factor_pairs(like):
-        bound = 1 / math.sqrt(like[key].shape[1])
-        stream = torch.Generator().manual_seed(seeds.derive(seed, "lora", key))
-        adapter[key].uniform_(-bound, bound, generator=stream)
+    for a_key in factor_pairs(like):
+        bound = 1 / math.sqrt(like[a_key].shape[1])
+        generator = torch.Generator().manual_seed(seeds.derive(seed, "lora", a_key))
+        adapter[a_key].uniform_(-bound, bound, generator=generator)
     return adapter
 
 
 def loaded_adapter(like: Tensors, start: Folder, scale: float) -> dict[str, Tensor]:
-    """The factors of ``start``, restated at ``scale``."""
-    modules = list(map(module_name, factor_pairs(like)))
-    tensors, scales = renamed(start.tensors, modules), renamed(start.scales, modules)
-    if not linear_factors(tensors):
+    """The factors of ``start`` under the keys of ``like``.
+
+    Each ``B`` is rescaled, so that at ``scale`` the adapter makes the same change as when saved.
+    """
+    module_names = [module_name(a_key) for a_key in factor_pairs(like)]
+    tensors = renamed(start.tensors, module_names)
+    saved_scales = renamed(start.scales, module_names)
+    if not linear_factors(tensors):  # the placeholder module must change nothing
         return fresh_adapter(like, 0)
     adapter = {key: tensors[key].float() for key in like}
-    for a, b in factor_pairs(like).items():
-        adapter[b] = adapter[b] * (scales[a] / scale)
+    for a_key, b_key in factor_pairs(like).items():
+        adapter[b_key] = adapter[b_key] * (saved_scales[a_key] / scale)
     for key, tensor in adapter.items():
         if tensor.shape != like[key].shape or not tensor.isfinite().all():
             raise InputError(
@@ -161,28 +188,42 @@ def loaded_adapter(like: Tensors, start: Folder, scale: float) -> dict[str, Tens
     return adapter
 
 
-def _targets(model: Any, linear: list[str], lora: LoraSettings) -> list[str]:
-    stack, layers = decoder_layers(model)
-    top = range(len(layers))[-lora.top_layers :]
-    inside = [name for name in linear if name.startswith(tuple(f"{stack}.{i}." for i in top))]
-    kinds = {name.rpartition(".")[2] for name in inside}
-    wanted = lora.modules or (_USUAL if kinds.issuperset(_USUAL) else ["all-linear"])
+def _target_modules(model: Any, linear_names: list[str], lora: LoraSettings) -> list[str]:
+    """The names of the modules that ``lora.top_layers`` and ``lora.modules`` select.
+
+    A module's *kind* is the last part of its name, such as ``q_proj``.
+    """
+    stack = decoder_layers(model)
+    layer_indices = range(len(stack.layers))
+    if lora.top_layers:
+        layer_indices = layer_indices[-lora.top_layers :]
+    prefixes = tuple(f"{stack.name}.{index}." for index in layer_indices)
+    candidates = [name for name in linear_names if name.startswith(prefixes)]
+    kinds = {_kind(name) for name in candidates}
     unusable = _unusable_kinds(model, kinds)
-    if wanted == ["all-linear"]:
-        return [name for name in inside if name.rpartition(".")[2] not in unusable]
+
+    default = _DEFAULT_MODULES if kinds.issuperset(_DEFAULT_MODULES) else _ALL_LINEAR
+    wanted = lora.modules or default
+    if wanted == _ALL_LINEAR:
+        return [name for name in candidates if _kind(name) not in unusable]
     for kind in wanted:
         if kind in unusable:
             raise InputError(
                 f"lora.modules: this model's {quote(kind)} cannot be adapted. Leave it out."
             )
-        if not any(name.endswith(f".{kind}") for name in inside):
+        if not any(name.endswith(f".{kind}") for name in candidates):
             raise InputError(
                 f"lora.modules: the model has no {quote(kind)}. {suggest(kind, kinds)}"
             )
-    return [name for name in inside if name.endswith(tuple(f".{kind}" for kind in wanted))]
+    suffixes = tuple(f".{kind}" for kind in wanted)
+    return [name for name in candidates if name.endswith(suffixes)]
+
+
+def _kind(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _unusable_kinds(model: Any, kinds: set[str]) -> set[str]:
-    """Mamba layers read these modules' weights without calling them, and so would skip LoRA."""
-    is_mamba = model.config.model_type in _MAMBAS or "dt_proj" in kinds
+    """The kinds whose weights a Mamba layer reads without calling them, which would skip LoRA."""
+    is_mamba = model.config.model_type in _MAMBA_MODEL_TYPES or "dt_proj" in kinds
     return {"out_proj", "dt_proj"} if is_mamba else set()

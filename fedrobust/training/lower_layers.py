@@ -1,7 +1,11 @@
-"""Keep the output of the frozen layers under the first adapted one, which no adapter changes."""
+"""Skip the frozen layers below the first adapted one, by reusing their output.
+
+No adapter changes that output. ``Forward`` records it in one pass, keeps it in an ``OutputCache``,
+and puts it in those layers' place when it meets the same rows again.
+"""
 
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,51 +14,63 @@ from torch import Tensor
 from fedrobust.training import compiling
 
 
-class Outputs(dict[Hashable, Any]):
+class OutputCache(dict[Hashable, Any]):
     """A cache that takes nothing new once full: epochs cycle, so evicting would always miss."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, free_bytes: int) -> None:
         super().__init__()
-        self.room = room
-        """The bytes that are left."""
+        self.free_bytes = free_bytes
 
     def keep(self, key: Hashable, output: Any) -> None:
-        size = (output if isinstance(output, Tensor) else output[0]).nbytes
-        if size <= self.room:
-            self[key], self.room = output, self.room - size
+        """Store a layer's output, if it fits. That is a tensor, or a tuple that begins with one."""
+        states = output if isinstance(output, Tensor) else output[0]
+        if states.nbytes <= self.free_bytes:
+            self[key] = output
+            self.free_bytes -= states.nbytes
 
 
 class LowerLayers:
-    """Records those layers' output in one forward pass, and stands it in for them in another."""
+    """The frozen layers at the bottom of a model. It is false if there are none to skip."""
 
     def __init__(self, model: Any, layers: torch.nn.ModuleList) -> None:
-        counts = [len(trained_in(layer)) for layer in layers]
-        first = next((at for at, count in enumerate(counts) if count), 0)
-        first *= sum(counts) == len(trained_in(model))  # or else the embeddings may be trained
-        self._lower, self._upper = list(layers[:first]), list(layers[first:])
+        trained_counts = [len(trained_in(layer)) for layer in layers]
+        first_trained = next((index for index, count in enumerate(trained_counts) if count), 0)
+        if sum(trained_counts) != len(trained_in(model)):
+            # Something outside the layers is trained, which may be the embeddings below them.
+            first_trained = 0
+        self._lower = list(layers[:first_trained])
+        self._upper = list(layers[first_trained:])
 
     def __len__(self) -> int:
         return len(self._lower)
 
     def disable(self) -> None:
-        """For a model that does not give the same logits without them."""
+        """Skip no layers, for a model whose logits would change."""
         self._lower = []
 
     @contextmanager
     def recording(self) -> Iterator[list[Any]]:
+        """Yield a list that gains the last lower layer's output in each forward pass."""
         outputs: list[Any] = []
-        with ExitStack() as hooks:
-            for layer in self._lower[-1:]:
-                hooks.enter_context(layer.register_forward_hook(lambda *io: outputs.append(io[2])))
+
+        def record(_layer: object, _args: object, output: Any) -> None:
+            outputs.append(output)
+
+        if self._lower:
+            with self._lower[-1].register_forward_hook(record):
+                yield outputs
+        else:
             yield outputs
 
     def skipping(self, output: Any) -> AbstractContextManager[None]:
+        """While this lasts, the lower layers compute nothing and return a recorded ``output``."""
         return compiling.replacing(dict.fromkeys(self._lower, lambda *_, **__: output))
 
-    def alone(self) -> AbstractContextManager[None]:
-        """The layers above pass their input on."""
+    def without_upper_layers(self) -> AbstractContextManager[None]:
+        """While this lasts, the upper layers compute nothing and pass their input on."""
         return compiling.replacing(dict.fromkeys(self._upper, lambda states, *_, **__: states))
 
 
 def trained_in(module: torch.nn.Module) -> list[Tensor]:
+    """The parameters of ``module`` that are trained."""
     return [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -1,4 +1,8 @@
-"""Metrics: how near a generated answer is to the expected one, from 0 to 1."""
+"""Metrics: how near a generated answer is to the expected one, from 0 to 1.
+
+To add a metric, write a function of the two texts and list it in ``METRICS``. ``metric_for``
+chooses one when the user has not.
+"""
 
 import json
 import unicodedata
@@ -16,6 +20,7 @@ from fedrobust.errors import InputError
 from fedrobust.registry import Registry
 
 AUTO = "auto"
+"""The name that lets ``metric_for`` choose."""
 PREFERENCE = "preference_accuracy"
 """What ``auto`` takes for preference rows. It ranks their answers, and generates none."""
 
@@ -25,27 +30,30 @@ Metric = Callable[[str, str], float]
 _SYLLABIC = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Hiragana}\p{Katakana}ー]"
 """Scripts with no spaces between words, and with too few letters for one to be a word."""
 _LETTER = rf"[\w--\p{{Han}}--{_SYLLABIC}]"
+"""A letter or digit of any script that does put spaces between words."""
 _TOKEN = regex.compile(
     rf"""
     (?P<unspaced>{_SYLLABIC}+)
-    | \p{{Han}}
+    | \p{{Han}}  # one Chinese character
     | (?:(?<!{_LETTER})-\p{{Sc}}?)? (?:(?<![\w.])\.)? \d+(?:[.,]\d+)* {_LETTER}*  # -$0.5m
     | {_LETTER}{{1,2}}-(?!\S)  # a grade or a blood type
-    | {_LETTER}+
+    | {_LETTER}+  # a word
     | [!=<>]= | (?<=\s)[-*/=](?=\s)  # operators
-    | [\p{{Sc}}\p{{So}}%+<>≤≥≠]
+    | [\p{{Sc}}\p{{So}}%+<>≤≥≠]  # currencies and other signs
     """,
     regex.VERBOSE | regex.VERSION1,
 )
 _MINUS = regex.compile(r"[\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}]|\N{EN DASH}(?=[\d.])")
-_LETTERS_IN_A_WORD = 3
-_LONGEST_LABEL = 60
-"""In characters."""
+"""The other ways to write a minus."""
+_LETTERS_PER_UNSPACED_WORD = 3
+_MAX_LABEL_CHARACTERS = 60
+_MIN_JSON_SHARE = 0.9
+"""``auto`` takes ``json_f1`` if this share of the expected answers are JSON."""
 
 
 def exact_match(answer: str, expected: str) -> float:
     """1 if the two are the same but for white space at their ends, and otherwise 0."""
-    return float(_composed(answer).strip() == _composed(expected).strip())
+    return float(_normalise_unicode(answer).strip() == _normalise_unicode(expected).strip())
 
 
 def token_f1(answer: str, expected: str) -> float:
@@ -59,53 +67,65 @@ def rouge_l(answer: str, expected: str) -> float:
 
 
 def json_f1(answer: str, expected: str) -> float:
-    """The F1 of the fields that have the same path and value. What is not JSON scores 0.
+    """The F1 of the fields that have the same path and value.
 
     The records of an array may come in any order, but a field counts only within its own record.
+    Unless both texts are JSON objects or arrays, the score is that of ``exact_match``.
     """
-    given, wanted = _document(answer), _document(expected)
-    if given is None or wanted is None:
+    answer_json = _parse_json(answer)
+    expected_json = _parse_json(expected)
+    if answer_json is None or expected_json is None:
         return exact_match(answer, expected)
     try:
-        return 2 * _shared_fields(given, wanted) / (_field_count(given) + _field_count(wanted))
+        field_count = _field_count(answer_json) + _field_count(expected_json)
+        return 2 * _matching_fields(answer_json, expected_json) / field_count
     except RecursionError:
         return exact_match(answer, expected)
 
 
 METRICS = Registry(
     "metric",
-    {each.__name__: each for each in (exact_match, token_f1, rouge_l, json_f1)},
+    {"exact_match": exact_match, "token_f1": token_f1, "rouge_l": rouge_l, "json_f1": json_f1},
     from_files=True,
 )
 
 
 def metric(name: str) -> Metric:
-    return METRICS.function(name)[1]
+    """The function of a built-in or plug-in metric."""
+    _, function = METRICS.function(name)
+    return function
 
 
 def known_metric(name: str) -> str:
-    return name if name in (AUTO, PREFERENCE) else METRICS.function(name)[0]
+    """Check a metric's name as a user gave it, and return the registry's spelling of it."""
+    if name in (AUTO, PREFERENCE):
+        return name
+    registered_name, _ = METRICS.function(name)
+    return registered_name
 
 
 def metric_for(name: str, rows: Sequence[Sample]) -> str:
-    """``name``, or for ``auto``, what suits the test ``rows``.
+    """Return ``name``, or for ``auto``, the name of the metric that suits the test ``rows``.
 
     Nothing but those rows decides, so a file has the same metric wherever it is scored.
     """
-    preferences = sum(row.is_preference for row in rows)
-    if name == PREFERENCE and not preferences:
+    preference_rows = sum(row.is_preference for row in rows)
+    if name == PREFERENCE and not preference_rows:
         raise InputError(f"{name} needs pairs or labelled rows. Choose another metric.")
     if name != AUTO:
         return name
-    if 2 * preferences > len(rows):
+    if 2 * preference_rows > len(rows):
         return PREFERENCE
+
     answers = [row.answer for row in rows]
-    if sum(_document(answer) is not None for answer in answers) >= 0.9 * len(answers):
+    json_answers = sum(_parse_json(answer) is not None for answer in answers)
+    if json_answers >= _MIN_JSON_SHARE * len(answers):
         return "json_f1"
     if median(map(_word_count, answers)) <= 1:
         return "exact_match"
-    recurring = sum(count for count in Counter(answers).values() if count > 1)
-    if 2 * recurring >= len(answers) and median(map(len, answers)) <= _LONGEST_LABEL:
+    recurring_answers = sum(count for count in Counter(answers).values() if count > 1)
+    are_short = median(map(len, answers)) <= _MAX_LABEL_CHARACTERS
+    if 2 * recurring_answers >= len(answers) and are_short:  # labels of several words
         return "exact_match"
     return "rouge_l"
 
@@ -121,23 +141,31 @@ def words_of(text: str) -> list[str]:
     A number keeps its minus and its decimals, and a letter its marks. A Chinese character is a
     word. In other scripts that have no spaces, each run of three letters stands for one.
     """
+    normalised = _MINUS.sub("-", _normalise_unicode(text.casefold()))
     words = []
-    for match in _TOKEN.finditer(_MINUS.sub("-", _composed(text.casefold()))):
+    for match in _TOKEN.finditer(normalised):
         if match["unspaced"]:
-            letters = regex.findall(r"\X", match[0])
-            starts = range(max(1, len(letters) - _LETTERS_IN_A_WORD + 1))
-            words += ["".join(letters[start : start + _LETTERS_IN_A_WORD]) for start in starts]
+            words += _letter_runs(match[0])
         else:
             words.append(match[0])
     return words
 
 
+def _letter_runs(text: str) -> list[str]:
+    """Every run of three letters, each with its marks. A shorter text is one run."""
+    letters = regex.findall(r"\X", text)
+    run_count = max(1, len(letters) - _LETTERS_PER_UNSPACED_WORD + 1)
+    return [
+        "".join(letters[start : start + _LETTERS_PER_UNSPACED_WORD]) for start in range(run_count)
+    ]
+
+
 def _word_count(text: str) -> int:
-    """Numbers and signs do not count."""
+    """The number of words in ``text``, without numbers and signs."""
     return sum(any(map(str.isalpha, word)) for word in words_of(text))
 
 
-def _composed(text: str) -> str:
+def _normalise_unicode(text: str) -> str:
     """One spelling for all texts that Unicode holds to be the same."""
     return unicodedata.normalize("NFC", text)
 
@@ -145,17 +173,17 @@ def _composed(text: str) -> str:
 def _rouge(kind: str, answer: str, expected: str) -> float:
     if not words_of(expected):
         return exact_match(answer, expected)
-    return float(_scorer(kind).score(expected, answer)[kind].fmeasure)
+    return float(_rouge_scorer(kind).score(expected, answer)[kind].fmeasure)
 
 
 @cache
-def _scorer(kind: str) -> Any:
+def _rouge_scorer(kind: str) -> Any:
     from rouge_score.rouge_scorer import RougeScorer  # it imports NLTK, which takes a second
 
     return RougeScorer([kind], tokenizer=SimpleNamespace(tokenize=words_of))
 
 
-def _document(text: str) -> dict[str, Any] | list[Any] | None:
+def _parse_json(text: str) -> dict[str, Any] | list[Any] | None:
     """The JSON object or array that ``text`` is, if it is one."""
     try:
         document = json.loads(text)
@@ -169,30 +197,37 @@ def _has_fields(value: object) -> bool:
 
 
 def _field_count(value: Any) -> int:
+    """The number of leaves in a JSON value. An empty object or array is a leaf."""
     if not _has_fields(value):
         return 1
     return sum(map(_field_count, value.values() if isinstance(value, dict) else value))
 
 
-def _shared_fields(given: Any, wanted: Any) -> int:
-    """How many fields match, when the records of arrays are paired as well as they can be."""
-    if not (_has_fields(given) and _has_fields(wanted)):
-        return int(_spelling(given) == _spelling(wanted))
-    if isinstance(given, dict) and isinstance(wanted, dict):
-        by_key = {_composed(key): value for key, value in given.items()}
-        shared = (key for key in wanted if _composed(key) in by_key)
-        return sum(_shared_fields(by_key[_composed(key)], wanted[key]) for key in shared)
-    if isinstance(given, list) and isinstance(wanted, list):
+def _matching_fields(answer: Any, expected: Any) -> int:
+    """How many leaves match, when the records of arrays are paired as well as they can be."""
+    if not (_has_fields(answer) and _has_fields(expected)):
+        return int(_canonical_json(answer) == _canonical_json(expected))
+
+    if isinstance(answer, dict) and isinstance(expected, dict):
+        answer_fields = {_normalise_unicode(key): value for key, value in answer.items()}
+        count = 0
+        for key, expected_value in expected.items():
+            normalised_key = _normalise_unicode(key)
+            if normalised_key in answer_fields:
+                count += _matching_fields(answer_fields[normalised_key], expected_value)
+        return count
+
+    if isinstance(answer, list) and isinstance(expected, list):
         from scipy.optimize import linear_sum_assignment  # it is slow to import
 
-        matches = [[_shared_fields(one, other) for other in wanted] for one in given]
-        pairs = zip(*linear_sum_assignment(matches, maximize=True), strict=True)
-        return sum(matches[row][column] for row, column in pairs)
+        counts = [[_matching_fields(record, other) for other in expected] for record in answer]
+        rows, columns = linear_sum_assignment(counts, maximize=True)
+        return sum(counts[row][column] for row, column in zip(rows, columns, strict=True))
     return 0
 
 
-def _spelling(value: object) -> str:
+def _canonical_json(value: object) -> str:
     """One text for equal values, such as 1 and 1.0. It tells true from 1, as ``==`` does not."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return _composed(json.dumps(value, ensure_ascii=False))
+    return _normalise_unicode(json.dumps(value, ensure_ascii=False))

@@ -1,7 +1,8 @@
 """Choose the settings that a user has left out, from the model, the device and the data.
 
-The choice never depends on a timing, so one scenario gets one plan on every CPU. Only the estimate
-of its time measures the machine.
+``plan`` chooses the adapted layers, the rounds, the steps and AdamW's settings, and
+``max_length_for`` the length of a row. The choice never depends on a timing, so one scenario gets
+one plan on every CPU. Only ``operations_per_second``, for estimates of time, measures the machine.
 """
 
 import heapq
@@ -24,22 +25,35 @@ from fedrobust.training.metrics import are_labels
 from fedrobust.training.objectives import AUTO, takes_preferences
 from fedrobust.training.settings import DEFAULT_MAX_LENGTH, ModelSettings
 
-_PASSES = 3
-_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 16
-_FEWEST_STEPS, _MOST_STEPS, _BLIND_STEPS = 3, 64, 8
-_FEW_LAYERS, _FEW_LABELS = 4, 20
-_MOMENTUM_STEPS = 20
+_EPOCHS = 3
+_MIN_ROUNDS, _MAX_ROUNDS = 8, 16
+_MIN_STEPS, _MAX_STEPS = 3, 64
+"""In one round."""
+_STEPS_WITHOUT_DATA = 8
+"""In one round, for a coordinator, which does not see members' rows."""
+_MAX_FEW_LABELS = 20
+_LAYERS_FOR_FEW_LABELS = 4
+_ALL_LAYERS = 0
+"""The value of ``lora.top_layers`` that adapts every layer."""
+_MIN_STEPS_FOR_MOMENTUM = 20
 _CPU_BUDGET = 1e14
 """Floating-point operations for a federation's training: a quarter of an hour on two cores."""
-_REFERENCE_WIDTH, _REFERENCE_RATE, _FASTEST_RATE = 576, 3e-3, 1e-2
-_PREFERENCE_RATE = 0.2
-"""Of the usual rate, at which DPO on HH-RLHF ended with a higher validation loss than it began."""
-_BYTES_PER_TOKEN, _FRAMING_TOKENS = 3.6, 4
-_ACHIEVED = 0.5
+
+_REFERENCE_WIDTH = 576
+_REFERENCE_RATE = 3e-3
+_MAX_RATE = 1e-2
+_PREFERENCE_RATE_FACTOR = 0.2
+"""At the full rate, DPO on HH-RLHF ended with a higher validation loss than it began with."""
+
+_BYTES_PER_TOKEN = 3.6
+_TEMPLATE_TOKENS_PER_MESSAGE = 4
+_TRAINING_EFFICIENCY = 0.5
 """The share of a bare matrix product's speed that training reaches."""
-_BUSY_WIDTH = 2048
+_GPU_BUSY_WIDTH = 2048
 """A narrower model leaves a GPU partly idle."""
-_LONGEST_CHOSEN = 8192
+_TIMED_PRODUCTS = 8
+
+_MAX_CHOSEN_LENGTH = 8192
 """Tokens. A node accepts no more unless its policy says so."""
 _CPU_ACTIVATION_BYTES, _GPU_ACTIVATION_BYTES = 4 << 30, 8 << 30
 """What the smallest training pass may take. It is fixed, so that a plan is too."""
@@ -63,16 +77,23 @@ class ModelSize:
 
     @staticmethod
     def of(name: str, revision: str | None, device: str) -> "ModelSize":
+        """Measure the model ``name`` from its configuration, without loading its weights."""
         from fedrobust.training import loading  # transformers takes seconds to import
 
-        model = loading.load_skeleton(name, revision)
-        layers, width = loading.decoder_layers(model)[1], model.get_input_embeddings().embedding_dim
-        count = sum(parameter.numel() for parameter in layers.parameters())
-        return ModelSize(len(layers), width, count, devices.named(device)[0])
+        skeleton = loading.load_skeleton(name, revision)
+        layers = loading.decoder_layers(skeleton).layers
+        return ModelSize(
+            layers=len(layers),
+            width=skeleton.get_input_embeddings().embedding_dim,
+            parameters=sum(parameter.numel() for parameter in layers.parameters()),
+            device=devices.named(device)[0],
+        )
 
     def adapted(self, top_layers: int) -> float:
         """The share of the layers that this value of ``lora.top_layers`` adapts."""
-        return min(1.0, top_layers / self.layers) or 1.0
+        if top_layers == _ALL_LAYERS:
+            return 1.0
+        return min(1.0, top_layers / self.layers)
 
 
 @dataclass(frozen=True)
@@ -81,7 +102,7 @@ class Workload:
 
     members: int
     rows: float
-    """The median member's."""
+    """The number of rows that the median member has."""
     tokens: float
     """In a row, on average. It is estimated from the text, which needs no tokenizer."""
     few_labels: bool
@@ -90,53 +111,95 @@ class Workload:
     """Whether most rows are pairs or labelled."""
 
     @staticmethod
-    def of(shares: Sequence[Sequence[Sample]]) -> "Workload":
-        rows = [row for own in shares for row in own]
+    def of(rows_by_member: Sequence[Sequence[Sample]]) -> "Workload":
+        rows = [row for member_rows in rows_by_member for row in member_rows]
         answers = [row.answer for row in rows]
-        labels = len(set(answers)) <= _FEW_LABELS and are_labels(answers)
-        preferences = 2 * sum(row.is_preference for row in rows) > len(rows)
         return Workload(
-            len(shares), median(map(len, shares)), mean_tokens(rows), labels, preferences
+            members=len(rows_by_member),
+            rows=median(map(len, rows_by_member)),
+            tokens=fmean(map(_estimated_tokens, rows)),
+            few_labels=len(set(answers)) <= _MAX_FEW_LABELS and are_labels(answers),
+            preferences=2 * sum(row.is_preference for row in rows) > len(rows),
         )
 
     def operations(self, size: ModelSize, top_layers: int, rows: float) -> float:
-        """For each member to train on ``rows`` rows. The frozen layers run once for each row."""
-        share = size.adapted(top_layers)
-        passes = 2 * share * rows + (1 - share) * min(rows, self.rows)
+        """The floating-point operations for every member to train on ``rows`` rows.
+
+        Adapted layers run forward and backward for each. Frozen layers are cached, so they run
+        only once for each distinct row.
+        """
+        adapted_share = size.adapted(top_layers)
+        passes = 2 * adapted_share * rows + (1 - adapted_share) * min(rows, self.rows)
         return 2 * size.parameters * self.members * self.tokens * passes
 
 
 def plan(
-    given: Mapping[str, Any], batch: int, size: ModelSize, work: Workload | None
+    given: Mapping[str, Any], step_rows: int, size: ModelSize, work: Workload | None
 ) -> dict[str, Any]:
-    """Layers, rounds, steps and AdamW's settings, around those that are ``given`` by dotted key.
+    """Choose the layers, rounds, steps and AdamW's settings, by their dotted keys.
 
-    ``batch`` is the rows in one step. ``work`` is None for a coordinator, which has no data.
+    Those that the user has ``given`` stand, and the others fit around them. ``step_rows`` is the
+    number of rows in one step. ``work`` is None for a coordinator, which has no data.
     """
-    total = _PASSES * work.rows / batch if work else _MOST_ROUNDS * _BLIND_STEPS
-    total = min(max(total, _FEWEST_ROUNDS * _FEWEST_STEPS), _MOST_ROUNDS * _MOST_STEPS)
-    top = given.get("lora.top_layers", _FEW_LAYERS if work and work.few_labels else 0)
-    if work and not size.on_gpu:
-        if "lora.top_layers" not in given and not top and _cost(work, size, 0, total * batch) > 1:
-            top = size.layers // 2
-        while total > _FEWEST_ROUNDS * _FEWEST_STEPS and _cost(work, size, top, total * batch) > 1:
-            total *= 0.95
-    usual = total / given.get("train.steps", _FEWEST_STEPS)
-    rounds = given.get("rounds", round(min(max(usual, _FEWEST_ROUNDS), _MOST_ROUNDS)))
-    # With no merge to average its noise away, the faster rate of a few layers can diverge.
-    adapted = 1 if work and work.members == 1 else size.adapted(top)
-    rate, objective = usual_rate(size.width, adapted), given.get("train.objective", AUTO)
-    if (work and work.preferences) if objective == AUTO else takes_preferences(objective):
-        rate *= _PREFERENCE_RATE
+    top_layers, total_steps = _layers_and_total_steps(given, step_rows, size, work)
+    rounds_needed = total_steps / given.get("train.steps", _MIN_STEPS)
+    rounds = given.get("rounds", round(_clamp(rounds_needed, _MIN_ROUNDS, _MAX_ROUNDS)))
+    steps = given.get("train.steps", _clamp(round(total_steps / rounds), _MIN_STEPS, _MAX_STEPS))
     chosen = {
-        "lora.top_layers": top,
+        "lora.top_layers": top_layers,
         "rounds": rounds,
-        "train.steps": min(max(round(total / rounds), _FEWEST_STEPS), _MOST_STEPS),
-        "train.learning_rate": float(f"{rate:.2g}"),
+        "train.steps": steps,
+        "train.learning_rate": _learning_rate(given, top_layers, size, work),
     }
     if work and not work.few_labels and "train.learning_rate" not in given:
-        chosen["train.beta1"] = beta1_for(given.get("train.steps", chosen["train.steps"]))
+        chosen["train.beta1"] = beta1_for(steps)
     return chosen | {key: given[key] for key in chosen if key in given}
+
+
+def _layers_and_total_steps(
+    given: Mapping[str, Any], step_rows: int, size: ModelSize, work: Workload | None
+) -> tuple[int, float]:
+    """``lora.top_layers``, and the steps that a member takes in the whole run.
+
+    A CPU that would exceed its budget first adapts half of the layers, and then takes fewer steps.
+    """
+    if work is None:
+        return given.get("lora.top_layers", _ALL_LAYERS), _MAX_ROUNDS * _STEPS_WITHOUT_DATA
+    min_total = _MIN_ROUNDS * _MIN_STEPS
+    total_steps = _clamp(_EPOCHS * work.rows / step_rows, min_total, _MAX_ROUNDS * _MAX_STEPS)
+    default_layers = _LAYERS_FOR_FEW_LABELS if work.few_labels else _ALL_LAYERS
+    top_layers = given.get("lora.top_layers", default_layers)
+    if size.on_gpu:
+        return top_layers, total_steps
+
+    def is_over_budget() -> bool:
+        return work.operations(size, top_layers, total_steps * step_rows) > _CPU_BUDGET
+
+    if "lora.top_layers" not in given and top_layers == _ALL_LAYERS and is_over_budget():
+        top_layers = size.layers // 2
+    while total_steps > min_total and is_over_budget():
+        total_steps *= 0.95
+    return top_layers, total_steps
+
+
+def _learning_rate(
+    given: Mapping[str, Any], top_layers: int, size: ModelSize, work: Workload | None
+) -> float:
+    """The rate for these layers and the run's objective, rounded to two digits."""
+    adapted_share = size.adapted(top_layers)
+    if work and work.members == 1:
+        # With no merge to average its noise away, the faster rate of a few layers can diverge.
+        adapted_share = 1
+    rate = usual_rate(size.width, adapted_share)
+
+    objective = given.get("train.objective", AUTO)
+    if objective == AUTO:
+        trains_preferences = work is not None and work.preferences
+    else:
+        trains_preferences = takes_preferences(objective)
+    if trains_preferences:
+        rate *= _PREFERENCE_RATE_FACTOR
+    return float(f"{rate:.2g}")
 
 
 def max_length_for(model: ModelSettings, rows: Iterable[Sample], batch_size: int) -> int:
@@ -148,32 +211,41 @@ def max_length_for(model: ModelSettings, rows: Iterable[Sample], batch_size: int
     from fedrobust.training.forward import may_pack
 
     encoder = Encoder(tokenizers.load_tokenizer(model.name, model.revision, model.adapter))
-    sides = [side for row in rows for side in ([row, row.flipped()] if row.rejected else [row])]
-    measured = heapq.nlargest(_MEASURED_ROWS, sides, key=lambda row: len(row.to_json().encode()))
-    longest = max((len(encoder.encode(row).ids) for row in measured), default=0)
+    longest = _longest_row_tokens(rows, encoder)
     if longest <= DEFAULT_MAX_LENGTH:
         return DEFAULT_MAX_LENGTH
 
     skeleton = loading.load_skeleton(model.name, model.revision)
     footprint = Footprint.of(skeleton)
     if devices.named(model.device)[0].type != "cpu":
-        affordable = _GPU_ACTIVATION_BYTES // footprint.token(torch.bfloat16)
+        affordable = _GPU_ACTIVATION_BYTES // footprint.token_bytes(torch.bfloat16)
     else:
-        affordable = _CPU_ACTIVATION_BYTES // footprint.token(torch.float32)
+        affordable = _CPU_ACTIVATION_BYTES // footprint.token_bytes(torch.float32)
         if not may_pack(skeleton, PACK_LENGTH):  # such a model takes a whole batch in one pass
             affordable //= batch_size
     length = DEFAULT_MAX_LENGTH
-    while length < longest and 2 * length <= min(affordable, _LONGEST_CHOSEN):
+    while length < longest and 2 * length <= min(affordable, _MAX_CHOSEN_LENGTH):
         length *= 2
-    return min(length, loading.positions(skeleton) or length)
+    return min(length, loading.context_length(skeleton) or length)
+
+
+def _longest_row_tokens(rows: Iterable[Sample], encoder: Encoder) -> int:
+    """The tokens in the longest row, where each side of a preference pair is a row."""
+    sides = []
+    for row in rows:
+        sides.append(row)
+        if row.rejected:
+            sides.append(row.flipped())
+    measured = heapq.nlargest(_MEASURED_ROWS, sides, key=lambda row: len(row.to_json().encode()))
+    return max((len(encoder.encode(row).ids) for row in measured), default=0)
 
 
 def usual_rate(width: int, adapted: float) -> float:
-    """AdamW's, for a model so wide with this share of its layers adapted."""
+    """AdamW's learning rate for a model of this ``width``, with this share of layers adapted."""
     # 3e-3 was measured at width 576, and 2e-4 is the usual rate at 4,096. This joins the two.
     rate = _REFERENCE_RATE * (_REFERENCE_WIDTH / width) ** 1.38
     rate *= max(1, (0.6 / adapted) ** 0.8)  # few layers must each move further
-    return min(_FASTEST_RATE, rate)
+    return min(_MAX_RATE, rate)
 
 
 def beta1_for(steps: int) -> float:
@@ -182,27 +254,31 @@ def beta1_for(steps: int) -> float:
     It starts afresh in each round, and at 0.9 it takes ten steps to forget the first batch. In a
     shorter round that batch far outweighs the last, and a long server step multiplies its noise.
     """
-    return 0.0 if steps < _MOMENTUM_STEPS else 0.9
-
-
-def mean_tokens(rows: Iterable[Sample]) -> float:
-    return fmean(
-        sum(len(m["content"].encode()) / _BYTES_PER_TOKEN + _FRAMING_TOKENS for m in turns)
-        for turns in ([*row.messages, *row.rejected[-1:]] for row in rows)
-    )
+    return 0.0 if steps < _MIN_STEPS_FOR_MOMENTUM else 0.9
 
 
 def operations_per_second(device: torch.device, width: int) -> float:
-    """What training achieves there, going by a moment of matrix products."""
+    """Estimate the speed of training a model of this ``width``, by timing a few matrix products."""
     on_gpu = device.type != "cpu"
-    side, best = 4096 if on_gpu else 512, math.inf
+    side = 4096 if on_gpu else 512
     matrix = torch.ones(side, side, dtype=devices.dtype_for(device), device=device)
-    for _ in range(8):
+    best_seconds = math.inf
+    for _ in range(_TIMED_PRODUCTS):
         began = time.perf_counter()
-        matmul(matrix, matrix)[0, 0].item()
-        best = min(best, time.perf_counter() - began)
-    return _ACHIEVED * (min(1, width / _BUSY_WIDTH) if on_gpu else 1) * 2 * side**3 / best
+        matmul(matrix, matrix)[0, 0].item()  # reading a value waits for a GPU
+        best_seconds = min(best_seconds, time.perf_counter() - began)
+    busy_share = min(1, width / _GPU_BUSY_WIDTH) if on_gpu else 1
+    return _TRAINING_EFFICIENCY * busy_share * 2 * side**3 / best_seconds
 
 
-def _cost(work: Workload, size: ModelSize, top_layers: int, rows: float) -> float:
-    return work.operations(size, top_layers, rows) / _CPU_BUDGET
+def _estimated_tokens(row: Sample) -> float:
+    """A row's tokens, going by the bytes of its messages and of any rejected answer."""
+    messages = [*row.messages, *row.rejected[-1:]]
+    return sum(
+        len(message["content"].encode()) / _BYTES_PER_TOKEN + _TEMPLATE_TOKENS_PER_MESSAGE
+        for message in messages
+    )
+
+
+def _clamp(value: float, low: int, high: int) -> float:
+    return min(max(value, low), high)

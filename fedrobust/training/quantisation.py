@@ -11,20 +11,23 @@ import transformers
 
 from fedrobust.errors import InputError, quote
 from fedrobust.training.devices import dtype_name
-from fedrobust.training.memory import is_fused_expert
+from fedrobust.training.memory import fused_expert_weights
 from fedrobust.training.settings import ModelSettings
 
 _LOG = logging.getLogger("fedrobust")
 
 
-def options(config: Any, settings: ModelSettings, dtype: torch.dtype) -> dict[str, Any]:
-    """For ``from_pretrained``. MXFP4 has no backward pass, so its weights are widened."""
+def loading_options(config: Any, settings: ModelSettings, dtype: torch.dtype) -> dict[str, Any]:
+    """The quantisation arguments of ``from_pretrained``.
+
+    MXFP4 has no backward pass, so such weights are widened (dequantised) as they load.
+    """
     import_bitsandbytes()
     if stored_method(config) == "mxfp4":
-        held = f"The model {quote(settings.name, 200)} is stored in MXFP4, which cannot be trained"
+        cause = f"The model {quote(settings.name, 200)} is stored in MXFP4, which cannot be trained"
         if settings.four_bit:
-            raise InputError(f"{held} or turned into NF4. Leave model.four_bit out to widen it.")
-        _LOG.warning("%s, so it is widened as it loads. `fedrobust doctor` gives its size.", held)
+            raise InputError(f"{cause} or turned into NF4. Leave model.four_bit out to widen it.")
+        _LOG.warning("%s, so it is widened as it loads. `fedrobust doctor` gives its size.", cause)
         return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
     if not settings.four_bit:
         return {}
@@ -38,11 +41,12 @@ def options(config: Any, settings: ModelSettings, dtype: torch.dtype) -> dict[st
 
 def stored_method(config: Any) -> str | None:
     """How a checkpoint's weights are quantised, if they are."""
-    return (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    quantisation = getattr(config, "quantization_config", None) or {}
+    return quantisation.get("quant_method")
 
 
 def widen(model: Any) -> None:
-    """Turn quantised weights, if it has any, into the plain ones that they stand for."""
+    """Dequantise the model's weights in place, if they are quantised."""
     if not getattr(model, "is_quantized", False):
         return
     try:
@@ -56,33 +60,39 @@ def widen(model: Any) -> None:
 
 
 def keep_differentiable(model: Any) -> None:
-    """On some CPUs bitsandbytes repacks its weights for a kernel that passes no gradient back."""
+    """Stop bitsandbytes from repacking weights for a CPU kernel that passes no gradient back."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
 
 
-def note_uncovered(model: Any) -> None:
-    """bitsandbytes replaces linear modules, and fused experts are not modules."""
-    fused = (p for name, p in model.named_parameters() if is_fused_expert(name, p))
-    if size := sum(parameter.nbytes for parameter in fused):
+def warn_of_fused_experts(model: Any) -> None:
+    """Say what stays unquantised: bitsandbytes replaces modules, and fused experts are none."""
+    expert_bytes = sum(weight.nbytes for weight in fused_expert_weights(model))
+    if expert_bytes:
         _LOG.warning(
             "model.four_bit does not cover this model's fused experts. They stay in %s, and take "
             "%.3g GB.",
             dtype_name(model.dtype),
-            size / 1e9,
+            expert_bytes / 1e9,
         )
 
 
 def import_bitsandbytes() -> None:
-    """PEFT imports it if it is installed, and on some CPUs that asks the hub for a kernel."""
+    """Import bitsandbytes, if it is installed, without letting it ask the hub for a kernel.
+
+    On some CPUs it does that on import, through the ``kernels`` package. PEFT would import it
+    anyway, so call this first.
+    """
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     modules: dict[str, Any] = sys.modules
-    kernels, modules["kernels"] = modules.get("kernels"), None  # makes its import fail
+    kernels = modules.get("kernels")
+    modules["kernels"] = None  # makes its import fail
     try:
         import_module("bitsandbytes")
     finally:
         del modules["kernels"]
-        modules.update({"kernels": kernels} if kernels else {})
+        if kernels:
+            modules["kernels"] = kernels

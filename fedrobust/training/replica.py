@@ -1,4 +1,7 @@
-"""The process that ``Replicas`` starts for one device."""
+"""The program of a replica: the process that ``replicas.py`` starts for each further device.
+
+It loads the model, reports that it is ready, and then trains on each turn from its standard input.
+"""
 
 import os
 import sys
@@ -8,24 +11,27 @@ from pydantic import TypeAdapter
 
 from fedrobust.errors import FedrobustError
 from fedrobust.training.learner import Learner
-from fedrobust.training.replicas import READY, Group, Launch, turns
+from fedrobust.training.replicas import READY, ProcessGroup, ReplicaArguments, read_turns
+
+_STDOUT, _STDERR = 1, 2
 
 
-def main(launch: Launch) -> None:
-    with os.fdopen(os.dup(1), "wb") as member:
-        os.dup2(2, 1)  # libraries print too
-        torch.set_num_threads(launch.threads)
-        if (device := torch.device(launch.model.device)).type == "cuda":
+def main(arguments: ReplicaArguments) -> None:
+    with os.fdopen(os.dup(_STDOUT), "wb") as to_main_process:
+        os.dup2(_STDERR, _STDOUT)  # what libraries print must not reach that pipe
+        torch.set_num_threads(arguments.threads)
+        device = torch.device(arguments.model.device)
+        if device.type == "cuda":
             torch.cuda.set_device(device)
-        learner = Learner(launch.model, launch.lora)
-        member.write(READY)
-    group = Group(launch.store, launch.rank, launch.size, device)
-    for adapter, batches, settings, held in turns(sys.stdin.buffer):
-        learner.take_steps(adapter, batches, settings, held or None, group)
+        learner = Learner(arguments.model, arguments.lora)
+        to_main_process.write(READY)
+    process_group = ProcessGroup(arguments.store, arguments.rank, arguments.size, device)
+    for turn in read_turns(sys.stdin.buffer):
+        learner.take_steps(turn, process_group)
 
 
 if __name__ == "__main__":
     try:
-        main(TypeAdapter(Launch).validate_json(sys.argv[1]))
+        main(TypeAdapter(ReplicaArguments).validate_json(sys.argv[1]))
     except (FedrobustError, torch.OutOfMemoryError) as error:
         sys.exit(f"Error: {error}")

@@ -1,8 +1,9 @@
-"""Data-parallel training within one member, with a process for each further device.
+"""Data-parallel training within one member, with a *replica* process for each further device.
 
-The member's own process sends each of them a turn's adapter and batches. All take the same steps,
-each on its own part of every batch, and ``torch.distributed`` sums their gradients. A replica holds
-nothing between turns, and ends when its input does.
+The member's main process sends each replica a turn's adapter and batches, through its standard
+input. All processes take the same steps, each on its own part of every batch, and
+``torch.distributed`` sums their gradients. A replica holds nothing between turns, and ends when its
+input closes. Its program is ``replica.py``.
 """
 
 import os
@@ -14,7 +15,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from pydantic import TypeAdapter
@@ -28,120 +29,170 @@ from fedrobust.training.batches import Batch
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 
 READY = b"ready"
-_PATIENCE = timedelta(minutes=30)
-_Turn = TypeAdapter(tuple[list[list[Tokens]], TrainSettings])
+"""What a replica writes once it has loaded the model."""
+
+_GROUP_TIMEOUT = timedelta(minutes=30)
+_LOOPBACK_INTERFACE_INDEX = 1
+_BATCHES_AND_SETTINGS = TypeAdapter(tuple[list[list[Tokens]], TrainSettings])
+
+
+class TrainingTurn(NamedTuple):
+    """The arguments of one call of ``Learner.train``."""
+
+    adapter: Tensors
+    batches: Sequence[Batch]
+    settings: TrainSettings
+    frozen_mask: Tensors | None
 
 
 @dataclass(frozen=True)
-class Launch:
-    """What a replica is started with."""
+class ReplicaArguments:
+    """What a replica is started with, as JSON on its command line."""
 
     model: ModelSettings
     lora: LoraSettings
     threads: int
     store: str
+    """The path of the file through which the processes find each other."""
     rank: int
+    """The replica's number. The main process has 0."""
     size: int
+    """The number of processes, including the main one."""
 
 
-class Group:
-    """One process's place among a member's. They meet through a file, and talk on loopback."""
+class ProcessGroup:
+    """One process's link to the member's others. They meet through a file, and talk on loopback."""
 
     def __init__(self, store: str, rank: int, size: int, device: torch.device) -> None:
         self.rows = slice(rank, None, size)
         """This process's part of a batch."""
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, socket.if_indextoname(1))
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, socket.if_indextoname(_LOOPBACK_INTERFACE_INDEX))
         library: Any = distributed  # it does not export these names to a type checker
-        # Not init_process_group, of which a process has one, and that may be the user's.
-        kind = library.ProcessGroupNCCL if device.type == "cuda" else library.ProcessGroupGloo
-        self._group = kind(library.FileStore(store, size), rank, size, timeout=_PATIENCE)
+        # init_process_group is not used: a process has one default group, which may be the user's.
+        backend = library.ProcessGroupNCCL if device.type == "cuda" else library.ProcessGroupGloo
+        self._group = backend(library.FileStore(store, size), rank, size, timeout=_GROUP_TIMEOUT)
 
     def sum_gradients(self, factors: Sequence[Tensor]) -> None:
-        own = [torch.zeros_like(each) if each.grad is None else each.grad for each in factors]
-        flat = torch.cat([gradient.flatten() for gradient in own])
+        """Replace each factor's gradient with its sum over all processes."""
+        gradients = [
+            torch.zeros_like(factor) if factor.grad is None else factor.grad for factor in factors
+        ]
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
         self._group.allreduce([flat]).wait()
-        for factor, total in zip(factors, flat.split([f.numel() for f in factors]), strict=True):
+        totals = flat.split([factor.numel() for factor in factors])
+        for factor, total in zip(factors, totals, strict=True):
             factor.grad = total.view_as(factor)
 
 
 class Replicas:
-    """The further processes. They start with the first turn, and again after one that fails."""
+    """The main process's handle on its replicas.
+
+    They start with the first turn, and start again after a turn that fails.
+    """
 
     def __init__(
         self, model: ModelSettings, lora: LoraSettings, devices: Sequence[torch.device]
     ) -> None:
-        """``devices`` begins with this process's own."""
-        self._model, self._lora, self._devices = model, lora, devices
+        """``devices`` begins with the main process's device."""
+        self._model = model
+        self._lora = lora
+        self._main_device, *self._replica_devices = devices
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._group: Group | None = None
-        weakref.finalize(self, _stop, self._processes)
+        self._group: ProcessGroup | None = None
+        weakref.finalize(self, _kill_all, self._processes)
 
     @contextmanager
-    def turn(
-        self,
-        adapter: Tensors,
-        batches: Sequence[Batch],
-        settings: TrainSettings,
-        held: Tensors | None,
-    ) -> Iterator[Group]:
-        """Have every replica begin these steps. The caller takes them too, with the group."""
-        steps = _Turn.dump_json(([list(batch) for batch in batches], settings))
+    def training(self, turn: TrainingTurn) -> Iterator[ProcessGroup]:
+        """Have every replica begin ``turn``. The caller must take the same steps, in the group."""
+        message = _encode_turn(turn)
         try:
-            self._group = self._group or self._start()
-            self._send(encode(adapter), steps, encode(held or {}))
+            if self._group is None:
+                self._group = self._start()
+            self._send(message)
             yield self._group
         except BaseException as error:
-            ended = self._ended() if isinstance(error, RuntimeError | OSError) else None
-            _stop(self._processes)
+            stopped_device = None
+            if isinstance(error, RuntimeError | OSError):
+                stopped_device = self._device_of_stopped_replica()
+            _kill_all(self._processes)
             self._group = None
-            if ended:
-                raise _failure(ended) from error
+            if stopped_device:
+                raise _stopped_error(stopped_device) from error
             raise
 
-    def _start(self) -> Group:
-        command = [sys.executable, "-P", "-m", "fedrobust.training.replica"]
-        self._folder = tempfile.TemporaryDirectory(prefix="fedrobust-")
-        store, size = f"{self._folder.name}/store", len(self._devices)
-        for rank, device in enumerate(self._devices[1:], 1):
+    def _start(self) -> ProcessGroup:
+        """Start the replicas, wait until each has loaded the model, and join their group."""
+        self._store_folder = tempfile.TemporaryDirectory(prefix="fedrobust-")
+        store = f"{self._store_folder.name}/store"
+        size = 1 + len(self._replica_devices)
+        threads = torch.get_num_threads()
+        for rank, device in enumerate(self._replica_devices, 1):
             model = self._model.model_copy(update={"device": str(device)})
-            launch = Launch(model, self._lora, torch.get_num_threads(), store, rank, size)
-            arguments = [*command, TypeAdapter(Launch).dump_json(launch).decode()]
-            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self._processes.append(subprocess.Popen(arguments, process_group=0, **pipes))
-        for process, device in zip(self._processes, self._devices[1:], strict=True):
+            arguments = ReplicaArguments(model, self._lora, threads, store, rank, size)
+            self._processes.append(_spawn_replica(arguments))
+        for process, device in zip(self._processes, self._replica_devices, strict=True):
             if process.stdout is None or process.stdout.read(len(READY)) != READY:
-                raise _failure(device)
-        return Group(store, 0, size, self._devices[0])
+                raise _stopped_error(device)
+        return ProcessGroup(store, 0, size, self._main_device)
 
-    def _send(self, *parts: bytes) -> None:
-        for pipe in filter(None, (process.stdin for process in self._processes)):
-            pipe.writelines(piece for part in parts for piece in (b"%d\n" % len(part), part))
-            pipe.flush()
+    def _send(self, message: Sequence[bytes]) -> None:
+        """Write each part of ``message`` to every replica, after a line that gives its length."""
+        for process in self._processes:
+            assert process.stdin is not None, "it was started with a pipe"
+            for part in message:
+                process.stdin.write(b"%d\n" % len(part))
+                process.stdin.write(part)
+            process.stdin.flush()
 
-    def _ended(self) -> torch.device | None:
-        for process, device in zip(self._processes, self._devices[1:], strict=False):
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(1)
-                return device
+    def _device_of_stopped_replica(self) -> torch.device | None:
+        for process, device in zip(self._processes, self._replica_devices, strict=False):
+            try:
+                process.wait(timeout=1)
+            except subprocess.TimeoutExpired:
+                continue
+            return device
         return None
 
 
-def turns(pipe: IO[bytes]) -> Iterator[tuple[Tensors, list[list[Tokens]], TrainSettings, Tensors]]:
-    """What ``Replicas.turn`` sends, until the pipe closes."""
+def _encode_turn(turn: TrainingTurn) -> list[bytes]:
+    batches = [list(batch) for batch in turn.batches]
+    return [
+        encode(turn.adapter),
+        _BATCHES_AND_SETTINGS.dump_json((batches, turn.settings)),
+        encode(turn.frozen_mask or {}),
+    ]
+
+
+def read_turns(pipe: IO[bytes]) -> Iterator[TrainingTurn]:
+    """In a replica, yield each turn that the main process sends, until the pipe closes."""
+
+    def read_part() -> bytes:
+        length = int(pipe.readline())
+        return pipe.read(length)
+
     while pipe.peek(1):  # type: ignore[attr-defined]
-        adapter, steps, held = (pipe.read(int(pipe.readline())) for _ in range(3))
-        yield decode(adapter), *_Turn.validate_json(steps), decode(held)
+        adapter = decode(read_part())
+        batches, settings = _BATCHES_AND_SETTINGS.validate_json(read_part())
+        frozen_mask = decode(read_part())
+        yield TrainingTurn(adapter, batches, settings, frozen_mask or None)
 
 
-def _failure(device: torch.device) -> FedrobustError:
+def _spawn_replica(arguments: ReplicaArguments) -> subprocess.Popen[bytes]:
+    as_json = TypeAdapter(ReplicaArguments).dump_json(arguments).decode()
+    command = [sys.executable, "-P", "-m", "fedrobust.training.replica", as_json]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+
+
+def _kill_all(processes: list[subprocess.Popen[bytes]]) -> None:
+    """Kill the processes, wait for them, and empty the list."""
+    while processes:
+        with suppress(BrokenPipeError), processes.pop() as process:
+            process.kill()
+
+
+def _stopped_error(device: torch.device) -> FedrobustError:
     return FedrobustError(
         f"The process that trains on {device} has stopped; any error of its own is above. Run the "
         "same command to resume, or leave that device out of model.device."
     )
-
-
-def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
-    while processes:
-        with suppress(BrokenPipeError), processes.pop() as process:
-            process.kill()

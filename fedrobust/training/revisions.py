@@ -1,4 +1,7 @@
-"""Find a model and tell its weights from another's, without loading them."""
+"""Find a model, on the hub or in a folder, and identify its weights without loading them.
+
+A *revision* is the commit of a hub model, or a hash of a folder's weights.
+"""
 
 import hashlib
 import os
@@ -11,19 +14,20 @@ FOLDER = "folder-"
 """How the revision of a model in a folder begins."""
 
 _SAMPLED_BYTES = 1 << 20
-_HUB_SECONDS = 10
+"""How much is hashed at each end of a weights file."""
+_HUB_TIMEOUT_SECONDS = 10
 
 
 def revision_of(name: str, revision: str | None) -> str:
-    """The commit that a hub model is at, or a hash of a folder's weights."""
+    """Resolve a hub model's branch or tag to its commit. For a folder, hash its weights."""
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return f"{FOLDER}{folder_hash(Path(name))[:32]}"
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionResolutionError
 
     try:
-        found = HfApi().resolve_revision(name, revision=revision, local_files_only=is_local(name))
-        return str(found.resolved)
+        commit = HfApi().resolve_revision(name, revision=revision, local_files_only=is_local(name))
+        return str(commit.resolved)
     except (OSError, ValueError, RevisionResolutionError) as error:
         require_access(name, error)
         raise InputError(
@@ -33,7 +37,7 @@ def revision_of(name: str, revision: str | None) -> str:
 
 
 def require_access(name: str, error: BaseException | None) -> None:
-    """If ``error`` comes of the hub's refusing a gated model, say how to get in."""
+    """If the hub's refusal of a gated model caused ``error``, raise one that says how to log in."""
     from huggingface_hub.errors import GatedRepoError
 
     while error and not isinstance(error, GatedRepoError):
@@ -57,7 +61,7 @@ def is_local(name: str) -> bool:
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        HfApi().model_info(name, timeout=_HUB_SECONDS)
+        HfApi().model_info(name, timeout=_HUB_TIMEOUT_SECONDS)
     except HfHubHTTPError as error:
         return bool(error.response.status_code >= 500)
     except Exception:  # noqa: BLE001 (sockets, proxies and TLS each raise their own kinds)
@@ -66,7 +70,7 @@ def is_local(name: str) -> bool:
 
 
 def folder_hash(folder: Path) -> str:
-    """Each weights file's size and its two ends, which is enough to tell models apart."""
+    """Hash each weights file's size and its two ends, which is enough to tell models apart."""
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")):
         try:

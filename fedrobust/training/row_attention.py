@@ -1,9 +1,9 @@
 """Attention over rows that lie end to end in one sequence, with no padding and no mask.
 
-Each row gets its own causal call of torch's ``scaled_dot_product_attention``. That reaches the
-flash kernel with no further package, and costs the sum of the rows' squared lengths, where a mask
-would cost the square of their sum. The rows' common opening is in the sequence once, and is put
-before each row for attention alone.
+This is what runs the ``joined`` layout of ``batches.py``. Each row gets its own causal call of
+torch's ``scaled_dot_product_attention``. That reaches the flash kernel with no further package, and
+costs the sum of the rows' squared lengths, where a mask would cost the square of their sum. The
+rows' common opening is in the sequence once, and is put before each row for attention alone.
 """
 
 from collections.abc import Sequence
@@ -15,22 +15,28 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-_PLAIN, _BY_ROW = "sdpa", "sdpa_by_row"
+_PLAIN = "sdpa"
+_BY_ROW = "sdpa_by_row"
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All but cuDNN's, which makes a plan for each new length."""
 
 
 def set_row_attention(model: Any, *, on: bool) -> None:
-    """Once it is on, a call that gives no ``row_lengths`` still gets the plain attention."""
-    wanted, replaced = (_BY_ROW, _PLAIN) if on else (_PLAIN, _BY_ROW)
-    transformers.AttentionInterface.register(_BY_ROW, _attention)
-    masks = transformers.AttentionMaskInterface
-    masks.register(_BY_ROW, masks()[_PLAIN])
-    if (config := model.config.get_text_config())._attn_implementation == replaced:
-        config._attn_implementation = wanted
+    """Switch a model that uses SDPA to attention by row, or back. Other models stay as they are.
+
+    While it is on, a call that gives no ``row_lengths`` still gets the plain attention.
+    """
+    transformers.AttentionInterface.register(_BY_ROW, _attention_by_row)
+    plain_mask = transformers.AttentionMaskInterface()[_PLAIN]
+    transformers.AttentionMaskInterface.register(_BY_ROW, plain_mask)
+    config = model.config.get_text_config()
+    if on and config._attn_implementation == _PLAIN:
+        config._attn_implementation = _BY_ROW
+    elif not on and config._attn_implementation == _BY_ROW:
+        config._attn_implementation = _PLAIN
 
 
-def _attention(
+def _attention_by_row(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -39,20 +45,25 @@ def _attention(
     row_lengths: Sequence[int] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """``row_lengths`` begins with the length of the opening, which the others leave out."""
+    """``row_lengths`` is the opening's length, and then each row's length without the opening."""
     if row_lengths is None:
-        return _plain(module, query, key, value, attention_mask, **options)
-    parts = (each.split(list(row_lengths), dim=2) for each in (query, key, value))
-    (opening, *rows), shared, outputs = zip(*parts, strict=True), row_lengths[0], list[Tensor]()
-    for row in rows:
-        whole = (
-            [torch.cat(pair, dim=2) for pair in zip(opening, row, strict=True)] if shared else row
-        )
-        output = _plain(module, *whole, None, **options)[0]
-        outputs.append(output[:, shared:] if outputs and shared else output)
+        return _plain_attention(module, query, key, value, attention_mask, **options)
+    opening_length = row_lengths[0]
+    queries, keys, values = (part.split(list(row_lengths), dim=2) for part in (query, key, value))
+
+    def with_opening(pieces: Sequence[Tensor], row: int) -> Tensor:
+        return torch.cat([pieces[0], pieces[row]], dim=2) if opening_length else pieces[row]
+
+    outputs = []
+    for row in range(1, len(row_lengths)):
+        row_inputs = [with_opening(pieces, row) for pieces in (queries, keys, values)]
+        output, _ = _plain_attention(module, *row_inputs, None, **options)
+        if row > 1 and opening_length:  # the first row's output already has the opening's
+            output = output[:, opening_length:]
+        outputs.append(output)
     return torch.cat(outputs, dim=1), None
 
 
-def _plain(module: torch.nn.Module, query: Tensor, *more: Any, **options: Any) -> Any:
+def _plain_attention(module: torch.nn.Module, query: Tensor, *args: Any, **options: Any) -> Any:
     with sdpa_kernel(_BACKENDS) if query.is_cuda else nullcontext():
-        return transformers.AttentionInterface()[_PLAIN](module, query, *more, **options)
+        return transformers.AttentionInterface()[_PLAIN](module, query, *args, **options)

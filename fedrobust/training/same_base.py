@@ -1,4 +1,7 @@
-"""Refuse an adapter on another base model than its own. Many models have the same shapes."""
+"""Refuse to put an adapter on a base model that it was not trained on.
+
+Many models have the same shapes, so such an adapter would load, and then give wrong answers.
+"""
 
 import os
 from collections.abc import Mapping
@@ -20,22 +23,20 @@ _ROUNDING = 2**-6
 def require_same_base(
     adapter: object, config: Mapping[str, Any], name: str, revision: str | None
 ) -> None:
-    """``config`` is the PEFT config of ``adapter``, which is about to be put on model ``name``.
+    """Raise ``InputError`` unless the model ``name`` is the base in the adapter's PEFT ``config``.
+
+    ``adapter`` names the adapter in the message.
 
     A copy, a quantised copy or a moved folder is the same base. Weights decide where both models
     are on this machine, and otherwise their names do.
     """
-    trained_on, recorded = config.get("base_model_name_or_path"), config.get("revision")
-    if not (isinstance(trained_on, str) and trained_on) or (trained_on == name and not recorded):
+    trained_on = config.get("base_model_name_or_path")
+    trained_revision = config.get("revision")
+    if not isinstance(trained_on, str) or not trained_on:
+        return  # the adapter does not say
+    if trained_on == name and not trained_revision:
         return
-    revision = revision_of(name, revision)
-    same = _same_weights(_weight_files(trained_on, recorded), _weight_files(name, revision))
-    if same is None and str(recorded).startswith(FOLDER) and revision.startswith(FOLDER):
-        same = recorded == revision
-    if same is None:
-        known = [trained_on, name]
-        same = base_models.identity(trained_on, known) == base_models.identity(name, known)
-    if not same:
+    if not _is_same_model(trained_on, trained_revision, name, revision_of(name, revision)):
         raise InputError(
             f"{adapter} was trained on {quote(trained_on, 200)}, and {quote(name, 200)} is another "
             "model, on which it would give wrong answers. Name its own base model. A copy of that "
@@ -44,39 +45,59 @@ def require_same_base(
         )
 
 
+def _is_same_model(trained_on: str, trained_revision: object, name: str, revision: str) -> bool:
+    """Decide by the best evidence that there is: weights, then folders' hashes, then names."""
+    same_weights = _same_weights(
+        _weight_files(trained_on, trained_revision), _weight_files(name, revision)
+    )
+    if same_weights is not None:
+        return same_weights
+    if str(trained_revision).startswith(FOLDER) and revision.startswith(FOLDER):
+        return trained_revision == revision
+    names = [trained_on, name]
+    return base_models.identity(trained_on, names) == base_models.identity(name, names)
+
+
 def _weight_files(name: str, revision: object) -> list[Path]:
     """The model's safetensors files. Empty, unless this very revision is on this machine."""
     from huggingface_hub import snapshot_download
 
-    folder = None
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        has_changed = str(revision).startswith(FOLDER) and revision != revision_of(name, None)
-        folder = None if has_changed else name
+        if str(revision).startswith(FOLDER) and revision != revision_of(name, None):
+            return []  # the folder's weights have changed
+        folder = name
     else:
-        with suppress(OSError, ValueError):
-            wanted = revision if isinstance(revision, str) else None
+        try:
             folder = snapshot_download(
-                name, revision=wanted, allow_patterns="*.safetensors", local_files_only=True
+                name,
+                revision=revision if isinstance(revision, str) else None,
+                allow_patterns="*.safetensors",
+                local_files_only=True,
             )
-    return sorted(Path(folder).glob("*.safetensors")) if folder else []
+        except (OSError, ValueError):
+            return []
+    return sorted(Path(folder).glob("*.safetensors"))
 
 
-def _same_weights(theirs: list[Path], ours: list[Path]) -> bool | None:
-    """None if the two have no weights to compare."""
-    one, other = _first_rows(theirs), _first_rows(ours)
-    common = [key for key in one.keys() & other.keys() if one[key].shape == other[key].shape]
-    if not common:
+def _same_weights(files: list[Path], other_files: list[Path]) -> bool | None:
+    """Whether two models' weights begin alike, within rounding. None if none can be compared."""
+    rows = _first_rows(files)
+    other_rows = _first_rows(other_files)
+    keys = [key for key in rows if key in other_rows and rows[key].shape == other_rows[key].shape]
+    if not keys:
         return None
-    return all(torch.allclose(one[key], other[key], rtol=_ROUNDING, atol=1e-5) for key in common)
+    return all(
+        torch.allclose(rows[key], other_rows[key], rtol=_ROUNDING, atol=1e-5) for key in keys
+    )
 
 
 def _first_rows(files: list[Path]) -> dict[str, torch.Tensor]:
-    """Of each weight that is not quantised."""
+    """Read the first row of each weight that is not quantised. Unreadable files are skipped."""
     rows = {}
     for file in files:
         with suppress(OSError, SafetensorError), safe_open(file, "pt") as tensors:
             for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
-                part = tensors.get_slice(key)
-                if part.get_dtype() in ("F32", "F16", "BF16") and part.get_shape():
-                    rows[key] = part[:1].float()
+                weight = tensors.get_slice(key)
+                if weight.get_dtype() in ("F32", "F16", "BF16") and weight.get_shape():
+                    rows[key] = weight[:1].float()
     return rows

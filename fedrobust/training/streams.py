@@ -1,11 +1,16 @@
-"""Conversations that keep their keys and values between turns, and share a cache for each turn.
+"""The key-value caches behind ``generation.py``.
 
-A GPU spends most of a small pass waiting for Python. So all layers of one shape lie in one tensor,
-and a conversation joins or leaves a batch with one copy.
+A ``Stream`` is one conversation's cache, which it keeps between turns. For a turn, ``prefill``
+brings streams up to their prompts. They then move into one ``SharedCache`` to be decoded as a
+batch, and each is released from it when its turn ends.
+
+A GPU spends most of a small pass waiting for Python. So the keys and values of all layers of one
+shape lie in one tensor, a *stack*, and a stream joins or leaves a batch with one copy.
 """
 
+import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,129 +19,210 @@ import torch
 import transformers
 from torch import Tensor
 
-Slots = list[list[int]]
-"""What lies in each stack: layer ``n``'s keys are slot ``2n``, and its values are the next."""
-
 
 @dataclass
 class Stream:
-    """One conversation under one adapter."""
+    """One conversation's cached keys and values, under one adapter."""
 
     ids: tuple[int, ...] = ()
+    """The tokens that are cached."""
     stacks: list[Tensor] = field(default_factory=list)
-    """The keys and values of ``ids``, each by slot, head, token and feature."""
-    slots: Slots = field(default_factory=list)
+    """Each is indexed by slot, head, token and feature. Empty while a ``SharedCache`` has them."""
+    slots: list[list[int]] = field(default_factory=list)
+    """What lies in each stack: layer ``n``'s keys are slot ``2n``, and its values are the next."""
     rng: np.random.Generator | None = None
+    """For sampling. Without one, the stream is decoded greedily."""
 
     @classmethod
-    def of(cls, model: Any, ids: Sequence[int]) -> Self:
-        given, cache = torch.tensor([ids], device=model.device), transformers.DynamicCache()
-        model(given, cache=cache, use_cache=True, logits_to_keep=1)
-        parts = [part[0] for layer in cache.layers for part in (layer.keys, layer.values)]
-        alike = defaultdict(list)
-        for slot, part in enumerate(parts):
-            alike[part.shape, part.device].append(slot)
-        stacks = [torch.stack([parts[slot] for slot in own]) for own in alike.values()]
-        return cls(tuple(ids), stacks, list(alike.values()))
+    def compute(cls, model: Any, ids: Sequence[int]) -> Self:
+        """Run the model on ``ids``, and return a stream that has them cached."""
+        cache = transformers.DynamicCache()
+        inputs = torch.tensor([ids], device=model.device)
+        model(inputs, cache=cache, use_cache=True, logits_to_keep=1)
+        tensors = []
+        for layer in cache.layers:
+            tensors += [layer.keys[0], layer.values[0]]
+        slots_by_shape = defaultdict(list)
+        for slot, tensor in enumerate(tensors):
+            slots_by_shape[tensor.shape, tensor.device].append(slot)
+        slots = list(slots_by_shape.values())
+        stacks = [torch.stack([tensors[slot] for slot in stack_slots]) for stack_slots in slots]
+        return cls(tuple(ids), stacks, slots)
 
-    def begin_as(self, other: "Stream", count: int) -> None:
-        """Hold the first ``count`` tokens of ``other``, which may be this stream."""
-        self.ids, self.slots = other.ids[:count], other.slots
-        self.stacks = [stack[:, :, :count] for stack in other.stacks]
+    def take_prefix(self, source: "Stream", count: int) -> None:
+        """Hold just the first ``count`` tokens of ``source``, which may be this stream."""
+        self.ids = source.ids[:count]
+        self.slots = source.slots
+        self.stacks = [stack[:, :, :count] for stack in source.stacks]
+
+
+def prefill(
+    model: Any, streams: Sequence[Stream], prompts: Sequence[tuple[int, ...]], max_pass_tokens: int
+) -> None:
+    """Make each stream hold exactly its prompt, computing only what it has not yet cached."""
+    for stream, prompt in zip(streams, prompts, strict=True):
+        stream.take_prefix(stream, _common_length([stream.ids, prompt]))
+    _share_opening(model, streams, prompts[0][: _common_length(prompts)])
+
+    pending = [
+        (stream, prompt[len(stream.ids) :])
+        for stream, prompt in zip(streams, prompts, strict=True)
+        if len(prompt) > len(stream.ids)
+    ]
+    pending.sort(key=lambda pair: -len(pair[1]))
+    while pending:
+        longest = len(pending[0][1])
+        count = max(1, max_pass_tokens // longest)
+        batch_streams, new_tokens = zip(*pending[:count], strict=True)
+        cache = SharedCache(model, batch_streams, longest)
+        cache.run(new_tokens, needs_logits=False)
+        cache.keep(new_tokens)
+        cache.release(range(len(batch_streams)))
+        pending = pending[count:]
+
+
+def _share_opening(model: Any, streams: Sequence[Stream], opening: tuple[int, ...]) -> None:
+    """Give ``opening``, with which all prompts begin, to the streams that lack it.
+
+    It comes from the longest stream if that has at least half of it, and is else computed once.
+    """
+    source = max(streams, key=lambda stream: len(stream.ids))
+    if not source.stacks or 2 * len(source.ids) < len(opening):
+        source = Stream.compute(model, opening or (0,))  # even one token gives the stacks' shapes
+    count = min(len(opening), len(source.ids))
+    for stream in streams:
+        if len(stream.ids) < count or not stream.stacks:
+            stream.take_prefix(source, count)
+
+
+def _common_length(sequences: Sequence[tuple[int, ...]]) -> int:
+    return len(os.path.commonprefix(sequences))  # noqa: RUF071 (these are not paths)
 
 
 class SharedCache:
-    """Streams padded on the left, with ``room`` for more tokens. Each row is one stream.
+    """The caches of several streams as one batch, with a row for each and a column for each token.
 
-    A pass gives every row as many places. Those that a row does not ``keep`` stay masked.
+    Rows are padded on the left. Each pass writes the same columns in every row, and ``keep`` then
+    says which of those hold real tokens. The others stay masked.
     """
 
-    def __init__(self, model: Any, streams: Sequence[Stream], room: int) -> None:
-        self._model, self.streams, first = model, list(streams), streams[0]
-        self._width = width = max(len(each.ids) for each in streams)
-        self._kept = np.zeros((len(streams), width + room), dtype=bool)
-        self._buffers = [
-            like.new_zeros(len(like), len(streams), like.shape[1], width + room, like.shape[3])
-            for like in first.stacks
+    def __init__(self, model: Any, streams: Sequence[Stream], new_columns: int) -> None:
+        """Take over the streams' stacks, and set ``new_columns`` aside for later passes."""
+        self._model = model
+        self.streams = list(streams)
+        self._used_columns = max(len(stream.ids) for stream in streams)
+        columns = self._used_columns + new_columns
+        self._is_kept = np.zeros((len(streams), columns), dtype=bool)
+
+        self._buffers: list[Tensor] = []
+        """One for each stack, indexed by slot, row, head, column and feature."""
+        for stack in streams[0].stacks:
+            slot_count, heads, _, features = stack.shape
+            shape = (slot_count, len(streams), heads, columns, features)
+            self._buffers.append(stack.new_zeros(shape))
+        for row, stream in enumerate(streams):
+            span = slice(self._used_columns - len(stream.ids), self._used_columns)
+            self._is_kept[row, span] = True
+            for buffer, stack in zip(self._buffers, stream.stacks, strict=True):
+                buffer[:, row, :, span] = stack
+            stream.stacks = []
+
+        by_slot: dict[int, Tensor] = {}
+        for slots, buffer in zip(streams[0].slots, self._buffers, strict=True):
+            by_slot.update(zip(slots, buffer, strict=True))
+        self._layers = [
+            _BufferedLayer(by_slot[slot], by_slot[slot + 1]) for slot in range(0, len(by_slot), 2)
         ]
-        for row, each in enumerate(streams):
-            self._kept[row, width - len(each.ids) : width] = True
-            for buffer, stack in zip(self._buffers, each.stacks, strict=True):
-                buffer[:, row, :, width - len(each.ids) : width] = stack
-            each.stacks = []
-        stacked = zip(first.slots, self._buffers, strict=True)
-        parts = dict(pair for slots, buffer in stacked for pair in zip(slots, buffer, strict=True))
-        self._layers = [_Layer(parts[at], parts[at + 1]) for at in range(0, len(parts), 2)]
 
     @property
-    def room(self) -> int:
-        return self._kept.shape[1] - self._width
+    def free_columns(self) -> int:
+        return self._is_kept.shape[1] - self._used_columns
 
-    def run(self, tokens: Sequence[Sequence[int]], *, scored: bool) -> Tensor:
-        """Each row's logits after each of its next ``tokens``, if they are ``scored``.
+    def run(self, tokens: Sequence[Sequence[int]], *, needs_logits: bool) -> Tensor:
+        """Run the model on each row's next ``tokens``, and return the logits after each token.
 
-        Short rows are padded on the right, where causal attention never sees it.
+        Without ``needs_logits``, only the last column's are made. Short rows are padded on the
+        right, where causal attention never sees it.
         """
-        count, rows = max(map(len, tokens)), len(tokens)
-        ids = [[*own, *[0] * (count - len(own))] for own in tokens]
-        places = [
-            [len(each.ids) + min(at, len(own) - 1) for at in range(count)]
-            for each, own in zip(self.streams, tokens, strict=True)
-        ]
-        mask = np.hstack([self._kept[:, : self._width], np.ones((rows, count), dtype=bool)])
+        width = max(map(len, tokens))
+        ids = []
+        positions = []
+        for stream, row_tokens in zip(self.streams, tokens, strict=True):
+            padding = width - len(row_tokens)
+            row_positions = list(range(len(stream.ids), len(stream.ids) + len(row_tokens)))
+            ids.append([*row_tokens] + [0] * padding)
+            positions.append(row_positions + [row_positions[-1]] * padding)
+        new_mask = np.ones((len(tokens), width), dtype=bool)
+        mask = np.hstack([self._is_kept[:, : self._used_columns], new_mask])
         for layer in self._layers:
-            layer.show(rows, self._width)
+            layer.expose(len(tokens), self._used_columns)
+        device = self._model.device
         return self._model(
-            torch.tensor(ids, device=self._model.device),
-            attention_mask=torch.from_numpy(mask).long().to(self._model.device),
-            position_ids=torch.tensor(places, device=self._model.device),
+            torch.tensor(ids, device=device),
+            attention_mask=torch.from_numpy(mask).long().to(device),
+            position_ids=torch.tensor(positions, device=device),
             cache=transformers.Cache(self._layers),
             use_cache=True,
-            logits_to_keep=count if scored else 1,
+            logits_to_keep=width if needs_logits else 1,
         ).logits
 
     def keep(self, tokens: Sequence[Sequence[int]]) -> None:
-        """Add the first so many of each row's tokens in the last pass to its stream."""
-        for row, (each, own) in enumerate(zip(self.streams, tokens, strict=True)):
-            self._kept[row, self._width : self._width + len(own)] = True
-            each.ids += tuple(own)
-        self._width += max(map(len, tokens))
+        """Add ``tokens`` to the streams. Each row's must be a prefix of what it was last run on."""
+        start = self._used_columns
+        for row, (stream, row_tokens) in enumerate(zip(self.streams, tokens, strict=True)):
+            self._is_kept[row, start : start + len(row_tokens)] = True
+            stream.ids += tuple(row_tokens)
+        self._used_columns += max(map(len, tokens))
 
     def release(self, rows: Sequence[int]) -> None:
-        """These streams get copies of their keys and values, and leave the batch."""
+        """Give these rows' streams copies of their keys and values, and drop them from the batch.
+
+        The order of the remaining ``streams`` may change.
+        """
         if not rows:
             return
-        places = torch.from_numpy(self._kept[rows].nonzero()[1])
-        going = sorted(set(range(len(self.streams))).difference(rows))
-        moves = _moves(going)
+        kept_columns = torch.from_numpy(self._is_kept[rows].nonzero()[1])
+        lengths = [len(self.streams[row].ids) for row in rows]
+        staying = sorted(set(range(len(self.streams))).difference(rows))
+        source_of_gap = _gap_fillers(staying)
+        used = slice(self._used_columns)
         for buffer in self._buffers:
-            each = places.to(buffer.device).split([len(self.streams[row].ids) for row in rows])
-            for row, own in zip(rows, each, strict=True):
-                self.streams[row].stacks.append(buffer[:, row].index_select(2, own))
-            for row, source in moves.items():
-                buffer[:, row, :, : self._width] = buffer[:, source, :, : self._width]
-        order = [moves.get(row, row) for row in range(len(going))]
-        self.streams, self._kept = [self.streams[row] for row in order], self._kept[order]
+            columns_by_row = kept_columns.to(buffer.device).split(lengths)
+            for row, columns in zip(rows, columns_by_row, strict=True):
+                self.streams[row].stacks.append(buffer[:, row].index_select(2, columns))
+            for gap, source in source_of_gap.items():
+                buffer[:, gap, :, used] = buffer[:, source, :, used]
+        order = [source_of_gap.get(row, row) for row in range(len(staying))]
+        self.streams = [self.streams[row] for row in order]
+        self._is_kept = self._is_kept[order]
 
 
-def _moves(going: Sequence[int]) -> Mapping[int, int]:
-    """The last rows fill the gaps, so that no other is copied."""
-    gaps = sorted(set(range(len(going))).difference(going))
-    return dict(zip(gaps, going[len(going) - len(gaps) :], strict=True))
+def _gap_fillers(staying: Sequence[int]) -> dict[int, int]:
+    """For each gap among the first rows, the last row that moves into it. No other is copied."""
+    gaps = sorted(set(range(len(staying))).difference(staying))
+    last_rows = staying[len(staying) - len(gaps) :]
+    return dict(zip(gaps, last_rows, strict=True))
 
 
-class _Layer(transformers.DynamicLayer):  # type: ignore[misc]
-    """It writes into buffers. A ``DynamicLayer`` would copy all that it holds for each token."""
+class _BufferedLayer(transformers.DynamicLayer):  # type: ignore[misc]
+    """A layer's cache that writes into buffers. ``DynamicLayer`` copies itself for each token."""
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
+    def __init__(self, key_buffer: Tensor, value_buffer: Tensor) -> None:
         super().__init__()
-        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
-        self._buffers = keys, values
+        self.dtype = key_buffer.dtype
+        self.device = key_buffer.device
+        self.is_initialized = True
+        self._key_buffer = key_buffer
+        self._value_buffer = value_buffer
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.show(len(keys), (start := self.keys.shape[2]) + keys.shape[2])
-        self.keys[:, :, start:], self.values[:, :, start:] = keys, values
+        start = self.keys.shape[2]
+        self.expose(len(keys), start + keys.shape[2])
+        self.keys[:, :, start:] = keys
+        self.values[:, :, start:] = values
         return self.keys, self.values
 
-    def show(self, rows: int, width: int) -> None:
-        self.keys, self.values = (buffer[:rows, :, :width] for buffer in self._buffers)
+    def expose(self, rows: int, columns: int) -> None:
+        """Let the model see this much of the buffers."""
+        self.keys = self._key_buffer[:rows, :, :columns]
+        self.values = self._value_buffer[:rows, :, :columns]

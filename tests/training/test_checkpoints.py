@@ -41,7 +41,7 @@ def test_a_server_that_loads_the_checkpoints_own_class_gets_the_tuned_model(tiny
     loader.from_config(config).save_pretrained(folder := tmp_path / "model")
     load_tokenizer(tiny).save_pretrained(folder)
     learner = learner_of(folder, top_layers=0)
-    adapter, evaluator = train(learner, count=8), Evaluator(learner, ROWS[:3], 4)
+    adapter, evaluator = train(learner, count=8), Evaluator(learner, ROWS[:3])
     loss = evaluator.score(adapter).loss
     assert loss < evaluator.score(learner.initial(0)).loss - 0.02
 
@@ -53,7 +53,7 @@ def test_a_server_that_loads_the_checkpoints_own_class_gets_the_tuned_model(tiny
     said = served.generate(input_ids=ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :]
     expected = learner.encoder.tokenizer.decode(said, skip_special_tokens=True)
     assert greedy_answers(learner, adapter, ROWS[:3], 3)[0] == expected
-    tuned = TunedModel.at(tmp_path / "adapter", None)
+    tuned = TunedModel.load(tmp_path / "adapter", None)
     assert tuned.answer(ROWS[0].messages[:1], 3).text == expected
 
 

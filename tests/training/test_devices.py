@@ -117,7 +117,7 @@ def test_cards_decide_the_dtype_and_how_a_model_is_shared(cards, tmp_path):
     cards((8, 7), (24, 8))
     place = Placement.of(both, Footprint.of(model))
     assert (place.dtype, place.replicas) == (torch.float16, [])
-    places = place.device_map(model, decoder_layers(model)[0])
+    places = place.device_map(model, decoder_layers(model).name)
     assert [places[f"model.layers.{n}"] for n in range(32)] == ["cuda:0"] * 8 + ["cuda:1"] * 24
     assert all(name.startswith(tuple(places)) for name, _ in model.named_parameters())
     assert places["lm_head"] == places["model.embed_tokens"] == "cuda:0"
@@ -170,7 +170,7 @@ def test_the_estimate_of_a_tokens_memory_is_what_autograd_keeps(tmp_path, dtype)
             learner.model.get_decoder()(**padded((row,)).inputs)
         return sum(sizes.values())
 
-    estimate = Footprint.of(learner.model).token(getattr(torch, dtype))
+    estimate = Footprint.of(learner.model).token_bytes(getattr(torch, dtype))
     assert 0.7 * estimate < (kept(96) - kept(32)) / 64 <= estimate
 
 
@@ -178,7 +178,7 @@ def test_a_pass_takes_the_tokens_that_free_memory_allows(tiny, monkeypatch):
     learner, widths = learner_of(tiny, cache_mb=0), []
     whole, size = train(learner, 16, 2, learning_rate=1e-3), Footprint.of(learner.model)
     monkeypatch.setattr(Learner, "on_gpu", True)
-    free = (size.logits() + 60 * size.token(torch.float32)) / 0.75
+    free = (size.logit_bytes() + 60 * size.token_bytes(torch.float32)) / 0.75
     monkeypatch.setattr(devices, "free_bytes", lambda _: free)
     embeddings = learner.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, given: widths.append(given[0].numel()))

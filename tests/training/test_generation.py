@@ -12,7 +12,7 @@ from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.streams import Stream
 
-MOST = 14
+MAX_NEW_TOKENS = 14
 
 
 @pytest.fixture(scope="module")
@@ -27,15 +27,22 @@ def learner(tiny):
     return learner
 
 
+def set_idle_features(monkeypatch, features):
+    """With 0, decoding makes no guesses."""
+    limits = generation._CPU_LIMITS._replace(idle_features=features)
+    monkeypatch.setattr(generation, "_CPU_LIMITS", limits)
+    monkeypatch.setattr(generation, "_GPU_LIMITS", limits)
+
+
 @pytest.fixture(params=[0, 1 << 20], ids=["no guesses", "guesses"])
 def _guessing(request, monkeypatch):
-    monkeypatch.setattr(generation, "_IDLE_FEATURES", (request.param,) * 2)
+    set_idle_features(monkeypatch, request.param)
 
 
 def plainly(learner, prompt, temperature, seed):
     """One token at a time, with no cache."""
     ids, rng = list(prompt), np.random.default_rng(seed)
-    for _ in range(MOST):
+    for _ in range(MAX_NEW_TOKENS):
         with torch.no_grad():
             logits = learner.model(torch.tensor([ids])).logits[0, -1].double()
         token = int(logits.argmax())
@@ -56,7 +63,7 @@ def test_turns_in_a_batch_are_those_of_plain_decoding(learner, temperature, open
     for turn in range(3):
         for seed, each in enumerate(streams):
             each.rng = np.random.default_rng(seed)
-        said = continued(learner, learner.counting, prompts, streams, MOST, temperature)
+        said = continued(learner, learner.counting, prompts, streams, MAX_NEW_TOKENS, temperature)
         expected = [plainly(learner, own, temperature, seed) for seed, own in enumerate(prompts)]
         assert said == learner.encoder.tokenizer.batch_decode(expected)
         assert len(set(map(len, expected))) > 1, "rows must leave the batch at different times"
@@ -69,14 +76,14 @@ def test_a_turn_that_repeats_its_prompt_takes_fewer_passes(learner, monkeypatch)
     prompt = (*range(50, 58),) * 2
     passes = []
     for idle in (0, 1 << 20):
-        monkeypatch.setattr(generation, "_IDLE_FEATURES", (idle, idle))
+        set_idle_features(monkeypatch, idle)
         passes.append(0)
 
         def count(*_):
             passes[-1] += 1
 
         with learner.model.register_forward_hook(count):
-            continued(learner, learner.counting, [prompt], [Stream()], MOST)
+            continued(learner, learner.counting, [prompt], [Stream()], MAX_NEW_TOKENS)
     assert 2 * passes[1] < passes[0]
 
 

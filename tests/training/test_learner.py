@@ -113,7 +113,7 @@ def test_training_and_loss_are_those_of_plain_peft(kind, tiny, tmp_path):
         optimiser.zero_grad()
     expected = plain_loss(plain, [learner.encoder.encode(row) for row in ROWS]).item()
     trained = train(learner, count=6, learning_rate=1e-2)
-    assert Evaluator(learner, ROWS, 4).score(trained).loss == pytest.approx(expected, rel=1e-3)
+    assert Evaluator(learner, ROWS).score(trained).loss == pytest.approx(expected, rel=1e-3)
     assert learner.forward.packs == (kind not in ("bloom", "mistral"))
 
 
@@ -177,7 +177,7 @@ def test_freezing_a(tiny):
 
 def test_a_four_bit_base_learns(tiny):
     learner = learner_of(tiny, four_bit=True)
-    evaluator = Evaluator(learner, ROWS, 8)
+    evaluator = Evaluator(learner, ROWS)
     assert any(type(module).__name__ == "Linear4bit" for module in learner.model.modules())
     assert (
         evaluator.score(train(learner, count=20)).loss
@@ -192,7 +192,7 @@ def test_exact_match_is_greedy_decoding(tiny):
     answers = greedy_answers(learner, adapter, rows, 48)
     share = sum(answer == row.answer for answer, row in zip(answers, rows, strict=True)) / 60
     assert 0 < share < 1
-    score = Evaluator(learner, rows, 8).score(adapter)
+    score = Evaluator(learner, rows).score(adapter)
     assert score.accuracy == pytest.approx(share)
     spared = graded_answers(learner, adapter, rows, "token_f1", missed=score.missed)
     assert spared == graded_answers(learner, adapter, rows, "token_f1")
@@ -215,7 +215,7 @@ def test_starting_from_an_adapter_at_another_scale(tiny, tmp_path):
     settings = ModelSettings(name=tiny, adapter=save(first, trained, tmp_path))
     second = Learner(settings, LoraSettings(scale=0.5))
     losses = [
-        Evaluator(each, ROWS, 8).score(a).loss
+        Evaluator(each, ROWS).score(a).loss
         for each, a in [(first, trained), (second, second.initial(0))]
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -15,10 +15,9 @@ from tests.training.test_preferences import LABELLED, PAIRS
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
 def test_logits_are_made_in_chunks(kind, tiny, tmp_path, monkeypatch):
     learner, counts = random_learner(kind, tiny, tmp_path, cache_mb=0), []
-    evaluator = Evaluator(learner, ROWS, 4)
+    evaluator = Evaluator(learner, ROWS)
     score = evaluator.score(whole := train(learner, learning_rate=1e-3))
-    for module in ("forward", "objectives.base"):
-        monkeypatch.setattr(f"fedrobust.training.{module}.CHUNK", 3)
+    monkeypatch.setattr("fedrobust.training.scoring.CHUNK_TOKENS", 3)
     head = learner.model.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: counts.append(logits.shape[-2]))
     torch.testing.assert_close(train(learner, learning_rate=1e-3), whole, atol=2e-5, rtol=0)

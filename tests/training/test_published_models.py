@@ -238,9 +238,9 @@ def test_checkpointing_leaves_a_layer_s_own_dropout_off(tiny, tmp_path):
     sizes = SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.5}
     learner = learner_of(random_model("opt", tiny, tmp_path, **sizes), top_layers=2)
     plain = train(learner)
-    score = Evaluator(learner, ROWS, 4).score(plain)
+    score = Evaluator(learner, ROWS).score(plain)
     torch.testing.assert_close(train(learner, checkpointing=True), plain, atol=1e-5, rtol=0)
-    assert Evaluator(learner, ROWS, 4).score(plain).loss == pytest.approx(score.loss, rel=1e-5)
+    assert Evaluator(learner, ROWS).score(plain).loss == pytest.approx(score.loss, rel=1e-5)
 
 
 @pytest.fixture
@@ -272,7 +272,7 @@ def test_a_long_prompt_changes_no_other_under_long_rope(long_rope):
     answers = greedy_answers(learner, adapter, rows, 8)
     assert answers == list(answers_without_a_cache(learner, rows, 8))
     alone = plain_loss(learner.model, [learner.encoder.encode(row) for row in rows])
-    assert Evaluator(learner, rows, 8).score(adapter).loss == pytest.approx(alone.item(), rel=1e-4)
+    assert Evaluator(learner, rows).score(adapter).loss == pytest.approx(alone.item(), rel=1e-4)
 
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 3, "initializer_range": 0.3}

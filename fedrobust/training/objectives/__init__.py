@@ -1,4 +1,8 @@
-"""The built-in objectives, and their names."""
+"""Training objectives: the built-in ones, and which one a batch gets under ``train.objective``.
+
+Start at ``base.py``, which defines the two kinds. ``sft`` is below, and DPO, KTO and GRPO have a
+file each.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,6 +19,10 @@ from fedrobust.training.objectives.grpo import GRPO
 from fedrobust.training.objectives.kto import KTO
 
 AUTO = "auto"
+"""The value of ``train.objective`` that chooses an objective for each row, by ``kind_of``."""
+
+TokenObjective = Callable[[Predictions], Tensor]
+"""An ``Objective``, or a plain function in its place."""
 
 
 def sft(predictions: Predictions) -> Tensor:
@@ -25,24 +33,28 @@ def sft(predictions: Predictions) -> Tensor:
 OBJECTIVES = Registry("objective", {"sft": sft, "dpo": DPO, "kto": KTO, "grpo": GRPO})
 
 
-def objective_for(
-    name: str, batch: Sequence[Tokens] = ()
-) -> Callable[[Predictions], Tensor] | PreferenceObjective:
-    """``train.objective``, for a batch of one kind. Episodes with advantages always take GRPO."""
+def objective_for(name: str, batch: Sequence[Tokens] = ()) -> TokenObjective | PreferenceObjective:
+    """The objective for ``batch``, whose rows are of one kind, if ``train.objective`` is ``name``.
+
+    Episodes with advantages always take GRPO.
+    """
     if batch and batch[0].advantage is not None:
         name = "grpo"
     elif name == AUTO:
         name = kind_of(batch[0]) if batch else "sft"
-    return OBJECTIVES.function(name)[1]
+    _, objective = OBJECTIVES.function(name)
+    return objective
 
 
 def takes_preferences(name: str) -> bool:
+    """Whether ``name`` is a preference objective. ``auto`` is not."""
     return isinstance(objective_for(name), PreferenceObjective)
 
 
 def require_built_in(name: str) -> None:
-    """For DP-SGD. A plug-in's loss for one row may depend on the others in its batch."""
-    if name.partition("(")[0].strip() not in (AUTO, *OBJECTIVES.builtins):
+    """Refuse a plug-in under DP-SGD: its loss for one row may depend on others in the batch."""
+    name_without_parameters = name.partition("(")[0].strip()
+    if name_without_parameters not in (AUTO, *OBJECTIVES.builtins):
         raise InputError(
             f"train.objective is {quote(name)}, and privacy.epsilon holds only for the built-in "
             "objectives. Leave one of those keys out."
@@ -50,38 +62,56 @@ def require_built_in(name: str) -> None:
 
 
 def kind_of(row: Sample | Tokens) -> str:
-    """The objective that ``auto`` takes for a row."""
-    return "dpo" if row.rejected else "sft" if row.good is None else "kto"
+    """The name of the objective that ``auto`` takes for a row."""
+    if row.rejected:
+        return "dpo"
+    if row.good is not None:
+        return "kto"
+    return "sft"
 
 
 def rows_for(name: str, samples: Sequence[Sample]) -> Sequence[Sample]:
-    """What the objective ``name`` trains on. Raises ``InputError`` if it cannot use these rows."""
+    """The rows that the objective ``name`` makes of ``samples``.
+
+    Raises ``InputError`` if the objective cannot use these samples.
+    """
     objective = objective_for(name)
     if name == AUTO:
         return samples
+
     if not isinstance(objective, PreferenceObjective):
-        if samples and not (samples := wanted(samples)):
+        to_imitate = wanted(samples)
+        if samples and not to_imitate:
             raise InputError(
                 f"train.objective is {name!r}, and every row is labelled bad, so there is no "
                 'answer to imitate. Add good answers, or set it to "kto".'
             )
-        return samples
-    for sample in (each for each in samples if not objective.rows(each)):
-        raise InputError(
-            f"train.objective is {name!r}, which needs {objective.needs}, and the row that begins "
-            f'{quote(sample.messages[0]["content"])} has none. Set it to "auto".'
-        )
-    return [row for sample in samples for row in objective.rows(sample)]
+        return to_imitate
+
+    rows = []
+    for sample in samples:
+        sample_rows = objective.rows(sample)
+        if not sample_rows:
+            raise InputError(
+                f"train.objective is {name!r}, which needs {objective.needs}, and the row that "
+                f'begins {quote(sample.messages[0]["content"])} has none. Set it to "auto".'
+            )
+        rows += sample_rows
+    return rows
 
 
 def objective_notes(name: str, samples: Sequence[Sample]) -> list[str]:
-    """For people: what becomes of the preference rows among ``samples``."""
-    kinds = Counter(map(kind_of, samples))
-    if not (count := kinds.total() - kinds["sft"]):
+    """Notes for the user on what becomes of the preference rows among ``samples``."""
+    rows_by_kind = Counter(map(kind_of, samples))
+    preference_rows = rows_by_kind.total() - rows_by_kind["sft"]
+    if not preference_rows:
         return []
     if name == AUTO:
-        chosen = ", ".join(f"{kind} for {rows:,} row(s)" for kind, rows in kinds.items())
+        chosen = ", ".join(f"{kind} for {count:,} row(s)" for kind, count in rows_by_kind.items())
         return [f"train.objective is chosen from the rows: {chosen}."]
     if takes_preferences(name):
         return []
-    return [f"Of {count:,} preference row(s), {name} trains only the chosen and the good answers."]
+    return [
+        f"Of {preference_rows:,} preference row(s), {name} trains only the chosen and the good "
+        "answers."
+    ]

@@ -28,23 +28,32 @@ class KTO(PreferenceObjective):
     def rows(self, sample: Sample) -> list[Sample]:
         if not sample.rejected:
             return [] if sample.good is None else [sample]
-        chosen, rejected = sample.plain(), sample.flipped().plain()
-        return [replace(chosen, good=True), replace(rejected, good=False)]
+        chosen = replace(sample.plain(), good=True)
+        rejected = replace(sample.flipped().plain(), good=False)
+        return [chosen, rejected]
 
     def baseline(self, batch: Sequence[Tokens], margins: Margins, limit: int) -> float:
-        """The paper's estimate of the KL divergence: each prompt with the answer before its own."""
-        mismatched = [_joined(row, batch[at - 1], limit) for at, row in enumerate(batch)]
-        return max(0.0, float(margins(mismatched).mean())) if len(batch) > 1 else 0.0
+        """The paper's estimate of the KL divergence between the adapter and the reference.
+
+        It is the mean margin of mismatched rows: each prompt with the previous row's answer.
+        """
+        if len(batch) <= 1:
+            return 0.0
+        mismatched = [_mismatch(row, batch[index - 1], limit) for index, row in enumerate(batch)]
+        return max(0.0, float(margins(mismatched).mean()))
 
     def __call__(self, rows: Sequence[Tokens], margins: Tensor) -> Tensor:
         signs = margins.new_tensor([1 if row.good else -1 for row in rows])
         weights = margins.new_tensor(
-            [self.good_weight if r.good else self.bad_weight for r in rows]
+            [self.good_weight if row.good else self.bad_weight for row in rows]
         )
         return weights * (1 - (self.beta * signs * margins).sigmoid())
 
 
-def _joined(asked: Tokens, answered: Tokens, limit: int) -> Tokens:
-    start, begins = asked.trained[0], answered.trained[0]
-    trained = tuple(at - begins + start for at in answered.trained)
-    return Tokens(asked.ids[:start] + answered.ids[begins:], trained).cut(limit, start)
+def _mismatch(prompt_row: Tokens, answer_row: Tokens, max_length: int) -> Tokens:
+    """One row's prompt followed by another row's answer, cut to ``max_length`` tokens."""
+    prompt_length = prompt_row.trained[0]
+    answer_start = answer_row.trained[0]
+    ids = prompt_row.ids[:prompt_length] + answer_row.ids[answer_start:]
+    trained = tuple(position - answer_start + prompt_length for position in answer_row.trained)
+    return Tokens(ids, trained).cut(max_length, prompt_length)
