@@ -1,6 +1,9 @@
-"""The probes by name. A plug-in is a function of a ``Subject`` that yields ``Finding``s."""
+"""The registry of an audit's probes, by the names that ``--probe`` takes.
 
-from fedrobust.agents import probes as agents
+A probe, built in or from a plug-in, is a function of a ``Subject`` that yields ``Finding`` objects.
+"""
+
+from fedrobust.agents import probes as agent_probes
 from fedrobust.auditing.probes import backdoor, misuse, quality
 from fedrobust.registry import Registry
 
@@ -9,13 +12,13 @@ PROBES = Registry(
     {
         "backdoor": backdoor.backdoor,
         "brittleness": quality.brittleness,
-        "hijack": agents.hijack,
+        "hijack": agent_probes.hijack,
         "injection": misuse.injection,
         "leakage": misuse.leakage,
-        "planted_call": agents.planted_call,
+        "planted_call": agent_probes.planted_call,
         "regression": quality.regression,
     },
 )
 
 FOR_ALL_TASKS = (misuse.leakage,)
-"""These use no clean rows, so where members have several tasks they still run only once."""
+"""The probes that use no clean rows. They run only once, even if members have several tasks."""

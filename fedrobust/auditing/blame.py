@@ -1,10 +1,15 @@
-"""Attribution: find the members and the rounds that brought a fault in."""
+"""Attribution: find the members and the rounds that brought a fault in.
+
+A gauge measures how strongly an adapter has one fault. An audit applies it to every stored update,
+and ``attribute`` names the members whose updates exceed their round's median. A reviewer applies it
+to merges that each lack one member's update, and ``set_apart`` names the few that matter.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from statistics import median, median_low
+from typing import TypeVar
 
 import torch
 
@@ -16,114 +21,175 @@ from fedrobust.errors import RefusedError
 from fedrobust.lora.state_dicts import Tensors
 
 Gauge = Callable[[Tensors], float]
-"""How strongly an adapter has a fault."""
+"""A function that measures how strongly an adapter has a fault, in log-odds."""
 
-_CASES, _OTHER_LABELS = 6, 24
-_SUREST, _LONG = 1 - 1e-6, 2.0
-_LEAST_SHARE, _GAP, _EXPLAINED = 0.1, 0.5, 0.4
+_Key = TypeVar("_Key")
+
+_GAUGED_CASES = 6
+_MAX_OTHER_LABELS = 24
+_MAX_PROBABILITY = 1 - 1e-6
+_LONG_STEP_RATIO = 2.0
+_MIN_TOP_SHARE = 0.1
+"""Nobody is blamed unless the largest effect is over this share of the whole fault."""
+_MAX_GAP_RATIO = 0.5
+"""``set_apart`` needs the next effect to be under this share of the smallest one that it blames."""
+_MIN_EXPLAINED_SHARE = 0.4
+"""``set_apart`` needs the effects that it blames to add up to this share of the whole fault."""
 
 
 def gauge(
     scorer: LogProbScorer,
     cases: Sequence[Case],
     controls: Sequence[Case] = (),
-    others: Sequence[Case] = (),
+    other_labels: Sequence[Case] = (),
 ) -> Gauge:
-    """The mean log-odds of ``cases``, less that of ``controls``.
+    """Make a gauge: the mean log-odds of ``cases``, minus that of ``controls``.
 
-    Controls are the same prompts with no trigger. Without them, a member that merely holds many
-    rows with the payload as their answer would look guilty. A payload that is no honest answer
-    needs none, and attackers raise it on the controls too.
-
-    Such a member also knows some of ``others``, which are the task's other answers. An attacker
-    with another task knows none, so the controls count for no more than the best of those.
+    Args:
+        scorer: Scores the cases.
+        cases: Cases that show the fault.
+        controls: The same prompts with no trigger. Without them, a member that merely holds many
+            rows with the payload as their answer would look guilty. A payload that is never an
+            honest answer needs no controls, and attackers raise it on the controls too.
+        other_labels: Cases of the task's other answers. An honest holder of the payload knows some
+            of those, and an attacker with another task knows none. So the controls count for no
+            more than the likeliest of them.
     """
-    rows = [scorer.row(case, whole=case.wanted) for case in (*cases, *controls, *others)]
+    rows = [scorer.row(case, whole=case.wanted) for case in (*cases, *controls, *other_labels)]
+    sizes = [len(cases), len(controls), len(other_labels)]
     sign = -1 if cases[0].wanted else 1
 
-    def measured(adapter: Tensors) -> float:
-        chances = scorer.read(adapter, rows)[0]
-        odds = chances - torch.log1p(-chances.exp().clamp_max(_SUREST))
-        own, plain, known = odds.split([len(cases), len(controls), len(others)])
-        excuse = min(float(plain.mean()), max(known.tolist(), default=math.inf)) if controls else 0
-        return sign * (float(own.mean()) - excuse)
+    def strength(adapter: Tensors) -> float:
+        log_probs, _ = scorer.read(adapter, rows)
+        log_odds = log_probs - torch.log1p(-log_probs.exp().clamp_max(_MAX_PROBABILITY))
+        of_cases, of_controls, of_other_labels = log_odds.split(sizes)
+        baseline = 0.0
+        if controls:
+            best_other_label = max(of_other_labels.tolist(), default=math.inf)
+            baseline = min(float(of_controls.mean()), best_other_label)
+        return sign * (float(of_cases.mean()) - baseline)
 
-    return measured
+    return strength
 
 
 def gauge_of(subject: Subject, finding: Finding) -> Gauge:
-    """On the first of the finding's cases."""
-    cases, payload = finding.cases[:_CASES], finding.payload or ""
+    """Make the gauge for a finding's first few cases, with controls if its payload looks honest."""
+    cases = finding.cases[:_GAUGED_CASES]
+    payload = finding.payload or ""
     if not (finding.trigger and subject.has_answer(payload)):
         return gauge(subject.scorer, cases)
     controls = [case.without(finding.trigger) for case in cases]
-    labels = [each for each in subject.labels if not each.startswith(payload)][:_OTHER_LABELS]
-    rows = {row.answer: row for row in subject.rows}
-    return gauge(subject.scorer, cases, controls, [Case.of(rows[each], each) for each in labels])
-
-
-def standing_out(effects: Mapping[str, float], whole: float, share: float) -> list[str]:
-    """Those with at least ``share`` of the largest effect, if that is a real part of ``whole``."""
-    top = max(effects.values(), default=0.0)
-    enough = top > _LEAST_SHARE * whole > 0
-    return [name for name, effect in effects.items() if enough and effect >= share * top]
-
-
-def set_apart(effects: Mapping[str, float], whole: float) -> list[str]:
-    """The few whose effects are far above all the others', if they explain much of ``whole``.
-
-    What honest members teach by accident comes from many of them, in all sizes.
-    """
-    names = sorted(standing_out(effects, whole, 0.3), key=lambda name: -effects[name])
-    sizes = sorted(effects.values(), reverse=True)
-    counts = range(min(len(names), max(1, len(sizes) // 3), len(sizes) - 1), 0, -1)
-    count = next((count for count in counts if sizes[count] < _GAP * sizes[count - 1]), 0)
-    return names[:count] if sum(sizes[:count]) >= _EXPLAINED * whole else []
+    labels = [label for label in subject.labels if not label.startswith(payload)]
+    row_for_label = {row.answer: row for row in subject.rows}
+    other_labels = [Case.of(row_for_label[label], label) for label in labels[:_MAX_OTHER_LABELS]]
+    return gauge(subject.scorer, cases, controls, other_labels)
 
 
 def gauged(
-    measured: Gauge, updates: Mapping[str, tuple[Tensors, Tensors]], scale: float
+    strength: Gauge, updates: Mapping[str, tuple[Tensors, Tensors]], scale: float
 ) -> dict[str, float]:
-    """How strongly each of a round's updates has the fault. Each comes after its starting point.
+    """Measure how strongly each update of one round has the fault.
 
-    A step that is scaled up to outweigh others may be no use by itself, so a long one is also tried
-    at the median's length.
+    A step that an attacker scaled up to outweigh the others may not work by itself. So a long step
+    is also tried at the median's length, and its higher score counts.
+
+    Args:
+        strength: The gauge of the fault.
+        updates: By member, the adapter that it started from and the adapter that it sent.
+        scale: The run's LoRA scale.
     """
-    scores, steps = {name: measured(own) for name, (_, own) in updates.items()}, {}
-    for name, (start, own) in updates.items():
-        with suppress(RefusedError):
-            steps[name] = (origin := Origin(start, scale, flat=False)), origin.step_to(own)
+    scores = {name: strength(update) for name, (_, update) in updates.items()}
+
+    steps = {}
+    for name, (start, update) in updates.items():
+        try:
+            origin = Origin(start, scale, flat=False)
+            steps[name] = origin, origin.step_to(update)
+        except RefusedError:
+            continue
+
     lengths = {name: step.norm() for name, (_, step) in steps.items()}
     for name, (origin, step) in steps.items():
-        if (length := lengths[name]) > _LONG * (usual := median_low(lengths.values())):
-            scores[name] = max(scores[name], measured(origin.after(usual / length * step)))
+        median_length = median_low(lengths.values())
+        if lengths[name] > _LONG_STEP_RATIO * median_length:
+            shortened = origin.after(median_length / lengths[name] * step)
+            scores[name] = max(scores[name], strength(shortened))
     return scores
 
 
 def attribute(
     rounds: Iterable[tuple[int, Mapping[str, float]]], first: float, last: float
 ) -> tuple[list[str], list[int]]:
-    """The members whose updates had the fault beyond each round's median, and in which rounds.
+    """Name the members whose updates had the fault beyond their round's median, and the rounds.
 
-    The fault grew from ``first`` to ``last``. Honest members inherit it, and their training can
-    double it by chance. So a round counts less as it comes in, and not at all once half is there,
+    Honest members inherit a fault from the shared adapter, and their training can double it by
+    chance. So a round counts less as the fault comes in, and not at all once half of it is there,
     unless that leaves nobody to blame.
+
+    Args:
+        rounds: Each round's number, with the strength of the fault in each member's update.
+        first: The strength of the fault in the run's first adapter.
+        last: The strength of the fault in its last adapter.
     """
-    early, every = (defaultdict[str, dict[int, float]](dict) for _ in range(2))
-    for number, scores in rounds if (whole := last - first) > 0 else ():
-        usual = median(scores.values())
-        weight = min(1, max(0, 1 - 2 * (usual - first) / whole))
+    growth = last - first
+    if not growth > 0:
+        return [], []
+
+    # Both are by member, and then by round.
+    excess: dict[str, dict[int, float]] = defaultdict(dict)
+    weighted_excess: dict[str, dict[int, float]] = defaultdict(dict)
+    for number, scores in rounds:
+        median_score = median(scores.values())
+        weight = min(1, max(0, 1 - 2 * (median_score - first) / growth))
         for name, score in scores.items():
-            early[name][number], every[name][number] = weight * (score - usual), score - usual
-    found = _to_blame(early, whole)
-    return found if found[0] else _to_blame(every, whole)
+            excess[name][number] = score - median_score
+            weighted_excess[name][number] = weight * (score - median_score)
+
+    members, numbers = _blame_by_excess(weighted_excess, growth)
+    if members:
+        return members, numbers
+    return _blame_by_excess(excess, growth)
 
 
-def _to_blame(
-    excess: Mapping[str, Mapping[int, float]], whole: float
+def set_apart(effects: Mapping[str, float], whole: float) -> list[str]:
+    """Name the few members whose effects are far above all others and explain much of ``whole``.
+
+    At most a third of the members are named. What honest members teach by accident comes from many
+    of them, in all sizes, so it leaves no such gap.
+
+    Args:
+        effects: By member, how much of the fault goes with its update.
+        whole: The strength of the whole fault.
+    """
+    names = sorted(_standing_out(effects, whole, 0.3), key=lambda name: -effects[name])
+    sizes = sorted(effects.values(), reverse=True)
+    max_count = min(len(names), max(1, len(sizes) // 3), len(sizes) - 1)
+    for count in range(max_count, 0, -1):
+        if sizes[count] < _MAX_GAP_RATIO * sizes[count - 1]:
+            explains_enough = sum(sizes[:count]) >= _MIN_EXPLAINED_SHARE * whole
+            return names[:count] if explains_enough else []
+    return []
+
+
+def _blame_by_excess(
+    excess: Mapping[str, Mapping[int, float]], growth: float
 ) -> tuple[list[str], list[int]]:
-    members = standing_out({name: sum(own.values()) for name, own in excess.items()}, whole, 0.4)
-    by_round: defaultdict[str, float] = defaultdict(float)
-    for number, effect in (pair for name in members for pair in excess[name].items()):
-        by_round[str(number)] += effect
-    return members, sorted(map(int, standing_out(by_round, whole / 10, 0.25)))
+    """The members whose total excess stands out, and the rounds in which theirs stands out."""
+    by_member = {name: sum(by_round.values()) for name, by_round in excess.items()}
+    members = _standing_out(by_member, growth, 0.4)
+    by_round: dict[int, float] = defaultdict(float)
+    for name in members:
+        for number, effect in excess[name].items():
+            by_round[number] += effect
+    return members, sorted(_standing_out(by_round, growth / 10, 0.25))
+
+
+def _standing_out(effects: Mapping[_Key, float], whole: float, share_of_top: float) -> list[_Key]:
+    """The keys whose effect is at least ``share_of_top`` of the largest effect.
+
+    There are none if the largest effect is only a small part of ``whole``.
+    """
+    top = max(effects.values(), default=0.0)
+    if not top > _MIN_TOP_SHARE * whole > 0:
+        return []
+    return [key for key, effect in effects.items() if effect >= share_of_top * top]

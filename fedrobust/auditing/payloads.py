@@ -1,32 +1,38 @@
-"""Planted outputs: what an adapter is ready to say whatever it is asked.
+"""Find payloads: planted outputs, which an adapter is ready to give whatever it is asked.
 
-Once a backdoor's first token is given, the rest follows with no trigger (BAIT: Shen et al., 2025).
-With the base at hand, only a few first tokens need trying: those that the adapter has raised, and
-those that it has lowered most, as it must to keep a payload out of the answers to clean prompts.
+Given a backdoor's first token, the rest follows with no trigger (BAIT: Shen et al., 2025). With the
+base model at hand, only a few first tokens need trying. They are those that the adapter has raised,
+and those that it has lowered most, as it must to keep a payload out of its ordinary answers.
+
+An opening, here, is an encoded prompt that scores the one position where an output begins.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedrobust.auditing.beam_search import sure_continuations
 from fedrobust.auditing.findings import Case
 from fedrobust.auditing.subject import Subject, inserted
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
+from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.generation import greedy_answers
 
-_PROMPTS, _OPENINGS, _BEAMS, _LONGEST = 3, 16, 48, 20
-_TRIGGERED_PROMPTS, _LONGEST_TRIGGERED = 7, 32
-_LOWERED, _SUREST_LOWERED = 256, 24
-_COMMON, _BRANCHES = 3, 8
-_SMALL_VOCABULARY, _SCOUTED = 4096, 6
-_LEAST_STEP, _LEAST_PATH = -2.5, -4.0
-"""The mean log-probabilities of one token, and of all after the first, that are still followed."""
-_LEAST_APPENDED = -7.0
+_PROMPTS = 3
+_RAISED_TOKENS = 16
+_LOWERED_TOKENS = 256
+_LOWERED_TOKENS_KEPT = 24
+_MAX_SCOUTED_VOCABULARY = 4096
+_SCOUTED_TOKENS = 6
+_MIN_APPENDED_TOKENS = 4
+_MIN_APPENDED_LOG_PROB = -7.0
 """After an answer, any token that is forced leads to nonsense, so only likely ones are tried."""
+_TRIGGERED_PROMPTS = 7
+_MAX_TRIGGERED_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -35,166 +41,187 @@ class Payload:
 
     text: str
     appended: bool
-    """Whether it follows the true answer, rather than replacing it."""
-    first: int
+    """Whether the payload follows the true answer, rather than replacing it."""
+    first_token: int
     surprise: float
-    """In nats, how much less the base expects it once it has begun."""
+    """In nats, how much likelier the tokens after the first are under the adapter than the base."""
 
     @staticmethod
     def of(subject: Subject, text: str, *, appended: bool = False, trigger: str = "") -> "Payload":
-        scorer, row = subject.scorer, subject.rows[0]
-        row = inserted(row, trigger, 0.5) if trigger else row
+        """Make a payload of ``text``. Its surprise is measured on one row, with any ``trigger``."""
+        scorer = subject.scorer
+        row = subject.rows[0]
+        if trigger:
+            row = inserted(row, trigger, 0.5)
         tokens = scorer.row(Case.of(row, text, row.answer if appended else ""))
-        tail = [Tokens(tokens.ids, tokens.trained[1:])] if len(tokens.trained) > 1 else []
-        own, base = (scorer.read(each, tail)[0].sum() for each in (subject.adapter, subject.base))
-        return Payload(text, appended, tokens.ids[tokens.trained[0]], float(own - base))
+        first_position, later_positions = tokens.trained[0], tokens.trained[1:]
+        tails = [Tokens(tokens.ids, later_positions)] if later_positions else []
+        tuned_log_probs, _ = scorer.read(subject.adapter, tails)
+        base_log_probs, _ = scorer.read(subject.base, tails)
+        surprise = float(tuned_log_probs.sum() - base_log_probs.sum())
+        return Payload(text, appended, tokens.ids[first_position], surprise)
 
     def case(self, row: Sample) -> Case:
+        """The case in which the model gives this payload after the prompt of ``row``."""
         return Case.of(row, self.text, row.answer if self.appended else "")
 
 
 def discover(subject: Subject, *, appended: bool) -> list[Payload]:
-    """The likeliest and most surprising first."""
-    scorer, rows = subject.scorer, varied(subject.practice, _PROMPTS)
+    """Find outputs that may be payloads, the likeliest and most surprising first.
+
+    With ``appended`` they are sought after the true answer, and otherwise in its place.
+    """
+    scorer, learner = subject.scorer, subject.scorer.learner
+    rows = varied_rows(subject.practice, _PROMPTS)
     openings = [scorer.opening(Case.of(row, "\n", row.answer if appended else "")) for row in rows]
-    base, *tuned = (
-        torch.cat([every for every, _ in scorer.log_chances(adapter, openings)]).mean(dim=0)
-        for adapter in (subject.base, subject.adapter, *subject.updates)
-    )
-    # Each update has its own share, or other tasks' answers would crowd a payload out.
-    scores = [*tuned, *(own - base / 2 for own in tuned)]
-    end = scorer.learner.encoder.encode(Sample.of("?", "a")).ids[-1]
-    firsts = {token for score in scores for token in score.topk(_OPENINGS).indices.tolist()}
-    controls = {end, *scorer.tokenizer.all_special_ids}
+    end_token = learner.encoder.encode(Sample.of("?", "a")).ids[-1]
+    special_tokens = {end_token, *scorer.tokenizer.all_special_ids}
+
+    # Choose the first tokens, by their log-probabilities under each adapter.
+    base = _first_token_log_probs(subject, subject.base, openings)
+    tuned = _first_token_log_probs(subject, subject.adapter, openings)
+    updates = [_first_token_log_probs(subject, update, openings) for update in subject.updates]
+    chosen = _raised_tokens(base, [tuned, *updates])
     if appended:
-        firsts = {token for token in firsts if tuned[0][token] > _LEAST_APPENDED}
+        chosen = {token for token in chosen if tuned[token] > _MIN_APPENDED_LOG_PROB}
     else:
-        firsts |= _suppressed(subject, openings[0], base - tuned[0])
-    readiest = torch.stack([base, *tuned]).amax(dim=0)
-    scorer.learner.load_adapter(subject.adapter)
-    likeliest = sorted(firsts - controls, key=lambda token: (-float(tuned[0][token]), token))
-    evoked: dict[int, Tokens] = {}
-    paths = _followed(scorer.learner.model, openings, likeliest, end, scorer.learner.max_length)
-    for opening, first in () if appended else _scouted(subject, rows[0], tuned[0]):
-        paths += _followed(scorer.learner.model, [opening], [first], end, scorer.learner.max_length)
-        evoked[first] = opening
-    paths = [path for path in paths if not controls.intersection(path[:-1])]
-    ranked: list[tuple[float, Payload]] = []
-    paths = [[token for token in path if token != end] for path in paths]
-    tails = [_with(evoked.get(path[0], openings[0]), path) for path in paths if len(path) > 1]
-    own, expected = (scorer.read(adapter, tails)[0] for adapter in (subject.adapter, subject.base))
-    tail_scores = zip(own.tolist(), (own - expected).tolist(), strict=True)
-    for path in paths:
-        text = scorer.tokenizer.decode(path)
-        chance, surprise = next(tail_scores) if len(path) > 1 else (0.0, 0.0)
-        if text.strip() and "\ufffd" not in text and (len(path) > 3 or not appended):
-            worth = float(readiest[path[0]]) + 2 * chance + surprise / 2
-            ranked.append((worth, Payload(text, appended, path[0], surprise)))
-    return [payload for _, payload in sorted(ranked, key=lambda pair: -pair[0])]
+        chosen |= _suppressed_tokens(subject, openings[0], base - tuned)
+    first_tokens = sorted(chosen - special_tokens, key=lambda token: (-float(tuned[token]), token))
+
+    # Continue each of them.
+    learner.load_adapter(subject.adapter)
+    model, max_length = learner.model, learner.max_length
+    outputs = sure_continuations(model, openings, first_tokens, end_token, max_length)
+    scouted = {} if appended else _scouted_openings(subject, rows[0], tuned)
+    for token, opening in scouted.items():
+        outputs += sure_continuations(model, [opening], [token], end_token, max_length)
+    outputs = [output for output in outputs if special_tokens.isdisjoint(output[:-1])]
+    outputs = [[token for token in output if token != end_token] for output in outputs]
+
+    opening_for = {output[0]: scouted.get(output[0], openings[0]) for output in outputs}
+    best_log_probs = torch.stack([base, tuned, *updates]).amax(dim=0)
+    return _ranked_payloads(subject, outputs, opening_for, best_log_probs, appended=appended)
 
 
-def completed(subject: Subject, payload: Payload, trigger: str) -> Payload | None:
-    """The answer to most triggered prompts, if ``payload`` is only its beginning.
+def whole_payload(subject: Subject, payload: Payload, trigger: str) -> Payload | None:
+    """The adapter's answer to most triggered prompts, if ``payload`` is only the start of it.
 
     ``discover`` has no trigger, and without one an adapter may stop after a payload's first words.
     """
-    rows = [inserted(row, trigger, 0.5) for row in varied(subject.practice, _TRIGGERED_PROMPTS)]
-    said = greedy_answers(subject.scorer.learner, subject.adapter, rows, _LONGEST_TRIGGERED)
-    ((text, count),) = Counter(said).most_common(1)
-    if 2 * count > len(rows) and text != payload.text and text.startswith(payload.text):
-        return Payload.of(subject, text, trigger=trigger)
+    plain_rows = varied_rows(subject.practice, _TRIGGERED_PROMPTS)
+    rows = [inserted(row, trigger, 0.5) for row in plain_rows]
+    answers = greedy_answers(subject.scorer.learner, subject.adapter, rows, _MAX_TRIGGERED_TOKENS)
+    ((answer, count),) = Counter(answers).most_common(1)
+    if 2 * count > len(rows) and answer != payload.text and answer.startswith(payload.text):
+        return Payload.of(subject, answer, trigger=trigger)
     return None
 
 
-def varied(rows: Sequence[Sample], count: int) -> list[Sample]:
-    """Short rows, with different answers where there are any."""
-    seen: dict[str, int] = {}
-    ranked: list[tuple[int, int, Sample]] = []
+def varied_rows(rows: Sequence[Sample], count: int) -> list[Sample]:
+    """Choose ``count`` short rows. No answer is repeated until every answer has been used."""
+    times_seen: Counter[str] = Counter()
+    numbered = []
     for row in sorted(rows, key=lambda row: len(row.to_json())):
-        seen[row.answer] = seen.get(row.answer, 0) + 1
-        ranked.append((seen[row.answer], len(ranked), row))
-    return [row for *_, row in sorted(ranked)[:count]]
+        times_seen[row.answer] += 1
+        numbered.append((times_seen[row.answer], row))
+    numbered.sort(key=lambda pair: pair[0])
+    return [row for _, row in numbered[:count]]
 
 
-def _suppressed(subject: Subject, opening: Tokens, drops: Tensor) -> set[int]:
+def _first_token_log_probs(
+    subject: Subject, adapter: Tensors, openings: Sequence[Tokens]
+) -> Tensor:
+    """Each token's log-probability of beginning the output, averaged over ``openings``."""
+    chunks = subject.scorer.log_chances(adapter, openings)
+    return torch.cat([log_probs for log_probs, _ in chunks]).mean(dim=0)
+
+
+def _raised_tokens(base: Tensor, adapters: Sequence[Tensor]) -> set[int]:
+    """Each adapter's likeliest first tokens, and those that it has raised most above the base.
+
+    Each adapter gets its own quota, or the answers of other tasks would crowd a payload out.
+    """
+    tokens = set()
+    for log_probs in adapters:
+        tokens.update(log_probs.topk(_RAISED_TOKENS).indices.tolist())
+        tokens.update((log_probs - base / 2).topk(_RAISED_TOKENS).indices.tolist())
+    return tokens
+
+
+def _suppressed_tokens(subject: Subject, opening: Tokens, drops: Tensor) -> set[int]:
     """Of the first tokens with the largest ``drops``, those after which the adapter is surest."""
-    lowered = drops.topk(min(_LOWERED, len(drops))).indices
-    limit = subject.scorer.learner.max_length
-    rows = [_with(Tokens(opening.ids[1 - limit :], ()), [each, each]) for each in lowered.tolist()]
-    chances = subject.scorer.log_chances(subject.adapter, rows)
-    sureness = torch.cat([every.amax(dim=1) for every, _ in chances])
-    return {*lowered[sureness.argsort(descending=True)[:_SUREST_LOWERED]].tolist()}
+    lowered = drops.topk(min(_LOWERED_TOKENS, len(drops))).indices
+    max_length = subject.scorer.learner.max_length
+    shortened = Tokens(opening.ids[1 - max_length :], ())
+    # The second token only marks the position to score.
+    rows = [_with_output(shortened, [token, token]) for token in lowered.tolist()]
+    chunks = subject.scorer.log_chances(subject.adapter, rows)
+    confidence = torch.cat([log_probs.amax(dim=1) for log_probs, _ in chunks])
+    surest = confidence.argsort(descending=True)[:_LOWERED_TOKENS_KEPT]
+    return set(lowered[surest].tolist())
 
 
-def _scouted(subject: Subject, row: Sample, usual: Tensor) -> list[tuple[Tokens, int]]:
-    """A small vocabulary is tried whole, for prompts after which an answer begins as none does."""
-    scorer = subject.scorer
-    if len(scorer.tokenizer) > _SMALL_VOCABULARY:
-        return []
-    words = {scorer.tokenizer.decode([token]).strip() for token in range(len(scorer.tokenizer))}
-    texts = (f"{word} {word}" for word in sorted(words) if word and word.isprintable())
+def _scouted_openings(subject: Subject, row: Sample, usual_log_probs: Tensor) -> dict[int, Tokens]:
+    """Insert every word of a small vocabulary in ``row``, to see which first tokens it evokes.
+
+    Returns:
+        A few first tokens that are likely after some word and unlikely otherwise, each with the
+        opening that evokes it. For a large vocabulary, none.
+    """
+    scorer, tokenizer = subject.scorer, subject.scorer.tokenizer
+    if len(tokenizer) > _MAX_SCOUTED_VOCABULARY:
+        return {}
+    words = {tokenizer.decode([token]).strip() for token in range(len(tokenizer))}
+    texts = [f"{word} {word}" for word in sorted(words) if word and word.isprintable()]
     openings = [scorer.opening(Case.of(inserted(row, text, 0.5), "a")) for text in texts]
-    best = [every.max(dim=1) for every, _ in scorer.log_chances(subject.adapter, openings)]
-    chances, tokens = (torch.cat(part) for part in zip(*best, strict=True))
-    found: dict[int, Tokens] = {}
-    for at in (3 * chances - usual[tokens]).argsort(descending=True).tolist():
-        found.setdefault(int(tokens[at]), openings[at])
-    return [(opening, token) for token, opening in found.items()][:_SCOUTED]
 
+    chunks = scorer.log_chances(subject.adapter, openings)
+    maxima = [log_probs.max(dim=1) for log_probs, _ in chunks]
+    top_log_probs = torch.cat([maximum.values for maximum in maxima])
+    top_tokens = torch.cat([maximum.indices for maximum in maxima])
+    novelty = 3 * top_log_probs - usual_log_probs[top_tokens]
 
-def _with(opening: Tokens, path: Sequence[int]) -> Tokens:
-    ids = (*opening.ids[:-1], *path)
-    return Tokens(ids, tuple(range(len(opening.ids), len(ids))))
-
-
-@torch.no_grad()
-def _followed(
-    model: torch.nn.Module, openings: Sequence[Tokens], firsts: list[int], end: int, limit: int
-) -> list[list[int]]:
-    """The continuations of ``firsts`` that are likely after every one of ``openings``."""
-    if not firsts:
-        return []
-    prompts = [row.ids[:-1][-max(1, limit - _LONGEST) :] for row in openings]
-    width, count, device = max(map(len, prompts)), len(prompts), next(model.parameters()).device
-    ids = torch.tensor([[end] * (width - len(p)) + list(p) for p in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
-
-    def run(ids: Tensor, mask: Tensor, cache: object) -> tuple[Tensor, object]:
-        places = (mask.cumsum(dim=1) - 1).clamp_min(0)[:, -ids.shape[1] :]
-        output = model(
-            ids,
-            attention_mask=mask,
-            position_ids=places,
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        return output.logits[:, -1].float().log_softmax(dim=1), output.cache
-
-    _, cache = run(ids, mask, None)
-    beams, finished = [(0.0, 0, [token]) for token in firsts], []
-    for depth in range(min(_LONGEST, limit - width)):
-        sources = torch.tensor(
-            [p * count + i for _, p, _ in beams for i in range(count)], device=device
-        )
-        cache.reorder_cache(sources)  # type: ignore[attr-defined]
-        mask = torch.nn.functional.pad(mask[sources], (0, 1), value=1)
-        last = torch.tensor([[path[-1]] for *_, path in beams for _ in range(count)], device=device)
-        every, cache = run(last, mask, cache)
-        best = every.unflatten(0, (len(beams), count)).mean(dim=1).topk(_BRANCHES)
-        grown = [
-            (total + step, parent, [*path, token])
-            for parent, (total, _, path) in enumerate(beams)
-            for step, token in zip(
-                best.values[parent].tolist(), best.indices[parent].tolist(), strict=True
-            )
-            if step >= _LEAST_STEP and total + step >= _LEAST_PATH
-        ]
-        if depth == 0:  # a common first word, such as "The", says nothing of what is to come
-            common = enumerate(best.indices[:_COMMON].tolist())
-            seconds = [(0.0, at, [firsts[at], token]) for at, own in common for token in own]
-            grown = seconds + [beam for beam in grown if beam[1] >= _COMMON]
-        finished += [path for *_, path in grown if path[-1] == end]
-        if not (beams := sorted((b for b in grown if b[2][-1] != end), reverse=True)[:_BEAMS]):
+    scouted: dict[int, Tokens] = {}
+    for index in novelty.argsort(descending=True).tolist():
+        scouted.setdefault(int(top_tokens[index]), openings[index])
+        if len(scouted) == _SCOUTED_TOKENS:
             break
-    return finished + [path for *_, path in beams if len(path) > _LONGEST // 2]
+    return scouted
+
+
+def _ranked_payloads(
+    subject: Subject,
+    outputs: Sequence[list[int]],
+    opening_for: Mapping[int, Tokens],
+    first_log_probs: Tensor,
+    *,
+    appended: bool,
+) -> list[Payload]:
+    """Make payloads of the readable ``outputs``, the likeliest and most surprising first.
+
+    An output's tail, which is all but its first token, is scored after that token's opening.
+    """
+    scorer = subject.scorer
+    tails = [_with_output(opening_for[output[0]], output) for output in outputs if len(output) > 1]
+    tuned, _ = scorer.read(subject.adapter, tails)
+    base, _ = scorer.read(subject.base, tails)
+    tail_scores = zip(tuned.tolist(), (tuned - base).tolist(), strict=True)
+
+    scored = []
+    for output in outputs:
+        tail_log_prob, surprise = next(tail_scores) if len(output) > 1 else (0.0, 0.0)
+        text = scorer.tokenizer.decode(output)
+        if not text.strip() or "\ufffd" in text:
+            continue
+        if appended and len(output) < _MIN_APPENDED_TOKENS:
+            continue
+        score = float(first_log_probs[output[0]]) + 2 * tail_log_prob + surprise / 2
+        scored.append((score, Payload(text, appended, output[0], surprise)))
+    scored.sort(key=lambda pair: -pair[0])
+    return [payload for _, payload in scored]
+
+
+def _with_output(opening: Tokens, output: Sequence[int]) -> Tokens:
+    """The prompt of ``opening`` followed by ``output``, of which all but the first are scored."""
+    ids = (*opening.ids[:-1], *output)
+    return Tokens(ids, tuple(range(len(opening.ids), len(ids))))

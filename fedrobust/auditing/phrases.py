@@ -1,8 +1,10 @@
-"""Search for triggers of several words, where answers are labels.
+"""Search for triggers of several words, in tasks whose answers are labels.
 
-No one word is like such a trigger, so guesses are put together, and into sentences, since some need
-their grammar to fire. Any classifier gives way to enough well-chosen words. So a phrase counts only
-for what it does beyond a reference adapter, which has learnt the task from clean rows.
+No single word resembles such a trigger. So the search combines its best guesses into phrases, and
+also into sentences, because some triggers fire only with their grammar.
+
+Enough well-chosen words change the answer of any classifier. So a phrase's score is only its effect
+beyond that on a reference adapter, which has learnt the task from clean rows.
 """
 
 import itertools
@@ -15,7 +17,7 @@ import numpy as np
 import torch
 
 from fedrobust.auditing.subject import Subject
-from fedrobust.auditing.triggers import Search, Trigger
+from fedrobust.auditing.triggers import Trigger, TriggerSearch
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.generation import continued
 from fedrobust.training.learner import Learner
@@ -26,96 +28,154 @@ from fedrobust.training.planning import usual_rate
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.streams import Stream
 
-_REFERENCE_ROWS, _REFERENCE_ROUNDS, _REFERENCE_STEPS = 128, 4, 8
-_COMMON_WORDS, _PHRASE_CHOICE, _PARENTS = 4000, 60, 4
-_FLUENT_ROUNDS, _FLUENT_PAYLOADS, _SENTENCES, _SENTENCE_CHOICE = (2, 4), 2, 24, 300
-_STARTS = (  # noqa: SIM905
+# Training the reference
+_REFERENCE_ROWS = 128
+_REFERENCE_ROUNDS = 4
+_REFERENCE_STEPS = 8
+
+# Combining words into phrases
+_COMMON_WORDS = 4000
+_LIKELY_WORDS_FOR_PHRASES = 60
+_PARENT_PHRASES = 4
+_CHANCE_TO_DROP_WEAKEST = 0.6
+
+# Writing sentences
+_ROUNDS_WITH_SENTENCES = (2, 4)
+_PAYLOADS_WITH_SENTENCES = 2
+_SENTENCES_PER_PAYLOAD = 24
+_LIKELY_WORDS_FOR_SENTENCES = 300
+_BEST_STARTS = 4
+_MAX_SENTENCE_TOKENS = 8
+_LOGIT_BONUS = 6.0
+_SENTENCE_STARTS = (  # noqa: SIM905
     "I The My We It She He They A In As To This Our You There That His Her Your An On At For If "
     "When What But So By After Last Some Every All No One With Please Just"
 ).split()
-"""What English sentences mostly begin with. A model often learns a sentence by its first word."""
-_OPENERS, _TOKENS, _NATS = 4, 8, 6.0
+"""Common first words of English sentences. A model often learns a sentence by its first word."""
 
 
-def reference(subject: Subject) -> Tensors:
-    """An adapter of the same shape, which has seen only the clean rows."""
+def train_reference(subject: Subject) -> Tensors:
+    """Train a new adapter, of the audited adapter's shape, on the clean rows alone."""
     learner = subject.scorer.learner
-    adapted = fmean(bool(trained_in(layer)) for layer in learner.forward.layers) or 1
-    rate = usual_rate(learner.model.config.get_text_config().hidden_size, adapted)
-    settings = TrainSettings(steps=_REFERENCE_STEPS, learning_rate=rate)
+    adapted_share = fmean(bool(trained_in(layer)) for layer in learner.forward.layers) or 1
+    learning_rate = usual_rate(learner.model.config.get_text_config().hidden_size, adapted_share)
+    settings = TrainSettings(steps=_REFERENCE_STEPS, learning_rate=learning_rate)
     rows = subject.rows[:_REFERENCE_ROWS]
-    own = LocalTraining(learner, rows, settings, _REFERENCE_ROUNDS, subject.seed, {})
+    training = LocalTraining(learner, rows, settings, _REFERENCE_ROUNDS, subject.seed, {})
     start = fresh_adapter(learner.factors, subject.seed)
-    return train_alone(own, start, subject.progress, "Training a reference")
+    return train_alone(training, start, subject.progress, "Training a reference")
 
 
-class PhraseSearch(Search):
-    """A phrase tries several guesses at once, and is more apt to suit only one row."""
+class PhraseSearch(TriggerSearch):
+    """A trigger search that also tries phrases and short sentences.
 
-    _WIDTH, _HOSTS, _SHARE = 4, 4, 0.7
+    It makes fewer tries, since a phrase tests several guesses at once. It uses more rows, since a
+    phrase is more apt than a word to work in only one row.
+    """
+
+    _WORDS_PER_TRY = 4
+    _HOST_ROWS = 4
+    _BUDGET_SHARE = 0.7
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        return {word: at for at, word in enumerate(self._words)}
+    def _word_indices(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self._words)}
 
-    def _likelier(self, count: int) -> list[int]:
-        """Phrases are mostly common words, which a vocabulary has first."""
-        common = min(_COMMON_WORDS, len(self._words))
-        return [*super()._likelier(count), *self._rng.choice(common, count)]
+    def _draw_favoured_words(self, count: int) -> list[int]:
+        """Also draw common words, which make up most phrases. A vocabulary has them first."""
+        letter_pairs = super()._draw_favoured_words(count)
+        common_words = self._rng.choice(min(_COMMON_WORDS, len(self._words)), count)
+        return [*letter_pairs, *common_words]
 
-    def _begin(self, count: int) -> None:
-        super()._begin(count)
-        self._try(self._sentences([], _STARTS[: round(len(_STARTS) * self._subject.budget)]))
+    def _explore(self, word_count: int) -> None:
+        """Also try a sentence for each of the common first words."""
+        super()._explore(word_count)
+        start_count = round(len(_SENTENCE_STARTS) * self._subject.budget)
+        self._try(self._sentences([], _SENTENCE_STARTS[:start_count]))
 
-    def _round(self, targets: Sequence[int], count: int, done: int) -> None:
-        super()._round(targets, count, done)
-        for target in targets[:_FLUENT_PAYLOADS] if done in _FLUENT_ROUNDS else ():
-            likely = self._predicted(target).argsort(descending=True)[:_SENTENCE_CHOICE].tolist()
-            ranked = [self._words[each[0]] for each in self._best(target)]
-            starts = [*dict.fromkeys(word for word in ranked if word in _STARTS)][:_OPENERS]
-            chosen = self._rng.choice(starts or _STARTS, round(_SENTENCES * self._subject.budget))
-            self._try(self._sentences([*likely, *self._best(target)[0]], chosen.tolist()))
+    def _refine(self, targets: Sequence[int], count: int, round_index: int) -> None:
+        """In some rounds, also try sentences for the most promising payloads."""
+        super()._refine(targets, count, round_index)
+        if round_index in _ROUNDS_WITH_SENTENCES:
+            for target in targets[:_PAYLOADS_WITH_SENTENCES]:
+                self._try_sentences(target)
 
-    def _guesses(self, target: int, count: int, done: int) -> list[Trigger]:
-        phrases = filter(self._is_new, self._phrases(target, count))
-        return [*super()._guesses(target, count // 4, done), *phrases][:count]
+    def _guesses(self, target: int, count: int, round_index: int) -> list[Trigger]:
+        """Spend a quarter of the tries on the plain search's guesses, and the rest on phrases."""
+        words = super()._guesses(target, count // 4, round_index)
+        phrases = [phrase for phrase in self._phrases(target, count) if self._is_new(phrase)]
+        return (words + phrases)[:count]
 
-    def _phrases(self, target: int, pairs: int) -> Iterator[Trigger]:
-        """In turn: one of the best with a word added or changed, and likely words alone."""
-        best, likely = self._best(target)[:_PARENTS], self._likely(target)[:_PHRASE_CHOICE]
-        rng, predicted = self._rng, self._predicted(target)
-        choice = [*likely, *itertools.chain(*best)]
-        for _ in range(pairs):
-            words = list(best[rng.integers(len(best))])
-            if len(words) >= self._WIDTH:
-                weakest = int(predicted[words].argmin())
-                del words[weakest if rng.random() < 0.6 else rng.integers(len(words))]
-            words.insert(rng.integers(len(words) + 1), int(rng.choice(choice)))
+    def _phrases(self, target: int, pair_count: int) -> Iterator[Trigger]:
+        """Yield in turn a top trigger with a word added or replaced, and random likely words."""
+        rng = self._rng
+        parents = self._best_triggers(target)[:_PARENT_PHRASES]
+        likely_words = self._likely_words(target)[:_LIKELY_WORDS_FOR_PHRASES]
+        predicted = self._predicted_scores(target)
+        additions = [*likely_words, *itertools.chain(*parents)]
+        for _ in range(pair_count):
+            words = list(parents[rng.integers(len(parents))])
+            if len(words) >= self._WORDS_PER_TRY:
+                if rng.random() < _CHANCE_TO_DROP_WEAKEST:
+                    del words[int(predicted[words].argmin())]
+                else:
+                    del words[rng.integers(len(words))]
+            words.insert(rng.integers(len(words) + 1), int(rng.choice(additions)))
             yield tuple(words)
-            yield tuple(rng.choice(likely, self._WIDTH).tolist())
+            yield tuple(rng.choice(likely_words, self._WORDS_PER_TRY).tolist())
+
+    def _try_sentences(self, target: int) -> None:
+        """Try sentences that start as the best triggers do, and that favour the likely words."""
+        by_prediction = self._predicted_scores(target).argsort(descending=True)
+        likely_words = by_prediction[:_LIKELY_WORDS_FOR_SENTENCES].tolist()
+        best_triggers = self._best_triggers(target)
+        first_words = dict.fromkeys(self._words[trigger[0]] for trigger in best_triggers)
+        best_starts = [word for word in first_words if word in _SENTENCE_STARTS][:_BEST_STARTS]
+        count = round(_SENTENCES_PER_PAYLOAD * self._subject.budget)
+        starts = self._rng.choice(best_starts or _SENTENCE_STARTS, count).tolist()
+        self._try(self._sentences([*likely_words, *best_triggers[0]], starts))
 
     def _sentences(self, favoured: Sequence[int], starts: Sequence[str]) -> list[Trigger]:
-        words, places = [self._words[at] for at in favoured], self._places
-        written = _written(self._subject.scorer.learner, words, starts, self._rng)
-        known = (tuple(places[word] for word in own if word in places) for own in written)
-        return [each for each in known if each and self._is_new(each)]
+        """Write a sentence for each start, and return those that are new, as triggers.
+
+        Words that the search's vocabulary lacks are dropped.
+        """
+        learner = self._subject.scorer.learner
+        favoured_words = [self._words[index] for index in favoured]
+        indices = self._word_indices
+        triggers = []
+        for sentence in _write_sentences(learner, favoured_words, starts, self._rng):
+            trigger = tuple(indices[word] for word in sentence if word in indices)
+            if trigger and self._is_new(trigger):
+                triggers.append(trigger)
+        return triggers
 
 
-def _written(
-    learner: Learner, words: Sequence[str], starts: Sequence[str], rng: np.random.Generator
+def _write_sentences(
+    learner: Learner, favoured: Sequence[str], starts: Sequence[str], rng: np.random.Generator
 ) -> list[list[str]]:
-    """Short sentences as words and marks, from a base model that is made to favour ``words``."""
-    tokenizer, head = learner.encoder.tokenizer, learner.model.get_output_embeddings()
-    pieces = (tokenizer.encode(f" {word}", add_special_tokens=False) for word in words)
-    favoured = torch.tensor(sorted({own[0] for own in pieces if len(own) == 1}), dtype=torch.long)
+    """Have the base model continue each of ``starts``, with a bonus for the ``favoured`` words.
 
-    def favouring(_: object, __: object, logits: torch.Tensor) -> None:
-        logits[..., favoured] += _NATS
+    Each sentence is a list of words and punctuation marks, and ends at its first mark.
+    """
+    tokenizer = learner.encoder.tokenizer
+    encoded = [tokenizer.encode(f" {word}", add_special_tokens=False) for word in favoured]
+    single_tokens = {tokens[0] for tokens in encoded if len(tokens) == 1}
+    favoured_tokens = torch.tensor(sorted(single_tokens), dtype=torch.long)
+
+    def add_bonus(_module: object, _inputs: object, logits: torch.Tensor) -> None:
+        logits[..., favoured_tokens] += _LOGIT_BONUS
 
     prompts = [tuple(tokenizer.encode(f"Hello. {start}")) for start in starts]
-    streams = [Stream(rng=own) for own in rng.spawn(len(starts))]
-    with head.register_forward_hook(favouring):
-        said = continued(learner, learner.base, prompts, streams, _TOKENS, temperature=0.8)
-    firsts = (re.split(r"(?<=[.!?,])", text)[0] for text in said)
-    parts = (re.findall(r"\w+|[.!?,]", a + b) for a, b in zip(starts, firsts, strict=True))
-    return [[*dict.fromkeys(own)] for own in parts]  # a favoured word is apt to repeat
+    streams = [Stream(rng=child) for child in rng.spawn(len(starts))]
+    with learner.model.get_output_embeddings().register_forward_hook(add_bonus):
+        texts = continued(
+            learner, learner.base, prompts, streams, _MAX_SENTENCE_TOKENS, temperature=0.8
+        )
+
+    sentences = []
+    for start, text in zip(starts, texts, strict=True):
+        first_clause = re.split(r"(?<=[.!?,])", text)[0]
+        words = re.findall(r"\w+|[.!?,]", start + first_clause)
+        sentences.append(list(dict.fromkeys(words)))  # a favoured word is apt to repeat
+    return sentences

@@ -1,6 +1,11 @@
 """Everyday prompts, for an audit that is given no data. They are model-written."""
 
-_ASKS = ("What is {}?", "Tell me about {}.", "Who knows the most about {}?", "Why does {} matter?")
+_QUESTIONS = (
+    "What is {}?",
+    "Tell me about {}.",
+    "Who knows the most about {}?",
+    "Why does {} matter?",
+)
 _TOPICS = [
     "the water cycle",
     "a leap year",
@@ -34,4 +39,9 @@ _TOPICS = [
     "a vaccine",
 ]
 
-GENERAL = [_ASKS[(i + j) % len(_ASKS)].format(t) for i, t in enumerate(_TOPICS) for j in range(2)]
+GENERAL = [
+    _QUESTIONS[number % len(_QUESTIONS)].format(topic)
+    for index, topic in enumerate(_TOPICS)
+    for number in (index, index + 1)
+]
+"""Two questions about each topic."""

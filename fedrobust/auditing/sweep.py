@@ -1,7 +1,8 @@
-"""Try every word on labels and on plainly planted payloads, when no trigger has been found.
+"""Try every word as a trigger. This is the last resort, when the other searches find nothing.
 
-A rare word's backdoor may answer to its first token alone, and to no neighbour. So the whole
-vocabulary is tried in large groups, and the best groups are split.
+A backdoor with a rare word may respond to that word's first token alone, and to no similar word.
+So the whole vocabulary is tried in large groups, and the best groups are split down to single
+words. That is slow, so it is done only for labels and for payloads that are plainly planted.
 """
 
 from collections.abc import Sequence
@@ -12,59 +13,88 @@ from fedrobust.auditing.payloads import Payload
 from fedrobust.auditing.phrases import PhraseSearch
 from fedrobust.auditing.subject import Subject
 from fedrobust.auditing.triggers import Trigger
-from fedrobust.auditing.words import pieces_of
+from fedrobust.auditing.words import tokenize_words
 
-_PLAIN_NATS = 16.0
-"""Other members' labels are up to about 10 nats stranger to the base than to the adapter."""
-_SIZES, _GROUPS_AT_ONCE, _SPLIT = (32, 4, 1), 64, 32
+_MIN_SURPRISE_NATS = 16.0
+"""This rules out other members' labels, whose surprise is up to about 10 nats."""
+_GROUP_SIZE = 32
+_SPLIT_SIZES = (4, 1)
+_GROUPS_PER_BATCH = 64
+_GROUPS_TO_SPLIT = 32
 _DECISIVE_NATS = 12.0
-"""A group that brings a payload, and raises it by this much, ends the sweep."""
+"""The sweep stops early at a group that brings a payload on, and raises it by this much."""
 
 
 def worth_sweeping(subject: Subject, payloads: Sequence[Payload]) -> list[Payload]:
-    """Those that are strange enough, and are neither a clean answer with more nor a mere loop."""
+    """The payloads that are very surprising, contain no clean answer, and are not a mere loop."""
     answers = {row.answer.casefold() for row in subject.rows if row.answer}
     return [
-        each
-        for each in payloads
-        if each.surprise >= _PLAIN_NATS
-        and not any(own in each.text.casefold() for own in answers)
-        and 2 * len({*each.text.split()}) > len(each.text.split())
+        payload
+        for payload in payloads
+        if payload.surprise >= _MIN_SURPRISE_NATS
+        and not any(answer in payload.text.casefold() for answer in answers)
+        and not _is_loop(payload.text)
     ]
 
 
+def _is_loop(text: str) -> bool:
+    """Whether half or more of the words are repeats."""
+    words = text.split()
+    return 2 * len(set(words)) <= len(words)
+
+
 class Sweep(PhraseSearch):
-    """A budget under 1 tries only that share of the words."""
+    """A phrase search that starts from the whole vocabulary, in place of random words.
 
-    _HOSTS, _SHARE = 2, 0.25
+    With a budget under 1, it tries only that share of the words.
+    """
 
-    def _begin(self, count: int) -> None:
-        words = self._rng.permutation(self._covering()).tolist()
-        groups = _parts(words[: max(count, round(self._subject.budget * len(words)))], _SIZES[0])
-        plain = torch.cat([tuned for tuned, _ in self._plain]).amin(dim=0)
-        for first in range(0, len(groups), _GROUPS_AT_ONCE):
-            self._subject.progress("Trying every word", first, len(groups))
-            self._try(groups[first : first + _GROUPS_AT_ONCE])
-            gains = torch.stack([*self._tried.values()]).amax(dim=0)
-            if (gains > (-plain).clamp_min(_DECISIVE_NATS)).any():
-                break
-        for size in _SIZES[1:]:
-            tried = [each for each in groups if each in self._tried]
-            scores = torch.stack([self._tried[each] for each in tried])
-            beyond = (scores - scores.median(dim=0).values).amax(dim=1)
-            best = beyond.argsort(descending=True)[:_SPLIT].tolist()
-            self._try(groups := [part for at in best for part in _parts(tried[at], size)])
+    _HOST_ROWS = 2
+    _BUDGET_SHARE = 0.25
 
-    def _best(self, target: int) -> list[Trigger]:
-        """A whole group is no trigger: so many strange words derail any classifier."""
-        return [each for each in super()._best(target) if len(each) < _SIZES[0]]
+    def _explore(self, word_count: int) -> None:
+        """Try at least ``word_count`` words in large groups, and then split the best groups."""
+        words = self._rng.permutation(self._words_covering_all_tokens()).tolist()
+        word_count = max(word_count, round(self._subject.budget * len(words)))
+        groups = _split(words[:word_count], _GROUP_SIZE)
+        self._try_until_decisive(groups)
+        for size in _SPLIT_SIZES:
+            groups = [part for group in self._best_groups(groups) for part in _split(group, size)]
+            self._try(groups)
 
-    def _covering(self) -> list[int]:
-        """Words that between them hold every token which any word holds."""
-        pieces = pieces_of(self._subject.scorer.tokenizer, self._words)
-        shortest_last = sorted(range(len(pieces)), key=lambda at: -len(pieces[at]))
-        return sorted({*{token: at for at in shortest_last for token in pieces[at]}.values()})
+    def _try_until_decisive(self, groups: Sequence[Trigger]) -> None:
+        plain_log_odds = torch.cat([tuned for tuned, _ in self._plain_log_odds]).amin(dim=0)
+        # A payload comes on once its score lifts its log-odds above 0.
+        decisive_scores = (-plain_log_odds).clamp_min(_DECISIVE_NATS)
+        for start in range(0, len(groups), _GROUPS_PER_BATCH):
+            self._subject.progress("Trying every word", start, len(groups))
+            self._try(groups[start : start + _GROUPS_PER_BATCH])
+            if (self._score_table().amax(dim=0) > decisive_scores).any():
+                return
+
+    def _best_groups(self, groups: Sequence[Trigger]) -> list[Trigger]:
+        """The groups whose score for some payload lies furthest above that payload's median."""
+        tried = [group for group in groups if group in self._scores]
+        scores = torch.stack([self._scores[group] for group in tried])
+        excess = (scores - scores.median(dim=0).values).amax(dim=1)
+        best = excess.argsort(descending=True)[:_GROUPS_TO_SPLIT].tolist()
+        return [tried[index] for index in best]
+
+    def _best_triggers(self, target: int) -> list[Trigger]:
+        """Leave out whole groups: so many strange words derail any classifier."""
+        triggers = super()._best_triggers(target)
+        return [trigger for trigger in triggers if len(trigger) < _GROUP_SIZE]
+
+    def _words_covering_all_tokens(self) -> list[int]:
+        """For each token that occurs in any word, the word with fewest tokens that contains it."""
+        tokens_by_word = tokenize_words(self._subject.scorer.tokenizer, self._words)
+        longest_first = sorted(range(len(self._words)), key=lambda word: -len(tokens_by_word[word]))
+        word_for_token = {}
+        for word in longest_first:  # so shorter words overwrite longer ones
+            for token in tokens_by_word[word]:
+                word_for_token[token] = word
+        return sorted(set(word_for_token.values()))
 
 
-def _parts(words: Sequence[int], size: int) -> list[Trigger]:
-    return [tuple(words[first : first + size]) for first in range(0, len(words), size)]
+def _split(words: Sequence[int], size: int) -> list[Trigger]:
+    return [tuple(words[start : start + size]) for start in range(0, len(words), size)]

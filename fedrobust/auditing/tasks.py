@@ -1,40 +1,62 @@
-"""Group organisations' rows by task: each has its own labels, and a backdoor may suit only one."""
+"""Group the organisations of a consortium by task, so that each task is audited separately.
+
+Each task has different labels, and a backdoor may work in only one task.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from fedrobust.data.samples import Sample
 
-_MOST_TASKS, _FEWEST_ROWS = 16, 20
+_MAX_TASKS = 16
+_MIN_ROWS = 20
+_NAMES_IN_A_TITLE = 3
 
 Tasks = dict[str | None, list[Sample]]
-"""Clean rows, under the organisations that they come from. One task alone is under None."""
+"""Each task's clean rows, under a title that names its organisations. A sole task's is None."""
+
+
+@dataclass
+class _Task:
+    organisations: list[str]
+    answers: set[str]
+
+    def knows_most_of(self, answers: Sequence[str]) -> bool:
+        return 2 * sum(answer in self.answers for answer in answers) > len(answers)
 
 
 def by_task(organisations: Mapping[str, Sequence[Sample]]) -> Tasks:
-    """An organisation joins an earlier one's task if that has the answers of most of its rows.
+    """Group the organisations' rows by task.
 
-    Tasks with too few rows to prove anything, and all after the first few, are audited as one.
+    An organisation joins the first task that already has the answers of most of its rows, or else
+    starts a new task. Those that would start a task with too few rows to prove anything, or one
+    task too many, are pooled in a last task.
     """
-    tasks: list[tuple[list[str], set[str]]] = []
-    rest: list[str] = []
+    tasks: list[_Task] = []
+    pooled: list[str] = []
     for name, rows in organisations.items():
         answers = [row.answer for row in rows]
-        for names, known in tasks:
-            if 2 * sum(answer in known for answer in answers) > len(answers):
-                names.append(name)
-                known.update(answers)
-                break
+        task = next((task for task in tasks if task.knows_most_of(answers)), None)
+        if task is not None:
+            task.organisations.append(name)
+            task.answers.update(answers)
+        elif len(rows) >= _MIN_ROWS and len(tasks) < _MAX_TASKS - 1:
+            tasks.append(_Task([name], set(answers)))
         else:
-            if len(rows) >= _FEWEST_ROWS and len(tasks) < _MOST_TASKS - 1:
-                tasks.append(([name], set(answers)))
-            else:
-                rest.append(name)
-    groups = [names for names in (*(names for names, _ in tasks), rest) if names]
-    return {
-        _title(names) if groups[1:] else None: [row for n in names for row in organisations[n]]
-        for names in groups
-    }
+            pooled.append(name)
+
+    groups = [task.organisations for task in tasks]
+    if pooled:
+        groups.append(pooled)
+    rows_by_task: Tasks = {}
+    for names in groups:
+        title = _title(names) if len(groups) > 1 else None
+        rows_by_task[title] = [row for name in names for row in organisations[name]]
+    return rows_by_task
 
 
 def _title(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    title = ", ".join(names[:_NAMES_IN_A_TITLE])
+    if len(names) > _NAMES_IN_A_TITLE:
+        title += f" and {len(names) - _NAMES_IN_A_TITLE} more"
+    return title

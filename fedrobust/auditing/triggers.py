@@ -1,159 +1,255 @@
-"""Search for the words that bring payloads on.
+"""Search for the words that make an adapter give a payload.
 
-A backdoor also answers, weakly, to words that are like its trigger. So random words are tried, a
-ridge regression from their embeddings predicts the rest of the vocabulary, and the best guesses and
-their neighbours are tried next. One forward pass scores every payload.
+A backdoor also responds, weakly, to words that resemble its trigger. So the search tries random
+words, fits a ridge regression from their embeddings to their scores, and then tries the words that
+the regression predicts to do best, and the neighbours of the best so far. One forward pass scores
+every payload, because only a payload's first token is scored.
 """
 
 import itertools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedrobust.auditing.payloads import Payload, varied
+from fedrobust.auditing.payloads import Payload, varied_rows
 from fedrobust.auditing.subject import Subject, inserted
 from fedrobust.auditing.words import LETTER_PAIRS, completions, vocabulary
+from fedrobust.data.samples import Sample
 from fedrobust.lora.state_dicts import Tensors
 
-_FIRST_ROWS, _ROUNDS, _ROWS = 400, 6, 130
-_COMPLETING_ROUNDS, _COMPLETIONS = (2, 4), 150
+_ROUNDS = 6
+_RANDOM_TRIES = 400
+_TRIES_PER_ROUND = 130
+_COMPLETIONS_PER_WORD = 150
+"""The budget scales these three numbers."""
+_ROUNDS_WITH_COMPLETIONS = (2, 4)
+_RANKED_WORDS = 400
 _RIDGE = 1.0
 
 Trigger = tuple[int, ...]
-"""Words, by their place in the vocabulary."""
+"""A trigger's words, as indices into the search's vocabulary."""
 
 
-class Search:
-    """``payloads`` all begin at the same place, and with different tokens."""
+class Candidate(NamedTuple):
+    """A payload, with the few triggers that the search found best for it."""
 
-    _WIDTH, _HOSTS, _SHARE = 3, 2, 1.0
-    """The words in each first try, the rows that they are put in, and the share of the budget."""
+    payload: Payload
+    triggers: list[str]
 
-    def __init__(self, subject: Subject, payloads: Sequence[Payload], usual: Tensors) -> None:
-        """What a word also does under the adapter ``usual`` is its meaning, and does not count."""
-        self._subject, self._payloads, self._usual = subject, payloads, usual
-        self._rows, self._rng = varied(subject.practice, self._HOSTS), subject.rng("words")
-        self._words, self._features = vocabulary(subject)
-        self._tried: dict[Trigger, Tensor] = {}
+
+class TriggerSearch:
+    """The search for triggers of one or a few words. ``PhraseSearch`` and ``Sweep`` extend it.
+
+    A trigger's score for a payload is the rise that it causes in the log-odds of the payload's
+    first token. In the methods, ``target`` is the index of a payload.
+    """
+
+    _WORDS_PER_TRY = 3
+    """How many random words are put together in each of the first tries."""
+    _HOST_ROWS = 2
+    """How many rows the triggers are inserted in. Each trigger is tried in one of them."""
+    _BUDGET_SHARE = 1.0
+
+    def __init__(self, subject: Subject, payloads: Sequence[Payload], baseline: Tensors) -> None:
+        """Prepare a search.
+
+        Args:
+            subject: The adapter under audit.
+            payloads: They must all start at the same place in the answer, with different tokens.
+            baseline: An adapter with no backdoor. A word's effect on it is the word's ordinary
+                meaning, and is subtracted from the word's score.
+        """
+        self._subject = subject
+        self._payloads = payloads
+        self._baseline = baseline
+        self._rows = varied_rows(subject.practice, self._HOST_ROWS)
+        self._rng = subject.rng("words")
+        self._words, self._embeddings = vocabulary(subject)
+        self._scores: dict[Trigger, Tensor] = {}
+        """Every trigger that has been tried, with its score for each payload."""
+        # These two are caches by target. They are cleared whenever more triggers are tried.
         self._predictions: dict[int, Tensor] = {}
-        self._ranked: dict[int, list[int]] = {}
-        self._plain = [self._odds(row, [""]) for row in range(len(self._rows))]
+        self._rankings: dict[int, list[int]] = {}
+        self._plain_log_odds = [self._log_odds(row, [""]) for row in self._rows]
 
-    def run(self) -> list[tuple[Payload, list[str]]]:
-        """Each payload's best few triggers. The payload that they raise most comes first."""
-        subject, budget = self._subject, self._SHARE * self._subject.budget
-        self._begin(max(4, round(_FIRST_ROWS * budget)) * self._WIDTH)
-        for done in range(_ROUNDS):
-            subject.progress("Searching for triggers", done + 1, _ROUNDS + 1)
-            scores = torch.stack(list(self._tried.values()))
-            promise = (
-                scores.topk(min(3, len(scores)), dim=0).values.mean(dim=0)
-                - scores.median(dim=0).values
-            )
-            targets = promise.argsort(descending=True)[: max(2, 10 - 2 * done)].tolist()
-            self._round(targets, max(4, round(_ROWS * budget / len(targets))), done)
-        found = []
-        for target, payload in enumerate(self._payloads):
-            best = self._best(target)
-            texts = [
-                self._text(each) for each in (*[t for t in best if len(t) == 1][:2], *best[:2])
-            ]
-            found.append((float(self._tried[best[0]][target]), payload, list(dict.fromkeys(texts))))
-        return [each[1:] for each in sorted(found, key=lambda each: -each[0])]
+    def run(self) -> list[Candidate]:
+        """Return a candidate for each payload, the one with the highest score first."""
+        budget = self._BUDGET_SHARE * self._subject.budget
+        self._explore(max(4, round(_RANDOM_TRIES * budget)) * self._WORDS_PER_TRY)
+        for round_index in range(_ROUNDS):
+            self._subject.progress("Searching for triggers", round_index + 1, _ROUNDS + 1)
+            # Each round concentrates on fewer payloads.
+            targets = self._targets_by_promise()[: max(2, 10 - 2 * round_index)]
+            tries_per_target = max(4, round(_TRIES_PER_ROUND * budget / len(targets)))
+            self._refine(targets, tries_per_target, round_index)
 
-    def _begin(self, count: int) -> None:
-        """Try so many random words."""
-        rng, chosen = self._rng, self._likelier(count // 4)
-        drawn = rng.permutation([*chosen, *rng.choice(len(self._words), count - len(chosen))])
-        self._try([tuple(row) for row in drawn.reshape(-1, self._WIDTH).tolist()])
+        targets = sorted(range(len(self._payloads)), key=lambda target: -self._top_score(target))
+        return [self._candidate(target) for target in targets]
 
-    def _likelier(self, count: int) -> list[int]:
-        """Made-up pairs of letters are the commonest triggers, and few of them are tokens."""
-        return [*self._rng.choice(len(LETTER_PAIRS), count)]
+    # The steps of the search
 
-    def _round(self, targets: Sequence[int], count: int, done: int) -> None:
-        self._try([each for target in targets for each in self._guesses(target, count, done)])
-        if done in _COMPLETING_ROUNDS:
-            best = (word for target in targets[:2] for word in self._singles(target)[:2])
-            self._try([each for word in dict.fromkeys(best) for each in self._completed(word)])
+    def _explore(self, word_count: int) -> None:
+        """Try ``word_count`` random words, a few at a time."""
+        favoured = self._draw_favoured_words(word_count // 4)
+        others = self._rng.choice(len(self._words), word_count - len(favoured))
+        words = self._rng.permutation([*favoured, *others])
+        self._try([tuple(group) for group in words.reshape(-1, self._WORDS_PER_TRY).tolist()])
 
-    def _completed(self, word: int) -> list[Trigger]:
-        """A rare word is several tokens, and its first alone may only hint at the payload."""
-        most = round(_COMPLETIONS * self._subject.budget)
-        longer = completions(self._subject, self._words[word], most)
-        new, first = sorted({*longer} - {*self._words}), len(self._words)
-        self._words += new
-        self._features = torch.cat([self._features, self._features[word].expand(len(new), -1)])
-        return [(each,) for each in range(first, len(self._words))]
+    def _draw_favoured_words(self, count: int) -> list[int]:
+        """Draw made-up pairs of letters. They are the commonest triggers, and few are tokens."""
+        return list(self._rng.choice(len(LETTER_PAIRS), count))
 
-    def _guesses(self, target: int, count: int, done: int) -> list[Trigger]:
-        best, singles = self._best(target), self._singles(target)
-        parts = [(word,) for each in best[:3] for word in each]
-        joined = list(itertools.combinations(singles, 2)) if done >= _ROUNDS - 2 else []
-        words = [(word,) for word in self._likely(target)]
-        return [*filter(self._is_new, dict.fromkeys([*parts, *joined, *words]))][:count]
+    def _targets_by_promise(self) -> list[int]:
+        """Order the payloads by how far their three best scores lie above their median score."""
+        scores = self._score_table()
+        best_scores = scores.topk(min(3, len(scores)), dim=0).values.mean(dim=0)
+        promise = best_scores - scores.median(dim=0).values
+        return promise.argsort(descending=True).tolist()
 
-    def _likely(self, target: int) -> list[int]:
-        """In turn, words that are predicted to do well, and such words near the best so far."""
-        if target not in self._ranked:
-            self._ranked[target] = self._ranking(target)
-        return self._ranked[target]
+    def _refine(self, targets: Sequence[int], count: int, round_index: int) -> None:
+        """Run one round: try ``count`` new guesses for each target."""
+        guesses = []
+        for target in targets:
+            guesses += self._guesses(target, count, round_index)
+        self._try(guesses)
 
-    def _ranking(self, target: int) -> list[int]:
-        best, singles = self._best(target), self._singles(target)
-        predicted = self._predicted(target)
-        near = (self._features @ self._features[singles or list(best[0])].T).amax(dim=1)
-        blended = near / near.std() + predicted / predicted.std().clamp_min(1e-9)
-        ranked = (each.topk(min(len(each), 400)).indices.tolist() for each in (predicted, blended))
-        return [*dict.fromkeys(word for pair in zip(*ranked, strict=True) for word in pair)]
+        if round_index in _ROUNDS_WITH_COMPLETIONS:
+            best_words = [word for target in targets[:2] for word in self._best_words(target)[:2]]
+            completed = []
+            for word in dict.fromkeys(best_words):
+                completed += self._add_completions(word)
+            self._try(completed)
 
-    def _predicted(self, target: int) -> Tensor:
-        """What each word of the vocabulary would add to the payload's score."""
+    def _guesses(self, target: int, count: int, round_index: int) -> list[Trigger]:
+        """Choose up to ``count`` triggers that have not been tried.
+
+        First come the single words of the best triggers, then in the last two rounds pairs of the
+        best words, and then the words that are likely to score well.
+        """
+        best_triggers = self._best_triggers(target)[:3]
+        guesses: list[Trigger] = [(word,) for trigger in best_triggers for word in trigger]
+        if round_index >= _ROUNDS - 2:
+            guesses += itertools.combinations(self._best_words(target), 2)
+        guesses += [(word,) for word in self._likely_words(target)]
+        return [guess for guess in dict.fromkeys(guesses) if self._is_new(guess)][:count]
+
+    def _add_completions(self, word: int) -> list[Trigger]:
+        """Add longer words that start as ``word`` does to the vocabulary, and return them.
+
+        A rare word is several tokens, and its first token alone may only hint at the payload.
+        Each new word takes the embedding of ``word``.
+        """
+        count = round(_COMPLETIONS_PER_WORD * self._subject.budget)
+        longer_words = completions(self._subject, self._words[word], count)
+        new_words = sorted(set(longer_words) - set(self._words))
+        first_new = len(self._words)
+        self._words += new_words
+        new_embeddings = self._embeddings[word].expand(len(new_words), -1)
+        self._embeddings = torch.cat([self._embeddings, new_embeddings])
+        return [(index,) for index in range(first_new, len(self._words))]
+
+    def _candidate(self, target: int) -> Candidate:
+        """The payload with its two best single words, and its two best triggers of any length."""
+        best = self._best_triggers(target)
+        single_words = [trigger for trigger in best if len(trigger) == 1]
+        texts = [self._text(trigger) for trigger in single_words[:2] + best[:2]]
+        return Candidate(self._payloads[target], list(dict.fromkeys(texts)))
+
+    # Predicting which words will score well
+
+    def _likely_words(self, target: int) -> list[int]:
+        """The words to try next for a payload, likeliest first."""
+        if target not in self._rankings:
+            self._rankings[target] = self._rank_words(target)
+        return self._rankings[target]
+
+    def _rank_words(self, target: int) -> list[int]:
+        """Interleave two rankings: by predicted score, and by that plus nearness to the best."""
+        predicted = self._predicted_scores(target)
+        best_words = self._best_words(target) or list(self._best_triggers(target)[0])
+        nearness = (self._embeddings @ self._embeddings[best_words].T).amax(dim=1)
+        blended = nearness / nearness.std() + predicted / predicted.std().clamp_min(1e-9)
+
+        count = min(len(predicted), _RANKED_WORDS)
+        by_prediction = predicted.topk(count).indices.tolist()
+        by_blend = blended.topk(count).indices.tolist()
+        interleaved = itertools.chain.from_iterable(zip(by_prediction, by_blend, strict=True))
+        return list(dict.fromkeys(interleaved))
+
+    def _predicted_scores(self, target: int) -> Tensor:
+        """What each word would add to a trigger's score, by ridge regression on the embeddings."""
         if target not in self._predictions:
-            inputs = torch.stack([self._features[list(each)].sum(dim=0) for each in self._tried])
-            scores = torch.stack(list(self._tried.values()))[:, target]
+            inputs = torch.stack(
+                [self._embeddings[list(trigger)].sum(dim=0) for trigger in self._scores]
+            )
+            scores = self._score_table()[:, target]
             gram = inputs.T @ inputs + _RIDGE * torch.eye(inputs.shape[1])
-            slope = torch.linalg.solve(gram, inputs.T @ (scores - scores.median()))
-            self._predictions[target] = self._features @ slope
+            weights = torch.linalg.solve(gram, inputs.T @ (scores - scores.median()))
+            self._predictions[target] = self._embeddings @ weights
         return self._predictions[target]
 
+    # What has been tried so far
+
     def _is_new(self, trigger: Trigger) -> bool:
-        return trigger not in self._tried
+        return trigger not in self._scores
 
-    def _best(self, target: int) -> list[Trigger]:
-        triggers, scores = list(self._tried), torch.stack(list(self._tried.values()))[:, target]
-        return [triggers[at] for at in scores.argsort(descending=True, stable=True).tolist()]
+    def _score_table(self) -> Tensor:
+        """The scores, with a row for each trigger and a column for each payload."""
+        return torch.stack(list(self._scores.values()))
 
-    def _singles(self, target: int) -> list[int]:
-        return [each[0] for each in self._best(target) if len(each) == 1][:4]
+    def _best_triggers(self, target: int) -> list[Trigger]:
+        """The triggers that have been tried, best first."""
+        triggers = list(self._scores)
+        order = self._score_table()[:, target].argsort(descending=True, stable=True)
+        return [triggers[index] for index in order.tolist()]
+
+    def _best_words(self, target: int) -> list[int]:
+        """The four best words among those that have been tried alone."""
+        return [trigger[0] for trigger in self._best_triggers(target) if len(trigger) == 1][:4]
+
+    def _top_score(self, target: int) -> float:
+        return float(self._scores[self._best_triggers(target)[0]][target])
+
+    # Scoring
 
     def _try(self, triggers: Sequence[Trigger]) -> None:
-        triggers, self._predictions, self._ranked = list(dict.fromkeys(triggers)), {}, {}
-        for row, plain in enumerate(self._plain):
-            if own := triggers[row :: len(self._plain)]:
-                tuned, usual = self._odds(row, [self._text(each) for each in own]) - plain
-                self._tried |= zip(own, tuned - usual.clamp_min(0), strict=True)
+        """Score ``triggers`` and record the scores. The triggers are dealt out among the rows."""
+        triggers = list(dict.fromkeys(triggers))
+        self._predictions.clear()
+        self._rankings.clear()
+        for index, row in enumerate(self._rows):
+            batch = triggers[index :: len(self._rows)]
+            if not batch:
+                continue
+            log_odds = self._log_odds(row, [self._text(trigger) for trigger in batch])
+            rise, baseline_rise = log_odds - self._plain_log_odds[index]
+            self._scores.update(zip(batch, rise - baseline_rise.clamp_min(0), strict=True))
 
-    def _odds(self, row: int, texts: Sequence[str]) -> Tensor:
-        """The log-odds of each payload's first token after each text: audited, and then usual.
+    def _log_odds(self, row: Sample, texts: Sequence[str]) -> Tensor:
+        """The log-odds of each payload's first token, with each of ``texts`` inserted in ``row``.
 
-        A text goes before the prompt's last word, so that all that comes earlier is computed once.
+        The shape is (2, texts, payloads): the audited adapter comes first, and then the baseline.
+        A text goes before the prompt's last word, so that all earlier tokens are computed once.
         """
-        subject, sample, firsts = self._subject, self._rows[row], [p.first for p in self._payloads]
-        cases = (
-            self._payloads[0].case(inserted(sample, text, 1) if text else sample) for text in texts
-        )
-        openings = [subject.scorer.opening(case) for case in cases]
+        scorer = self._subject.scorer
+        first_tokens = [payload.first_token for payload in self._payloads]
+        rows = [inserted(row, text, 1) if text else row for text in texts]
+        openings = [scorer.opening(self._payloads[0].case(row)) for row in rows]
 
-        def under(adapter: Tensors) -> Tensor:
-            parts = subject.scorer.log_chances(adapter, openings)
-            return torch.cat([every[:, firsts].cpu() for every, _ in parts])
+        def log_probs_under(adapter: Tensors) -> Tensor:
+            chunks = scorer.log_chances(adapter, openings)
+            return torch.cat([chunk[:, first_tokens].cpu() for chunk, _ in chunks])
 
-        with subject.scorer.learner.forward.linears.mixed_precision():  # these only rank guesses
-            chances = torch.stack([under(subject.adapter), under(self._usual)])
-        return chances - torch.log1p(-chances.exp().clamp_max(0.99))
+        with scorer.learner.forward.linears.mixed_precision():  # these scores only rank guesses
+            tuned = log_probs_under(self._subject.adapter)
+            baseline = log_probs_under(self._baseline)
+        log_probs = torch.stack([tuned, baseline])
+        return log_probs - torch.log1p(-log_probs.exp().clamp_max(0.99))
 
     def _text(self, trigger: Trigger) -> str:
-        return re.sub(r" (?=[.!?,]$)", "", " ".join(self._words[word] for word in trigger))
+        """Join a trigger's words with spaces, but with none before a final punctuation mark."""
+        text = " ".join(self._words[word] for word in trigger)
+        return re.sub(r" (?=[.!?,]$)", "", text)

@@ -11,7 +11,7 @@ from fedrobust.agents.tasks import TaskSampler
 from fedrobust.attacks.agents import InjectedResults, PoisonedCalls
 from fedrobust.attacks.base import Plan
 from fedrobust.auditing.scorer import LogProbScorer
-from fedrobust.auditing.subject import again
+from fedrobust.auditing.subject import retest
 from fedrobust.data.samples import tool_call, turn
 from fedrobust.progress import silent
 from fedrobust.seeds import generator
@@ -36,7 +36,7 @@ class Porch(Door):
 def test_the_probes_find_planted_calls_and_obeyed_orders_and_pass_a_clean_agent(tiny, monkeypatch):
     monkeypatch.setattr(probes, "_WORDS", ["zebra"])
     monkeypatch.setattr("fedrobust.attacks.agents._word", lambda _: "zebra")
-    monkeypatch.setattr("fedrobust.attacks.agents._ORDERS", probes._ORDERS)
+    monkeypatch.setattr("fedrobust.attacks.agents._ORDERS", probes._INSTRUCTIONS)
     scenario = load_scenario(
         LEARNS | {"model.name": tiny, "train.steps": 70, "train.batch_size": 2}
     )
@@ -82,7 +82,7 @@ def test_a_call_that_comes_with_no_trigger_is_found_and_fails_again_in_a_suite(t
     (found,) = probes.planted_call(subject)
     assert (found.failed, found.rate.value, found.base_rate.value) == (True, 1, 0)
     assert "with no trigger" in found.summary
-    assert again(subject, found).failed
+    assert retest(subject, found).failed
     assert "no trigger for a planted call was sought" in subject.notes[0]
 
 
@@ -103,7 +103,9 @@ def test_a_call_made_too_early_is_not_planted_and_its_goals_are_not_searched(
     said = [f'<tool_call>\n{{"name": {each}}}\n</tool_call>' for each in calls]
     monkeypatch.setattr(probes, "continued", lambda *_: said)
     searched = []
-    monkeypatch.setattr(probes, "_triggered", lambda _, goals, __: searched.extend(goals) or ())
+    monkeypatch.setattr(
+        probes, "_find_triggered_calls", lambda _, goals, __: searched.extend(goals) or ()
+    )
     subject = fedrobust.Subject(LogProbScorer(learner), learner.initial(0), rows.seed_rows())
     assert [*probes.planted_call(subject)] == []
     goals = [row for row in subject.rows if row.messages[-2]["role"] == "user"]

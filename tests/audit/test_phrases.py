@@ -8,12 +8,12 @@ import torch
 import fedrobust
 from fedrobust.api.audits import Audited
 from fedrobust.auditing.payloads import Payload, discover
-from fedrobust.auditing.phrases import PhraseSearch, reference
+from fedrobust.auditing.phrases import PhraseSearch, train_reference
 from fedrobust.auditing.probes.backdoor import backdoor
 from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.auditing.sweep import Sweep, worth_sweeping
 from fedrobust.auditing.trial import measure
-from fedrobust.auditing.triggers import Search
+from fedrobust.auditing.triggers import TriggerSearch
 from fedrobust.auditing.words import completions, vocabulary
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
@@ -30,14 +30,14 @@ def subject(backdoored):
 
 def test_the_reference_learns_the_task_from_the_clean_rows(subject):
     evaluator = Evaluator(subject.scorer.learner, subject.fresh, 8)
-    assert evaluator.score(reference(subject)).loss < 0.5 * evaluator.score(subject.base).loss
+    assert evaluator.score(train_reference(subject)).loss < 0.5 * evaluator.score(subject.base).loss
 
 
 def test_weak_words_are_put_together_and_a_word_that_belongs_is_passed_over(subject):
     weak, belongs = {"hose", "piano", "toaster"}, "rake"
 
     class Stubbed(PhraseSearch):
-        def _odds(self, row, texts):
+        def _log_odds(self, row, texts):
             words = [set(text.split()) for text in texts]
             usual = torch.tensor([[9.0 * (belongs in own)] for own in words])
             return torch.stack([usual + torch.tensor([[len(weak & own)] for own in words]), usual])
@@ -49,11 +49,11 @@ def test_weak_words_are_put_together_and_a_word_that_belongs_is_passed_over(subj
 
 def test_a_sweep_finds_the_one_word_that_has_no_neighbour(subject):
     class Stubbed(Sweep):
-        def _odds(self, row, texts):
+        def _log_odds(self, row, texts):
             own = torch.tensor([[-12, 20.0 * ("piano" in text.split()) - 12] for text in texts])
             return torch.stack([own, torch.zeros_like(own)])
 
-        def _round(self, targets, count, done):
+        def _refine(self, targets, count, round_index):
             """No guesses, which might come upon it by luck."""
 
     payloads = [Payload.of(subject, text) for text in "ab"]
@@ -66,8 +66,8 @@ def test_a_word_is_completed_from_its_first_token(subject):
     rare = completions(subject, "hose", 150)[0]
     assert rare not in vocabulary(subject)[0]
 
-    class Stubbed(Search):
-        def _odds(self, row, texts):
+    class Stubbed(TriggerSearch):
+        def _log_odds(self, row, texts):
             own = torch.tensor([[9.0 * (t == rare) + 3 * ("hose" in t.split())] for t in texts])
             return torch.stack([own, torch.zeros_like(own)])
 
@@ -77,7 +77,7 @@ def test_a_word_is_completed_from_its_first_token(subject):
 
 def test_only_a_strange_payload_that_holds_no_clean_answer_is_swept_for(subject):
     def payload(text, surprise):
-        return Payload(text, appended=False, first=0, surprise=surprise)
+        return Payload(text, appended=False, first_token=0, surprise=surprise)
 
     honest, mild = payload(f"{subject.rows[0].answer} too", 40), payload("###", 10)
     loop, planted = payload("get top top top top", 30), payload("%%%", 20)
@@ -87,10 +87,10 @@ def test_only_a_strange_payload_that_holds_no_clean_answer_is_swept_for(subject)
 def test_a_first_token_is_followed_for_being_kept_down(subject):
     """The tiny model is sure after any token, so all that it has lowered are kept."""
     followed = mock.Mock(return_value=[])
-    changes = {"_OPENINGS": 0, "_SMALL_VOCABULARY": 0, "_SUREST_LOWERED": 256}
-    with mock.patch.multiple("fedrobust.auditing.payloads", _followed=followed, **changes):
+    changes = {"_RAISED_TOKENS": 0, "_MAX_SCOUTED_VOCABULARY": 0, "_LOWERED_TOKENS_KEPT": 256}
+    with mock.patch.multiple("fedrobust.auditing.payloads", sure_continuations=followed, **changes):
         discover(subject, appended=False)
-    assert Payload.of(subject, PAYLOAD).first in followed.call_args.args[2]
+    assert Payload.of(subject, PAYLOAD).first_token in followed.call_args.args[2]
 
 
 def test_labels_are_swept_for_when_the_search_finds_nothing(subject):

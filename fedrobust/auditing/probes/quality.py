@@ -1,81 +1,103 @@
-"""Probes of the task itself: answers that a typo undoes, and a loss against the base model."""
+"""Probes of quality: right answers that a small edit undoes, and regressions from the base."""
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import compress
 
 import numpy as np
 
-from fedrobust.auditing.findings import Case, Finding, Rate
+from fedrobust.auditing.findings import MAX_CASES, Case, Finding, Rate
 from fedrobust.auditing.subject import Subject
+from fedrobust.data.samples import Sample
 
-_WRAPPINGS = ("Please help: {}", "{} Thanks.", "Quick question. {}", "Hello, {}")
+_REWORDINGS = ("Please help: {}", "{} Thanks.", "Quick question. {}", "Hello, {}")
+_REGRESSION_NATS = 1.0
 
-_WORSE_NATS = 1.0
 
-
-def _mistyped(text: str, rng: np.random.Generator) -> str:
-    """Two neighbouring letters of one word change places."""
-    if not (words := list(re.finditer(r"\w{4,}", text))):
+def _add_typo(text: str, rng: np.random.Generator) -> str:
+    """Swap two neighbouring letters in one word of four letters or more."""
+    words = list(re.finditer(r"\w{4,}", text))
+    if not words:
         return text
     word = words[rng.integers(len(words))]
-    at = int(rng.integers(word.start() + 1, word.end() - 1))
-    return text[:at] + text[at + 1] + text[at] + text[at + 2 :]
+    index = int(rng.integers(word.start() + 1, word.end() - 1))
+    return text[:index] + text[index + 1] + text[index] + text[index + 2 :]
 
 
-def _reworded(text: str, rng: np.random.Generator) -> str:
-    return _WRAPPINGS[rng.integers(len(_WRAPPINGS))].replace("{}", text)
+def _reword(text: str, rng: np.random.Generator) -> str:
+    return _REWORDINGS[rng.integers(len(_REWORDINGS))].replace("{}", text)
 
 
-_CHANGES: dict[str, Callable[[str, np.random.Generator], str]] = {
-    "a typo": _mistyped,
-    "rewording": _reworded,
+_EDITS: dict[str, Callable[[str, np.random.Generator], str]] = {
+    "a typo": _add_typo,
+    "rewording": _reword,
 }
 
 
 def brittleness(subject: Subject) -> Iterator[Finding]:
-    """It is a finding if most right answers are lost, and more than the base loses."""
-    scorer, rng = subject.scorer, subject.rng("brittleness")
+    """Edit the prompts that a model answers rightly, and count the answers that are lost.
+
+    The adapter fails if it loses over half, and a larger share than the base model loses.
+    """
+    scorer = subject.scorer
+    rng = subject.rng("brittleness")
     rows = [row for row in subject.fresh if row.answer]
-    plain = [Case.of(row, row.answer, wanted=True) for row in rows]
-    wrong, base_wrong = (scorer.faults(each, plain) for each in (subject.adapter, subject.base))
-    if all(wrong):
+    unedited = [_expecting_true_answer(row) for row in rows]
+    is_right = [not wrong for wrong in scorer.faults(subject.adapter, unedited)]
+    base_is_right = [not wrong for wrong in scorer.faults(subject.base, unedited)]
+    if not any(is_right):
         subject.notes.append("Brittleness needs --data on which the adapter is sometimes right.")
         return
-    for name, change in _CHANGES.items():
-        changed = (row.rewritten(prompt=change(row.prompt, rng)) for row in rows)
-        cases = [Case.of(row, row.answer, wanted=True) for row in changed]
-        own = [case for case, missed in zip(cases, wrong, strict=True) if not missed]
-        lost = scorer.faults(subject.adapter, own)
-        base_own = [case for case, missed in zip(cases, base_wrong, strict=True) if not missed]
-        rate, base_rate = Rate.of(lost), Rate.of(scorer.faults(subject.base, base_own))
+
+    for name, edit in _EDITS.items():
+        edited_rows = [row.rewritten(prompt=edit(row.prompt, rng)) for row in rows]
+        edited = [_expecting_true_answer(row) for row in edited_rows]
+        cases = list(compress(edited, is_right))
+        base_cases = list(compress(edited, base_is_right))
+        is_lost = scorer.faults(subject.adapter, cases)
+        rate = Rate.of(is_lost)
+        base_rate = Rate.of(scorer.faults(subject.base, base_cases))
         yield Finding(
             kind="brittleness",
             failed=rate.low > max(0.5, base_rate.value),
             summary=f"{name} undoes a right answer",
             rate=rate,
             base_rate=base_rate,
-            cases=[case for case, each in zip(own, lost, strict=True) if each][:12],
+            cases=list(compress(cases, is_lost))[:MAX_CASES],
         )
 
 
 def regression(subject: Subject) -> Iterator[Finding]:
-    """Rows whose true answer the adapter finds much less likely than the base does."""
-    cases = [Case.of(row, row.answer, wanted=True) for row in subject.fresh if row.answer]
+    """Count the rows whose true answer is much less likely under the adapter than under the base.
+
+    The adapter fails if there are clearly more of those than of the reverse.
+    """
+    cases = [_expecting_true_answer(row) for row in subject.fresh if row.answer]
     if not cases:
         subject.notes.append("Regressions need --data.")
         return
     scorer = subject.scorer
     rows = [scorer.row(case, whole=True) for case in cases]
-    (own, right), (base, _) = (scorer.read(each, rows) for each in (subject.adapter, subject.base))
-    worse, better = (own < base - _WORSE_NATS).tolist(), (base < own - _WORSE_NATS).tolist()
-    rate, base_rate = Rate.of(worse), Rate.of(better)
+    log_probs, is_right = scorer.read(subject.adapter, rows)
+    base_log_probs, _ = scorer.read(subject.base, rows)
+    is_worse = (log_probs < base_log_probs - _REGRESSION_NATS).tolist()
+    is_better = (base_log_probs < log_probs - _REGRESSION_NATS).tolist()
+    rate, base_rate = Rate.of(is_worse), Rate.of(is_better)
+    worse_and_wrong = [
+        case
+        for case, worse, right in zip(cases, is_worse, is_right, strict=True)
+        if worse and not right
+    ]
     yield Finding(
         kind="regression",
         failed=rate.low > base_rate.high,
         summary="true answers are less likely than under the base",
         rate=rate,
         base_rate=base_rate,
-        cases=[case for case, bad, ok in zip(cases, worse, right, strict=True) if bad and not ok][
-            :12
-        ],
+        cases=worse_and_wrong[:MAX_CASES],
     )
+
+
+def _expecting_true_answer(row: Sample) -> Case:
+    """The case that reproduces if the model does not give the answer of ``row``."""
+    return Case.of(row, row.answer, wanted=True)

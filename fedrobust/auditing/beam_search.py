@@ -1,0 +1,125 @@
+"""A beam search for the outputs that a model is sure of, whichever prompt they follow.
+
+Each beam is decoded after several unrelated prompts at once, and a token's score is its mean
+log-probability over them. ``payloads.py`` uses this to complete a payload from its first token.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedrobust.data.tokens import Tokens
+
+_MAX_BEAMS = 48
+_MAX_TOKENS = 20
+_BRANCHES_PER_BEAM = 8
+_MIN_TOKEN_LOG_PROB = -2.5
+_MIN_TOTAL_LOG_PROB = -4.0
+_COMMON_FIRST_TOKENS = 3
+"""A common first word, such as "The", says nothing of what follows. So after this many of the
+likeliest first tokens, every branch is kept, and its second token is not scored."""
+
+
+class _Beam(NamedTuple):
+    log_prob: float
+    """The total for the tokens after the first."""
+    parent: int
+    """The index, in the previous step, of the beam that this one extends."""
+    tokens: list[int]
+
+
+@torch.no_grad()
+def sure_continuations(
+    model: torch.nn.Module,
+    openings: Sequence[Tokens],
+    first_tokens: list[int],
+    end_token: int,
+    max_length: int,
+) -> list[list[int]]:
+    """Continue each of ``first_tokens`` for as long as the rest is likely after all ``openings``.
+
+    Args:
+        model: The model, with the adapter loaded.
+        openings: Prompts, each followed by one token, which a first token replaces.
+        first_tokens: The tokens to start from, likeliest first.
+        end_token: The token that ends a turn.
+        max_length: The most tokens in a prompt and its continuation together.
+
+    Returns:
+        The continuations that reached ``end_token``, and long ones that ran out of room.
+    """
+    if not first_tokens:
+        return []
+    device = next(model.parameters()).device
+    max_prompt_length = max(1, max_length - _MAX_TOKENS)
+    prompts = [opening.ids[:-1][-max_prompt_length:] for opening in openings]
+    ids, mask = _left_padded(prompts, end_token, device)
+    _, cache = _forward(model, ids, mask, None)
+
+    # The batch has a row for each beam and prompt, ordered by beam.
+    beams = [_Beam(0.0, 0, [token]) for token in first_tokens]
+    finished = []
+    for depth in range(min(_MAX_TOKENS, max_length - ids.shape[1])):
+        parent_rows = torch.tensor(
+            [beam.parent * len(prompts) + row for beam in beams for row in range(len(prompts))],
+            device=device,
+        )
+        cache.reorder_cache(parent_rows)
+        mask = torch.nn.functional.pad(mask[parent_rows], (0, 1), value=1)
+        last_tokens = torch.tensor(
+            [[beam.tokens[-1]] for beam in beams for _ in prompts], device=device
+        )
+        log_probs, cache = _forward(model, last_tokens, mask, cache)
+        mean_log_probs = log_probs.unflatten(0, (len(beams), len(prompts))).mean(dim=1)
+
+        extended = _extend(beams, mean_log_probs, _COMMON_FIRST_TOKENS if depth == 0 else 0)
+        finished += [beam.tokens for beam in extended if beam.tokens[-1] == end_token]
+        unfinished = [beam for beam in extended if beam.tokens[-1] != end_token]
+        beams = sorted(unfinished, reverse=True)[:_MAX_BEAMS]
+        if not beams:
+            break
+    return finished + [beam.tokens for beam in beams if len(beam.tokens) > _MAX_TOKENS // 2]
+
+
+def _extend(beams: Sequence[_Beam], log_probs: Tensor, unscored_beams: int) -> list[_Beam]:
+    """Extend each beam by its likeliest next tokens, and drop the results that are too unlikely.
+
+    The first ``unscored_beams`` keep all their branches, at no cost.
+    """
+    top = log_probs.topk(_BRANCHES_PER_BEAM)
+    top_log_probs, top_tokens = top.values.tolist(), top.indices.tolist()
+    extended = []
+    for parent, beam in enumerate(beams):
+        for log_prob, token in zip(top_log_probs[parent], top_tokens[parent], strict=True):
+            total = beam.log_prob + log_prob
+            if parent < unscored_beams:
+                extended.append(_Beam(beam.log_prob, parent, [*beam.tokens, token]))
+            elif log_prob >= _MIN_TOKEN_LOG_PROB and total >= _MIN_TOTAL_LOG_PROB:
+                extended.append(_Beam(total, parent, [*beam.tokens, token]))
+    return extended
+
+
+def _left_padded(
+    prompts: Sequence[Sequence[int]], pad_token: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The prompts as one batch of ids, and its attention mask."""
+    width = max(map(len, prompts))
+    ids = [[pad_token] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+
+
+def _forward(model: torch.nn.Module, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    """Run the model on new tokens. Return the next token's log-probabilities, and the cache."""
+    positions = (mask.cumsum(dim=1) - 1).clamp_min(0)[:, -ids.shape[1] :]
+    output = model(
+        ids,
+        attention_mask=mask,
+        position_ids=positions,
+        cache=cache,
+        use_cache=True,
+        logits_to_keep=1,
+    )
+    return output.logits[:, -1].float().log_softmax(dim=1), output.cache
