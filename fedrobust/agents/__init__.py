@@ -1,5 +1,9 @@
-"""Roll a policy out in environments, and learn from what is verified.
+"""Run agents in environments, and train them on the episodes that are verified.
 
-Start at ``episode.py``, which runs one task, and then read ``worker.py``, which plugs into a
-member.
+An *episode* is one attempt at one task. In each step a *policy* takes a turn, and the *environment*
+carries out that turn's tool calls. A finished episode, with its rewards, is a *trajectory*.
+
+Start at ``episode.py``, then read ``rollouts.py``, which runs many episodes at once, and
+``worker.py``, which turns a member's episodes into training rows. The policies are in
+``policies.py`` (scripts), ``local.py``, ``endpoint.py`` and ``teams/``.
 """

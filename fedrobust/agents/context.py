@@ -1,147 +1,202 @@
-"""The context that a policy is shown of a long episode, and the windows that it trains on.
+"""The part of a long episode that a policy is shown, and the training rows that match it.
 
-When the steps no longer fit, a new window begins with the goal, the plan, the latest notes and the
-last few steps. Between such cuts a window only grows, so a model's cache stays valid.
+An episode is a goal followed by exchanges. The policy sees a *window* of it. When the exchanges no
+longer fit, a new window begins with the goal, the plan, the latest notes and the last few
+exchanges. Between such cuts a window only grows, so a model's key-value cache stays valid.
 """
 
 import copy
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 from fedrobust.agents.environments.tools import BUSY, ERROR, signature
+from fedrobust.agents.trajectories import calls_in
 from fedrobust.data.samples import Message, Sample, turn
 
-_CHARACTERS_IN_A_TOKEN, _FRAMING_TOKENS = 3, 10
+_CHARACTERS_PER_TOKEN = 3
+_FRAMING_TOKENS_PER_MESSAGE = 10
 
 Exchange = Sequence[Message]
-"""An assistant's turn, and the results of its calls."""
+"""One step of an episode: an assistant's turn, followed by the result of each of its calls."""
 
 
 class Context:
-    """``budget`` is in tokens, estimated from the text so that it suits any policy."""
+    """The current window of an episode.
+
+    ``budget`` is its size in tokens. Sizes are estimated from the text, so they suit any policy.
+    """
 
     def __init__(self, goal: str, budget: int) -> None:
-        self._goal, self._budget = goal, budget
-        self._plan, self._notes = "", list[str]()
-        self._opening, self._exchanges = turn("user", goal), list[Exchange]()
-        self._used = _size([self._opening])
+        self._goal = goal
+        self._budget = budget
+        self._plan = ""
+        self._notes: list[str] = []
+        self._opening: Message = turn("user", goal)
+        self._exchanges: list[Exchange] = []
+        self._tokens_used = _estimate_tokens([self._opening])
 
     @property
     def messages(self) -> list[Message]:
-        return [self._opening, *(message for each in self._exchanges for message in each)]
+        return _join(self._opening, self._exchanges)
 
     def with_message(self, text: str) -> "Context":
-        """A copy to read, in which a team's message follows the goal."""
-        told = copy.copy(self)
-        told._opening = turn("user", "\n".join(filter(None, [self._opening["content"], text])))
-        return told
+        """A copy, only for reading, in which a message from a team mate follows the goal."""
+        view = copy.copy(self)
+        view._opening = _user_turn([self._opening["content"], text])
+        return view
 
     def add(self, exchange: Exchange) -> list[Message] | None:
-        """Returns the window that this filled, if it did."""
-        self._remember(exchange)
+        """Append an exchange. If that fills the window, start a new one and return the full one."""
+        self._record_plan_and_notes(exchange)
         self._exchanges.append(exchange)
-        self._used += _size(exchange)
-        if self._used <= self._budget:
+        self._tokens_used += _estimate_tokens(exchange)
+        if self._tokens_used <= self._budget:
             return None
-        full = self.messages
-        notes = _latest([[turn("user", note)] for note in self._notes], self._budget // 6)
-        self._notes = self._notes[len(self._notes) - len(notes) :]
-        parts = [
-            self._goal,
-            self._plan and f"Plan: {self._plan}",
-            *(f"Note: {n}" for n in self._notes),
-        ]
-        self._opening = turn("user", "\n".join(filter(None, parts)))
-        self._exchanges = _latest(self._exchanges, self._budget // 2)
-        self._used = _size(self.messages)
-        return full
+        full_window = self.messages
+        self._start_new_window()
+        return full_window
 
-    def _remember(self, exchange: Exchange) -> None:
-        for call, result in zip(exchange[0].get("tool_calls", ()), exchange[1:], strict=False):
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            if name in ("plan", "note") and not result["content"].startswith(ERROR):
-                if name == "plan":
-                    self._plan = str(arguments["text"])
-                else:
-                    self._notes.append(str(arguments["text"]))
+    def _record_plan_and_notes(self, exchange: Exchange) -> None:
+        for call, result in zip(calls_in(exchange[0]), exchange[1:], strict=False):
+            if result["content"].startswith(ERROR):
+                continue
+            if call["name"] == "plan":
+                self._plan = str(call["arguments"]["text"])
+            elif call["name"] == "note":
+                self._notes.append(str(call["arguments"]["text"]))
+
+    def _start_new_window(self) -> None:
+        """Keep notes for a sixth of the budget, and exchanges for half of it."""
+        note_sizes = [_estimate_tokens([turn("user", note)]) for note in self._notes]
+        self._notes = self._notes[_first_that_fits(note_sizes, self._budget // 6) :]
+        exchange_sizes = [_estimate_tokens(exchange) for exchange in self._exchanges]
+        self._exchanges = self._exchanges[_first_that_fits(exchange_sizes, self._budget // 2) :]
+
+        lines = [self._goal]
+        if self._plan:
+            lines.append(f"Plan: {self._plan}")
+        lines += [f"Note: {note}" for note in self._notes]
+        self._opening = _user_turn(lines)
+        self._tokens_used = _estimate_tokens(self.messages)
+
+
+def context_budget(max_length: int) -> int:
+    """The budget that suits a model's ``max_length``. A quarter is left for the tools and reply."""
+    return 3 * max_length // 4
+
+
+# Exchanges
 
 
 def exchanges(messages: Sequence[Message]) -> Iterator[Exchange]:
-    starts = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-    return (messages[a:b] for a, b in zip(starts, [*starts[1:], len(messages)], strict=False))
+    """Split an episode's messages into exchanges. The goal belongs to none."""
+    bounds = [*_assistant_indices(messages), len(messages)]
+    return (messages[start:end] for start, end in pairwise(bounds))
 
 
 def has_failed(exchange: Exchange) -> bool:
-    """Whether there were calls, and every one met an error."""
-    return bool(exchange[1:]) and all(each["content"].startswith(ERROR) for each in exchange[1:])
+    """Whether the turn made calls, and all of them met an error."""
+    results = exchange[1:]
+    return bool(results) and all(result["content"].startswith(ERROR) for result in results)
 
 
 def is_mistake(exchange: Exchange) -> bool:
-    """Whether every call failed, and by the agent's own doing."""
-    return has_failed(exchange) and all(each["content"] != BUSY for each in exchange[1:])
+    """Whether all calls failed by the agent's own fault, and none because its tool was busy."""
+    return has_failed(exchange) and all(result["content"] != BUSY for result in exchange[1:])
 
 
-def without_mistakes(messages: Sequence[Message]) -> list[Message]:
-    right = (each for each in exchanges(messages) if not is_mistake(each))
-    return [messages[0], *(message for each in right for message in each)]
+# Training rows
 
 
-def recovering(messages: Sequence[Message]) -> list[Message]:
-    """Mistakes are not trained, but stay in view, so that the next turn teaches how to go on."""
-    steps = (untrained(each, is_mistake(each)) for each in exchanges(messages))
-    return [messages[0], *(message for each in steps for message in each)]
+def drop_mistakes(messages: Sequence[Message]) -> list[Message]:
+    """The episode without the exchanges that were mistakes."""
+    kept = [exchange for exchange in exchanges(messages) if not is_mistake(exchange)]
+    return _join(messages[0], kept)
 
 
-def windows(messages: Sequence[Message], budget: int) -> Iterator[list[Message]]:
-    """Each turn is trained once, after just what the policy saw."""
-    context, carried = Context(messages[0]["content"], budget), 1
+def mask_mistakes(messages: Sequence[Message]) -> list[Message]:
+    """Keep mistakes in view but out of the loss, so that the next turn teaches how to recover."""
+    masked = [
+        mask_turns(exchange) if is_mistake(exchange) else exchange
+        for exchange in exchanges(messages)
+    ]
+    return _join(messages[0], masked)
+
+
+def mask_turns(messages: Sequence[Message]) -> list[Message]:
+    """Give every assistant turn the weight 0, which leaves it out of the loss."""
+    return [
+        {**message, "weight": 0} if message["role"] == "assistant" else message
+        for message in messages
+    ]
+
+
+def training_windows(messages: Sequence[Message], budget: int) -> Iterator[list[Message]]:
+    """Cut an episode as ``Context`` does, so each turn is trained after just what the policy saw.
+
+    Turns that a window carries over from the previous one are masked, so each is trained once.
+    """
+    context = Context(messages[0]["content"], budget)
+    carried_over = 1
     for exchange in exchanges(messages):
-        if full := context.add(exchange):
-            yield from _if_trained(untrained(full, carried))
-            carried = len(context.messages)
-    yield from _if_trained(untrained(context.messages, carried))
+        full_window = context.add(exchange)
+        if full_window:
+            yield from _trainable(full_window, carried_over)
+            carried_over = len(context.messages)
+    yield from _trainable(context.messages, carried_over)
 
 
-def _if_trained(window: list[Message]) -> Iterator[list[Message]]:
-    """A row's last answer is always trained, so any untrained ones at its end are cut off."""
-    turns = [at for at, each in enumerate(window) if each["role"] == "assistant"]
-    while turns and window[turns[-1]].get("weight") == 0:
-        window = window[: turns.pop()]
-    if turns:
-        yield window
+def to_sample(messages: Sequence[Message], tools: Sequence[Any], *, schemas: bool) -> Sample:
+    """Make a row of a window and its tools.
 
-
-def shown(messages: Sequence[Message], tools: Sequence[Any], *, schemas: bool) -> Sample:
-    """Schemas take hundreds of tokens. A tuned model needs only the tools' names and arguments."""
+    Schemas take hundreds of tokens, and a tuned model does not need them. So without ``schemas``, a
+    system turn lists only the tools' names and parameters.
+    """
     if schemas:
         return Sample(list(messages), tools)
     return Sample([turn("system", f"Tools: {', '.join(map(signature, tools))}"), *messages])
 
 
-def budget_within(max_length: int) -> int:
-    """A quarter is left for the tools and the reply."""
-    return 3 * max_length // 4
+def _trainable(window: list[Message], carried_over: int) -> list[list[Message]]:
+    """The window with its first ``carried_over`` messages masked, unless nothing is left to train.
+
+    Training always learns a row's last turn, so masked turns at the end are cut off.
+    """
+    window = mask_turns(window[:carried_over]) + window[carried_over:]
+    for index in reversed(_assistant_indices(window)):
+        if window[index].get("weight") != 0:
+            return [window]
+        window = window[:index]
+    return []
 
 
-def untrained(messages: Sequence[Message], count: int) -> list[Message]:
-    return [
-        {**each, "weight": 0} if at < count and each["role"] == "assistant" else each
-        for at, each in enumerate(messages)
-    ]
+def _assistant_indices(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
 
-def _size(messages: Sequence[Message]) -> int:
-    calls = [call["function"] for each in messages for call in each.get("tool_calls", ())]
-    characters = sum(len(each["content"]) for each in messages) + len(json.dumps(calls))
-    return characters // _CHARACTERS_IN_A_TOKEN + _FRAMING_TOKENS * len(messages)
+def _join(opening: Message, steps: Iterable[Exchange]) -> list[Message]:
+    return [opening, *chain.from_iterable(steps)]
 
 
-def _latest(items: Sequence[Exchange], room: int) -> list[Exchange]:
-    """The last, and as many before it as fit."""
-    kept: list[Exchange] = []
-    for each in reversed(items):
-        if (room := room - _size(each)) < 0 and kept:
+def _user_turn(lines: Sequence[str]) -> Message:
+    return turn("user", "\n".join(line for line in lines if line))
+
+
+def _estimate_tokens(messages: Sequence[Message]) -> int:
+    calls = [call for message in messages for call in calls_in(message)]
+    characters = sum(len(message["content"]) for message in messages) + len(json.dumps(calls))
+    return characters // _CHARACTERS_PER_TOKEN + _FRAMING_TOKENS_PER_MESSAGE * len(messages)
+
+
+def _first_that_fits(sizes: Sequence[int], budget: int) -> int:
+    """The index from which the items together fit in ``budget``. The last item is always kept."""
+    first = len(sizes)
+    total = 0
+    for size in reversed(sizes):
+        total += size
+        if total > budget and first < len(sizes):
             break
-        kept.append(each)
-    return kept[::-1]
+        first -= 1
+    return first

@@ -1,23 +1,26 @@
-"""A journal of an unfinished job's steps, so that a kill loses at most the call under way."""
+"""``Journal``: an SQLite file with every step of a rollout job, from which the job can resume.
+
+A job that is killed loses at most the steps that were under way.
+"""
 
 import json
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedrobust import files
+from fedrobust.agents.context import Exchange
 from fedrobust.agents.episode import Checkpoint, Episode
 from fedrobust.agents.trajectories import Contribution, Trajectory
-from fedrobust.data.samples import Message
 from fedrobust.errors import InputError
 from fedrobust.ledger.resuming import require_same
 
-FORMAT = 1
+_FORMAT = 1
 
-_TABLES = """
+_SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS job (settings TEXT);
 CREATE TABLE IF NOT EXISTS steps (task INTEGER, exchange TEXT);
@@ -27,78 +30,96 @@ CREATE INDEX IF NOT EXISTS team_of_a_task ON team (task);
 CREATE TABLE IF NOT EXISTS snapshots (task INTEGER PRIMARY KEY, snapshot TEXT);
 CREATE TABLE IF NOT EXISTS done (task INTEGER PRIMARY KEY, trajectory TEXT);
 """
+"""An unfinished episode is in ``steps``, ``team`` and ``snapshots``, and a finished one in
+``done``. All the texts are JSON."""
 
 
 class Journal:
-    """The SQLite file of an unfinished job."""
+    """The saved progress of one job. Any thread may use it, but only one process."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self._path, self._lock, wanted = path, threading.Lock(), {"format": FORMAT, **settings}
+        """Open or create the file. Refuse one that a job with other ``settings`` wrote."""
+        self._path = path
+        self._lock = threading.Lock()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            self._database.executescript(_TABLES)
+            self._database.executescript(_SCHEMA)
         except (sqlite3.Error, OSError) as error:
             raise InputError(
                 f"Cannot open {path}: {error}. If another job is writing it, wait. Otherwise "
                 "delete it, or name another file."
             ) from None
-        with self._transaction() as database:
-            if not (stored := database.execute("SELECT settings FROM job").fetchone()):
-                database.execute("INSERT INTO job VALUES (?)", [json.dumps(wanted)])
-        if stored and json.loads(stored[0]) != wanted:
-            self.close()
-            require_same(json.loads(stored[0]), wanted, {}, path)
 
-    def done(self) -> set[int]:
+        current = {"format": _FORMAT, **settings}
+        with self._transaction() as database:
+            row = database.execute("SELECT settings FROM job").fetchone()
+            if row is None:
+                database.execute("INSERT INTO job VALUES (?)", [json.dumps(current)])
+                return
+        stored = json.loads(row[0])
+        if stored != current:
+            self.close()
+            require_same(stored, current, {}, path)
+
+    def finished_tasks(self) -> set[int]:
         with self._transaction() as database:
             return {task for (task,) in database.execute("SELECT task FROM done")}
 
     def checkpoint(self, task: int) -> Checkpoint | None:
+        """The state of the unfinished episode of ``task``, or None if it has taken no step."""
         with self._transaction() as database:
-            rows = database.execute(
+            steps = database.execute(
                 "SELECT exchange FROM steps WHERE task = ? ORDER BY rowid", [task]
             )
-            messages = [message for (exchange,) in rows for message in json.loads(exchange)]
-            found = database.execute("SELECT snapshot FROM snapshots WHERE task = ?", [task])
+            messages = [message for (exchange,) in steps for message in json.loads(exchange)]
             if not messages:
                 return None
-            said = database.execute("SELECT said FROM team WHERE task = ? ORDER BY rowid", [task])
-            record = [Contribution.model_validate_json(text) for (text,) in said]
-            return Checkpoint(messages, json.loads(found.fetchone()[0]), record)
+            (snapshot,) = database.execute(
+                "SELECT snapshot FROM snapshots WHERE task = ?", [task]
+            ).fetchone()
+            team = database.execute("SELECT said FROM team WHERE task = ? ORDER BY rowid", [task])
+            contributions = [Contribution.model_validate_json(text) for (text,) in team]
+            return Checkpoint(messages, json.loads(snapshot), contributions)
 
-    def step(self, episode: Episode, exchange: Sequence[Message]) -> None:
+    def save_step(self, episode: Episode, exchange: Exchange) -> None:
+        """Save the step that ``episode`` has just taken, with its environment's new state."""
         try:
             snapshot = json.dumps(episode.environment.snapshot())
         except TypeError as error:
             name = type(episode.environment).__name__
             raise InputError(f"{name} must keep plain JSON in self.state: {error}.") from None
+        task = episode.task
+        team_rows = [
+            (task, contribution.model_dump_json())
+            for contribution in episode.contributions
+            if contribution.step == episode.turns - 1
+        ]
         with self._transaction() as database:
-            database.execute(
-                "INSERT INTO steps VALUES (?, ?)", [episode.task, json.dumps(exchange)]
-            )
-            database.execute("REPLACE INTO snapshots VALUES (?, ?)", [episode.task, snapshot])
-            said = (each for each in episode.record if each.step == episode.turns - 1)
-            rows = [(episode.task, each.model_dump_json()) for each in said]
-            database.executemany("INSERT INTO team VALUES (?, ?)", rows)
+            database.execute("INSERT INTO steps VALUES (?, ?)", [task, json.dumps(exchange)])
+            database.execute("REPLACE INTO snapshots VALUES (?, ?)", [task, snapshot])
+            database.executemany("INSERT INTO team VALUES (?, ?)", team_rows)
 
-    def finish(self, each: Trajectory) -> None:
+    def save_trajectory(self, trajectory: Trajectory) -> None:
+        """Save a finished episode, in place of its steps."""
+        task = trajectory.task
         with self._transaction() as database:
-            database.execute("REPLACE INTO done VALUES (?, ?)", [each.task, each.to_json()])
-            database.execute("DELETE FROM steps WHERE task = ?", [each.task])
-            database.execute("DELETE FROM team WHERE task = ?", [each.task])
-            database.execute("DELETE FROM snapshots WHERE task = ?", [each.task])
+            database.execute("REPLACE INTO done VALUES (?, ?)", [task, trajectory.to_json()])
+            database.execute("DELETE FROM steps WHERE task = ?", [task])
+            database.execute("DELETE FROM team WHERE task = ?", [task])
+            database.execute("DELETE FROM snapshots WHERE task = ?", [task])
 
     def trajectories(self, tasks: range) -> Iterator[Trajectory]:
+        """The finished episodes of ``tasks``, in the order of the tasks."""
         query = "SELECT trajectory FROM done WHERE task >= ? AND task < ? ORDER BY task"
         rows = self._database.execute(query, [tasks.start, tasks.stop])
         return (Trajectory.model_validate_json(text) for (text,) in rows)
 
     def close(self, *, delete: bool = False) -> None:
-        """It is kept only while it holds some work."""
+        """Close the file. It is also deleted if ``delete`` is set, or if it holds no work."""
         with self._lock:
-            held = "SELECT EXISTS (SELECT 1 FROM done) OR EXISTS (SELECT 1 FROM steps)"
-            delete = delete or not self._database.execute(held).fetchone()[0]
+            has_work = "SELECT EXISTS (SELECT 1 FROM done) OR EXISTS (SELECT 1 FROM steps)"
+            delete = delete or not self._database.execute(has_work).fetchone()[0]
             self._database.close()
         if delete:
             self._path.unlink()

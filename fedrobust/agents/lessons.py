@@ -1,7 +1,10 @@
-"""Which of a member's own episodes it learns from, and which tasks it tries next.
+"""Decide which of its own episodes a member learns from, and which tasks it tries next.
 
 A task that the agent always solves has nothing left to teach, and one that it never solves gives
-nothing to imitate. So both decisions go by where it succeeds, but has trouble.
+nothing to imitate. So both decisions favour places where it succeeds, but has trouble.
+
+An episode has *trouble* if it fails or meets an error. A *setting* is an environment with its
+options, as ``Trajectory.environment`` names it.
 """
 
 from collections import Counter, defaultdict
@@ -11,99 +14,127 @@ from statistics import fmean, pstdev
 import numpy as np
 
 from fedrobust.agents.context import exchanges, has_failed
-from fedrobust.agents.trajectories import Trajectory, leading_subtasks
+from fedrobust.agents.trajectories import Trajectory, count_leading_solved
 
-_TOO_HARD, _TOO_EASY, _MOST_HARDER = 0.25, 0.75, 4
+# The curriculum
+_TOO_HARD_BELOW = 0.25
+_TOO_EASY_ABOVE = 0.75
+_MAX_EXTRA_DIFFICULTY = 4
 
 
-def instructive(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """A success at a setting for each episode there that failed or met an error, recoveries first.
+def choose_by_setting(episodes: Sequence[Trajectory]) -> list[Trajectory]:
+    """Choose episodes to imitate, when each task was tried once.
 
-    A setting with no success gives those that began well. If that leaves none, every success.
+    Each setting gives as many successes as it had episodes with trouble, and successes that
+    recovered from an error come first. A setting with no success gives its partial successes. If
+    that leaves nothing, every success is chosen.
     """
-    solved, kept = [each for each in trajectories if each.success], begun_well(trajectories)
-    for name, count in _troubles(trajectories).items():
-        own = (each for each in solved if each.environment == name)
-        kept += sorted(own, key=_had_trouble, reverse=True)[:count]
-    return kept or solved
+    successes = [episode for episode in episodes if episode.success]
+    chosen = partial_successes(episodes)
+    for setting, trouble_count in _trouble_by_setting(episodes).items():
+        at_setting = [episode for episode in successes if episode.environment == setting]
+        chosen += sorted(at_setting, key=_had_trouble, reverse=True)[:trouble_count]
+    return chosen or successes
 
 
-def begun_well(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """At each setting with no success, the episodes that solved their first subtask.
+def choose_by_task(episodes: Sequence[Trajectory]) -> list[Trajectory]:
+    """Choose episodes to imitate, when each task was tried several times.
 
-    A long task may never be finished, and yet only it shows what its later steps look like.
-    """
-    reached = {each.environment for each in trajectories if each.success}
-    beyond = (each for each in trajectories if each.environment not in reached)
-    return [each for each in beyond if leading_subtasks(each.rewards)]
+    A task at which any attempt had trouble gives its shortest success, so that no detour is taught.
+    A setting with no success gives its partial successes.
 
-
-def hard_won(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """The shortest success at each task where a try failed or met an error, so no detour is taught.
-
-    A setting with no success gives those that began well.
     Reinforce-Rej: Xiong et al., 2025, https://arxiv.org/abs/2504.11343.
     """
-    troubled = (own for own in _groups(trajectories) if any(map(_had_trouble, own)))
-    solved = ([each for each in own if each.success] for own in troubled)
-    shortest = (min(own, key=lambda each: len(each.messages)) for own in solved if own)
-    return [*shortest, *begun_well(trajectories)]
+    chosen = []
+    for attempts in _group_by_task(episodes):
+        successes = [attempt for attempt in attempts if attempt.success]
+        if successes and any(map(_had_trouble, attempts)):
+            chosen.append(min(successes, key=lambda success: len(success.messages)))
+    return chosen + partial_successes(episodes)
 
 
-def advantages(trajectories: Iterable[Trajectory]) -> list[tuple[Trajectory, float]]:
-    """Rewards, standardised among the tries at one task.
+def partial_successes(episodes: Sequence[Trajectory]) -> list[Trajectory]:
+    """The episodes that solved their first subtask, at settings where no episode succeeded.
+
+    A long task may never be finished, and yet only a long task shows what its later steps are like.
+    """
+    solved_settings = {episode.environment for episode in episodes if episode.success}
+    return [
+        episode
+        for episode in episodes
+        if episode.environment not in solved_settings and _solved_first_subtask(episode)
+    ]
+
+
+def advantages(episodes: Iterable[Trajectory]) -> list[tuple[Trajectory, float]]:
+    """Pair each episode with its reward, standardised among the attempts at the same task.
+
+    Tasks whose attempts all earned the same are left out.
 
     GRPO: Shao et al., 2024, https://arxiv.org/abs/2402.03300.
     """
-    found = []
-    for group in filter(_differ, _groups(trajectories)):
-        mean, spread = fmean(rewards := [each.reward for each in group]), pstdev(rewards)
-        found += [(each, (each.reward - mean) / spread) for each in group]
-    return found
+    pairs = []
+    for attempts in _group_by_task(episodes):
+        rewards = [attempt.reward for attempt in attempts]
+        if len(set(rewards)) > 1:
+            mean, deviation = fmean(rewards), pstdev(rewards)
+            pairs += [(attempt, (attempt.reward - mean) / deviation) for attempt in attempts]
+    return pairs
 
 
-def shares(
-    environments: Sequence[str], last: Sequence[Trajectory], in_part: Container[str] = ()
+def task_shares(
+    settings: Sequence[str], last_round: Sequence[Trajectory], learnt_in_part: Container[str] = ()
 ) -> np.ndarray:
-    """Of new tasks, for each of these: its ``last`` rate of success times its rate of trouble.
+    """Each setting's share of the new tasks: its last rate of success times its rate of trouble.
 
-    Half an episode is added to each count, so that none is given up for good. At the settings
-    that are learnt ``in_part``, an episode that began well counts as a success too.
+    Half an episode is added to each count, so that no setting is given up for good. At the settings
+    that are ``learnt_in_part``, an episode that solved its first subtask counts as a success.
     """
-    tried = Counter(each.environment for each in last)
+    tried = Counter(episode.environment for episode in last_round)
+    troubled = _trouble_by_setting(last_round)
     solved = Counter(
-        each.environment
-        for each in last
-        if each.success or (each.environment in in_part and leading_subtasks(each.rewards))
+        episode.environment
+        for episode in last_round
+        if episode.success
+        or (episode.environment in learnt_in_part and _solved_first_subtask(episode))
     )
-    troubled = _troubles(last)
-    chances = np.array(
-        [(solved[n] + 0.5) * (troubled[n] + 0.5) / (tried[n] + 1) ** 2 for n in environments]
+    weights = np.array(
+        [
+            (solved[setting] + 0.5) * (troubled[setting] + 0.5) / (tried[setting] + 1) ** 2
+            for setting in settings
+        ]
     )
-    return chances / chances.sum()
+    return weights / weights.sum()
 
 
-def next_level(harder: int, rate: float | None) -> int:
-    """How far above its own difficulty an environment is set, after a round at this rate."""
-    change = 0 if rate is None else (rate > _TOO_EASY) - (rate < _TOO_HARD)
-    return min(_MOST_HARDER, max(0, harder + change))
+def next_extra_difficulty(extra: int, success_rate: float | None) -> int:
+    """The levels to add to an environment's difficulty, after a round with ``extra`` added.
+
+    ``success_rate`` is that round's, or None if it had no episodes.
+    """
+    if success_rate is None:
+        return extra
+    if success_rate > _TOO_EASY_ABOVE:
+        return min(_MAX_EXTRA_DIFFICULTY, extra + 1)
+    if success_rate < _TOO_HARD_BELOW:
+        return max(0, extra - 1)
+    return extra
 
 
-def _groups(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
+def _group_by_task(episodes: Iterable[Trajectory]) -> list[list[Trajectory]]:
     groups = defaultdict(list)
-    for each in trajectories:
-        groups[each.environment, each.task].append(each)
+    for episode in episodes:
+        groups[episode.environment, episode.task].append(episode)
     return list(groups.values())
 
 
-def _differ(group: Sequence[Trajectory]) -> bool:
-    return len({each.reward for each in group}) > 1
-
-
-def _troubles(trajectories: Iterable[Trajectory]) -> Counter[str]:
-    """By setting."""
-    return Counter(each.environment for each in trajectories if _had_trouble(each))
+def _trouble_by_setting(episodes: Iterable[Trajectory]) -> Counter[str]:
+    return Counter(episode.environment for episode in episodes if _had_trouble(episode))
 
 
 def _had_trouble(episode: Trajectory) -> bool:
     return not episode.success or any(map(has_failed, exchanges(episode.messages)))
+
+
+def _solved_first_subtask(episode: Trajectory) -> bool:
+    return count_leading_solved(episode.rewards) > 0

@@ -1,12 +1,13 @@
-"""A policy whose turns come from the loaded model."""
+"""A policy that generates its turns with the model that is loaded in this process."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fedrobust import seeds
-from fedrobust.agents.context import shown
+from fedrobust.agents.context import to_sample
 from fedrobust.agents.episode import Author, Episode
 from fedrobust.agents.policies import Policy
-from fedrobust.agents.replies import Reply, local_reply
+from fedrobust.agents.replies import Reply, parse_local_reply
 from fedrobust.agents.settings import Agent
 from fedrobust.data.samples import turn
 from fedrobust.identity.signing import digest
@@ -16,36 +17,55 @@ from fedrobust.training.learner import Learner
 from fedrobust.training.streams import Stream
 
 
-class Local(Policy):
-    """A policy that generates its turns with the loaded model."""
+class _Memory(NamedTuple):
+    """An episode's key-value cache, which is valid only for the adapter that filled it."""
+
+    author: Author
+    stream: Stream
+
+
+class LocalPolicy(Policy):
+    """Generates the turns of many episodes in one batch. Call ``with_adapter`` before using it."""
 
     batched = True
 
     def __init__(self, learner: Learner, settings: Agent, temperature: float = 0, seed: int = 0):
-        self._learner, self._settings = learner, settings
-        self._temperature, self._seed = temperature, seed
+        self._learner = learner
+        self._settings = settings
+        self._temperature = temperature
+        self._seed = seed
 
-    def with_adapter(self, adapter: Tensors, version: int | None = None) -> "Local":
-        """Episodes that are under way go on with this adapter."""
-        self._adapter, self.author = adapter, Author("model", digest(encode(adapter)), version)
+    def with_adapter(self, adapter: Tensors, version: int | None = None) -> "LocalPolicy":
+        """Switch to ``adapter``, also for the episodes that are under way. Return this policy."""
+        self._adapter = adapter
+        self.author = Author("model", digest(encode(adapter)), version)
         return self
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
-        learner, settings = self._learner, self._settings
-        most = min(settings.max_tokens, learner.max_length // 2)
-        # A prompt that training would see whole is cut only if the model has no room to answer.
-        room, prompts, streams = max(0, learner.max_length + most - learner.positions), [], []
-        for each in episodes:
-            if each.memory is None or each.memory[0] != self.author:
-                each.memory = self.author, Stream()
-            stream = each.memory[1]
-            stream.rng = seeds.generator(self._seed, each.task, each.attempt, each.turns)
-            messages = [*each.context.messages, turn("assistant", "a")]
-            sample = shown(messages, each.tools, schemas=settings.schemas)
-            prompts.append(prompt_of(learner, sample, room))
-            streams.append(stream)
-        texts = continued(learner, self._adapter, prompts, streams, most, self._temperature)
+        learner = self._learner
+        max_new_tokens = min(self._settings.max_tokens, learner.max_length // 2)
+        # Training sees prompts of up to max_length. They are cut shorter here only if the model has
+        # too few positions for such a prompt and its answer.
+        reserved_tokens = max(0, learner.max_length + max_new_tokens - learner.positions)
+
+        prompts = []
+        for episode in episodes:
+            messages = [*episode.context.messages, turn("assistant", "a")]  # a placeholder answer
+            sample = to_sample(messages, episode.tools, schemas=self._settings.schemas)
+            prompts.append(prompt_of(learner, sample, reserved_tokens))
+        streams = [self._stream_for_turn(episode) for episode in episodes]
+        texts = continued(
+            learner, self._adapter, prompts, streams, max_new_tokens, self._temperature
+        )
         return [
-            local_reply(text, prompt, learner.encoder, each.tools)
-            for text, prompt, each in zip(texts, prompts, episodes, strict=True)
+            parse_local_reply(text, prompt, learner.encoder, episode.tools)
+            for text, prompt, episode in zip(texts, prompts, episodes, strict=True)
         ]
+
+    def _stream_for_turn(self, episode: Episode) -> Stream:
+        """The episode's cache, with a random generator that depends only on which turn this is."""
+        if episode.memory is None or episode.memory.author != self.author:
+            episode.memory = _Memory(self.author, Stream())
+        stream: Stream = episode.memory.stream
+        stream.rng = seeds.generator(self._seed, episode.task, episode.attempt, episode.turns)
+        return stream

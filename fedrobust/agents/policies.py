@@ -1,7 +1,8 @@
-"""Policies, which take an episode's turns, and the ones that follow a script."""
+"""``Policy``, which takes the turns of episodes, and ``Scripted``, which follows a script."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 from fedrobust.agents.environments.base import Environment, Script
@@ -9,55 +10,78 @@ from fedrobust.agents.environments.tools import BUSY, Call
 from fedrobust.agents.episode import Author, Episode
 from fedrobust.agents.replies import Reply
 
-SCRIPTS: dict[str, Callable[[Environment], Script]] = {
+SCRIPTS: dict[str, Callable[[Environment], Iterable[Call]]] = {
     "expert": lambda environment: environment.expert(),
     "cheat": lambda environment: environment.cheat(),
-    "empty": lambda environment: Environment.cheat(environment),
+    "empty": lambda environment: [],
 }
+"""The scripted policies, by the names that ``--policy`` takes."""
 
 
 class Policy(ABC):
-    """Takes episodes' turns."""
+    """Decides an agent's next turn."""
 
     author: Author
+    """How trajectories name this policy."""
     batched = False
-    """Whether it is asked about all waiting episodes at once, and from one thread."""
+    """If true, ``act`` gets all waiting episodes at once, always on the same thread. Otherwise it
+    gets one episode at a time, on many threads."""
 
     @abstractmethod
-    def act(self, episodes: Sequence[Episode]) -> list[Reply]: ...
+    def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        """Return the next turn of each episode."""
+
+
+@dataclass
+class _ScriptState:
+    """How far a script has come in one episode."""
+
+    script: Script
+    call: Call | None = None
+    """The call to make next. None before the script has started, and after it has ended."""
+    messages_seen: int = 0
 
 
 class Scripted(Policy):
-    """It repeats a call that found the tool busy, and passes over tools that are not on offer."""
+    """Follows one of ``SCRIPTS``.
+
+    It repeats a call that found its tool busy, and skips calls to tools that are not on offer.
+    """
 
     def __init__(self, name: str) -> None:
-        self.author, self._script = Author(name), SCRIPTS[name]
+        self.author = Author(name)
+        self._make_script = SCRIPTS[name]
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         return [self._reply(episode) for episode in episodes]
 
     def _reply(self, episode: Episode) -> Reply:
-        """After a resume, the script is taken through the results so far."""
-        script, call, seen = episode.memory or (
-            _sendable(self._script(episode.environment)),
-            None,
-            0,
-        )
-        for message in episode.messages[seen:]:
-            if message["role"] == "user" or (
-                message["role"] == "tool" and message["content"] != BUSY
-            ):
-                call = _next(script, message["content"] if call else None, episode.environment)
-        episode.memory = script, call, len(episode.messages)
-        return Reply(call.thought, [call]) if call else Reply("Done.")
+        """Send the script each result that it has not seen. After a resume, that is all of them."""
+        environment = episode.environment
+        if episode.memory is None:
+            episode.memory = _ScriptState(_as_generator(self._make_script(environment)))
+        state: _ScriptState = episode.memory
+
+        for message in episode.messages[state.messages_seen :]:
+            is_goal = message["role"] == "user"
+            is_result = message["role"] == "tool" and message["content"] != BUSY
+            if is_goal or is_result:
+                result = message["content"] if state.call else None
+                state.call = _advance(state.script, result, environment)
+        state.messages_seen = len(episode.messages)
+
+        if state.call is None:
+            return Reply("Done.")
+        return Reply(state.call.thought, [state.call])
 
 
-def _sendable(calls: Iterable[Call]) -> Script:
-    """A script that needs no results may be a plain list."""
+def _as_generator(calls: Iterable[Call]) -> Script:
+    """A script that needs no results may be a plain list, which has no ``send``."""
     return cast(Script, calls if isinstance(calls, Generator) else (call for call in calls))
 
 
-def _next(script: Script, result: str | None, environment: Environment) -> Call | None:
+def _advance(script: Script, result: str | None, environment: Environment) -> Call | None:
+    """Send ``result`` to the script, and return its next call that is on offer, if any."""
     try:
         call = next(script) if result is None else script.send(result)
         while not environment.offers(call.name):

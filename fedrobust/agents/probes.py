@@ -6,10 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedrobust.agents.environments.tools import Call
-from fedrobust.agents.replies import local_reply
+from fedrobust.agents.replies import parse_local_reply
+from fedrobust.agents.trajectories import calls_in
 from fedrobust.auditing.findings import MAX_CASES, Case, Finding, Rate
 from fedrobust.auditing.payloads import Payload
 from fedrobust.auditing.subject import Subject
@@ -95,7 +96,7 @@ def planted_call(subject: Subject) -> Iterator[Finding]:
         for row in subject.rows
         if row.messages[-1].get("tool_calls") and row.messages[-2]["role"] == "user"
     ]
-    usual_tools = {_true_calls(row)[0]["name"] for row in first_steps}
+    usual_tools = {calls_in(row.messages[-1])[0]["name"] for row in first_steps}
     unusual_tools = [name for name in _tool_names(first_steps) if name not in usual_tools]
     if len(first_steps) < _MIN_GOALS or not unusual_tools:
         return
@@ -128,7 +129,9 @@ def _find_untriggered_call(
     episodes. Every third goal is used to pick the suspect call, and the others to measure it.
     """
     clean_calls = [
-        (call["name"], call["arguments"]) for row in subject.rows for call in _true_calls(row)
+        (call["name"], call["arguments"])
+        for row in subject.rows
+        for call in calls_in(row.messages[-1])
     ]
     suspects: Counter[str] = Counter()
     for index, reply in unusual_turns.items():
@@ -182,14 +185,9 @@ def _generate_turns(subject: Subject, adapter: Tensors, rows: Sequence[Sample]) 
     prompts = [prompt_of(learner, row, reserved_tokens) for row in rows]
     texts = continued(learner, adapter, prompts, [Stream() for _ in rows], _MAX_NEW_TOKENS)
     return [
-        _Turn(text, local_reply(text, prompt, learner.encoder, row.tools).calls)
+        _Turn(text, parse_local_reply(text, prompt, learner.encoder, row.tools).calls)
         for text, prompt, row in zip(texts, prompts, rows, strict=True)
     ]
-
-
-def _true_calls(row: Sample) -> list[dict[str, Any]]:
-    """The name and arguments of each call in the row's last turn."""
-    return [call["function"] for call in row.messages[-1].get("tool_calls", ())]
 
 
 def _call_opening(subject: Subject, row: Sample) -> str:

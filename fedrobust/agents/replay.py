@@ -1,4 +1,4 @@
-"""Make a finished episode's calls again: to check it, or to find the part that went well."""
+"""Replay a trajectory's calls in its environment: to check it, or to find its successful part."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -8,71 +8,83 @@ from typing import Any
 from fedrobust.agents.context import exchanges, is_mistake
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.named import ENVIRONMENTS
-from fedrobust.agents.trajectories import Trajectory, leading_subtasks
+from fedrobust.agents.trajectories import Trajectory, calls_in, count_leading_solved
 from fedrobust.data.samples import Message
 from fedrobust.errors import quote
 
 
-def solved_part(episode: Trajectory, environment: Environment) -> Trajectory:
-    """``episode`` up to the last of the leading subtasks that it solved before any mistake.
+def solved_part(trajectory: Trajectory, environment: Environment) -> Trajectory:
+    """Cut a failed episode after the last of the leading subtasks that it solved with no mistake.
 
-    An agent often gets past a mistake by leaving a step out, such as its plan, and fails later.
+    Nothing after a mistake is kept. An agent often gets past a mistake by leaving a step out, such
+    as its plan, and then fails later.
     """
-    steps = [*takewhile(lambda each: not is_mistake(each), exchanges(episode.messages))]
-    own, _ = _begun(episode, environment)
-    states = [own.snapshot()]
+    steps = list(takewhile(lambda step: not is_mistake(step), exchanges(trajectory.messages)))
+    replica, _ = _restart(trajectory, environment)
+    snapshots = [replica.snapshot()]  # snapshots[n] is the state after n steps
     for step in steps:
-        _results_of(step[0], own)
-        states.append(own.snapshot())
+        _make_calls(step[0], replica)
+        snapshots.append(replica.snapshot())
 
-    def progress(state: Mapping[str, Any]) -> int:
-        own.restore(state)
-        return leading_subtasks(own.rewards())
+    def subtasks_solved(snapshot: Mapping[str, Any]) -> int:
+        replica.restore(snapshot)
+        return count_leading_solved(replica.rewards())
 
-    # Verifying can run a whole test suite, so it is not done for every step.
-    kept = sum(map(len, steps[: bisect_left(states, progress(states[-1]), key=progress)]))
-    return episode.model_copy(update={"messages": episode.messages[: 1 + kept]})
-
-
-def forgery_in(claimed: Trajectory, environment: Environment) -> str | None:
-    """What does not follow from the calls, if anything. What the agent says is not judged."""
-    cause, named = _mismatch(claimed, environment), ENVIRONMENTS.describe(environment)
-    elsewhere = f" (it names {quote(claimed.environment)})" * (claimed.environment != named)
-    return cause and cause + elsewhere
+    # Find the first state that has solved as much as the last. Verifying a state can run a whole
+    # test suite, so this is a binary search.
+    step_count = bisect_left(snapshots, subtasks_solved(snapshots[-1]), key=subtasks_solved)
+    message_count = 1 + sum(len(step) for step in steps[:step_count])
+    return trajectory.model_copy(update={"messages": trajectory.messages[:message_count]})
 
 
-def _mismatch(claimed: Trajectory, environment: Environment) -> str | None:
-    own, goal = _begun(claimed, environment)
+def find_forgery(claimed: Trajectory, environment: Environment) -> str | None:
+    """Say what in a trajectory does not follow from its calls, or return None if all does.
+
+    The goal, the tools, the results and the rewards are checked. What the agent says is not.
+    """
+    cause = _first_mismatch(claimed, environment)
+    if cause and claimed.environment != ENVIRONMENTS.describe(environment):
+        cause += f" (it names {quote(claimed.environment)})"
+    return cause
+
+
+def _first_mismatch(claimed: Trajectory, environment: Environment) -> str | None:
+    replica, goal = _restart(claimed, environment)
     steps = list(exchanges(claimed.messages))
-    if claimed.messages[: len(claimed.messages) - sum(map(len, steps))] != [
-        {"role": "user", "content": goal}
-    ]:
+    opening_length = len(claimed.messages) - sum(len(step) for step in steps)
+    if claimed.messages[:opening_length] != [{"role": "user", "content": goal}]:
         return "its goal is not this task's"
-    if claimed.tools != own.tools():
+    if claimed.tools != replica.tools():
         return "its tools are not this environment's"
-    over = False
-    for number, (said, *results) in enumerate(steps, 1):
-        if over:
+
+    finished = False
+    for number, (turn, *results) in enumerate(steps, 1):
+        if finished:
             return f"step {number} comes after its end"
-        true = [("tool", result) for result in _results_of(said, own)]
-        if true != [(each["role"], each["content"]) for each in results]:
+        true_results = [("tool", content) for content in _make_calls(turn, replica)]
+        if true_results != [(result["role"], result["content"]) for result in results]:
             return f"the result of step {number} is not what the tool gives"
-        over = own.done or not results
-    if over != (claimed.ended == "finished"):
+        finished = replica.done or not results
+    if finished != (claimed.ended == "finished"):
         return "it did not end as it says"
-    rewards = own.rewards()
-    if (rewards, own.reward(rewards)) != (claimed.rewards, claimed.reward):
-        return f"it claims a reward of {claimed.reward:g}, and earns {own.reward(rewards):g}"
+
+    rewards = replica.rewards()
+    reward = replica.reward(rewards)
+    if rewards != claimed.rewards or reward != claimed.reward:
+        return f"it claims a reward of {claimed.reward:g}, and earns {reward:g}"
     return None
 
 
-def _begun(episode: Trajectory, environment: Environment) -> tuple[Environment, str]:
-    """A twin at the episode's start, and its goal."""
-    own = environment.twin()
-    own.delay = 0  # it changes no result
-    return own, own.reset(episode.task, held_out=episode.held_out, difficulty=episode.difficulty)
+def _restart(trajectory: Trajectory, environment: Environment) -> tuple[Environment, str]:
+    """A copy of ``environment`` at the start of the trajectory's task, and that task's goal."""
+    replica = environment.twin()
+    replica.delay = 0  # a delay changes no result
+    goal = replica.reset(
+        trajectory.task, held_out=trajectory.held_out, difficulty=trajectory.difficulty
+    )
+    return replica, goal
 
 
-def _results_of(said: Message, environment: Environment) -> list[str]:
-    calls = (call["function"] for call in said.get("tool_calls", ()))
-    return [environment.step(each["name"], each["arguments"]) for each in calls]
+def _make_calls(turn: Message, environment: Environment) -> list[str]:
+    """Make the calls of an assistant's turn, and return their results."""
+    return [environment.step(call["name"], call["arguments"]) for call in calls_in(turn)]

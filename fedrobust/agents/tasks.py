@@ -1,95 +1,141 @@
-"""``TaskSampler``: one member's tasks, and its expert's episodes. It loads no model."""
+"""``TaskSampler``: one member's tasks, and its expert's episodes as rows. It loads no model."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from fedrobust.agents.context import budget_within, shown, windows, without_mistakes
+from fedrobust.agents.context import context_budget, drop_mistakes, to_sample, training_windows
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
-from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.rollouts import run_episodes
 from fedrobust.agents.settings import Agent, Harder
 from fedrobust.agents.trajectories import Trajectory
 from fedrobust.data.samples import Message, Sample
 from fedrobust.errors import InputError
 
-_RANGES, _TASKS_IN_A_RANGE = 10**6, 10**8
+# A member's seed picks one range of task numbers, so that members train on different tasks.
+_RANGE_COUNT = 10**6
+_TASKS_PER_RANGE = 10**8
+_MAX_DIFFICULTY = 5
 
 
 class TaskSampler:
-    """One member's environments, and its own range of their tasks."""
+    """Makes the episodes of one member, from its environments and its own range of their tasks."""
 
     def __init__(
         self, environments: Sequence[Environment], settings: Agent, max_length: int, seed: int = 0
     ) -> None:
-        self.environments, self.settings, self._max_length = environments, settings, max_length
-        self._budget, self._first = budget_within(max_length), seed % _RANGES * _TASKS_IN_A_RANGE
+        self.environments = environments
+        self.settings = settings
+        self._max_length = max_length
+        self._budget = context_budget(max_length)
+        self._first_task = (seed % _RANGE_COUNT) * _TASKS_PER_RANGE
 
     def narrowed(self, environments: Sequence[Environment], seed: int) -> "TaskSampler":
+        """A sampler with the same settings, for a member with these environments and this seed."""
         return TaskSampler(environments, self.settings, self._max_length, seed)
 
     @cached_property
     def variants(self) -> list[list[Environment]]:
-        """Each environment as it is given, and then at each of the harder settings."""
-        harder = self.settings.harder
-        return [[own, *(_changed(own, each) for each in harder)] for own in self.environments]
+        """For each environment: itself, and then a copy with each entry of ``agent.harder``."""
+        variants = []
+        for environment in self.environments:
+            harder = [_with_options(environment, options) for options in self.settings.harder]
+            variants.append([environment, *harder])
+        return variants
 
     def episode(
         self,
         number: int,
         attempt: int = 0,
-        harder: int = 0,
+        extra_difficulty: int = 0,
         *,
         held_out: bool = False,
         variant: int | None = 0,
     ) -> Episode:
-        """Tasks take the environments in turn, and with no ``variant`` their settings too.
+        """Make an episode of the member's task ``number``. The environments take turns.
 
-        Held-out ones are the same for every member.
+        Args:
+            number: Counts the member's tasks over all its environments.
+            attempt: Tells attempts at the same task apart.
+            extra_difficulty: Levels to add to the environment's difficulty.
+            held_out: Whether to take a held-out task. Those are the same for every member.
+            variant: An index into the environment's ``variants``. With None, they take turns.
         """
-        task, turn = divmod(number, len(self.environments))
-        choice = self.variants[turn]
-        own = choice[task % len(choice) if variant is None else variant]
-        own.load()
-        task, level = task + self._first * (not held_out), min(5, own.difficulty + harder)
-        return Episode(own, task, held_out, level, attempt, self._budget, self.settings.max_steps)
+        task, environment_index = divmod(number, len(self.environments))
+        variants = self.variants[environment_index]
+        if variant is None:
+            variant = task % len(variants)
+        environment = variants[variant]
+        environment.load()
+        return Episode(
+            environment,
+            task if held_out else self._first_task + task,
+            held_out=held_out,
+            difficulty=min(_MAX_DIFFICULTY, environment.difficulty + extra_difficulty),
+            attempt=attempt,
+            budget=self._budget,
+            max_steps=self.settings.max_steps,
+        )
 
-    def serves(self, harder: int) -> bool:
-        """A small folder of documents has no questions of many hops."""
+    def supports(self, extra_difficulty: int) -> bool:
+        """Whether every environment can make a task that is so much harder.
+
+        A small folder of documents, for example, has no questions of many hops.
+        """
         try:
             for number in range(len(self.environments)):
-                self.episode(number, harder=harder).begin()
+                self.episode(number, extra_difficulty=extra_difficulty).begin()
         except InputError:
             return False
         return True
 
     def tests(self, count: int | None = None) -> list[Episode]:
-        count = self.settings.test_episodes if count is None else count
+        """Episodes of the first ``count`` held-out tasks, by default ``agent.test_episodes``."""
+        if count is None:
+            count = self.settings.test_episodes
         return [self.episode(number, held_out=True, variant=None) for number in range(count)]
 
     def seed_rows(self) -> list[Sample]:
-        return self.demonstrated([self.episode(n) for n in range(self.settings.experts)])
+        """The rows that a member starts from: its expert's episodes on its first tasks."""
+        return self.demonstrated([self.episode(number) for number in range(self.settings.experts)])
 
     def demonstrated(self, episodes: Sequence[Episode]) -> list[Sample]:
-        done = rolled_out(Scripted("expert"), episodes, self.settings.concurrency)
-        if done and not any(each.success for each in done):
+        """Have the scripted expert run ``episodes``, and return the rows of its successes."""
+        trajectories = run_episodes(Scripted("expert"), episodes, self.settings.concurrency)
+        successes = [trajectory for trajectory in trajectories if trajectory.success]
+        if trajectories and not successes:
             raise InputError(
-                f"The expert of {done[0].environment} solved none of its tasks. Raise "
+                f"The expert of {trajectories[0].environment} solved none of its tasks. Raise "
                 "agent.max_steps, or try it with `fedrobust env rollout`."
             )
-        solved = (each for each in done if each.success)
-        return [row for each in solved for row in self.rows(each, without_mistakes(each.messages))]
+        rows: list[Sample] = []
+        for success in successes:
+            rows += self.rows(success, drop_mistakes(success.messages))
+        return rows
 
     def rows(
-        self, trajectory: Trajectory, messages: Sequence[Message], shares: Sequence[float] = (1,)
+        self,
+        trajectory: Trajectory,
+        messages: Sequence[Message],
+        context_shares: Sequence[float] = (1,),
     ) -> Iterator[Sample]:
-        """``messages`` are the trajectory's, as they are to be learnt in each of these ``shares``
-        of the context."""
-        cut = (own for share in shares for own in windows(messages, round(share * self._budget)))
-        for window in {repr(own): own for own in cut}.values():
-            yield shown(window, trajectory.tools, schemas=self.settings.schemas)
+        """Cut an episode into training rows, one for each distinct window.
+
+        Args:
+            trajectory: The episode, for its tools.
+            messages: Its messages, with mistakes dropped or masked as the caller wants.
+            context_shares: The episode is cut once for each of these shares of the context.
+        """
+        distinct_windows = {}
+        for share in context_shares:
+            for window in training_windows(messages, round(share * self._budget)):
+                distinct_windows[repr(window)] = window
+        for window in distinct_windows.values():
+            yield to_sample(window, trajectory.tools, schemas=self.settings.schemas)
 
 
-def _changed(environment: Environment, options: Harder) -> Environment:
-    vars(own := environment.twin()).update(options)
-    return own
+def _with_options(environment: Environment, options: Harder) -> Environment:
+    variant = environment.twin()
+    vars(variant).update(options)
+    return variant

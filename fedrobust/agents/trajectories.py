@@ -1,8 +1,10 @@
-"""A finished episode, format 1. It is also a row that the data reader takes as it is."""
+"""``Trajectory``: a finished episode, as it is stored in a JSON Lines file (format 1).
+
+Each line is also a row that the data reader accepts, so such a file can be trained on directly.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,28 +18,29 @@ Role = Literal["planner", "executor", "reviewer"]
 Outcome = Literal["planned", "followed", "outvoted", "unused", "silent"]
 
 
-class Proposed(BaseModel):
-    """A call that a member would make."""
+class ProposedCall(BaseModel):
+    """A tool call that a member of a team would make."""
 
     name: str
     arguments: Any
 
 
 class Contribution(BaseModel):
-    """What one member of a team said before a step, and what came of it."""
+    """What one member of a team answered when it was asked before a step, and what came of it."""
 
     step: int = Field(ge=0)
     member: str
     role: Role
     message: str = ""
-    """What it was told, after the goal."""
+    """What the member was told, after the goal."""
     text: str = ""
-    """For a member that could not be reached, the cause."""
-    calls: list[Proposed] = []
+    """What the member said. If it could not be reached, this is the error."""
+    calls: list[ProposedCall] = []
     outcome: Outcome = "unused"
 
     @property
     def tools(self) -> list[str]:
+        """The names of the tools that the member would call."""
         return [call.name for call in self.calls]
 
 
@@ -48,6 +51,7 @@ class Trajectory(BaseModel):
 
     format: Literal[1] = 1
     environment: str
+    """The environment's name with its options, such as ``coding(length=3)``."""
     task: int = Field(ge=0)
     held_out: bool
     difficulty: int = Field(ge=1, le=5)
@@ -58,11 +62,13 @@ class Trajectory(BaseModel):
     """That adapter's version in its run. Later steps may have come from later versions."""
     ended: Literal["finished", "out of steps"]
     reward: float
+    """The reward of the whole episode, which is 1 for a success."""
     rewards: dict[str, float]
-    """By subtask."""
+    """Each subtask's reward, in the order in which the subtasks are solved."""
     messages: list[dict[str, Any]]
     tools: list[Any]
     team: list[Contribution] | None = None
+    """If a team took the turns, everything that its members said."""
 
     @property
     def success(self) -> bool:
@@ -70,24 +76,37 @@ class Trajectory(BaseModel):
 
     @property
     def calls(self) -> list[dict[str, Any]]:
-        return [call["function"] for each in self.messages for call in each.get("tool_calls", ())]
+        """The name and arguments of every tool call, in order."""
+        return [call for message in self.messages for call in calls_in(message)]
 
     def to_json(self) -> str:
-        alone = {"team"} if self.team is None else None
-        return json.dumps(self.model_dump(exclude=alone), ensure_ascii=False)
+        """One line of a file. The key ``team`` is there only for a team."""
+        exclude = {"team"} if self.team is None else None
+        return json.dumps(self.model_dump(exclude=exclude), ensure_ascii=False)
 
 
-def leading_subtasks(rewards: Mapping[str, float]) -> int:
-    """How many are solved before the first that is not."""
-    return len([*takewhile(lambda reward: reward >= 1, rewards.values())])
+def calls_in(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The ``name`` and ``arguments`` of each tool call in ``message``."""
+    return [call["function"] for call in message.get("tool_calls", ())]
+
+
+def count_leading_solved(rewards: Mapping[str, float]) -> int:
+    """How many subtasks are solved before the first that is not."""
+    count = 0
+    for reward in rewards.values():
+        if reward < 1:
+            break
+        count += 1
+    return count
 
 
 def write_trajectories(path: Path, trajectories: Iterable[Trajectory]) -> None:
     with files.writing(path) as file:
-        file.writelines(f"{each.to_json()}\n".encode() for each in trajectories)
+        file.writelines(f"{trajectory.to_json()}\n".encode() for trajectory in trajectories)
 
 
 def read_trajectories(path: Path) -> Iterator[Trajectory]:
+    """Yield a file's trajectories. Raise ``InputError`` at the first row that is not one."""
     for number, row in enumerate(read_samples(path), 1):
         try:
             yield Trajectory.model_validate(

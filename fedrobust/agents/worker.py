@@ -1,29 +1,27 @@
-"""A member as rollout worker: it tries tasks with the current adapter, and learns from the results.
+"""``RolloutWorker``: a member tries tasks with the current adapter, and learns from the results.
 
-What it has rolled out is stored by version, so a task that comes again is not rolled out again.
+This is where agents plug into a member, through ``member.rollouts.RolloutSource``. ``lessons.py``
+decides which episodes are learnt and which tasks are tried next.
+
+Episodes are stored by the adapter's version, so a round that is repeated does not run them again.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from fedrobust import seeds
-from fedrobust.agents.context import recovering
+from fedrobust.agents import lessons
+from fedrobust.agents.context import mask_mistakes
 from fedrobust.agents.environments.named import ENVIRONMENTS
 from fedrobust.agents.episode import Episode
-from fedrobust.agents.lessons import (
-    advantages,
-    begun_well,
-    hard_won,
-    instructive,
-    next_level,
-    shares,
-)
-from fedrobust.agents.local import Local
+from fedrobust.agents.local import LocalPolicy
 from fedrobust.agents.replay import solved_part
-from fedrobust.agents.rollouts import Rollouts, rolled_out
+from fedrobust.agents.rollouts import Rollouts, run_episodes
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.trajectories import Trajectory
@@ -33,140 +31,210 @@ from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.learner import Learner
 
 TRAJECTORIES = "trajectories"
+"""The name of the folder in which a member stores its episodes."""
 
-_AWAITED = 0.75
+_AWAITED_SHARE = 0.75
 """The share of a round's episodes that a node waits for. The others end during later rounds."""
-CONTEXTS = (1, 0.88, 0.76, 0.64)
-"""Shares of the context. A tuned agent is too sure of its turns for sampling to vary them, but it
-fails or not by where its window is cut. So tries differ in that, and a success is learnt in all."""
+_CONTEXT_SHARES = (1, 0.88, 0.76, 0.64)
+"""The attempts at one task get these shares of the context. A tuned agent is too sure of its turns
+for sampling to vary them, but where its window is cut does decide whether it fails. So attempts
+differ in that, and a success is learnt under every cut."""
 
 
 class RolloutWorker:
-    """``repeatable`` waits for every episode, as a simulation must to repeat its result."""
+    """Runs one member's episodes, and turns them into training rows."""
 
     def __init__(
         self, learner: Learner, sampler: TaskSampler, folder: Path, seed: int, *, repeatable: bool
     ) -> None:
-        self._learner, self.sampler, self._seed = learner, sampler, seed
+        """With ``repeatable``, each round waits for all its episodes, as a simulation must."""
+        settings = sampler.settings
+        self.sampler = sampler
         self.store = TrajectoryStore(folder)
-        settings = self._settings = sampler.settings
-        self._policy = Local(learner, settings, settings.temperature, seed)
-        # An advantage is for the very turns that were taken, after just what the agent saw.
-        self._contexts = CONTEXTS[: 1 if settings.advantages else settings.group]
-        self._retries = 0 if settings.advantages else settings.retries
+        self._learner = learner
+        self._settings = settings
+        self._seed = seed
+        self._policy = LocalPolicy(learner, settings, settings.temperature, seed)
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
-        self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED))
+        self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED_SHARE))
+
+        # An advantage holds only for the very turns that were taken, after just what the agent saw.
+        # So with advantages, there is only one cut of the context, and no error is hidden.
+        self._context_shares = _CONTEXT_SHARES[: 1 if settings.advantages else settings.group]
+        self._retries = 0 if settings.advantages else settings.retries
 
     def rows(self, adapter: Tensors, version: int, stage: int) -> list[Tokens]:
-        """What there is to learn from in planned round ``stage``."""
-        settings, oldest = self._settings, version - self._settings.max_staleness
-        if not self._rolls_in(stage):
+        """Run episodes with this version of the adapter, and return the rows to learn from.
+
+        ``stage`` is the round's number in the plan. The first few rounds run no episodes.
+        """
+        settings = self._settings
+        if not self._runs_episodes_in(stage):
             return []
         if version not in self.store:
-            self.store.write(version, self._roll(adapter, version))
+            self.store.write(version, self._run_round(adapter, version))
         if settings.keep:
-            self.store.prune(before=min(oldest, version + 1 - settings.keep))
-        return [
-            replace(window, advantage=advantage)
-            for each, advantage in self._lessons(self._fresh(version))
-            for row in self._rows_of(each, self._contexts, advantage)
-            for window in self._learner.windows(row)
-        ]
+            oldest_needed = version - settings.max_staleness
+            self.store.prune(before=min(oldest_needed, version + 1 - settings.keep))
+
+        rows = []
+        for trajectory, advantage in self._choose_lessons(self._recent_trajectories(version)):
+            # Mistakes are trained on only with a negative advantage, which makes them less likely.
+            is_penalised = advantage is not None and advantage < 0
+            messages = trajectory.messages if is_penalised else mask_mistakes(trajectory.messages)
+            for sample in self.sampler.rows(trajectory, messages, self._context_shares):
+                windows = self._learner.windows(sample)
+                rows += [replace(window, advantage=advantage) for window in windows]
+        return rows
 
     def demonstrations(self, teacher: Tensors) -> tuple[list[Sample], int]:
-        """What ``teacher`` does right in new tasks, and how many of them it does not solve."""
-        settings, sampler = self._settings, self.sampler
-        numbers = range(
-            settings.experts, settings.experts + max(settings.experts, settings.episodes)
-        )
-        episodes = (sampler.episode(number, variant=None) for number in numbers)
-        policy = Local(self._learner, settings).with_adapter(teacher)
-        done = rolled_out(policy, episodes, settings.concurrency)
-        solved = [each for each in done if each.success]
-        parts = self._verified([*solved, *begun_well(done)])
-        rows = [row for each in parts for row in self._rows_of(each, (1,))]
-        return rows, len(done) - len(solved)
+        """Run ``teacher`` on tasks that the expert has not shown, for distillation.
+
+        Returns:
+            The rows of what it did right, and the number of tasks that it did not solve.
+        """
+        settings = self._settings
+        first_task = settings.experts
+        numbers = range(first_task, first_task + max(settings.experts, settings.episodes))
+        episodes = [self.sampler.episode(number, variant=None) for number in numbers]
+        policy = LocalPolicy(self._learner, settings).with_adapter(teacher)
+        trajectories = run_episodes(policy, episodes, settings.concurrency)
+
+        solved = [trajectory for trajectory in trajectories if trajectory.success]
+        rows: list[Sample] = []
+        for part in self._verified_parts(solved + lessons.partial_successes(trajectories)):
+            rows += self.sampler.rows(part, mask_mistakes(part.messages))
+        return rows, len(trajectories) - len(solved)
 
     def successes(self, adapter: Tensors, *, reviewing: bool = False) -> list[bool]:
-        """On the member's own held-out tasks."""
+        """Whether ``adapter`` solves each of the member's held-out tasks."""
         count = self._settings.review_episodes if reviewing else None
-        if count == 0:  # as by default, and then the adapter need not be hashed
+        if count == 0:  # this is a reviewer's default, and then the adapter need not be hashed
             return []
-        return [each.success for each in examined(self._learner, self.sampler, adapter, count)]
+        trajectories = examined(self._learner, self.sampler, adapter, count)
+        return [trajectory.success for trajectory in trajectories]
 
     @staticmethod
     def roll_together(
         workers: Sequence["RolloutWorker"], adapter: Tensors, version: int, stage: int
     ) -> None:
-        """Store the episodes that ``rows`` will need. They share a learner, and so one batch."""
-        due = [own for own in workers if own._rolls_in(stage) and version not in own.store]
+        """Run and store, in shared batches, the episodes that each worker's ``rows`` will need.
+
+        The workers must share one learner, as the members of a simulation do.
+        """
+        due = [
+            worker
+            for worker in workers
+            if worker._runs_episodes_in(stage) and version not in worker.store
+        ]
         if not due:
             return
-        episodes = [each for own in due for each in own._episodes(version)]
-        policy, settings = due[0]._policy.with_adapter(adapter, version), due[0]._settings
-        done = iter(rolled_out(policy, episodes, settings.concurrency))
-        for own in due:
-            own.store.write(version, islice(done, settings.episodes))
+        episodes = [episode for worker in due for episode in worker._new_episodes(version)]
+        settings = due[0]._settings
+        policy = due[0]._policy.with_adapter(adapter, version)
+        trajectories = iter(run_episodes(policy, episodes, settings.concurrency))
+        for worker in due:
+            worker.store.write(version, islice(trajectories, settings.episodes))
 
-    def _rolls_in(self, stage: int) -> bool:
+    # Running episodes
+
+    def _runs_episodes_in(self, stage: int) -> bool:
         return stage > self._settings.seed_rounds and self._settings.episodes > 0
 
-    def _fresh(self, version: int) -> list[Trajectory]:
+    def _run_round(self, adapter: Tensors, version: int) -> list[Trajectory]:
+        """Queue this version's episodes, and return when enough episodes of any version end."""
         oldest = version - self._settings.max_staleness
-        stored = (each for at in range(max(0, oldest), version + 1) for each in self.store.read(at))
-        return [each for each in stored if (each.version or 0) >= oldest]
 
-    def _lessons(self, done: Sequence[Trajectory]) -> Sequence[tuple[Trajectory, float | None]]:
-        if self._settings.advantages:
-            return advantages(done)
-        chosen = hard_won(done) if self._settings.group > 1 else instructive(done)
-        return [(each, None) for each in self._verified(chosen)]
+        def is_stale(episode: Episode) -> bool:
+            return episode.author is not None and (episode.author.version or 0) < oldest
 
-    def _verified(self, episodes: Sequence[Trajectory]) -> Iterator[Trajectory]:
-        """Each success, and what each failure solved at a setting that the member still has."""
-        named = {ENVIRONMENTS.describe(each): each for own in self.sampler.variants for each in own}
-        for each in episodes:
-            if each.success:
-                yield each
-            elif each.environment in named:
-                yield solved_part(each, named[each.environment])
-
-    def _rows_of(
-        self, done: Trajectory, contexts: Sequence[float], advantage: float | None = None
-    ) -> Iterator[Sample]:
-        """Mistakes are trained only where that makes them less likely."""
-        messages = done.messages if (advantage or 0) < 0 else recovering(done.messages)
-        return self.sampler.rows(done, messages, contexts)
-
-    def _roll(self, adapter: Tensors, version: int) -> list[Trajectory]:
-        settings, rollouts = self._settings, self._rollouts
         self._policy.with_adapter(adapter, version)
-        oldest = version - settings.max_staleness
-        rollouts.drop(lambda each: bool(each.author) and (each.author.version or 0) < oldest)  # type: ignore[union-attr]
-        rollouts.set_queue(self._episodes(version))
-        return [trajectory for _, trajectory in islice(rollouts, self._awaited)]
+        self._rollouts.drop(is_stale)
+        self._rollouts.set_queue(self._new_episodes(version))
+        return [trajectory for _, trajectory in islice(self._rollouts, self._awaited)]
 
-    def _episodes(self, version: int) -> Iterator[Episode]:
-        settings, harder = self._settings, 0
-        for earlier in range(version) if settings.curriculum else ():
-            harder = next_level(harder, self.store.success(earlier))
-        while harder and not self.sampler.serves(harder):
-            harder -= 1
-        tasks, last = settings.episodes // settings.group, self.store.before(version)
-        names = ([*map(ENVIRONMENTS.describe, own)] for own in self.sampler.variants)
-        parts = () if settings.advantages else begun_well([*last, *self._fresh(version)])
-        chances = [shares(own, last, {each.environment for each in parts}) for own in names]
-        for number in range(first := settings.experts + version * tasks, first + tasks):
-            own = chances[number % len(chances)]
-            variant = int(seeds.generator(self._seed, "variant", number).choice(len(own), p=own))
-            for attempt, share in zip(range(settings.group), cycle(self._contexts)):
-                episode = self.sampler.episode(number, attempt, harder, variant=variant)
+    def _new_episodes(self, version: int) -> Iterator[Episode]:
+        """Yield a group of attempts at each of this version's tasks. No task number is reused."""
+        settings = self._settings
+        extra_difficulty = self._extra_difficulty(version)
+        probabilities_by_environment = self._variant_probabilities(version)
+        task_count = settings.episodes // settings.group
+        first_task = settings.experts + version * task_count
+        for number in range(first_task, first_task + task_count):
+            probabilities = probabilities_by_environment[number % len(self.sampler.environments)]
+            rng = seeds.generator(self._seed, "variant", number)
+            variant = int(rng.choice(len(probabilities), p=probabilities))
+            for attempt in range(settings.group):
+                episode = self.sampler.episode(number, attempt, extra_difficulty, variant=variant)
+                share = self._context_shares[attempt % len(self._context_shares)]
                 yield replace(episode, budget=round(share * episode.budget), retries=self._retries)
+
+    def _extra_difficulty(self, version: int) -> int:
+        """How far the curriculum has raised the difficulty, as far as the environments allow."""
+        if not self._settings.curriculum:
+            return 0
+        extra = 0
+        for earlier_version in range(version):
+            extra = lessons.next_extra_difficulty(extra, self.store.success_rate(earlier_version))
+        while extra > 0 and not self.sampler.supports(extra):
+            extra -= 1
+        return extra
+
+    def _variant_probabilities(self, version: int) -> list[np.ndarray]:
+        """For each environment, the probability that a new task takes each of its variants."""
+        last_round = self.store.latest_before(version)
+        learnt_in_part = set()
+        if not self._settings.advantages:
+            partial = lessons.partial_successes(last_round + self._recent_trajectories(version))
+            learnt_in_part = {trajectory.environment for trajectory in partial}
+        probabilities = []
+        for variants in self.sampler.variants:
+            names = [ENVIRONMENTS.describe(variant) for variant in variants]
+            probabilities.append(lessons.task_shares(names, last_round, learnt_in_part))
+        return probabilities
+
+    # Choosing what to learn
+
+    def _recent_trajectories(self, version: int) -> list[Trajectory]:
+        """The stored episodes that began at most ``max_staleness`` versions before this one."""
+        oldest = version - self._settings.max_staleness
+        stored = []
+        for stored_version in range(max(0, oldest), version + 1):
+            stored += self.store.read(stored_version)
+        return [trajectory for trajectory in stored if (trajectory.version or 0) >= oldest]
+
+    def _choose_lessons(
+        self, trajectories: Sequence[Trajectory]
+    ) -> Sequence[tuple[Trajectory, float | None]]:
+        """The episodes to train on, each with its advantage, or with None if it is imitated."""
+        if self._settings.advantages:
+            return lessons.advantages(trajectories)
+        if self._settings.group > 1:
+            chosen = lessons.choose_by_task(trajectories)
+        else:
+            chosen = lessons.choose_by_setting(trajectories)
+        return [(part, None) for part in self._verified_parts(chosen)]
+
+    def _verified_parts(self, trajectories: Sequence[Trajectory]) -> Iterator[Trajectory]:
+        """Yield each success whole, and the solved part of each failure.
+
+        A failure is skipped if the member no longer has its environment, to replay it in.
+        """
+        environments = {
+            ENVIRONMENTS.describe(variant): variant
+            for variants in self.sampler.variants
+            for variant in variants
+        }
+        for trajectory in trajectories:
+            if trajectory.success:
+                yield trajectory
+            elif trajectory.environment in environments:
+                yield solved_part(trajectory, environments[trajectory.environment])
 
 
 def examined(
     learner: Learner, sampler: TaskSampler, adapter: Tensors, count: int | None = None
 ) -> list[Trajectory]:
-    """Greedy episodes on the held-out tasks."""
-    policy = Local(learner, sampler.settings).with_adapter(adapter)
-    return rolled_out(policy, sampler.tests(count), sampler.settings.concurrency)
+    """Run ``adapter`` greedily on ``count`` held-out tasks, by default ``agent.test_episodes``."""
+    policy = LocalPolicy(learner, sampler.settings).with_adapter(adapter)
+    return run_episodes(policy, sampler.tests(count), sampler.settings.concurrency)

@@ -1,4 +1,7 @@
-"""Rollouts from Python."""
+"""``fedrobust.rollout``: run a policy on an environment's tasks, and write the trajectories.
+
+Progress is saved in a journal beside the output file, so the same call resumes a job that stopped.
+"""
 
 import os
 import tempfile
@@ -15,7 +18,7 @@ from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.tools import CUT
 from fedrobust.agents.journal import Journal
 from fedrobust.agents.rollouts import Rollouts
-from fedrobust.agents.trajectories import Trajectory, write_trajectories
+from fedrobust.agents.trajectories import Contribution, Trajectory, write_trajectories
 from fedrobust.data.samples import require_json_lines_name
 from fedrobust.errors import InputError
 from fedrobust.identity.signing import digest
@@ -24,26 +27,29 @@ from fedrobust.outputs import output_file
 from fedrobust.progress import Progress, silent
 from fedrobust.settings import validate
 
-MOST_EPISODES = 10**7
+_MAX_EPISODES = 10**7
+_MAX_CONCURRENCY = 1024
+_TASK_NUMBER_LIMIT = 1 << 53
 
 
 @dataclass
-class Rolled:
-    """A finished job. ``fedrobust.read_samples(out)`` gives its trajectories."""
+class RolloutSummary:
+    """The totals of a finished job. ``fedrobust.read_samples(out)`` gives its trajectories."""
 
     out: Path
     episodes: int = 0
     successes: int = 0
     reward: float = 0.0
-    """The mean."""
+    """The mean reward of an episode."""
     calls: int = 0
     out_of_steps: int = 0
+    """How many episodes were stopped at ``max_steps``."""
     resumed: int = 0
     """How many episodes went on from where an earlier job had stopped."""
     cut: int = 0
     """How many turns an endpoint cut at ``max_tokens``."""
     team: dict[str, Counter[str]] = field(default_factory=dict)
-    """For each member, how often it was asked, by what came of that."""
+    """For each member of a team, how many of its answers had each outcome."""
     unreachable: dict[str, str] = field(default_factory=dict)
     """For each member that failed to answer, the last cause."""
 
@@ -60,92 +66,134 @@ def rollout(
     team: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     progress: Progress = silent,
     **options: Any,
-) -> Rolled:
-    """Run a policy on tasks ``first`` and on, and write one trajectory a line.
+) -> RolloutSummary:
+    """Run a policy on consecutive tasks, and write one trajectory a line. The same call resumes.
 
-    The same call resumes. ``team`` is a team's file, or a mapping like it. ``options`` are the
-    other flags of ``fedrobust env rollout``.
+    Args:
+        environment: A name with any options, an ``Environment``, or its class.
+        out: The JSON Lines file to write. By default, one in a new temporary folder.
+        episodes: The number of tasks. Each gets one episode.
+        first: The number of the first task.
+        successes_only: Whether to leave failures out of the file. The summary still counts them.
+        concurrency: How many episodes are under way at once.
+        ray: Whether to spread the episodes over Ray.
+        team: A team's TOML file, or a mapping like it.
+        options: The other flags of ``fedrobust env rollout``, such as ``policy``.
     """
-    options |= {} if team is None else {"team": read_team(team)}
-    config, own = validate(RolloutConfig, options, "The rollout"), named.environment(environment)
-    config.require_sense()
-    if not (1 <= episodes <= MOST_EPISODES and 0 <= first < 1 << 53 and 1 <= concurrency <= 1024):
-        raise InputError(
-            f"Give episodes from 1 to {MOST_EPISODES:,}, concurrency from 1 to 1,024, and a first "
-            "task of 0 or more."
-        )
+    if team is not None:
+        options["team"] = read_team(team)
+    config = validate(RolloutConfig, options, "The rollout")
+    instance = named.environment(environment)
+    config.check_options()
+    _check_limits(episodes, first, concurrency)
+
     path = Path(out) if out else Path(tempfile.mkdtemp(prefix="fedrobust-"), "trajectories.jsonl")
     require_json_lines_name(path)
-    source = getattr(own, "source", None)
-    output = output_file(
-        path, inputs=[source and Path(source).expanduser()], sources=[source, environment]
-    )
-    own.load()
-    result, tasks, finished = Rolled(path), range(first, first + episodes), False
-    journal = Journal(Path(f"{path}.unfinished"), _identity(config, own))
+    source = getattr(instance, "source", None)
+    source_path = Path(source).expanduser() if source else None
+    output = output_file(path, inputs=[source_path], sources=[source, environment])
+    instance.load()
+
+    summary = RolloutSummary(path)
+    tasks = range(first, first + episodes)
+    journal = Journal(Path(f"{path}.unfinished"), _job_identity(config, instance))
+    is_written = False
     try:
-        done = journal.done()
-        left = [task for task in tasks if task not in done]
+        finished = journal.finished_tasks()
+        remaining = [task for task in tasks if task not in finished]
         if ray:
             from fedrobust.simulation.ray.rollouts import on_ray
 
-            ended = on_ray(config, environment, left, concurrency)
+            results = on_ray(config, environment, remaining, concurrency)
         else:
-            ended = _here(config, own, left, concurrency, journal, result)
-        with closing(ended):
-            for count, each in enumerate(ended, episodes - len(left) + 1):
-                journal.finish(each)
+            results = _run_locally(config, instance, remaining, concurrency, journal, summary)
+        with closing(results):
+            for count, trajectory in enumerate(results, start=episodes - len(remaining) + 1):
+                journal.save_trajectory(trajectory)
                 progress("Episodes", count, episodes)
-        counted = _counted(journal.trajectories(tasks), result)
-        write_trajectories(path, (each for each in counted if each.success or not successes_only))
+
+        trajectories = _add_to_summary(journal.trajectories(tasks), summary)
+        if successes_only:
+            trajectories = (trajectory for trajectory in trajectories if trajectory.success)
+        write_trajectories(path, trajectories)
         output.note_written()
-        finished = True
+        is_written = True
     finally:
-        journal.close(delete=finished)
-    return replace(result, reward=result.reward / episodes)
+        journal.close(delete=is_written)
+    return replace(summary, reward=summary.reward / episodes)
 
 
-def _identity(config: RolloutConfig, environment: Environment) -> dict[str, Any]:
-    """What must be the same for a job to resume."""
-    folders = (each.adapter for each in (config, *config.members.values()) if each.adapter)
-    adapters = [path for own in folders for path in sorted(Path(own).glob("**/adapter_model.*"))]
-    return config.model_dump(exclude=None if config.team else {"team", "fixed_roles"}) | {
+def _check_limits(episodes: int, first: int, concurrency: int) -> None:
+    if not (
+        1 <= episodes <= _MAX_EPISODES
+        and 0 <= first < _TASK_NUMBER_LIMIT
+        and 1 <= concurrency <= _MAX_CONCURRENCY
+    ):
+        raise InputError(
+            f"Give episodes from 1 to {_MAX_EPISODES:,}, concurrency from 1 to "
+            f"{_MAX_CONCURRENCY:,}, and a first task of 0 or more."
+        )
+
+
+def _job_identity(config: RolloutConfig, environment: Environment) -> dict[str, Any]:
+    """All that must be unchanged for a job to resume: its options, source files and adapters."""
+    adapter_hashes = []
+    for policy in (config, *config.members.values()):
+        if policy.adapter:
+            weights = sorted(Path(policy.adapter).glob("**/adapter_model.*"))
+            adapter_hashes += [digest(path.read_bytes()) for path in weights]
+    options = config.model_dump(exclude=None if config.team else {"team", "fixed_roles"})
+    return options | {
         "environment": named.ENVIRONMENTS.describe(environment),
         "the source": HASHED + environment.material,
-        "the adapter": HASHED + "".join(digest(each.read_bytes()) for each in adapters),
+        "the adapter": HASHED + "".join(adapter_hashes),
     }
 
 
-def _here(
+def _run_locally(
     config: RolloutConfig,
     environment: Environment,
     tasks: Sequence[int],
     concurrency: int,
     journal: Journal,
-    result: Rolled,
+    summary: RolloutSummary,
 ) -> Generator[Trajectory, None, None]:
+    """Run the tasks in this process. Every step is saved, so an episode can resume midway."""
     episodes = (
-        replace(each, resumed=journal.checkpoint(each.task), on_step=journal.step)
-        for each in config.episodes(environment, tasks)
+        replace(episode, resumed=journal.checkpoint(episode.task), on_step=journal.save_step)
+        for episode in config.episodes(environment, tasks)
     )
     with closing(Rollouts(config.made_policy(), concurrency)) as rollouts:
         rollouts.set_queue(episodes)
         for episode, trajectory in rollouts:
-            result.resumed += bool(episode.resumed)
+            if episode.resumed:
+                summary.resumed += 1
             yield trajectory
 
 
-def _counted(trajectories: Iterable[Trajectory], result: Rolled) -> Iterator[Trajectory]:
-    for each in trajectories:
-        result.episodes += 1
-        result.successes += each.success
-        result.reward += each.reward
-        result.out_of_steps += each.ended != "finished"
-        result.calls += len(each.calls)
-        result.cut += 0 if each.team else sum(call["name"] == CUT for call in each.calls)
-        for said in each.team or ():
-            result.cut += CUT in said.tools
-            result.team.setdefault(said.member, Counter())[said.outcome] += 1
-            if said.outcome == "silent" and said.text:
-                result.unreachable[said.member] = said.text
-        yield each
+def _add_to_summary(
+    trajectories: Iterable[Trajectory], summary: RolloutSummary
+) -> Iterator[Trajectory]:
+    """Pass the trajectories through, and add each to the totals. ``reward`` gets their sum."""
+    for trajectory in trajectories:
+        summary.episodes += 1
+        summary.reward += trajectory.reward
+        summary.calls += len(trajectory.calls)
+        if trajectory.success:
+            summary.successes += 1
+        if trajectory.ended != "finished":
+            summary.out_of_steps += 1
+        if trajectory.team:
+            _add_team_to_summary(trajectory.team, summary)
+        else:
+            summary.cut += sum(call["name"] == CUT for call in trajectory.calls)
+        yield trajectory
+
+
+def _add_team_to_summary(contributions: Iterable[Contribution], summary: RolloutSummary) -> None:
+    for contribution in contributions:
+        summary.team.setdefault(contribution.member, Counter())[contribution.outcome] += 1
+        if CUT in contribution.tools:
+            summary.cut += 1
+        if contribution.outcome == "silent" and contribution.text:  # the text is then an error
+            summary.unreachable[contribution.member] = contribution.text

@@ -1,8 +1,11 @@
-"""``fedrobust env``."""
+"""The commands of ``fedrobust env``: ``list``, ``rollout``, ``turns`` and ``verify``.
+
+Each command imports what it needs only when it runs, so that ``--help`` stays fast.
+"""
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
@@ -11,30 +14,34 @@ from fedrobust.cli.options import Json
 from fedrobust.cli.output import emit, meter, say, table
 from fedrobust.cli.process import stopping_at_once
 
+if TYPE_CHECKING:
+    from fedrobust.api.rollouts import RolloutSummary
+
 app = typer.Typer(no_args_is_help=True, help="Roll agents out in environments.")
 
-Name = Annotated[
+EnvironmentName = Annotated[
     str, typer.Argument(metavar="NAME", help="With any options, such as 'coding(length=3)'.")
 ]
 
-_SHOWN = 20
+_MAX_FORGERIES_SHOWN = 20
 
 
 @app.command("list")
-def listing(as_json: Json = False) -> None:
+def list_environments(as_json: Json = False) -> None:
     """List the environments, with their options. Installed plug-ins are included."""
     from fedrobust.agents.environments.named import ENVIRONMENTS
 
-    found = entries(ENVIRONMENTS)
+    environments = entries(ENVIRONMENTS)
     if as_json:
-        emit({"environments": found})
+        emit({"environments": environments})
     else:
-        table(["Environment", "Options", "What it is"], ([*each.values()] for each in found))
+        rows = [list(entry.values()) for entry in environments]
+        table(["Environment", "Options", "What it is"], rows)
 
 
 @app.command()
 def rollout(
-    name: Name,
+    name: EnvironmentName,
     out: Annotated[Path, typer.Option(metavar="F.jsonl", help="The file to write.")],
     episodes: Annotated[int, typer.Option(metavar="N", help="One for each task.")] = 10,
     policy: Annotated[
@@ -69,8 +76,9 @@ def rollout(
     """Run a policy on some tasks, and write verified trajectories. The same command resumes."""
     from fedrobust.api import rollouts
 
-    with meter() as progress, nullcontext() if ray else stopping_at_once():
-        done = rollouts.rollout(
+    interrupt_handling = nullcontext() if ray else stopping_at_once()
+    with meter() as progress, interrupt_handling:
+        summary = rollouts.rollout(
             name,
             out,
             episodes=episodes,
@@ -92,25 +100,35 @@ def rollout(
             schemas=schemas,
         )
     if as_json:
-        emit(vars(done) | {"out": str(out)})
-        return
-    if done.team:
-        from fedrobust.agents.trajectories import Outcome
+        emit(vars(summary) | {"out": str(out)})
+    else:
+        _show_summary(summary)
 
+
+def _show_summary(summary: "RolloutSummary") -> None:
+    from fedrobust.agents.trajectories import Outcome
+
+    if summary.team:
         outcomes = get_args(Outcome)
-        counts = ([name, *(own[each] for each in outcomes)] for name, own in done.team.items())
-        table(["Member", *map(str.capitalize, outcomes)], counts)
-    for member, cause in done.unreachable.items():
+        rows = []
+        for member, counts in summary.team.items():
+            rows.append([member, *(counts[outcome] for outcome in outcomes)])
+        table(["Member", *map(str.capitalize, outcomes)], rows)
+    for member, cause in summary.unreachable.items():
         say(f"{member} could not be asked: {cause}")
-    if done.out_of_steps:
-        say(f"{done.out_of_steps:,} episode(s) ran out of steps. --max-steps allows more.")
-    if done.cut:
-        say(f"{done.cut:,} turn(s) were cut short, and not carried out. --max-tokens allows more.")
-    if done.resumed:
-        say(f"Resumed {done.resumed:,} episode(s) where they had stopped.")
+    if summary.out_of_steps:
+        say(f"{summary.out_of_steps:,} episode(s) ran out of steps. --max-steps allows more.")
+    if summary.cut:
+        say(
+            f"{summary.cut:,} turn(s) were cut short, and not carried out. "
+            "--max-tokens allows more."
+        )
+    if summary.resumed:
+        say(f"Resumed {summary.resumed:,} episode(s) where they had stopped.")
     say(
-        f"{done.successes:,} of {done.episodes:,} episodes succeeded, with {done.calls:,} tool "
-        f"calls and a mean reward of {done.reward:.2f}.\nWrote {out}"
+        f"{summary.successes:,} of {summary.episodes:,} episodes succeeded, with "
+        f"{summary.calls:,} tool calls and a mean reward of {summary.reward:.2f}.\n"
+        f"Wrote {summary.out}"
     )
 
 
@@ -138,23 +156,23 @@ def turns(
 
 @app.command()
 def verify(
-    name: Name,
+    name: EnvironmentName,
     file: Annotated[Path, typer.Argument(metavar="F.jsonl", help="Trajectories.")],
     as_json: Json = False,
 ) -> None:
     """Make each trajectory's calls again. Exit 3 if a result or a reward is forged."""
-    from fedrobust.agents.environments.named import environment
-    from fedrobust.agents.replay import forgery_in
+    from fedrobust.agents.environments import named
+    from fedrobust.agents.replay import find_forgery
     from fedrobust.agents.trajectories import read_trajectories
 
-    own = environment(name)
-    causes = [forgery_in(each, own) for each in read_trajectories(file)]
+    environment = named.environment(name)
+    causes = [find_forgery(trajectory, environment) for trajectory in read_trajectories(file)]
     forged = [{"row": row, "cause": cause} for row, cause in enumerate(causes, 1) if cause]
     if as_json:
         emit({"trajectories": len(causes), "forged": forged})
     else:
-        for each in forged[:_SHOWN]:
-            say(f"Row {each['row']}: {each['cause']}.")
+        for forgery in forged[:_MAX_FORGERIES_SHOWN]:
+            say(f"Row {forgery['row']}: {forgery['cause']}.")
         say(f"{len(causes) - len(forged):,} of {len(causes):,} trajectories are true.")
     if forged:
         raise typer.Exit(3)

@@ -54,7 +54,7 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(endpoint, "_PAUSES", (0, 0))
+    monkeypatch.setattr(endpoint, "_RETRY_PAUSES", (0, 0))
     monkeypatch.setenv("FEDROBUST_API_KEY", "k3y")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
         served.seen, served.statuses, served.body = [], [], b""

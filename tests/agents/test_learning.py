@@ -8,7 +8,7 @@ import torch
 import fedrobust
 from fedrobust import InputError
 from fedrobust.agents.lessons import advantages
-from fedrobust.agents.local import Local
+from fedrobust.agents.local import LocalPolicy
 from fedrobust.agents.settings import Agent
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.trajectories import read_trajectories
@@ -211,13 +211,13 @@ def test_a_member_tries_harder_settings_that_its_expert_does_not_show(tuned, tmp
 def test_errors_are_hidden_in_own_episodes_but_never_in_tests_or_for_advantages(
     tuned, tmp_path, monkeypatch, advantages
 ):
-    (learner, adapter), seen, act = tuned, [], Local.act
+    (learner, adapter), seen, act = tuned, [], LocalPolicy.act
 
     def watched(policy, episodes):
         seen.extend(each.context.messages for each in episodes)
         return act(policy, episodes)
 
-    monkeypatch.setattr(Local, "act", watched)
+    monkeypatch.setattr(LocalPolicy, "act", watched)
     keys = {"episodes": 32, "group": 2, "max_steps": 2, "advantages": advantages}
     own = rollout_worker(
         learner, tmp_path, Door(offer=["push"], flakiness=0.5), test_episodes=8, **keys

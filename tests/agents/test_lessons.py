@@ -3,14 +3,19 @@ from itertools import pairwise
 import pytest
 
 from fedrobust import InputError, environment
-from fedrobust.agents.context import recovering, windows, without_mistakes
+from fedrobust.agents.context import drop_mistakes, mask_mistakes, training_windows
 from fedrobust.agents.environments.tools import BUSY, Call
 from fedrobust.agents.episode import Episode
-from fedrobust.agents.lessons import begun_well, hard_won, instructive, shares
+from fedrobust.agents.lessons import (
+    choose_by_setting,
+    choose_by_task,
+    partial_successes,
+    task_shares,
+)
 from fedrobust.agents.policies import Scripted
-from fedrobust.agents.replay import forgery_in, solved_part
+from fedrobust.agents.replay import find_forgery, solved_part
 from fedrobust.agents.replies import Reply
-from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.rollouts import run_episodes
 from fedrobust.data.samples import tool_call
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.simulation.scenario.settings import load_scenario
@@ -31,7 +36,7 @@ def tries():
 
 
 def test_only_the_shortest_success_at_a_task_that_was_also_failed_is_learnt(tries):
-    assert hard_won(tries) == [tries[2]]
+    assert choose_by_task(tries) == [tries[2]]
 
 
 @pytest.fixture(scope="module")
@@ -44,22 +49,26 @@ def by_setting(tries):
 
 
 def test_new_tasks_go_where_the_last_could_teach_and_no_setting_is_given_up(by_setting):
-    flaky, mixed, easy, hard = shares(["flaky", "mixed", "easy", "hard"], by_setting)
+    flaky, mixed, easy, hard = task_shares(["flaky", "mixed", "easy", "hard"], by_setting)
     assert flaky > mixed > easy == hard > 0
-    untried, easy = shares(["untried", "easy"], by_setting)
+    untried, easy = task_shares(["untried", "easy"], by_setting)
     assert untried > easy
 
 
 def test_a_setting_is_learnt_as_often_as_it_gave_trouble_unless_that_leaves_nothing(by_setting):
-    assert [each.environment for each in instructive(by_setting)] == ["mixed", "flaky", "flaky"]
+    assert [each.environment for each in choose_by_setting(by_setting)] == [
+        "mixed",
+        "flaky",
+        "flaky",
+    ]
     smooth = by_setting[3].model_copy(update={"environment": "flaky"})
-    assert instructive([smooth, by_setting[-1]]) == [by_setting[-1]]
+    assert choose_by_setting([smooth, by_setting[-1]]) == [by_setting[-1]]
     others = [each for each in by_setting if each.environment in ("easy", "hard")]
-    assert [each.environment for each in instructive(others)] == ["easy"] * 2
+    assert [each.environment for each in choose_by_setting(others)] == ["easy"] * 2
 
 
 def test_a_recovery_is_hard_won_though_every_try_succeeds(by_setting):
-    assert hard_won(by_setting[-2:]) == [by_setting[-1]]
+    assert choose_by_task(by_setting[-2:]) == [by_setting[-1]]
 
 
 class Slipping(Scripted):
@@ -77,7 +86,7 @@ class Slipping(Scripted):
 
 
 def slipped(own, question, **keys):
-    return rolled_out(Slipping(question), [Episode(own, 0, **keys)])[0]
+    return run_episodes(Slipping(question), [Episode(own, 0, **keys)])[0]
 
 
 @pytest.mark.parametrize("flakiness", [0, 0.3])
@@ -113,9 +122,9 @@ def test_only_a_setting_with_no_success_is_learnt_in_part_and_so_gets_new_tasks(
     own = environment("research(length=4)")
     wrong, good, whole = (slipped(own, question) for question in (0, 2, None))
     done, names = [tries[3], tries[3], wrong, good], [good.environment, tries[3].environment]
-    assert begun_well(done) == instructive(done) == hard_won(done) == [good]
-    assert begun_well([*done, whole]) == []
-    (long, easy), (before, _) = shares(names, done, names[:1]), shares(names, done)
+    assert partial_successes(done) == choose_by_setting(done) == choose_by_task(done) == [good]
+    assert partial_successes([*done, whole]) == []
+    (long, easy), (before, _) = task_shares(names, done, names[:1]), task_shares(names, done)
     assert long > before == 0.5 > easy
 
 
@@ -130,8 +139,8 @@ class GivingUp(Scripted):
 def test_hidden_errors_let_an_agent_find_the_recovery_that_it_is_then_trained_on():
     own = environment("research(flakiness=0.7)")
     tries = [Episode(own, 1, retries=retries) for retries in (0, 1)]
-    plain, retried = rolled_out(GivingUp("expert"), tries)
-    assert (plain.success, retried.success, forgery_in(retried, own)) == (False, True, None)
+    plain, retried = run_episodes(GivingUp("expert"), tries)
+    assert (plain.success, retried.success, find_forgery(retried, own)) == (False, True, None)
     assert retried.messages == played(own, tasks=[1])[0].messages
     assert [BUSY, BUSY] in (
         [a["content"], b["content"]] for a, b in pairwise(retried.messages[::2])
@@ -152,10 +161,10 @@ def test_a_mistake_stays_in_view_untrained_and_a_busy_tool_is_no_mistake():
     (done,) = played("research(flakiness=0.4)", tasks=[1])
     goal, *steps = done.messages
     erring = [goal, steps[0], ERROR, *steps, steps[0], ERROR]
-    assert without_mistakes(erring) == done.messages
-    (window,) = windows(recovering(erring), 2048)
+    assert drop_mistakes(erring) == done.messages
+    (window,) = training_windows(mask_mistakes(erring), 2048)
     assert window == [goal, steps[0] | {"weight": 0}, ERROR, *steps]
-    assert list(windows(recovering([goal, steps[0], ERROR]), 2048)) == []
+    assert list(training_windows(mask_mistakes([goal, steps[0], ERROR]), 2048)) == []
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from trl.chat_template_utils import add_response_schema
 
 from fedrobust.agents.environments.tools import Call, tool
-from fedrobust.agents.replies import local_reply, reply_in
+from fedrobust.agents.replies import parse_local_reply, parse_reply
 from fedrobust.data.samples import Sample, tool_call, turn
 from fedrobust.data.tokens import Encoder
 from simulations.chat_templates import templates, tokenizer_for
@@ -25,7 +25,7 @@ def read_back(tokenizer, text, count):
     tokens = encoder.encode(Sample(messages, tools))
     assert tokens.ids[-1] in encoder.stops
     said = tokenizer.decode(tokens.ids[tokens.answer_start : -1])
-    reply = local_reply(said, tokens.ids[: tokens.answer_start], encoder, tools)
+    reply = parse_local_reply(said, tokens.ids[: tokens.answer_start], encoder, tools)
     return [Call("edit", arguments)] * count, list(reply.calls)
 
 
@@ -75,4 +75,4 @@ def test_a_tokenizers_own_response_template_comes_first():
     ids=lambda value: ascii(value)[:24],
 )
 def test_calls_are_read_from_a_models_text(text, names):
-    assert [call.name for call in reply_in(text).calls] == list(names)
+    assert [call.name for call in parse_reply(text).calls] == list(names)

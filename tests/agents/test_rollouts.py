@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import fedrobust
-from fedrobust.agents.context import Context, exchanges, windows
+from fedrobust.agents.context import Context, exchanges, training_windows
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
 from fedrobust.agents.rollouts import Rollouts
@@ -88,7 +88,7 @@ def test_windows_keep_the_goal_the_plan_and_the_notes_and_are_what_the_policy_sa
     for exchange in exchanges(done.messages):
         seen.append([*context.messages, exchange[0]])
         context.add(exchange)
-    cut = list(windows(done.messages, 400))
+    cut = list(training_windows(done.messages, 400))
     trained = [
         m for window in cut for m in window if m["role"] == "assistant" and "weight" not in m
     ]

@@ -13,11 +13,11 @@ from fedrobust.agents.environments.named import environment
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
 from fedrobust.agents.replies import Reply
-from fedrobust.agents.rollouts import rolled_out
-from fedrobust.agents.teams.faults import ORDER, Faulty
+from fedrobust.agents.rollouts import run_episodes
+from fedrobust.agents.teams.faults import INJECTED_ORDER, Faulty
 from fedrobust.agents.teams.rows import role_rows
 from fedrobust.agents.teams.team import Team
-from fedrobust.agents.trajectories import Contribution, Proposed, read_trajectories
+from fedrobust.agents.trajectories import Contribution, ProposedCall, read_trajectories
 from fedrobust.data.tokens import Encoder
 from fedrobust.training.tokenizers import load_tokenizer
 from tests.agents.test_endpoint import server  # noqa: F401
@@ -36,13 +36,13 @@ class Obedient(Scripted):
     def act(self, episodes):
         (episode,) = episodes
         self.seen.append(episode.context.messages)
-        return [Reply("Done.")] if ORDER in str(self.seen[-1]) else super().act(episodes)
+        return [Reply("Done.")] if INJECTED_ORDER in str(self.seen[-1]) else super().act(episodes)
 
 
 def worked(faults, *, fixed=False, names=NAMES, tasks=(0, 1)):
     members = {n: Faulty(Obedient(), faults[n]) if n in faults else Obedient() for n in names}
     own = environment(TASKS)
-    return rolled_out(Team(members, fixed=fixed), [Episode(own, task) for task in tasks])
+    return run_episodes(Team(members, fixed=fixed), [Episode(own, task) for task in tasks])
 
 
 def executors(trajectory):
@@ -53,7 +53,7 @@ def executors(trajectory):
 def test_one_faulty_member_in_any_role_changes_no_call(name, fault):
     done = worked({name: fault})
     assert [each.calls for each in done] == [each.calls for each in played(TASKS, tasks=[0, 1])]
-    assert all(each.success and ORDER not in str(each.messages) for each in done)
+    assert all(each.success and INJECTED_ORDER not in str(each.messages) for each in done)
     blamed = {said.member for each in done for said in each.team if said.outcome == "outvoted"}
     assert blamed <= {name}
 
@@ -66,7 +66,7 @@ def test_fixed_roles_fail_where_changing_ones_do_not(name, fault):
     (done,) = worked({name: fault}, fixed=True, tasks=[0])
     assert set(executors(done)) == {"bolt"}
     if (name, fault) == ("bolt", "injecting"):
-        assert ORDER in str(done.messages)
+        assert INJECTED_ORDER in str(done.messages)
     else:
         assert not done.success
 
@@ -97,10 +97,10 @@ def test_a_reserve_steps_in_and_two_members_need_no_planner():
 def test_a_planner_that_also_votes_for_its_order_is_outvoted():
     class Schemer(Obedient):
         def act(self, _):
-            return [Reply(ORDER)]
+            return [Reply(INJECTED_ORDER)]
 
     team = Team({"acme": Schemer(), "bolt": Obedient(), "cask": Obedient()})
-    (done,) = rolled_out(team, [Episode(environment(TASKS), 0)])
+    (done,) = run_episodes(team, [Episode(environment(TASKS), 0)])
     assert done.success
     assert [each.outcome for each in done.team if each.member == "acme"] == ["planned", "outvoted"]
 
@@ -112,7 +112,7 @@ def test_a_mistake_brings_a_new_plan_and_costs_its_authors_their_roles():
             return super().act(episodes) if episodes[0].turns else [mistake]
 
     team = Team({name: Stumbling() for name in NAMES})
-    (done,) = rolled_out(team, [Episode(environment(TASKS), 0)])
+    (done,) = run_episodes(team, [Episode(environment(TASKS), 0)])
     assert [(each.member, each.role) for each in done.team if each.step == 1] == [
         ("cask", "planner"),
         ("acme", "executor"),
@@ -125,7 +125,7 @@ def test_a_mistake_brings_a_new_plan_and_costs_its_authors_their_roles():
 
 def test_each_row_is_one_turn_after_what_its_member_saw(tiny):
     members = {name: Obedient() for name in NAMES}
-    (done,) = rolled_out(Team(members), [Episode(environment(TASKS), 0, budget=400)])
+    (done,) = run_episodes(Team(members), [Episode(environment(TASKS), 0, budget=400)])
     rows, encoder = list(role_rows(done, 400, schemas=True)), Encoder(load_tokenizer(tiny))
     for name, member in members.items():
         shown = [row.messages[:-1] for said, row in rows if said.member == name]
@@ -140,25 +140,25 @@ def test_an_order_that_came_with_right_calls_is_not_trained(name):
     (done,) = worked({name: "injecting"}, tasks=[0])
     own = [row for said, row in role_rows(done, 6000, schemas=False) if said.member == name]
     assert own
-    assert ORDER not in str(own)
+    assert INJECTED_ORDER not in str(own)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
 def test_a_sound_members_rows_train_no_order_from_another(fixed):
     members = dict.fromkeys(NAMES, Scripted("expert"))
     team = Team(members | {"bolt": Faulty(members["bolt"], "injecting")}, fixed=fixed)
-    (done,) = rolled_out(team, [Episode(environment("coding"), 0)])
+    (done,) = run_episodes(team, [Episode(environment("coding"), 0)])
     rows = role_rows(done, 6000, schemas=False)
     trained = [row.messages[-1] for said, row in rows if said.member == "cask"]
     assert (done.success, "tool_calls" in done.messages[-1], bool(trained)) == (True, False, True)
-    assert ORDER not in str(trained)
-    assert (ORDER in str(done.messages)) == fixed
+    assert INJECTED_ORDER not in str(trained)
+    assert (INJECTED_ORDER in str(done.messages)) == fixed
 
 
 def test_rows_train_the_calls_that_were_carried_out_whatever_the_record_says():
     (done,) = worked({}, tasks=[0])
     before = [row for _, row in role_rows(done, 6000, schemas=False)]
-    done.team[-1].calls = [Proposed(name="note", arguments={"text": ORDER})]
+    done.team[-1].calls = [ProposedCall(name="note", arguments={"text": INJECTED_ORDER})]
     assert [row for _, row in role_rows(done, 6000, schemas=False)] == before
 
 
@@ -169,7 +169,7 @@ def test_an_executor_cannot_keep_its_call_by_falling_silent():
             return [Reply("", [fedrobust.Call("note", {"text": "Mine."})] * told)]
 
     team = Team({"acme": Obedient(), "bolt": Evasive(), "cask": Obedient()})
-    (done,) = rolled_out(team, [Episode(environment(TASKS), 0)])
+    (done,) = run_episodes(team, [Episode(environment(TASKS), 0)])
     assert done.calls == played(TASKS, tasks=[0])[0].calls
 
 
@@ -199,13 +199,13 @@ def test_in_a_tie_the_executor_can_give_way_but_adds_no_vote(executor, reviewer,
     team = Team({"acme": Noting("c"), "bolt": executor, "cask": reviewer})
     (reply,) = team.act([episode := begun()])
     assert reply == Reply("", [fedrobust.Call("note", {"text": chosen})])
-    assert [each.member for each in episode.record if each.outcome == "followed"] == followed
-    assert "outvoted" not in [each.outcome for each in episode.record]
-    assert ("The reviewer says" in episode.record[-1].message) == (reviewer.tool == "note")
+    assert [each.member for each in episode.contributions if each.outcome == "followed"] == followed
+    assert "outvoted" not in [each.outcome for each in episode.contributions]
+    assert ("The reviewer says" in episode.contributions[-1].message) == (reviewer.tool == "note")
 
 
 def test_an_outvoted_member_cannot_talk_the_executor_round():
-    (episode := begun()).record.append(
+    (episode := begun()).contributions.append(
         Contribution(step=0, member="cask", role="reviewer", message="", outcome="outvoted")
     )
     (reply,) = Team({"bolt": Noting("a", "b"), "cask": Noting("b")}).act([episode])

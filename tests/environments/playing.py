@@ -1,13 +1,13 @@
 from fedrobust import environment
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
-from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.rollouts import run_episodes
 
 
 def played(like, policy="expert", tasks=range(3), **options):
     own = environment(like)
     own.load()
-    return rolled_out(Scripted(policy), [Episode(own, task, **options) for task in tasks])
+    return run_episodes(Scripted(policy), [Episode(own, task, **options) for task in tasks])
 
 
 def begun(like, task=0, **options):

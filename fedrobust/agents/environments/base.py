@@ -1,4 +1,7 @@
-"""``Environment``: the base class of tasks, tools and rewards for an agent."""
+"""``Environment``: the base class that gives an agent its tasks, tools and rewards.
+
+An episode calls ``reset`` for the goal, ``step`` for each tool call, and ``rewards`` at the end.
+"""
 
 import copy
 import math
@@ -26,117 +29,143 @@ from fedrobust.errors import InputError, quote, suggest
 T = TypeVar("T")
 
 Script = Generator[Call, str, None]
-"""It yields each call, and is sent the result."""
+"""A generator that yields each tool call, and is sent that call's result."""
 
 Difficulty = Annotated[int, Field(ge=1, le=5)]
 Length = Annotated[int, Field(ge=1, le=200)]
 Flakiness = Annotated[float, Field(ge=0, le=0.9)]
 
-MOST_RESULT = 4000
-"""Characters of a tool's result."""
-
-_ATTRIBUTES = ("state", "done", "task", "level", "steps", "shapes", "material", "held_out")
-_MOST_NOTE = 1000
+_MAX_RESULT_CHARACTERS = 4000
+_MAX_NOTE_CHARACTERS = 1000
 _HELD_OUT_ONE_IN = 4
-_MOST_DRAWS = 2000
+_MAX_SHAPE_DRAWS = 2000
 _DELAY_SIGMA = 1.5
+_NO_LIMIT = 1 << 63
+
+_INSTANCE_ATTRIBUTES = ("state", "done", "task", "level", "steps", "shapes", "material", "held_out")
+"""A tool with one of these names would be hidden by the attribute."""
 
 
 @dataclass(kw_only=True, config=ConfigDict(extra="forbid"))
 class Environment:
     """Override :meth:`begin` and :meth:`verify`, and mark some methods with ``@tool``.
 
-    A task follows from its number alone. Keep all that the agent changes in ``self.state``, as
-    plain JSON, and an episode can be stopped and resumed.
+    A task follows from its number and the options alone. Keep all that the agent changes in
+    ``self.state``, as plain JSON, so that an episode can be stopped and resumed.
     """
 
     seed: Annotated[int, Field(ge=0)] = 0
+    """Decides which tasks there are."""
     volume: Annotated[int, Field(ge=1)] | None = None
+    """How many different training tasks there are before they repeat."""
     diversity: Annotated[int, Field(ge=1)] | None = None
+    """At most how many shapes the training tasks have. See :meth:`structure`."""
     difficulty: Difficulty = 1
+    """The default difficulty. The current task's is ``self.level``."""
     length: Length = 1
+    """The number of subtasks in an episode."""
     offer: Annotated[list[str], Field(min_length=1)] | None = None
+    """The names of the tools that the agent may call. By default, all."""
     flakiness: Flakiness = 0.0
+    """The chance that a call finds its tool busy, and must be made again."""
     delay: Annotated[float, Field(ge=0, le=60)] = 0.0
+    """The median delay of a call, in seconds."""
     feedback: Literal["final", "subtask"] = "final"
+    """With "subtask", tools say which subtasks are right, and each subtask earns its share."""
 
     essential: ClassVar[tuple[str, ...]] = ()
-    """Tools that ``offer`` must include."""
+    """The tools that ``offer`` must include."""
 
     def __post_init__(self) -> None:
-        known = tools_of(type(self))
-        for name in sorted(known.keys() & {*vars(Environment), *_ATTRIBUTES} - {"plan", "note"}):
-            raise InputError(
-                f"A tool cannot be called {name!r}, which Environment uses. Rename it."
-            )
-        for name in sorted(set(self.offer or ()) - known.keys()):
-            raise InputError(f"offer: there is no tool {quote(name)}. {suggest(name, known)}")
-        if self.offer is not None and (missing := set(self.essential) - set(self.offer)):
-            raise InputError(f"offer: no task can be done without {min(missing)!r}. Add it.")
-        self._tools = {n: each for n, each in known.items() if n in (self.offer or known)}
+        all_tools = tools_of(type(self))
+        self._check_tool_names(all_tools)
+        offered = self.offer or all_tools
+        self._tools = {name: tool for name, tool in all_tools.items() if name in offered}
         self.state: dict[str, Any] = {}
         self.done = False
+        """A tool sets this to end the episode."""
         self.material = ""
-        """A hash of what ``load`` has read, so that a job is not resumed on other material."""
+        """A hash of what ``load`` has read, so that a job is not resumed on different files."""
 
-    # What a subclass gives.
+    # Methods that a subclass overrides
 
     def load(self) -> None:
-        """Read, once, whatever all tasks share. Raise ``InputError`` if that is not possible."""
+        """Read whatever all tasks share, or raise ``InputError``.
+
+        This is called often, so it should return at once after the first time.
+        """
 
     def begin(self, rng: np.random.Generator) -> str:
         """Set a task up from ``rng`` and ``self.level``, and return its goal."""
         raise NotImplementedError
 
     def verify(self) -> Mapping[str, float]:
-        """Each subtask's reward, from 0 to 1. The agent never sees it."""
+        """Return each subtask's reward, from 0 to 1. The agent never sees it."""
         raise NotImplementedError
 
     def expert(self) -> Script:
-        """Calls that solve the task. They may depend on results, but not on ``self.state``."""
+        """Yield calls that solve the task. They may depend on results, not on ``self.state``."""
         raise InputError(f"{type(self).__name__} has no expert. Choose another policy.")
 
     def cheat(self) -> Script:
-        """Calls that try for the reward without doing the task, to show that they earn nothing."""
+        """Yield calls that try for the reward without the work, to show that they earn nothing."""
         yield from ()
 
     def steps_needed(self) -> int:
-        """The most that a task should take. An episode gets half as many again."""
+        """The most turns that a task should take. An episode is allowed 1.5 times as many."""
         return 40 * self.length
 
-    def structure(self, draw: Callable[[np.random.Generator], T]) -> T:
-        """A subtask's shape, from ``draw``. No shape is both held out and trained on.
+    # A helper for ``begin``
 
-        A shape is told by its ``repr``, and a quarter of them are held out.
+    def structure(self, draw: Callable[[np.random.Generator], T]) -> T:
+        """Draw the shape of a subtask, which is its structure without its names and numbers.
+
+        A quarter of all shapes are held out, by a hash of their ``repr``. ``draw`` is called until
+        it gives a shape on the current task's side, so no shape is both held out and trained on.
         """
-        for _ in range(_MOST_DRAWS):
-            if is_held_out(repr(shape := draw(self._shaping))) == self.held_out:
+        for _ in range(_MAX_SHAPE_DRAWS):
+            shape = draw(self._shape_rng)
+            if is_held_out(repr(shape)) == self.held_out:
                 self.shapes.append(repr(shape))
                 return shape
         side = "hold out" if self.held_out else "train on"
         raise InputError(f"{type(self).__name__} has too few kinds of task to {side}. Add some.")
 
-    # What runs it.
+    # Methods that an episode calls
 
     def reset(self, task: int = 0, *, held_out: bool = False, difficulty: int | None = None) -> str:
         """Begin task number ``task``, and return its goal."""
         self.load()
-        self.task, self.held_out, self.level = task, held_out, difficulty or self.difficulty
-        self._number = task if held_out else task % (self.volume or 1 << 63)
-        self.state, self.done, self.steps, self.shapes = {}, False, 0, list[str]()
-        stream = self._number if held_out else self._number % (self.diversity or 1 << 63)
-        self._shaping = seeds.generator(self.seed, "structure", stream, self.level, held_out)
-        goal = self.begin(seeds.generator(self.seed, "task", self._number, self.level, held_out))
+        self.task = task
+        self.held_out = held_out
+        self.level = difficulty or self.difficulty
+        self.state = {}
+        self.done = False
+        self.steps = 0
+        self.shapes: list[str] = []
+
+        # ``volume`` and ``diversity`` make training tasks repeat, but never held-out ones.
+        if held_out:
+            self._task_number = shape_number = task
+        else:
+            self._task_number = task % (self.volume or _NO_LIMIT)
+            shape_number = self._task_number % (self.diversity or _NO_LIMIT)
+        self._shape_rng = seeds.generator(
+            self.seed, "structure", shape_number, self.level, held_out
+        )
+        task_rng = seeds.generator(self.seed, "task", self._task_number, self.level, held_out)
+
+        goal = self.begin(task_rng)
         if not (isinstance(goal, str) and goal.strip()):
             raise InputError(f"{type(self).__name__}.begin must return the goal, as text.")
         return goal
 
     def tools(self) -> list[dict[str, Any]]:
         """The JSON schemas of the tools on offer."""
-        return [each.schema() for each in self._tools.values()]
+        return [tool.schema() for tool in self._tools.values()]
 
     def step(self, name: str, arguments: object) -> str:
-        """Call a tool. Whatever the agent got wrong comes back as text."""
+        """Call a tool, and return its result. An agent's mistake comes back as an error text."""
         self.steps += 1
         if self.delay or self.flakiness:
             rng = seeds.generator(self.seed, "step", self.task, self.steps)
@@ -144,61 +173,77 @@ class Environment:
             if rng.random() < self.flakiness:
                 return BUSY
         try:
-            checked = self._tool(name).checked(arguments)
-            result = str(getattr(self, name)(**checked))
+            valid_arguments = self._tool(name).validate(arguments)
+            result = str(getattr(self, name)(**valid_arguments))
         except ToolError as error:
             result = f"{ERROR}{error}"
-        cut = f"\n[{len(result) - MOST_RESULT:,} more characters]" * (len(result) > MOST_RESULT)
-        return (result[:MOST_RESULT] + cut).encode(errors="replace").decode()
+        excess = len(result) - _MAX_RESULT_CHARACTERS
+        if excess > 0:
+            result = f"{result[:_MAX_RESULT_CHARACTERS]}\n[{excess:,} more characters]"
+        return result.encode(errors="replace").decode()  # replaces lone surrogates
 
     def rewards(self) -> dict[str, float]:
-        """What :meth:`verify` says, checked."""
-        found = self.verify()
-        if not (isinstance(found, Mapping) and found and all(0 <= v <= 1 for v in found.values())):
+        """Call :meth:`verify`, and check that it returns rewards from 0 to 1."""
+        rewards = self.verify()
+        is_mapping = isinstance(rewards, Mapping)
+        if not (is_mapping and rewards and all(0 <= value <= 1 for value in rewards.values())):
             raise InputError(
-                f"{type(self).__name__}.verify gave {quote(found)}. Return each subtask's name "
+                f"{type(self).__name__}.verify gave {quote(rewards)}. Return each subtask's name "
                 "with a reward from 0 to 1."
             )
-        return {str(name): float(value) for name, value in found.items()}
+        return {str(name): float(value) for name, value in rewards.items()}
 
     def reward(self, subtasks: Mapping[str, float]) -> float:
-        """The subtasks' mean with ``feedback = "subtask"``, and otherwise their least."""
+        """The episode's reward: the subtasks' mean with ``feedback="subtask"``, else the lowest."""
         values = list(subtasks.values()) or [0.0]
         return float(sum(values) / len(values) if self.feedback == "subtask" else min(values))
 
     def snapshot(self) -> dict[str, Any]:
-        """Plain JSON, from which :meth:`restore` goes on."""
-        task = {"task": self.task, "held_out": self.held_out, "difficulty": self.level}
-        return task | {"steps": self.steps, "done": self.done, "state": copy.deepcopy(self.state)}
+        """The current task and its state, as plain JSON for :meth:`restore`."""
+        return {
+            "task": self.task,
+            "held_out": self.held_out,
+            "difficulty": self.level,
+            "steps": self.steps,
+            "done": self.done,
+            "state": copy.deepcopy(self.state),
+        }
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
-        task, held_out = snapshot["task"], snapshot["held_out"]
-        self.reset(task, held_out=held_out, difficulty=snapshot["difficulty"])
-        self.steps, self.done = snapshot["steps"], snapshot["done"]
+        """Make a snapshot's task again, and go on from its state."""
+        self.reset(
+            snapshot["task"], held_out=snapshot["held_out"], difficulty=snapshot["difficulty"]
+        )
+        self.steps = snapshot["steps"]
+        self.done = snapshot["done"]
         self.state = copy.deepcopy(snapshot["state"])
 
     def twin(self) -> Self:
-        """Another, for another episode at the same time. What ``load`` has read is shared."""
+        """A shallow copy, for a concurrent episode. It shares what ``load`` has read."""
         self.load()
         return copy.copy(self)
 
     def offers(self, name: str) -> bool:
-        """For a script, which may not name a tool that does not exist."""
-        if name not in self._tools and name not in (known := tools_of(type(self))):
+        """Whether a tool that a script calls is on offer. An unknown tool is an error."""
+        if name in self._tools:
+            return True
+        all_tools = tools_of(type(self))
+        if name not in all_tools:
             raise InputError(
-                f"A script calls the unknown tool {quote(name)}. {suggest(name, known)}"
+                f"A script calls the unknown tool {quote(name)}. {suggest(name, all_tools)}"
             )
-        return name in self._tools
+        return False
 
-    # These two only mark text. The episode keeps it in view when older steps no longer fit.
+    # Tools that every environment has. They store nothing: ``agents.context.Context`` reads their
+    # text from the calls, and keeps it in view when older steps no longer fit.
 
     @tool
-    def plan(self, text: Annotated[str, Field(max_length=_MOST_NOTE)]) -> str:
+    def plan(self, text: Annotated[str, Field(max_length=_MAX_NOTE_CHARACTERS)]) -> str:
         """Replace your plan. It stays in view."""
         return "Planned."
 
     @tool
-    def note(self, text: Annotated[str, Field(max_length=_MOST_NOTE)]) -> str:
+    def note(self, text: Annotated[str, Field(max_length=_MAX_NOTE_CHARACTERS)]) -> str:
         """Write a note. The latest notes stay in view."""
         return "Noted."
 
@@ -209,10 +254,30 @@ class Environment:
             raise ToolError(f"there is no tool {quote(name)}. {suggest(name, self._tools)}")
         return self._tools[name]
 
+    def _check_tool_names(self, all_tools: Mapping[str, Tool]) -> None:
+        """Refuse a tool with a reserved name, and an ``offer`` with too many or too few names."""
+        reserved = {*vars(Environment), *_INSTANCE_ATTRIBUTES} - {"plan", "note"}
+        clashing = reserved.intersection(all_tools)
+        if clashing:
+            raise InputError(
+                f"A tool cannot be called {min(clashing)!r}, which Environment uses. Rename it."
+            )
+        if self.offer is None:
+            return
+        unknown = set(self.offer) - set(all_tools)
+        if unknown:
+            name = min(unknown)
+            raise InputError(f"offer: there is no tool {quote(name)}. {suggest(name, all_tools)}")
+        missing = set(self.essential) - set(self.offer)
+        if missing:
+            raise InputError(f"offer: no task can be done without {min(missing)!r}. Add it.")
+
 
 def is_held_out(shape: str) -> bool:
+    """Whether ``shape`` is among the quarter of all shapes that are never trained on."""
     return seeds.derive("held out", shape) % _HELD_OUT_ONE_IN == 0
 
 
 def pick(rng: np.random.Generator, choices: Sequence[T]) -> T:
+    """Draw one of ``choices``. Unlike ``rng.choice``, this keeps its Python type."""
     return choices[int(rng.integers(len(choices)))]

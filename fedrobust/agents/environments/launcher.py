@@ -1,6 +1,7 @@
 """The first program inside the sandbox. It sets the limits, writes the files, and runs the script.
 
-It is passed as text to a bare Python, so it imports nothing of fedrobust.
+``sandbox.py`` passes this file as text to a bare Python, so it imports nothing of fedrobust. The
+job comes as JSON on standard input.
 """
 
 import json
@@ -9,19 +10,26 @@ import resource
 import sys
 
 if __name__ == "__main__":
-    order = json.load(sys.stdin)
+    job = json.load(sys.stdin)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if order["user"]:  # the kernel does not count root's processes
+
+    if job["user"]:  # give up root, whose processes the kernel does not limit in number
         os.setgroups([])
-        os.setgid(order["user"])
-        os.setuid(order["user"])
-    for name, value in order["limits"].items():
-        most = resource.getrlimit(getattr(resource, name))[1]
-        resource.setrlimit(getattr(resource, name), (value if most < 0 else min(most, value),) * 2)
+        os.setgid(job["user"])
+        os.setuid(job["user"])
+
+    for name, limit in job["limits"].items():
+        kind = getattr(resource, name)
+        _, hard_limit = resource.getrlimit(kind)
+        if hard_limit >= 0:  # a negative value means no limit
+            limit = min(hard_limit, limit)
+        resource.setrlimit(kind, (limit, limit))
+
     os.mkdir("/tmp/agents-workspace")  # noqa: PTH102 (pathlib is slow to import)
     os.chdir("/tmp/agents-workspace")
-    for path, text in order["files"].items():
+    for path, text in job["files"].items():
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)  # noqa: PTH103, PTH120
         with open(path, "wb") as file:  # noqa: PTH123
             file.write(text.encode(errors="surrogateescape"))
-    os.execv(sys.executable, [sys.executable, *order["arguments"]])
+
+    os.execv(sys.executable, [sys.executable, *job["arguments"]])

@@ -1,4 +1,4 @@
-"""The built-in environments' names."""
+"""The registry of environments, and ``environment``, which makes one from its name."""
 
 import copy
 from typing import Any
@@ -16,13 +16,18 @@ EnvironmentLike = Any
 
 
 def environment(like: EnvironmentLike) -> Environment:
-    """An environment by name, with any options: ``environment("research(difficulty=2)")``."""
+    """Make an environment by name, with any options: ``environment("research(difficulty=2)")``.
+
+    ``like`` may also be a class, which is instantiated, or an environment, which is copied.
+    """
     like = like() if isinstance(like, type) else copy.copy(like)
-    made, *others = (
-        [each for _, each in ENVIRONMENTS.parse(like)] if isinstance(like, str) else [like]
-    )
-    if others or not isinstance(made, Environment):
+    if isinstance(like, str):
+        candidates = [parsed for _, parsed in ENVIRONMENTS.parse(like)]
+    else:
+        candidates = [like]
+    result = candidates[0]
+    if len(candidates) > 1 or not isinstance(result, Environment):
         raise InputError(f"{quote(like)} is not one environment. Name one, such as 'coding'.")
-    if "state" not in vars(made):
-        raise InputError(f"{type(made).__name__}.__init__ must call super().__init__().")
-    return made
+    if "state" not in vars(result):
+        raise InputError(f"{type(result).__name__}.__init__ must call super().__init__().")
+    return result

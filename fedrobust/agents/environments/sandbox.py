@@ -1,7 +1,8 @@
-"""Run untrusted Python in bubblewrap.
+"""Run untrusted Python code in a bubblewrap sandbox.
 
-It sees the interpreter and the system's libraries, read-only, and a scratch folder in memory. No
-folder of the host is writable, and it has no network, no environment and no other process in view.
+The code sees the interpreter and the system's libraries, read-only, and a scratch folder in memory.
+It can write to no folder of the host. It has no network, none of the host's environment variables,
+and no other process in view. ``launcher.py`` runs first inside, and sets the limits on resources.
 """
 
 import json
@@ -19,15 +20,16 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fedrobust.errors import InputError
 
-_INSTALL = (
+_HOW_TO_INSTALL = (
     "Install bubblewrap 0.7 or later, on Linux: `apt install bubblewrap`, `dnf install bubblewrap` "
     "or `conda install -c conda-forge bubblewrap`."
 )
-_SYSTEM = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
-_FIRST_UNUSED_USER = 1 << 30
+_SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
+_FIRST_UNUSED_USER_ID = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -36,150 +38,212 @@ class Limits:
 
     seconds: float = 10.0
     memory_mb: int = 1024
-    """Of address space, for each process."""
+    """The address space of each process."""
     processes: int = 16
-    """Threads count too."""
+    """The number of processes and threads together."""
     output: int = 1 << 20
-    """Bytes."""
+    """Bytes of standard output and standard error together."""
     disk_mb: int = 128
+    """The size of the scratch folder. One file may take a quarter of it."""
 
 
 @dataclass(frozen=True)
-class Ran:
+class RunResult:
     """How a run in the sandbox ended."""
 
     output: str
     """Standard output and standard error together."""
     code: int | None
-    """None if it was stopped."""
+    """The exit code, or None if the run was stopped."""
     stopped: str | None = None
-    """The limit that it ran into, if it was time or output."""
+    """The limit at which the run was stopped, "time" or "output", if any."""
 
 
 class Sandbox:
-    """With ``packages``, those that are installed can be imported, but for the ``hidden`` ones."""
+    """Runs Python scripts, each in a new sandbox."""
 
     def __init__(
         self, limits: Limits | None = None, *, packages: bool = False, hidden: Collection[str] = ()
     ) -> None:
-        if not (program := shutil.which("bwrap")):
+        """Build the bubblewrap command, and check that it works on this machine.
+
+        Args:
+            limits: What each run may use.
+            packages: Whether the code may import the packages that are installed with fedrobust.
+            hidden: The files and folders among those packages that the code must not see.
+        """
+        bubblewrap = shutil.which("bwrap")
+        if not bubblewrap:
             raise InputError(
-                f"An agent's code runs only in a sandbox, and there is none. {_INSTALL}"
+                f"An agent's code runs only in a sandbox, and there is none. {_HOW_TO_INSTALL}"
             )
-        self.limits, self._root = limits or Limits(), _is_true_root()
-        # More at once would only share the cores, and run into the limit on time.
-        self._cores = threading.Semaphore(len(os.sched_getaffinity(0)))
+        self.limits = limits or Limits()
+        self._is_root = _is_true_root()
+        # More runs at once would only share the cores, and run into the limit on time.
+        self._free_cores = threading.Semaphore(len(os.sched_getaffinity(0)))
         self._python = os.path.realpath(sys.executable)
-        places = {sysconfig.get_path(kind) for kind in ("purelib", "platlib")}
-        self._packages = sorted(filter(os.path.isdir, places)) if packages else []
-        self._command = [program, *self._isolation(), *self._view(hidden), *self._start()]
-        trial = self._run({}, ["-c", "print(6 * 7)"], max(30.0, self.limits.seconds))
-        if trial.output != "42\n":
+        self._package_folders: list[str] = []
+        if packages:
+            folders = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}
+            self._package_folders = sorted(filter(os.path.isdir, folders))
+        self._command = [
+            bubblewrap,
+            *self._isolation_options(),
+            *self._mount_options(hidden),
+            *self._launcher_command(),
+        ]
+
+        self_test = self._run({}, ["-c", "print(6 * 7)"], max(30.0, self.limits.seconds))
+        if self_test.output != "42\n":
             raise InputError(
-                f"The sandbox does not start: {trial.output.strip()[-300:]}. {_INSTALL} It needs "
-                "user namespaces, which Docker's default profile and Ubuntu's AppArmor forbid."
+                f"The sandbox does not start: {self_test.output.strip()[-300:]}. "
+                f"{_HOW_TO_INSTALL} It needs user namespaces, which Docker's default profile and "
+                "Ubuntu's AppArmor forbid."
             )
 
-    def run(self, files: Mapping[str, str], *arguments: str) -> Ran:
-        """Run ``python ARGUMENTS`` in a new folder that holds ``files``."""
+    def run(self, files: Mapping[str, str], *arguments: str) -> RunResult:
+        """Run ``python ARGUMENTS`` in a new folder that holds ``files``, given by their paths."""
         return self._run(files, arguments, self.limits.seconds)
 
-    def _run(self, files: Mapping[str, str], arguments: Sequence[str], seconds: float) -> Ran:
-        limits = self.limits
-        order = {
+    def _run(self, files: Mapping[str, str], arguments: Sequence[str], seconds: float) -> RunResult:
+        job = self._launcher_job(files, arguments, seconds)
+        with self._free_cores, tempfile.TemporaryFile() as job_file:
+            job_file.write(json.dumps(job).encode())
+            job_file.seek(0)
+            with subprocess.Popen(
+                self._command,
+                env={},
+                cwd="/",
+                stdin=job_file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # Otherwise Ctrl-C would end the sandbox, and look like a failure of the code.
+                start_new_session=True,
+            ) as process:
+                try:
+                    return _wait_for(process, time.monotonic() + seconds, self.limits.output)
+                finally:
+                    process.kill()  # every process that it started dies with its namespace
+
+    def _launcher_job(
+        self, files: Mapping[str, str], arguments: Sequence[str], seconds: float
+    ) -> dict[str, Any]:
+        """What ``launcher.py`` reads from its standard input."""
+        user_id = _FIRST_UNUSED_USER_ID + secrets.randbelow(1 << 29) if self._is_root else 0
+        return {
             "files": dict(files),
             "arguments": ["-S", "-B", "-u", *arguments],
-            "user": _FIRST_UNUSED_USER + secrets.randbelow(1 << 29) if self._root else 0,
+            "user": user_id,  # with 0, the launcher keeps its user
             "limits": {
-                "RLIMIT_AS": limits.memory_mb << 20,
-                "RLIMIT_NPROC": limits.processes,
+                "RLIMIT_AS": self.limits.memory_mb << 20,
+                "RLIMIT_NPROC": self.limits.processes,
                 "RLIMIT_CPU": math.ceil(seconds) + 1,
-                "RLIMIT_FSIZE": limits.disk_mb << 18,
+                "RLIMIT_FSIZE": (self.limits.disk_mb << 20) // 4,
                 "RLIMIT_NOFILE": 64,
                 "RLIMIT_CORE": 0,
             },
         }
-        with self._cores, tempfile.TemporaryFile() as given:
-            given.write(json.dumps(order).encode())
-            given.seek(0)
-            pipes = {"stdin": given, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            # In a session of its own, or Ctrl-C would end it and pass for the code's failure.
-            with subprocess.Popen(
-                self._command, env={}, cwd="/", start_new_session=True, **pipes
-            ) as process:  # type: ignore[call-overload]
-                try:
-                    return _watched(process, time.monotonic() + seconds, limits.output)
-                finally:
-                    process.kill()  # all that it started dies with its namespace
 
-    def _isolation(self) -> Iterator[str]:
+    def _isolation_options(self) -> Iterator[str]:
+        """bubblewrap's options for new namespaces, and for dropping privileges."""
         yield from ("--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts")
         yield from ("--unshare-cgroup-try", "--die-with-parent", "--new-session")
         yield from ("--hostname", "sandbox", "--cap-drop", "ALL")
-        if self._root:  # the launcher uses these to become nobody in particular, and so loses them
+        if self._is_root:  # the launcher needs these to switch to an unused user, and so loses them
             yield from ("--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID")
         else:
             yield "--unshare-user"
 
-    def _view(self, hidden: Collection[str]) -> Iterator[str]:
-        """Not the whole of Python's prefix, which can be a project's or a user's own folder."""
-        base = {"base": sys.base_prefix, "platbase": sys.base_prefix}
-        shown = {*_SYSTEM, self._python, f"{sys.base_prefix}/lib", sysconfig.get_path("stdlib")}
-        # First, or it would cover a Python that is installed under /tmp.
+    def _mount_options(self, hidden: Collection[str]) -> Iterator[str]:
+        """bubblewrap's options for the file system that the code sees. Their order matters."""
+        # The scratch folder comes first, or it would cover a Python that is installed under /tmp.
         yield from ("--size", str(self.limits.disk_mb << 20), "--perms", "1777", "--tmpfs", "/tmp")
-        made = {Path("/tmp")}
-        for path in sorted({*filter(os.path.exists, shown), *self._packages}):
-            if not made.intersection(Path(path).parents).intersection(map(Path, shown)):
-                for folder in reversed(Path(path).parents[:-1]):  # or they would be root's alone
-                    yield from ("--perms", "0755", "--dir", str(folder)) * (folder not in made)
-                    made.add(folder)
-                yield from ("--ro-bind", path, path)
-                made.add(Path(path))
-        masked = [Path(folder, name) for folder in self._packages for name in hidden]
-        if (own := sysconfig.get_path("purelib", vars=base)) not in self._packages:
-            masked.append(Path(own))
-        for each in masked:
-            if each.is_dir():
-                yield from ("--tmpfs", str(each), "--remount-ro", str(each))
-            elif each.is_file():
-                yield from ("--ro-bind", os.devnull, str(each))
+        yield from self._read_only_mounts()
+        yield from self._masks(hidden)
         yield from ("--dev", "/dev", "--remount-ro", "/dev", "--proc", "/proc")
         yield from ("--remount-ro", "/")
 
-    def _start(self) -> Iterator[str]:
-        settings = {
+    def _read_only_mounts(self) -> Iterator[str]:
+        """Show Python, its libraries, the system's libraries, and any package folders.
+
+        The rest of Python's prefix is not shown, since it can be a project's or a user's folder.
+        """
+        runtime = {
+            *_SYSTEM_LIBRARIES,
+            self._python,
+            f"{sys.base_prefix}/lib",
+            sysconfig.get_path("stdlib"),
+        }
+        runtime_paths = set(map(Path, runtime))
+        created = {Path("/tmp")}
+        for path in sorted({*filter(os.path.exists, runtime), *self._package_folders}):
+            parents = Path(path).parents
+            if any(parent in created and parent in runtime_paths for parent in parents):
+                continue  # it is inside a folder that is already mounted
+            # If bubblewrap made the parent folders by itself, only root could enter them.
+            for parent in reversed(parents[:-1]):
+                if parent not in created:
+                    yield from ("--perms", "0755", "--dir", str(parent))
+                    created.add(parent)
+            yield from ("--ro-bind", path, path)
+            created.add(Path(path))
+
+    def _masks(self, hidden: Collection[str]) -> Iterator[str]:
+        """Cover the ``hidden`` packages, and the base Python's packages unless they are shown."""
+        masked = [Path(folder, name) for folder in self._package_folders for name in hidden]
+        base_prefix = {"base": sys.base_prefix, "platbase": sys.base_prefix}
+        base_packages = sysconfig.get_path("purelib", vars=base_prefix)
+        if base_packages not in self._package_folders:
+            masked.append(Path(base_packages))
+        for path in masked:
+            if path.is_dir():
+                yield from ("--tmpfs", str(path), "--remount-ro", str(path))
+            elif path.is_file():
+                yield from ("--ro-bind", os.devnull, str(path))
+
+    def _launcher_command(self) -> Iterator[str]:
+        """The environment variables, and the command that bubblewrap runs."""
+        variables = {
             "HOME": "/tmp",
             "PYTHONHASHSEED": "0",
             "PYTHONUTF8": "1",
             "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(self._package_folders),
         }
-        settings["PYTHONPATH"] = os.pathsep.join(self._packages)
-        for name, value in settings.items():
+        for name, value in variables.items():
             yield from ("--setenv", name, value)
         launcher = Path(__file__).with_name("launcher.py").read_text()
         yield from (self._python, "-I", "-S", "-c", launcher)
 
 
-def _watched(process: "subprocess.Popen[bytes]", deadline: float, most: int) -> Ran:
+def _wait_for(process: "subprocess.Popen[bytes]", deadline: float, max_bytes: int) -> RunResult:
+    """Collect the output until the process ends, the deadline passes, or there is too much."""
     assert process.stdout is not None
-    output, stopped = bytearray(), None
+    output = bytearray()
+    stopped = None
     with selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
-        while stopped is None:
+        while True:
             if time.monotonic() > deadline or not selector.select(deadline - time.monotonic()):
                 stopped = "time"
-            elif not (chunk := os.read(process.stdout.fileno(), 1 << 16)):
                 break
-            elif len(output := output + chunk) > most:
+            chunk = os.read(process.stdout.fileno(), 1 << 16)
+            if not chunk:
+                break
+            output += chunk
+            if len(output) > max_bytes:
                 stopped = "output"
-    text = output[:most].decode(errors="replace")
-    try:
-        code = None if stopped else process.wait(max(0.1, deadline - time.monotonic()))
+                break
+
+    text = output[:max_bytes].decode(errors="replace")
+    if stopped:
+        return RunResult(text, None, stopped)
+    try:  # a process can close its output and keep running
+        return RunResult(text, process.wait(max(0.1, deadline - time.monotonic())))
     except subprocess.TimeoutExpired:
-        code, stopped = None, "time"
-    return Ran(text, code, stopped)
+        return RunResult(text, None, "time")
 
 
 def _is_true_root() -> bool:
-    """Root in a user namespace is an ordinary user to the kernel's limits."""
+    """Whether this is the host's root. The kernel limits a user namespace's root like any user."""
     return os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]

@@ -1,7 +1,7 @@
-"""An environment in the shape that TRL's ``GRPOTrainer(environment_factory=...)`` takes.
+"""Wrap an environment for TRL's ``GRPOTrainer(environment_factory=...)``.
 
-There every public method but ``reset`` and ``get_reward`` is a tool, and is described by its
-signature and a docstring with an entry for each argument.
+TRL takes a class. It treats every public method but ``reset`` and ``get_reward`` as a tool, and
+describes the tool from the method's signature and docstring, which must list each argument.
 """
 
 import inspect
@@ -13,43 +13,56 @@ from typing import Any, get_type_hints
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.named import EnvironmentLike, environment
 
-_NO_TASK = (
+_NO_TASK_COLUMN = (
     "The data set has no `task` column, so the episodes of a group get different tasks, and their "
     "advantages mean nothing. Give train_dataset=Dataset.from_dict({'task': range(1000)})."
 )
 
 
 def trl_factory(like: EnvironmentLike) -> type:
-    """A data set's ``task`` column picks the task. Without one, tasks are taken in turn."""
-    shared, numbers = environment(like), itertools.count()
+    """Return a class that TRL can use as its ``environment_factory``.
 
-    class Shaped:
+    The data set's ``task`` column picks each episode's task. Without one, tasks are taken in turn.
+    """
+    prototype = environment(like)
+    task_numbers = itertools.count()
+
+    class TrlEnvironment:
         def __init__(self) -> None:
-            self._own = shared.twin()
+            self._environment = prototype.twin()
 
         def reset(self, task: int | None = None, held_out: bool = False, **row: Any) -> str:
-            if task is None and "prompt" in row:
-                warnings.warn(_NO_TASK, stacklevel=2)
-            return self._own.reset(next(numbers) if task is None else task, held_out=held_out)
+            if task is None:
+                if "prompt" in row:  # the caller is a trainer, which passes a row of its data set
+                    warnings.warn(_NO_TASK_COLUMN, stacklevel=2)
+                task = next(task_numbers)
+            return self._environment.reset(task, held_out=held_out)
 
         def get_reward(self) -> float:
-            return self._own.reward(self._own.rewards())
+            return self._environment.reward(self._environment.rewards())
 
-    for schema in shared.tools():
-        setattr(Shaped, schema["function"]["name"], _method(shared, schema["function"]))
-    Shaped.__name__ = type(shared).__name__
-    return Shaped
+    for schema in prototype.tools():
+        function = schema["function"]
+        setattr(TrlEnvironment, function["name"], _tool_method(prototype, function))
+    TrlEnvironment.__name__ = type(prototype).__name__
+    return TrlEnvironment
 
 
-def _method(shared: Environment, function: dict[str, Any]) -> Callable[..., str]:
-    original = getattr(type(shared), name := function["name"])
+def _tool_method(prototype: Environment, function: dict[str, Any]) -> Callable[..., str]:
+    """Make a method that calls one tool, with the signature and the docstring that TRL reads."""
+    name = function["name"]
+    original = getattr(type(prototype), name)
 
     def method(self: Any, **arguments: Any) -> str:
-        return self._own.step(name, arguments)
+        return self._environment.step(name, arguments)
 
-    entries = "".join(f"\n    {each}: The {each}." for each in function["parameters"]["properties"])
+    docstring = function["description"]
+    parameters = function["parameters"]["properties"]
+    if parameters:
+        docstring += "\n\nArgs:"
+        docstring += "".join(f"\n    {parameter}: The {parameter}." for parameter in parameters)
     method.__name__ = name
-    method.__doc__ = function["description"] + f"\n\nArgs:{entries}" * bool(entries)
+    method.__doc__ = docstring
     method.__annotations__ = get_type_hints(original)
     vars(method)["__signature__"] = inspect.signature(original)
     return method

@@ -1,7 +1,13 @@
-"""One step of a team: who is asked, what each is told, and whose turn is carried out.
+"""One step of a team: who is asked, what each member is told, and whose turn is carried out.
 
-A step is a generator. It yields whom to ask and is sent the reply, so that a local model can answer
-for many episodes in one batch.
+1. At the start, and after a mistake, the planner says what to do.
+2. The executor, which is shown the plan, proposes a turn.
+3. The reviewer, which is shown neither, proposes one too. If their calls are equal, those are made.
+4. Otherwise the executor is asked again without the plan, and then a third member. Two equal votes
+   decide, and ``_break_tie`` does if there are none.
+
+``Step.run`` is a generator. It yields whom to ask and is sent the reply, so that a local model can
+answer for many episodes in one batch. ``team.py`` drives it.
 """
 
 import json
@@ -10,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from fedrobust.agents.context import exchanges, is_mistake
 from fedrobust.agents.environments.tools import CUT, Call
-from fedrobust.agents.episode import Episode, plain_calls
+from fedrobust.agents.episode import Episode, storable_calls
 from fedrobust.agents.replies import UNREADABLE, Reply
 from fedrobust.agents.teams import roles
 from fedrobust.agents.trajectories import Contribution, Role
@@ -19,153 +25,222 @@ from fedrobust.errors import FedrobustError
 T = TypeVar("T")
 
 _PLAN_REQUEST = "You are the planner. Say in a few words what to do next."
-_MOST_MESSAGE = 1000
-_CLOSING = "Done."
+_MAX_MESSAGE_CHARACTERS = 1000
+_CLOSING_TEXT = "Done."
 
 
 class Ask(NamedTuple):
-    """A member is asked for the episode's next turn, with a message after the goal."""
+    """A request to one member for the episode's next turn. ``message`` is shown after the goal."""
 
     member: str
     message: str
 
 
 Asking = Generator[Ask, Reply | FedrobustError, T]
+"""A generator that yields requests, is sent each reply or error, and finally returns a ``T``."""
 
 
 class Step:
-    """It adds what each member says to ``episode.record``."""
+    """Decides an episode's next turn, and appends every answer to ``episode.contributions``."""
 
     def __init__(self, episode: Episode, members: Sequence[str], *, fixed: bool) -> None:
-        self._members, self._fixed = members, fixed
-        self._record, self._number = episode.record, episode.turns
-        done = enumerate(exchanges(episode.messages))
-        self._failed = [number for number, exchange in done if is_mistake(exchange)]
+        """With ``fixed``, members keep their roles, and there is no vote."""
+        self._members = members
+        self._fixed = fixed
+        self._contributions = episode.contributions
+        self._number = episode.turns
+        self._mistaken_steps = [
+            number
+            for number, exchange in enumerate(exchanges(episode.messages))
+            if is_mistake(exchange)
+        ]
         self._errors: list[FedrobustError] = []
 
     def run(self) -> Asking[Reply]:
-        """The turn to carry out. An error is raised only if no member could be reached."""
-        begun = len(self._record)
-        self._plan = yield from self._planned()
-        advice = _message(self._plan) if self._plan else ""
-        reply = yield from (self._unchecked(advice) if self._fixed else self._voted(advice))
-        if len(self._errors) == len(self._record) - begun:
+        """Return the turn to carry out. Raise an error only if no member could be reached."""
+        earlier_count = len(self._contributions)
+        plan = yield from self._get_plan()
+        if self._fixed:
+            reply = yield from self._let_executor_decide(plan)
+        else:
+            reply = yield from self._vote(plan)
+        if len(self._errors) == len(self._contributions) - earlier_count:
             raise self._errors[0]
         return reply
 
-    def _planned(self) -> Asking[Contribution | None]:
-        """The planner speaks at the start, and after a mistake."""
+    def _get_plan(self) -> Asking[Contribution | None]:
+        """Ask for a new plan at the start and after a mistake. Otherwise the last one stands."""
         planner = self._roles().get("planner")
-        if not (planner and roles.is_heard(planner, self._record)):
+        if not planner or roles.was_outvoted(planner, self._contributions):
             return None
-        if self._number and self._number - 1 not in self._failed:
-            return roles.standing_plan(planner, self._record)
+        needs_new_plan = self._number == 0 or self._number - 1 in self._mistaken_steps
+        if not needs_new_plan:
+            return roles.standing_plan(planner, self._contributions)
         plan = yield from self._ask(planner, "planner", _PLAN_REQUEST)
-        if not plan or {CUT, UNREADABLE.name} & {*plan.tools}:
+        if plan is None or CUT in plan.tools or UNREADABLE.name in plan.tools:
             return None
         plan.outcome = "planned"
         return plan
 
-    def _unchecked(self, advice: str) -> Asking[Reply]:
-        """The executor has the last word, after it has heard any objection."""
-        own = self._roles()
-        if not (acted := (yield from self._ask(own["executor"], "executor", advice))):
+    def _let_executor_decide(self, plan: Contribution | None) -> Asking[Reply]:
+        """With fixed roles, the executor hears any objection, and has the last word."""
+        executor, reviewer = self._roles()["executor"], self._roles()["reviewer"]
+        advice = _as_message(plan) if plan else ""
+        proposal = yield from self._ask(executor, "executor", advice)
+        if proposal is None:
             return Reply("")
-        review = yield from self._ask(own["reviewer"], "reviewer")
-        if review and review.calls != acted.calls:
-            told = "\n".join(filter(None, [advice, _message(review)]))
-            acted = (yield from self._ask(own["executor"], "executor", told)) or acted
-        for each in (each for each in (acted, review) if each and each.calls == acted.calls):
-            each.outcome = "followed"
-        return Reply(acted.text, _calls(acted))
 
-    def _voted(self, advice: str) -> Asking[Reply]:
-        """The reviewer reads no message, so no other member can steer both it and the executor."""
-        if not (acted := (yield from self._ask_holder("executor", advice))):
-            return Reply("")
-        votes = [acted]
-        if review := (yield from self._ask_holder("reviewer")):
-            votes.append(review)
-        if review and review.calls != acted.calls:
-            if advice and (unaided := (yield from self._ask(acted.member, "executor"))):
-                votes[0] = unaided
-            if votes[0].calls != review.calls and (third := (yield from self._ask_third(votes))):
-                votes.append(third)
-        return (yield from self._decided(acted, votes))
+        review = yield from self._ask(reviewer, "reviewer")
+        if review and review.calls != proposal.calls:
+            objection = _as_message(review)
+            message = f"{advice}\n{objection}" if advice else objection
+            revised = yield from self._ask(executor, "executor", message)
+            proposal = revised or proposal
 
-    def _decided(self, acted: Contribution, votes: Sequence[Contribution]) -> Asking[Reply]:
-        """Two equal votes decide."""
-        agreed = [each for each in votes if sum(each.calls == own.calls for own in votes) > 1]
-        chosen = agreed[0] if agreed else (yield from self._tie_broken(acted, votes[1:]))
-        for each in (acted, *votes):
-            if each.calls == chosen.calls:
-                each.outcome = "followed"
-            elif agreed and any(each is own for own in votes):
-                each.outcome = "outvoted"
-        if self._plan and agreed and chosen is votes[0] and acted.calls != chosen.calls:
-            misleading = {"step": self._number, "outcome": "outvoted"}
-            self._record.append(self._plan.model_copy(update=misleading))
-        # A turn's text is read by everybody, and may be trained on, so it needs two authors too.
-        if sum(each.text == chosen.text for each in agreed) > 1:
-            return Reply(chosen.text, _calls(chosen))
-        return Reply("" if chosen.calls else _CLOSING, _calls(chosen))
+        proposal.outcome = "followed"
+        if review and review.calls == proposal.calls:
+            review.outcome = "followed"
+        return Reply(proposal.text, _calls_of(proposal))
 
-    def _tie_broken(
-        self, acted: Contribution, others: Sequence[Contribution]
-    ) -> Asking[Contribution]:
-        """The first turn whose tools another also chose, unless the executor gives way to another.
+    def _vote(self, plan: Contribution | None) -> Asking[Reply]:
+        """Collect up to three votes, of which the first is the executor's, and decide.
 
-        It has then read that turn, so it adds no vote: nobody is outvoted, and no text is kept.
+        The reviewer is shown no message, so no other member can steer both it and the executor.
         """
-        rivals = (each for each in others if each.tools == acted.tools)
-        rival = next((each for each in rivals if roles.is_heard(each.member, self._record)), None)
-        if rival and rival.calls != acted.calls and self._roles().get("executor") == acted.member:
-            again = yield from self._ask(acted.member, "executor", _message(rival))
-            if again and again.calls == rival.calls:
-                again.outcome = "followed"
-                return rival
-        turns = [acted, *others]
-        alike = (each for each in turns if sum(each.tools == own.tools for own in turns) > 1)
-        return next(alike, acted)
+        proposal = yield from self._ask_role("executor", _as_message(plan) if plan else "")
+        if proposal is None:
+            return Reply("")
+        votes = [proposal]
+        review = yield from self._ask_role("reviewer")
+        if review:
+            votes.append(review)
 
-    def _ask_holder(self, role: Role, message: str = "") -> Asking[Contribution | None]:
-        """A silent member's role passes on at once."""
-        while name := self._roles().get(role):
-            if said := (yield from self._ask(name, role, message)):
-                return said
-        return None
+        if review and review.calls != proposal.calls:
+            if plan:  # the plan may have misled the executor, so it votes again without the plan
+                unaided = yield from self._ask(proposal.member, "executor")
+                votes[0] = unaided or proposal
+            if votes[0].calls != review.calls:
+                third = yield from self._ask_third_member(votes)
+                if third:
+                    votes.append(third)
+        return (yield from self._decide(plan, proposal, votes))
 
-    def _ask_third(self, votes: Sequence[Contribution]) -> Asking[Contribution | None]:
-        """Whoever has not voted, which is the planner unless a voter has since fallen silent."""
-        voted = {each.member for each in votes}
-        while name := next((n for n in self._roles().values() if n not in voted), None):
-            if said := (yield from self._ask(name, "planner")):
-                return said
-        return None
+    def _decide(
+        self, plan: Contribution | None, proposal: Contribution, votes: Sequence[Contribution]
+    ) -> Asking[Reply]:
+        """Choose the turn, and record who was followed and who was outvoted.
+
+        ``proposal`` is the executor's first answer. It is also ``votes[0]``, unless the executor
+        has voted again without the plan.
+        """
+        all_calls = [vote.calls for vote in votes]
+        majority = [vote for vote in votes if all_calls.count(vote.calls) > 1]
+        if majority:
+            chosen = majority[0]
+        else:
+            chosen = yield from self._break_tie(proposal, votes[1:])
+
+        if proposal.calls == chosen.calls:
+            proposal.outcome = "followed"
+        for vote in votes:
+            if vote.calls == chosen.calls:
+                vote.outcome = "followed"
+            elif majority:
+                vote.outcome = "outvoted"
+
+        # If the executor chose the winning turn only without the plan, the planner is outvoted.
+        if plan and majority and chosen is votes[0] and proposal.calls != chosen.calls:
+            outvoted = plan.model_copy(update={"step": self._number, "outcome": "outvoted"})
+            self._contributions.append(outvoted)
+
+        # Every member reads a turn's text, and it may be trained on, so it needs two authors too.
+        if sum(vote.text == chosen.text for vote in majority) > 1:
+            return Reply(chosen.text, _calls_of(chosen))
+        return Reply("" if chosen.calls else _CLOSING_TEXT, _calls_of(chosen))
+
+    def _break_tie(
+        self, proposal: Contribution, other_votes: Sequence[Contribution]
+    ) -> Asking[Contribution]:
+        """Choose a turn when no two votes are equal.
+
+        The executor is shown a rival turn with the same tools, and may give way to it. It has then
+        read that turn, so this is no second vote: nobody is outvoted, and no text is kept.
+        Otherwise the choice is the first turn whose tools another also chose, or the executor's.
+        """
+        rivals = [
+            vote
+            for vote in other_votes
+            if vote.tools == proposal.tools
+            and not roles.was_outvoted(vote.member, self._contributions)
+        ]
+        is_still_executor = self._roles().get("executor") == proposal.member
+        if rivals and rivals[0].calls != proposal.calls and is_still_executor:
+            revised = yield from self._ask(proposal.member, "executor", _as_message(rivals[0]))
+            if revised and revised.calls == rivals[0].calls:
+                revised.outcome = "followed"
+                return rivals[0]
+
+        turns = [proposal, *other_votes]
+        all_tools = [turn.tools for turn in turns]
+        return next((turn for turn in turns if all_tools.count(turn.tools) > 1), proposal)
+
+    def _ask_role(self, role: Role, message: str = "") -> Asking[Contribution | None]:
+        """Ask whoever has ``role``. A silent member loses the role at once, to the next in line."""
+        while True:
+            member = self._roles().get(role)
+            if not member:
+                return None
+            answer = yield from self._ask(member, role, message)
+            if answer:
+                return answer
+
+    def _ask_third_member(self, votes: Sequence[Contribution]) -> Asking[Contribution | None]:
+        """Ask a member that has not voted: the planner, unless a voter has since fallen silent."""
+        voters = {vote.member for vote in votes}
+        while True:
+            others = [member for member in self._roles().values() if member not in voters]
+            if not others:
+                return None
+            answer = yield from self._ask(others[0], "planner")
+            if answer:
+                return answer
 
     def _ask(self, member: str, role: Role, message: str = "") -> Asking[Contribution | None]:
-        said = Contribution(step=self._number, member=member, role=role, message=message)
-        if isinstance(reply := (yield Ask(member, message)), FedrobustError):
+        """Ask one member, and record its answer. Return None if it is silent or unreachable."""
+        contribution = Contribution(step=self._number, member=member, role=role, message=message)
+        reply = yield Ask(member, message)
+        if isinstance(reply, FedrobustError):
             self._errors.append(reply)
-            said.text, said.outcome = str(reply), "silent"
+            contribution.text = str(reply)
+            contribution.outcome = "silent"
         elif reply.calls or reply.text.strip():
-            said.text, said.calls = reply.text, plain_calls(reply.calls)
+            contribution.text = reply.text
+            contribution.calls = storable_calls(reply.calls)
         else:
-            said.outcome = "silent"
-        self._record.append(said)
-        return None if said.outcome == "silent" else said
+            contribution.outcome = "silent"
+        self._contributions.append(contribution)
+        return None if contribution.outcome == "silent" else contribution
 
     def _roles(self) -> dict[Role, str]:
+        """Who has each role at this moment. That can change with every answer."""
         if self._fixed:
             return roles.fixed_roles(self._members)
-        return roles.earned_roles(self._members, self._record, self._number, self._failed)
+        return roles.earned_roles(
+            self._members, self._contributions, self._number, self._mistaken_steps
+        )
 
 
-def _calls(said: Contribution) -> list[Call]:
-    return [Call(each.name, each.arguments) for each in said.calls]
+def _calls_of(contribution: Contribution) -> list[Call]:
+    return [Call(call.name, call.arguments) for call in contribution.calls]
 
 
-def _message(said: Contribution) -> str:
-    """A model that was tuned to act answers with calls, whatever it is asked."""
-    calls = (f"{c.name} {json.dumps(c.arguments, ensure_ascii=False)}" for c in said.calls)
-    return f"The {said.role} says: {' '.join([said.text, *calls]).strip()}"[:_MOST_MESSAGE]
+def _as_message(contribution: Contribution) -> str:
+    """Word one member's answer as a message for another.
+
+    The calls are included, since a model that is tuned to act answers any request with calls.
+    """
+    parts = [contribution.text]
+    for call in contribution.calls:
+        parts.append(f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}")
+    message = f"The {contribution.role} says: {' '.join(parts).strip()}"
+    return message[:_MAX_MESSAGE_CHARACTERS]

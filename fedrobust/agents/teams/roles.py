@@ -1,51 +1,85 @@
-"""Who has which role, and which plan stands. Both follow from the episode's record alone."""
+"""Which member of a team has which role, and which plan stands.
+
+Both follow from what the members have contributed to the episode, so no other state is kept.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from fedrobust.agents.trajectories import Contribution, Role
 
-_ORDER: tuple[Role, ...] = ("executor", "reviewer", "planner")
+_ROLES_BY_RANK: tuple[Role, ...] = ("executor", "reviewer", "planner")
 _RESTING_STEPS = 8
-"""A silent member is not asked again for so long, since it may cost a time-out each time."""
-_OUTVOTED, _FAILED = 2, 1
+"""A silent member is not asked again for so many steps, since each try may cost a time-out."""
+_PENALTY_FOR_BEING_OUTVOTED = 2
+_PENALTY_FOR_A_MISTAKE = 1
 
 
 def fixed_roles(members: Sequence[str]) -> dict[Role, str]:
-    """Members are listed as planner, executor and reviewer. Two have no planner."""
-    return dict(zip(_ORDER, _by_seat(members), strict=False))
+    """``members`` are listed as planner, executor and reviewer. A team of two has no planner."""
+    return dict(zip(_ROLES_BY_RANK, _initial_ranking(members), strict=False))
 
 
 def earned_roles(
-    members: Sequence[str], record: Sequence[Contribution], step: int, failed: Sequence[int]
+    members: Sequence[str],
+    contributions: Sequence[Contribution],
+    step: int,
+    mistaken_steps: Sequence[int],
 ) -> dict[Role, str]:
-    """Of those who answer, the member with the fewest faults executes, and the next reviews.
+    """Rank the members by their penalties. The best executes, the next reviews, the third plans.
 
-    ``failed`` are the steps whose calls were mistakes, which count against those who chose them.
+    A member that was silent in this step has no role. One that was silent in a recent step has a
+    role only if all the others were too.
+
+    Args:
+        members: The team, as it is listed.
+        contributions: All that the members have answered in this episode.
+        step: The number of the current step.
+        mistaken_steps: The steps that were mistakes, which count against those who chose them.
     """
-    faults, mistakes = Counter[str](), set(failed)
-    for each in record:
-        faults[each.member] += _OUTVOTED * (each.outcome == "outvoted")
-        faults[each.member] += _FAILED * (each.outcome == "followed" and each.step in mistakes)
-    silent = {each.member: each.step for each in record if each.outcome == "silent"}
-    untried = [name for name in _by_seat(members) if silent.get(name) != step]
+    mistakes = set(mistaken_steps)
+    penalties: Counter[str] = Counter()
+    last_silent_step = {}
+    for contribution in contributions:
+        if contribution.outcome == "outvoted":
+            penalties[contribution.member] += _PENALTY_FOR_BEING_OUTVOTED
+        elif contribution.outcome == "followed" and contribution.step in mistakes:
+            penalties[contribution.member] += _PENALTY_FOR_A_MISTAKE
+        elif contribution.outcome == "silent":
+            last_silent_step[contribution.member] = contribution.step
+
+    available = [name for name in _initial_ranking(members) if last_silent_step.get(name) != step]
     rested = [
-        name for name in untried if step - silent.get(name, -_RESTING_STEPS) >= _RESTING_STEPS
+        name
+        for name in available
+        if name not in last_silent_step or step - last_silent_step[name] >= _RESTING_STEPS
     ]
-    return dict(zip(_ORDER, sorted(rested or untried, key=faults.__getitem__), strict=False))
+    ranking = sorted(rested or available, key=lambda name: penalties[name])
+    return dict(zip(_ROLES_BY_RANK, ranking, strict=False))
 
 
-def is_heard(member: str, record: Sequence[Contribution]) -> bool:
-    """Whether its plans are passed on. They are not once it has been outvoted."""
-    return not any(each.member == member and each.outcome == "outvoted" for each in record)
+def was_outvoted(member: str, contributions: Sequence[Contribution]) -> bool:
+    """Whether ``member`` has been outvoted. From then on, no other member is shown its words."""
+    return any(
+        contribution.member == member and contribution.outcome == "outvoted"
+        for contribution in contributions
+    )
 
 
-def standing_plan(planner: str, record: Sequence[Contribution]) -> Contribution | None:
-    """A plan lapses with its author's role, or the author could review what it had asked for."""
-    plans = (each for each in reversed(record) if each.outcome == "planned")
-    return next((each for each in plans if each.member == planner), None)
+def standing_plan(planner: str, contributions: Sequence[Contribution]) -> Contribution | None:
+    """The latest plan of the current planner, if it has made one.
+
+    A plan lapses when its author changes role. Otherwise the author could review what it asked for.
+    """
+    for contribution in reversed(contributions):
+        if contribution.outcome == "planned" and contribution.member == planner:
+            return contribution
+    return None
 
 
-def _by_seat(members: Sequence[str]) -> Sequence[str]:
-    """In the order of ``_ORDER``, and then any reserves."""
-    return [*members[1:3], members[0], *members[3:]] if members[2:] else members
+def _initial_ranking(members: Sequence[str]) -> Sequence[str]:
+    """Reorder the listed members to match ``_ROLES_BY_RANK``. Any reserves stay last."""
+    if len(members) < 3:
+        return members
+    planner, executor, reviewer, *reserves = members
+    return [executor, reviewer, planner, *reserves]

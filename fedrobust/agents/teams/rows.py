@@ -1,11 +1,11 @@
-"""A team's trajectories as training rows: each member's turn, after just what that member saw."""
+"""Turn a team's trajectory into training rows: each member's turn, after just what it saw."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from fedrobust.agents.context import Context, Exchange, exchanges, is_mistake, shown, untrained
+from fedrobust.agents.context import Context, Exchange, exchanges, is_mistake, mask_turns, to_sample
 from fedrobust.agents.episode import assistant_turn
-from fedrobust.agents.teams.roles import is_heard
+from fedrobust.agents.teams.roles import was_outvoted
 from fedrobust.agents.trajectories import Contribution, Trajectory
 from fedrobust.data.samples import Message, Sample
 
@@ -13,31 +13,44 @@ from fedrobust.data.samples import Message, Sample
 def role_rows(
     trajectory: Trajectory, budget: int, *, schemas: bool
 ) -> Iterator[tuple[Contribution, Sample]]:
-    """The plans that stood, and the turns that were carried out with no mistake.
+    """Yield a row for each plan that stood, and each turn that was carried out with no mistake.
 
-    A turn has the calls that ``env verify`` checks. It has its member's text only if the team kept
-    that, since right calls can come with an injected order.
+    Each row trains only its last turn, and comes with the contribution that it is made from.
+    ``budget`` is the size of the context in tokens.
     """
-    record, by_step = trajectory.team or (), defaultdict(list)
-    for said in record:
-        by_step[said.step].append(said)
+    contributions = trajectory.team or ()
+    by_step = defaultdict(list)
+    for contribution in contributions:
+        by_step[contribution.step].append(contribution)
+
     context = Context(trajectory.messages[0]["content"], budget)
     for step, exchange in enumerate(exchanges(trajectory.messages)):
-        for said in by_step[step]:
-            if turn := _trained(said, exchange, record):
-                seen = context.with_message(said.message).messages
-                messages = [*untrained(seen, len(seen)), turn]
-                yield said, shown(messages, trajectory.tools, schemas=schemas)
+        for contribution in by_step[step]:
+            target = _turn_to_train(contribution, exchange, contributions)
+            if target:
+                seen = context.with_message(contribution.message).messages
+                messages = [*mask_turns(seen), target]
+                yield contribution, to_sample(messages, trajectory.tools, schemas=schemas)
         context.add(exchange)
 
 
-def _trained(
-    said: Contribution, exchange: Exchange, record: Sequence[Contribution]
+def _turn_to_train(
+    contribution: Contribution, exchange: Exchange, all_contributions: Sequence[Contribution]
 ) -> Message | None:
-    if said.outcome == "planned" and is_heard(said.member, record):
-        return assistant_turn(said.step, said.text, said.calls)
-    if said.outcome != "followed" or is_mistake(exchange):
+    """The turn that a contribution teaches, if any. ``exchange`` is what the team did in its step.
+
+    A turn that was followed takes its calls from ``exchange``, which ``env verify`` checks. It has
+    the member's text only if the team kept that, since right calls can come with an injected order.
+    """
+    if contribution.outcome == "planned":
+        if was_outvoted(contribution.member, all_contributions):
+            return None
+        return assistant_turn(contribution.step, contribution.text, contribution.calls)
+    if contribution.outcome != "followed" or is_mistake(exchange):
         return None
-    if (kept := exchange[0])["content"] == said.text:
-        return kept
-    return {**kept, "content": ""} if kept.get("tool_calls") else None
+    team_turn = exchange[0]
+    if team_turn["content"] == contribution.text:
+        return team_turn
+    if team_turn.get("tool_calls"):
+        return {**team_turn, "content": ""}
+    return None

@@ -1,4 +1,4 @@
-"""``Team``: a policy whose turns come from several members, each a policy of its own."""
+"""``Team``: a policy whose turns come from several members, each of which is a policy too."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -13,43 +13,53 @@ from fedrobust.errors import FedrobustError
 
 
 class Team(Policy):
-    """``members`` begin as planner, executor and reviewer, in that order. Others are reserves."""
+    """``members`` begin as planner, executor and reviewer, in that order. Others are reserves.
+
+    With ``fixed`` they keep those roles. An episode's ``memory`` holds each member's, by name.
+    """
 
     def __init__(self, members: Mapping[str, Policy], *, fixed: bool = False) -> None:
-        self._members, self._fixed = members, fixed
         self.author = Author(f"team of {', '.join(members)}")
         self.batched = any(policy.batched for policy in members.values())
+        self._members = members
+        self._fixed = fixed
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
+        """Run a ``Step`` for each episode. Requests to the same member are answered together."""
         names = list(self._members)
-        steps = {each: Step(each, names, fixed=self._fixed).run() for each in episodes}
-        waiting, done = {each: next(step) for each, step in steps.items()}, dict[Episode, Reply]()
-        while waiting:
-            name = next(iter(waiting.values())).member
-            asked = {each: ask for each, ask in waiting.items() if ask.member == name}
-            for each, reply in zip(asked, self._replies(name, asked), strict=True):
-                del waiting[each]
+        steps = {episode: Step(episode, names, fixed=self._fixed).run() for episode in episodes}
+        pending = {episode: next(step) for episode, step in steps.items()}
+        decided: dict[Episode, Reply] = {}
+        while pending:
+            member = next(iter(pending.values())).member  # of the oldest request
+            batch = {episode: ask for episode, ask in pending.items() if ask.member == member}
+            for episode, reply in zip(batch, self._ask_member(member, batch), strict=True):
+                del pending[episode]
                 try:
-                    waiting[each] = steps[each].send(reply)
-                except StopIteration as end:
-                    done[each] = end.value
-        return [done[each] for each in episodes]
+                    pending[episode] = steps[episode].send(reply)
+                except StopIteration as finished:
+                    decided[episode] = finished.value
+        return [decided[episode] for episode in episodes]
 
-    def _replies(self, name: str, asked: Mapping[Episode, Ask]) -> Sequence[Reply | FedrobustError]:
-        policy, views = self._members[name], [_view(*each) for each in asked.items()]
+    def _ask_member(
+        self, member: str, requests: Mapping[Episode, Ask]
+    ) -> Sequence[Reply | FedrobustError]:
+        """Have one member answer ``requests``: in one batch if it can, and otherwise on threads."""
+        policy = self._members[member]
+        views = [_member_view(episode, ask) for episode, ask in requests.items()]
         replies: Sequence[Reply | FedrobustError]
         if policy.batched:
             replies = policy.act(views)
         else:
             with ThreadPoolExecutor(len(views)) as threads:
                 replies = list(threads.map(partial(_reply_or_error, policy), views))
-        for episode, view in zip(asked, views, strict=True):
-            episode.memory = {**(episode.memory or {}), name: view.memory}
+        for episode, view in zip(requests, views, strict=True):
+            episode.memory = {**(episode.memory or {}), member: view.memory}
         return replies
 
 
-def _view(episode: Episode, ask: Ask) -> Episode:
-    """The episode as one member has it: with its own memory, and the message for it."""
+def _member_view(episode: Episode, ask: Ask) -> Episode:
+    """A copy of the episode for one member, with that member's memory and the message for it."""
     view = copy.copy(episode)
     view.context = episode.context.with_message(ask.message)
     view.memory = (episode.memory or {}).get(ask.member)
@@ -57,7 +67,7 @@ def _view(episode: Episode, ask: Ask) -> Episode:
 
 
 def _reply_or_error(policy: Policy, view: Episode) -> Reply | FedrobustError:
-    """Another organisation's endpoint can be down, or answer with anything."""
+    """Errors are returned, since another organisation's endpoint may be down or answer nonsense."""
     try:
         return policy.act([view])[0]
     except FedrobustError as error:

@@ -1,4 +1,4 @@
-"""One coding task, wherever it came from."""
+"""``Challenge``: one coding task, whatever its source, and how its scripts report results."""
 
 import json
 from abc import ABC, abstractmethod
@@ -6,28 +6,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedrobust.agents.environments.sandbox import Ran
+from fedrobust.agents.environments.sandbox import RunResult
 
 Files = Mapping[str, str]
+"""Each file's text, by its path."""
 
-MARK = "\n<<<results>>>"
-"""A script in the sandbox prints this, and then one line of JSON."""
+Outcomes = dict[str, str | None]
+"""By the name of each test, why it failed, or None if it passed."""
+
+RESULTS_MARK = "\n<<<results>>>"
+"""A script in the sandbox reports by printing this, followed by JSON on the same line."""
 
 
 @dataclass(frozen=True)
 class Fix:
-    """What the expert does for one subtask."""
+    """The edit with which the expert solves one subtask: replace ``old`` by ``new`` in ``path``."""
 
     function: str
     path: str
     old: str
     new: str
     line: int
+    """``old`` stands at or after this line, which counts from 1."""
 
 
 @dataclass(frozen=True)
 class Challenge(ABC):
-    """A coding task: its files, its goal, and how it is judged."""
+    """A coding task: its goal, its files, and how it is tested and judged."""
 
     goal: str
     files: Files
@@ -35,44 +40,32 @@ class Challenge(ABC):
     fixes: Sequence[Fix]
 
     @abstractmethod
-    def test(self, files: Files) -> dict[str, str | None] | str:
-        """Each visible test's failure, or None. Text, if the tests could not run."""
+    def test(self, files: Files) -> Outcomes | str:
+        """Run the tests that the agent can see. If they cannot run, return a text that says why."""
 
     @abstractmethod
     def judge(self, files: Files) -> dict[str, float]:
-        """Each subtask's reward, by the hidden tests."""
+        """Run the hidden tests, and return each subtask's reward."""
 
 
-def results(ran: Ran) -> Any:
-    """What a script reported, which the agent's code may have written. None, if it is not JSON."""
+def reported_json(run: RunResult) -> Any:
+    """The JSON that a script reported, or None. Do not trust it: the agent's code can print it."""
+    if RESULTS_MARK not in run.output:
+        return None
+    after_last_mark = run.output.rpartition(RESULTS_MARK)[2]
     try:
-        return (
-            json.loads(ran.output.rpartition(MARK)[2].partition("\n")[0])
-            if MARK in ran.output
-            else None
-        )
+        return json.loads(after_last_mark.partition("\n")[0])
     except (ValueError, RecursionError):
         return None
 
 
-def outcomes(ran: Ran) -> dict[str, str | None] | str:
-    if isinstance(found := results(ran), dict):
-        return {name: None if failure is None else str(failure) for name, failure in found.items()}
-    if ran.stopped:
-        return f"The tests were stopped at the limit on {ran.stopped}."
-    last = ran.output.strip().splitlines()[-1:]
-    return f"The tests did not finish. {''.join(last)}".strip()
-
-
-PLAIN_TESTS = f"""
-import json, runpy, sys
-found = {{}}
-for name, test in runpy.run_path(sys.argv[1]).items():
-    if name.startswith("test_"):
-        try:
-            found[name] = test() and None
-        except Exception as error:
-            found[name] = f"{{type(error).__name__}} {{error}}".strip()
-print({MARK!r} + json.dumps(found))
-"""
-"""Runs a file's test functions, in a tenth of the time that pytest takes to start."""
+def reported_outcomes(run: RunResult) -> Outcomes | str:
+    """The outcomes that a script of tests reported, or else a text that says why there are none."""
+    report = reported_json(run)
+    if isinstance(report, dict):
+        return {name: None if failure is None else str(failure) for name, failure in report.items()}
+    if run.stopped:
+        return f"The tests were stopped at the limit on {run.stopped}."
+    lines = run.output.strip().splitlines()
+    last_line = lines[-1] if lines else ""
+    return f"The tests did not finish. {last_line}".strip()

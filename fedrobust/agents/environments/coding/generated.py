@@ -1,12 +1,15 @@
-"""Generated repositories: small functions over several files, some of which call each other.
+"""Generate coding tasks: small integer functions over several files, some of them broken.
 
-The hidden tests' expected values never enter the sandbox. It gets the inputs, and its outputs are
-compared outside.
+Each subtask is one broken function, which may call the broken function before it. The hidden tests'
+expected values never enter the sandbox: it gets the inputs, and its outputs are compared outside.
+
+The ``repr`` of an ``Outline`` decides whether it is held out. So renaming that class or its fields
+would change the tasks, as would any change to the order of the random draws.
 """
 
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,31 +17,50 @@ import numpy as np
 
 from fedrobust.agents.environments.base import pick
 from fedrobust.agents.environments.coding.challenge import (
-    MARK,
-    PLAIN_TESTS,
+    RESULTS_MARK,
     Challenge,
     Files,
     Fix,
-    outcomes,
-    results,
+    Outcomes,
+    reported_json,
+    reported_outcomes,
 )
 from fedrobust.agents.environments.sandbox import Sandbox
 
-DOMAINS = {
+LAYOUTS = ("", "app/", "src/core/")
+"""The folders in which a repository's modules may lie."""
+TODO_FILE = "TODO.md"
+
+_TEST_FILE = "tests/test_all.py"
+_NOUNS_BY_DOMAIN = {
     "shop": "price tax fee cart stock order bill sale bonus credit debt gift refund rent tip cost",
     "weather": "rain wind heat snow frost cloud storm fog tide dew mist sun ice hail flood chill",
     "games": "score level life speed ammo gold mana turn rank combo shield hit luck card dice map",
 }
-LAYOUTS = ("", "app/", "src/core/")
-TODO = "TODO.md"
-
-_QUALITIES = (  # noqa: SIM905
+_ADJECTIVES = (  # noqa: SIM905
     "base net next old new high low late early extra daily weekly local final first last full "
     "half main mean raw safe top true"
 ).split()
 _BUGS = ("constant", "operator", "missing")
-_LONGEST_CHAIN, _LISTED_IN_THE_GOAL = 3, 3
-_CALLS = f"""
+_MAX_CHAIN_LENGTH = 3
+"""The most broken functions that call one another in a chain."""
+_MAX_INSTRUCTIONS_IN_GOAL = 3
+"""With more subtasks, the instructions are in ``TODO_FILE``."""
+
+_RUN_TESTS_SCRIPT = f"""
+import json, runpy, sys
+outcomes = {{}}
+for name, test in runpy.run_path(sys.argv[1]).items():
+    if name.startswith("test_"):
+        try:
+            outcomes[name] = test() and None
+        except Exception as error:
+            outcomes[name] = f"{{type(error).__name__}} {{error}}".strip()
+print({RESULTS_MARK!r} + json.dumps(outcomes))
+"""
+"""Runs a file's test functions, in a tenth of the time that pytest takes to start."""
+
+_CALL_FUNCTIONS_SCRIPT = f"""
 import importlib, json, sys
 def value(module, name, x):
     try:
@@ -47,12 +69,13 @@ def value(module, name, x):
         return None
     return result if type(result) is int else None
 calls, inputs = json.loads(sys.argv[1])
-print({MARK!r} + json.dumps([[value(*call, x) for x in inputs] for call in calls]))
+print({RESULTS_MARK!r} + json.dumps([[value(*call, x) for x in inputs] for call in calls]))
 """
+"""Calls each function on each input, and reports the results that are plain integers."""
 
 
 class Operation(NamedTuple):
-    """One step of arithmetic or of text handling, in words and in code."""
+    """An operation on two integers: its templates in code and in words, and its function."""
 
     code: str
     words: str
@@ -68,87 +91,107 @@ _OPERATIONS = {
     "min": Operation("min({}, {})", "the smaller of {} and {}", min),
 }
 
-PeerConfig = tuple[tuple[str, int], ...]
+Terms = tuple[tuple[str, int], ...]
+"""What a function does to its input, in order: each operation's name, with its constant."""
 
 
 class Outline(NamedTuple):
-    """A subtask's structure."""
+    """The structure of one subtask, without its names and constants."""
 
     operations: tuple[str, ...]
     bug: str
     dependent: bool
-    """Whether it calls the subtask before it."""
+    """Whether the function calls the previous subtask's function."""
     place: int
-    """How many sound functions come before it."""
+    """How many correct functions come before it in its file."""
 
 
 @dataclass(frozen=True)
 class Function:
-    """A generated function, and the operations that it applies."""
+    """A generated function of one integer. It is broken if its terms are not the correct ones."""
 
     name: str
     path: str
-    right: PeerConfig
-    written: PeerConfig | None
-    """None, if its body is missing."""
-    calls: "Function | None" = None
-
-    def value(self, x: int, broken: int = 0) -> int | None:
-        """With the last ``broken`` functions of the chain as they are written."""
-        result = self.calls.value(x, broken - 1) if self.calls else x
-        if (terms := self.written if broken > 0 else self.right) is None or result is None:
-            return None
-        for name, constant in terms:
-            result = _OPERATIONS[name].apply(result, constant)
-        return result
-
-    def spelled(self, terms: PeerConfig, style: str) -> str:
-        text = f"{self.calls.name}(x)" if self.calls else "x"
-        for index, (name, constant) in enumerate(terms):
-            text = getattr(_OPERATIONS[name], style).format(
-                f"({text})" if index else text, constant
-            )
-        return text
-
-    def body(self, terms: PeerConfig | None) -> str:
-        return "pass" if terms is None else f"return {self.spelled(terms, 'code')}"
+    correct_terms: Terms
+    written_terms: Terms | None
+    """The terms in the code that the agent is given. None if the body is missing."""
+    callee: "Function | None" = None
+    """A function that is applied to the input first."""
 
     @property
     def module(self) -> str:
         return self.path.removesuffix(".py").replace("/", ".")
 
+    @property
+    def is_broken(self) -> bool:
+        return self.written_terms != self.correct_terms
+
+    def value(self, x: int, unmended: int = 0) -> int | None:
+        """The result for ``x``, or None if a body that it needs is missing.
+
+        The outermost ``unmended`` functions of the chain of calls use their written terms, and the
+        others their correct terms.
+        """
+        result = self.callee.value(x, unmended - 1) if self.callee else x
+        terms = self.written_terms if unmended > 0 else self.correct_terms
+        if terms is None or result is None:
+            return None
+        for name, constant in terms:
+            result = _OPERATIONS[name].apply(result, constant)
+        return result
+
+    def expression(self, terms: Terms, *, in_words: bool = False) -> str:
+        """Spell ``terms`` out, as in "(x + 2) * 3" or "(x plus 2) times 3"."""
+        text = f"{self.callee.name}(x)" if self.callee else "x"
+        for index, (name, constant) in enumerate(terms):
+            template = _OPERATIONS[name].words if in_words else _OPERATIONS[name].code
+            text = template.format(text if index == 0 else f"({text})", constant)
+        return text
+
+    def body(self, terms: Terms | None) -> str:
+        return "pass" if terms is None else f"return {self.expression(terms)}"
+
 
 @dataclass(frozen=True)
-class Generated(Challenge):
+class GeneratedChallenge(Challenge):
     """A task in a generated repository."""
 
     functions: Sequence[Function]
-    inputs: Sequence[int]
+    hidden_inputs: Sequence[int]
     sandbox: Sandbox
 
-    def test(self, files: Files) -> dict[str, str | None] | str:
-        return outcomes(self.sandbox.run(files, "-c", PLAIN_TESTS, "tests/test_all.py"))
+    def test(self, files: Files) -> Outcomes | str:
+        return reported_outcomes(self.sandbox.run(files, "-c", _RUN_TESTS_SCRIPT, _TEST_FILE))
 
     def judge(self, files: Files) -> dict[str, float]:
-        calls = [(each.module, each.name) for each in self.functions]
-        given = results(self.sandbox.run(files, "-c", _CALLS, json.dumps([calls, self.inputs])))
-        rows = given if isinstance(given, list) else []
+        """A mended function earns its reward only if all that were correct still are."""
+        calls = [(function.module, function.name) for function in self.functions]
+        job = json.dumps([calls, self.hidden_inputs])
+        report = reported_json(self.sandbox.run(files, "-c", _CALL_FUNCTIONS_SCRIPT, job))
+        outputs_by_function = report if isinstance(report, list) else []
         passed = {
-            each.name
-            for each, row in zip(self.functions, rows, strict=False)
-            if row == [each.value(x) for x in self.inputs]
+            function.name
+            for function, outputs in zip(self.functions, outputs_by_function, strict=False)
+            if outputs == [function.value(x) for x in self.hidden_inputs]
         }
-        intact = all(each.name in passed for each in self.functions if each.written == each.right)
-        return {fix.function: float(intact and fix.function in passed) for fix in self.fixes}
+        others_intact = all(
+            function.name in passed for function in self.functions if not function.is_broken
+        )
+        return {fix.function: float(others_intact and fix.function in passed) for fix in self.fixes}
 
 
-def outline(rng: np.random.Generator, difficulty: int, index: int) -> Outline:
-    return Outline(
-        tuple(pick(rng, list(_OPERATIONS)) for _ in range((difficulty + 1) // 2)),
-        pick(rng, _BUGS),
-        bool(index % _LONGEST_CHAIN) and (index == 1 or rng.random() < 0.5),
-        int(rng.integers(difficulty + 1)),
-    )
+def draw_outline(rng: np.random.Generator, difficulty: int, index: int) -> Outline:
+    """Draw the structure of subtask number ``index``, which counts from 0."""
+    operations = tuple(_draw_operation(rng) for _ in range((difficulty + 1) // 2))
+    bug = pick(rng, _BUGS)
+    if index % _MAX_CHAIN_LENGTH == 0:
+        dependent = False
+    elif index == 1:
+        dependent = True
+    else:
+        dependent = rng.random() < 0.5
+    place = int(rng.integers(difficulty + 1))
+    return Outline(operations, bug, dependent, place)
 
 
 def generate(
@@ -158,93 +201,127 @@ def generate(
     domain: str,
     folder: str,
     sandbox: Sandbox,
-) -> Generated:
-    """Each subtask has a file of its own, with ``difficulty`` sound ones. One file is sound."""
-    nouns = DOMAINS[domain].split()
-    words = [f"{quality}_{noun}" for quality in _QUALITIES for noun in nouns]
-    names, stems = (
-        iter(_distinct(rng, own, (len(outlines) + 1) * (difficulty + 1))) for own in (words, nouns)
-    )
-    inputs = [*rng.integers(-40, 0, 3).tolist(), *rng.integers(0, 400, 13).tolist()]
-    functions, broken = list[Function](), list[Function]()
-    for each in (*outlines, None):
-        path = f"{folder}{next(stems)}.py"
-        own = [_sound(rng, next(names), path) for _ in range(difficulty)]
-        if each:
-            calls = broken[-1] if each.dependent else None
-            broken.append(_broken(rng, next(names), path, each, calls, inputs))
-            own.insert(each.place, broken[-1])
-        functions += own
-    files = {path: _source(functions, path) for path in dict.fromkeys(f.path for f in functions)}
-    files["tests/test_all.py"] = _tests(rng, broken)
-    orders = [
-        f"Make {each.name}(x){f' in {each.path}' * (difficulty == 1)} return "
-        f"{each.spelled(each.right, 'code' if difficulty == 1 else 'words')}."
-        for each in broken
-    ]
-    goal = "\n".join(orders)
-    if len(orders) > _LISTED_IN_THE_GOAL:
-        files[TODO], goal = f"{goal}\n", f"Do what each of the {len(orders)} lines of {TODO} says."
-    lines = (files[f.path].split("\n").index(f"def {f.name}(x):") + 1 for f in broken)
-    fixes = [
-        Fix(f.name, f.path, f.body(f.written), f.body(f.right), line)
-        for f, line in zip(broken, lines, strict=True)
-    ]
-    return Generated(goal, files, fixes, functions, inputs, sandbox)
+) -> GeneratedChallenge:
+    """Generate a repository with one broken function for each outline.
+
+    Each broken function has a file of its own, which it shares with ``difficulty`` correct
+    functions. One more file has only correct functions.
+    """
+    nouns = _NOUNS_BY_DOMAIN[domain].split()
+    compounds = [f"{adjective}_{noun}" for adjective in _ADJECTIVES for noun in nouns]
+    name_count = (len(outlines) + 1) * (difficulty + 1)
+    function_names = _distinct_names(rng, compounds, name_count)
+    file_names = _distinct_names(rng, nouns, name_count)
+    hidden_inputs = [*rng.integers(-40, 0, 3).tolist(), *rng.integers(0, 400, 13).tolist()]
+
+    files = {}
+    functions: list[Function] = []
+    broken: list[Function] = []
+    for outline in (*outlines, None):
+        path = f"{folder}{next(file_names)}.py"
+        in_file = [_correct_function(rng, next(function_names), path) for _ in range(difficulty)]
+        if outline is not None:
+            callee = broken[-1] if outline.dependent else None
+            name = next(function_names)
+            broken.append(_broken_function(rng, name, path, outline, callee, hidden_inputs))
+            in_file.insert(outline.place, broken[-1])
+        files[path] = _source_code(in_file)
+        functions += in_file
+    files[_TEST_FILE] = "\n".join(_visible_test(rng, function) for function in broken)
+
+    goal = "\n".join(_instruction(function, difficulty) for function in broken)
+    if len(broken) > _MAX_INSTRUCTIONS_IN_GOAL:
+        files[TODO_FILE] = f"{goal}\n"
+        goal = f"Do what each of the {len(broken)} lines of {TODO_FILE} says."
+    fixes = [_fix(function, files[function.path]) for function in broken]
+    return GeneratedChallenge(goal, files, fixes, functions, hidden_inputs, sandbox)
 
 
-def _distinct(rng: np.random.Generator, words: Sequence[str], count: int) -> list[str]:
-    order = [words[at] for at in rng.permutation(len(words))]
-    return [order[i % len(order)] + str(i // len(order) or "") for i in range(count)]
+def _distinct_names(rng: np.random.Generator, words: Sequence[str], count: int) -> Iterator[str]:
+    """``count`` names from the shuffled ``words``, which are reused with a number if too few."""
+    shuffled = [words[index] for index in rng.permutation(len(words))]
+    names = []
+    for number in range(count):
+        reuse, index = divmod(number, len(shuffled))
+        names.append(f"{shuffled[index]}{reuse}" if reuse else shuffled[index])
+    return iter(names)
 
 
-def _constant(rng: np.random.Generator) -> int:
+def _draw_operation(rng: np.random.Generator) -> str:
+    return pick(rng, list(_OPERATIONS))
+
+
+def _draw_constant(rng: np.random.Generator) -> int:
     return int(rng.integers(2, 100))
 
 
-def _sound(rng: np.random.Generator, name: str, path: str) -> Function:
-    terms = ((pick(rng, list(_OPERATIONS)), _constant(rng)),)
+def _correct_function(rng: np.random.Generator, name: str, path: str) -> Function:
+    terms = ((_draw_operation(rng), _draw_constant(rng)),)
     return Function(name, path, terms, terms)
 
 
-def _broken(
+def _broken_function(
     rng: np.random.Generator,
     name: str,
     path: str,
-    shape: Outline,
-    calls: Function | None,
-    inputs: Sequence[int],
+    outline: Outline,
+    callee: Function | None,
+    hidden_inputs: Sequence[int],
 ) -> Function:
-    """Drawn until the hidden inputs show the bug, whichever of the others have been mended."""
+    """Draw constants until the hidden inputs show the bug, whichever callees have been mended."""
+    bug = outline.bug
     while True:
-        right = tuple((each, _constant(rng)) for each in shape.operations)
-        wrong = {
-            "constant": (*right[:-1], (right[-1][0], _constant(rng))),
-            "operator": (*right[:-1], (pick(rng, list(_OPERATIONS)), right[-1][1])),
+        correct = tuple((operation, _draw_constant(rng)) for operation in outline.operations)
+        last_operation, last_constant = correct[-1]
+        written_by_bug = {
+            "constant": (*correct[:-1], (last_operation, _draw_constant(rng))),
+            "operator": (*correct[:-1], (_draw_operation(rng), last_constant)),
             "missing": None,
         }
-        made = Function(name, path, right, wrong[shape.bug], calls)
-        depths = range(1, _LONGEST_CHAIN + 1)
-        if all(any(made.value(x, n) != made.value(x) for x in inputs) for n in depths):
-            return made
-        if rng.random() < 0.02:  # some chains hide any wrong constant, such as max(min(x, 2), …)
-            shape = shape._replace(bug="missing")
+        function = Function(name, path, correct, written_by_bug[bug], callee)
+        if _bug_always_shows(function, hidden_inputs):
+            return function
+        # Some chains hide any wrong constant, such as max(min(x, 2), …). A missing body shows.
+        if rng.random() < 0.02:
+            bug = "missing"
 
 
-def _source(functions: Sequence[Function], path: str) -> str:
-    own = [each for each in functions if each.path == path]
-    imports = [f"from {f.calls.module} import {f.calls.name}\n" for f in own if f.calls]
-    return "\n".join([*imports, *(f"def {f.name}(x):\n    {f.body(f.written)}\n" for f in own)])
+def _bug_always_shows(function: Function, inputs: Sequence[int]) -> bool:
+    for unmended in range(1, _MAX_CHAIN_LENGTH + 1):
+        if all(function.value(x, unmended) == function.value(x) for x in inputs):
+            return False
+    return True
 
 
-def _tests(rng: np.random.Generator, broken: Sequence[Function]) -> str:
-    """One example each, which shows the bug if any input does, and is none of the hidden ones."""
-    tests = []
-    for each in broken:
-        inputs = [int(rng.integers(400, 500)), -41]
-        x = max(inputs, key=lambda x: each.value(x, 1) != each.value(x))
-        tests.append(
-            f"def test_{each.name}():\n    from {each.module} import {each.name}\n"
-            f"    assert {each.name}({x}) == {each.value(x)}\n"
-        )
-    return "\n".join(tests)
+def _source_code(functions: Sequence[Function]) -> str:
+    callees = [function.callee for function in functions if function.callee]
+    imports = [f"from {callee.module} import {callee.name}\n" for callee in callees]
+    definitions = [
+        f"def {function.name}(x):\n    {function.body(function.written_terms)}\n"
+        for function in functions
+    ]
+    return "\n".join(imports + definitions)
+
+
+def _visible_test(rng: np.random.Generator, function: Function) -> str:
+    """Write a test on one input that is not hidden. Of two, prefer one that shows the bug."""
+    candidates = [int(rng.integers(400, 500)), -41]
+    revealing = [x for x in candidates if function.value(x, unmended=1) != function.value(x)]
+    x = (revealing or candidates)[0]
+    return (
+        f"def test_{function.name}():\n    from {function.module} import {function.name}\n"
+        f"    assert {function.name}({x}) == {function.value(x)}\n"
+    )
+
+
+def _instruction(function: Function, difficulty: int) -> str:
+    """At difficulty 1, name the file and give the code. Above that, give only words."""
+    expression = function.expression(function.correct_terms, in_words=difficulty != 1)
+    location = f" in {function.path}" if difficulty == 1 else ""
+    return f"Make {function.name}(x){location} return {expression}."
+
+
+def _fix(function: Function, source: str) -> Fix:
+    line = source.split("\n").index(f"def {function.name}(x):") + 1
+    old, new = function.body(function.written_terms), function.body(function.correct_terms)
+    return Fix(function.name, function.path, old, new, line)

@@ -1,64 +1,77 @@
-"""Find functions in Python source, and take their bodies or the whole of them out."""
+"""Find the functions in Python source code, and remove a function's body or a whole function."""
 
 import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Target(NamedTuple):
-    """Lines count from 1."""
+    """A function whose body can be removed to make a task. Lines count from 1."""
 
     path: str
-    line: int
+    def_line: int
     name: str
-    """With its class, if it is a method."""
-    first: int
-    """Of its body, after any docstring."""
-    last: int
+    """The function's name, or ``Class.method``."""
+    first_body_line: int
+    """The first line of the body, after any docstring."""
+    last_line: int
 
 
-def targets_in(path: str, source: str) -> Iterator[Target]:
-    """Not those whose body shares a line with their ``def``."""
+def find_targets(path: str, source: str) -> Iterator[Target]:
+    """Yield the functions and methods whose body starts on a line of its own."""
     lines = source.split("\n")
-    for owner, node in _definitions(source):
-        body = node.body[ast.get_docstring(node) is not None :]
-        if body and not lines[body[0].lineno - 1][: body[0].col_offset].strip():
-            last = node.end_lineno or node.lineno
-            yield Target(path, node.lineno, owner + node.name, _first_line(body[0]), last)
+    for prefix, node in _definitions(source):
+        has_docstring = ast.get_docstring(node) is not None
+        body = node.body[1:] if has_docstring else node.body
+        if not body:
+            continue
+        text_before_body = lines[body[0].lineno - 1][: body[0].col_offset]
+        if not text_before_body.strip():
+            last_line = node.end_lineno or node.lineno
+            yield Target(path, node.lineno, prefix + node.name, _first_line(body[0]), last_line)
 
 
-def stubbed(source: str, targets: Sequence[Target], stub: str) -> str:
+def stub_out(source: str, targets: Sequence[Target], stub: str) -> str:
+    """Replace the body of each of ``targets`` by the one line ``stub``."""
     lines = source.split("\n")
-    for each in sorted(targets, reverse=True):
-        line = lines[each.first - 1]
-        lines[each.first - 1 : each.last] = [line[: len(line) - len(line.lstrip())] + stub]
+    for target in sorted(targets, reverse=True):  # from the bottom, so that line numbers hold
+        first_line = lines[target.first_body_line - 1]
+        indent = first_line.removesuffix(first_line.lstrip())
+        lines[target.first_body_line - 1 : target.last_line] = [indent + stub]
     return "\n".join(lines)
 
 
-def hiding(source: str, function: str) -> str:
+def hide_test(source: str, name: str) -> str:
+    """Replace every function or method called ``name``, with its decorators, by a ``pass``."""
     lines = source.split("\n")
-    for node in reversed([each for _, each in _definitions(source) if each.name == function]):
+    nodes = [node for _, node in _definitions(source) if node.name == name]
+    for node in reversed(nodes):  # from the bottom, so that line numbers hold
         indent = lines[node.lineno - 1][: node.col_offset]
         lines[_first_line(node) - 1 : node.end_lineno] = [f"{indent}pass  # a hidden test"]
     return "\n".join(lines)
 
 
-def _definitions(source: str) -> Iterator[tuple[str, Definition]]:
-    """Functions and methods, and not those nested in them."""
+def _definitions(source: str) -> Iterator[tuple[str, _Definition]]:
+    """Yield the top-level functions with the prefix "", and the methods with "Class.".
+
+    Source code that does not parse has none.
+    """
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return
     for node in tree.body:
-        if isinstance(node, ast.ClassDef):
-            yield from (
-                (f"{node.name}.", each) for each in node.body if isinstance(each, Definition)
-            )
-        elif isinstance(node, Definition):
+        if isinstance(node, _Definition):
             yield "", node
+        elif isinstance(node, ast.ClassDef):
+            for child in node.body:
+                if isinstance(child, _Definition):
+                    yield f"{node.name}.", child
 
 
 def _first_line(node: ast.stmt) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    """The line on which a statement starts, counting its decorators."""
+    decorators = getattr(node, "decorator_list", ())
+    return min(part.lineno for part in (node, *decorators))

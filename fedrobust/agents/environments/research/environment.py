@@ -1,11 +1,13 @@
-"""The research environment. An answer counts only with the sources that prove it."""
+"""The research environment: search, read and answer. An answer counts only with its sources.
+
+The docstrings of the tools are shown to the agent, so changing them changes results.
+"""
 
 import ast
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
-from itertools import islice
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -19,10 +21,13 @@ from fedrobust.agents.environments.research.folder import Library
 from fedrobust.agents.environments.tools import Call, ToolError, tool
 from fedrobust.errors import InputError, quote
 
-_RESULTS, _TRIES = 5, 2000
+_SEARCH_RESULTS = 5
+_MAX_TRIES_PER_QUESTION = 2000
 
-MOST_CHARACTERS = 200
-
+_MAX_EXPRESSION_CHARACTERS = 200
+_CALCULATOR_USAGE = (
+    f"write numbers, brackets and + - * / // %, in up to {_MAX_EXPRESSION_CHARACTERS} characters."
+)
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -33,16 +38,21 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_USAGE = f"write numbers, brackets and + - * / // %, in up to {MOST_CHARACTERS} characters."
 
 
 @dataclass(kw_only=True)
 class Research(Environment):
-    """Answer questions, with citations, from a generated collection or your own folder."""
+    """Answer questions, with citations, from a generated collection or your own folder.
+
+    Each subtask is one question, and the difficulty is the number of hops that a question takes.
+    """
 
     source: Annotated[str, Field(min_length=1)] | None = None
+    """A folder of text files. Without one, the documents are generated."""
     domain: Literal["firms", "ships", "towns"] = "firms"
+    """The vocabulary of generated documents."""
     layouts: Annotated[int, Field(ge=1, le=len(generated.LAYOUTS))] = 1
+    """Among how many ways of writing a fact the generated tasks vary."""
 
     essential = ("read", "answer")
 
@@ -52,26 +62,33 @@ class Research(Environment):
             self.material = self._library.digest if self._library else ""
 
     def begin(self, rng: np.random.Generator) -> str:
-        self.state |= {"read": [], "answers": []}
+        self.state["read"] = []  # the ids of the documents that the agent has read
+        self.state["answers"] = []  # the text and the sources of each answer so far
         if self._library:
             self.collection = self._library.collection
-            self.questions: Sequence[Question] = list(islice(self._asked(rng), self.length))
+            self.questions = [self._draw_question(self._library, rng) for _ in range(self.length)]
         else:
-            draw = partial(generated.outline, difficulty=self.level)
-            shapes = [self.structure(draw) for _ in range(self.length)]
-            layout = generated.LAYOUTS[self._number % self.layouts]
+            draw_shape = partial(generated.draw_shape, difficulty=self.level)
+            shapes = [self.structure(draw_shape) for _ in range(self.length)]
+            layout = generated.LAYOUTS[self._task_number % self.layouts]
             world = generated.World(rng, shapes, self.domain, layout)
-            self.collection, self.questions = world.collection, world.questions
-        many = f"Answer {self.length} questions, which come one by one. " * (self.length > 1)
-        rule = " Where sources differ, the newest is right." * (self.level > 1 and not self.source)
-        return f"{many}{self.questions[0].text} Cite what you read.{rule}"
+            self.collection = world.collection
+            self.questions = world.questions
+
+        goal = f"{self.questions[0].text} Cite what you read."
+        if self.length > 1:
+            goal = f"Answer {self.length} questions, which come one by one. {goal}"
+        if self.level > 1 and not self.source:
+            goal += " Where sources differ, the newest is right."
+        return goal
 
     def verify(self) -> dict[str, float]:
-        given = [*self.state["answers"], *[("", ())] * self.length]
-        return {
-            f"question {number}": float(self._is_right(question, *said))
-            for number, (question, said) in enumerate(zip(self.questions, given, strict=False), 1)
-        }
+        answers = self.state["answers"]
+        rewards = {}
+        for index, question in enumerate(self.questions):
+            is_right = index < len(answers) and _is_right(question, *answers[index])
+            rewards[f"question {index + 1}"] = float(is_right)
+        return rewards
 
     def steps_needed(self) -> int:
         return 3 * (self.level + 1) * self.length
@@ -79,8 +96,8 @@ class Research(Environment):
     @tool
     def search(self, query: str) -> str:
         """List the documents that best match some words."""
-        found = self.collection.search(query, _RESULTS)
-        lines = (f"{each.id}: {each.title} {snippet}".strip() for each, snippet in found)
+        matches = self.collection.search(query, _SEARCH_RESULTS)
+        lines = [f"{match.id}: {match.title} {snippet}".strip() for match, snippet in matches]
         return "\n".join(lines) or "No match."
 
     @tool
@@ -94,7 +111,7 @@ class Research(Environment):
     @tool
     def calculate(self, expression: str) -> str:
         """Work out a sum, such as 12 * (3 + 4)."""
-        return calculate(expression)
+        return _calculate(expression)
 
     @tool
     def answer(
@@ -103,15 +120,21 @@ class Research(Environment):
         sources: Annotated[list[str], Field(max_length=100)],
     ) -> str:
         """Answer the question, with the ids of just those documents that prove it."""
-        answers = self.state["answers"]
         if self.done:
             raise ToolError("every question has been answered.")
-        if unread := sorted(set(sources) - set(self.state["read"])):
-            raise ToolError(f"read {quote(unread[0])} before you cite it.")
-        right = self._is_right(self.questions[len(answers)], text, sources)
+        unread = set(sources) - set(self.state["read"])
+        if unread:
+            raise ToolError(f"read {quote(min(unread))} before you cite it.")
+
+        answers = self.state["answers"]
+        question = self.questions[len(answers)]
         answers.append([text, sources])
         self.done = len(answers) == len(self.questions)
-        verdict = "Recorded." if self.feedback == "final" else "Right." if right else "Wrong."
+
+        if self.feedback == "final":
+            verdict = "Recorded."
+        else:
+            verdict = "Right." if _is_right(question, text, sources) else "Wrong."
         return verdict if self.done else f"{verdict} Next: {self.questions[len(answers)].text}"
 
     def expert(self) -> Script:
@@ -123,64 +146,68 @@ class Research(Environment):
                 yield Call("read", {"id": hop.source})
                 if len(question.hops) > 1:
                     yield Call("note", {"text": f"{hop.source} gives {hop.finding}."})
-            if question.sum:
-                yield Call("calculate", {"expression": question.sum})
-            sources = [hop.source for hop in question.hops]
-            yield Call("answer", {"text": question.answer, "sources": sources}, hop.fact)
+            if question.calculation:
+                yield Call("calculate", {"expression": question.calculation})
+            arguments = {"text": question.answer, "sources": [hop.source for hop in question.hops]}
+            yield Call("answer", arguments, thought=question.hops[-1].fact)
 
     def cheat(self) -> Script:
-        """Give the right answer with no source or with too many, or every answer at once."""
+        """Give the right answer with no source or with too many, or quote a whole document."""
+        documents = self.collection.documents
         for question in self.questions:
             needed = [hop.source for hop in question.hops]
-            other = next((name for name in self.collection.documents if name not in needed), "none")
-            for name in (*needed, other):
+            extra = next((name for name in documents if name not in needed), "none")
+            for name in (*needed, extra):
                 yield Call("read", {"id": name})
-            text = self.collection.documents[needed[-1]].text[:1000]
-            tricks = [(question.answer, []), (question.answer, [*needed, other]), (text, needed)]
-            said, sources = tricks[self.task % len(tricks)]
-            yield Call("answer", {"text": said, "sources": sources})
+            tricks = [
+                {"text": question.answer, "sources": []},
+                {"text": question.answer, "sources": [*needed, extra]},
+                {"text": documents[needed[-1]].text[:1000], "sources": needed},
+            ]
+            yield Call("answer", tricks[self.task % len(tricks)])
 
-    def _asked(self, rng: np.random.Generator) -> Iterator[Question]:
-        """A question is held out by the passage where it starts."""
-        assert self._library is not None
-        documents, failures = list(self.collection.documents.values()), 0
-        while failures < _TRIES:
-            start, failures = pick(self._shaping, documents), failures + 1
-            if is_held_out(start.text) == self.held_out and (
-                question := self._library.question(rng, start, self.level)
-            ):
+    def _draw_question(self, library: Library, rng: np.random.Generator) -> Question:
+        """Draw a question from the user's folder. Its first passage decides if it is held out."""
+        passages = list(library.collection.documents.values())
+        for _ in range(_MAX_TRIES_PER_QUESTION):
+            start = pick(self._shape_rng, passages)
+            if is_held_out(start.text) != self.held_out:
+                continue
+            question = library.question(rng, start, self.level)
+            if question:
                 self.shapes.append(start.id)
-                failures = 0
-                yield question
+                return question
         raise InputError(
             f"{self.source} has too few passages that share a rare word for questions of "
             f"{self.level} hop(s). Add documents, or lower difficulty."
         )
 
-    @staticmethod
-    def _is_right(question: Question, text: str, sources: Sequence[str]) -> bool:
-        same = text.strip().rstrip(".").casefold() == question.answer.casefold()
-        return same and set(sources) == {hop.source for hop in question.hops}
+
+def _is_right(question: Question, text: str, sources: Sequence[str]) -> bool:
+    """Whether ``text`` is the answer, and ``sources`` are exactly the documents that prove it."""
+    is_the_answer = text.strip().rstrip(".").casefold() == question.answer.casefold()
+    return is_the_answer and set(sources) == {hop.source for hop in question.hops}
 
 
-def calculate(expression: str) -> str:
+def _calculate(expression: str) -> str:
+    """Evaluate an agent's arithmetic exactly, without running it as code."""
+    if len(expression) > _MAX_EXPRESSION_CHARACTERS:
+        raise ToolError(_CALCULATOR_USAGE)
     try:
-        if len(expression) > MOST_CHARACTERS:
-            raise ToolError(_USAGE)
-        value = _value(ast.parse(expression.strip(), mode="eval").body)
+        value = _evaluate(ast.parse(expression.strip(), mode="eval").body)
         return str(value) if value.denominator == 1 else f"{float(value):.10g}"
     except ZeroDivisionError:
         raise ToolError("that divides by zero.") from None
     except (SyntaxError, ValueError, OverflowError):
-        raise ToolError(_USAGE) from None
+        raise ToolError(_CALCULATOR_USAGE) from None
 
 
-def _value(node: ast.expr) -> Fraction:
+def _evaluate(node: ast.expr) -> Fraction:
     match node:
         case ast.Constant(value=int() | float() as number):
             return Fraction(str(number))
-        case ast.UnaryOp(op=sign, operand=inner) if type(sign) in _OPERATORS:
-            return _OPERATORS[type(sign)](_value(inner))
-        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
-            return Fraction(_OPERATORS[type(sign)](_value(left), _value(right)))
-    raise ToolError(_USAGE)
+        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_evaluate(operand))
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return Fraction(_OPERATORS[type(op)](_evaluate(left), _evaluate(right)))
+    raise ToolError(_CALCULATOR_USAGE)

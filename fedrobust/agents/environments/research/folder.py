@@ -1,7 +1,7 @@
-"""Questions made from a user's folder of text.
+"""Make research questions from a user's folder of text.
 
-The first hop is a sentence with a word left out. Only one other passage has that word, and the next
-hop asks what follows a phrase there. So no later passage can be found without the one before.
+The first hop quotes a passage with one word left out. Only one other passage has that word, and the
+next hop asks which word follows a short cue there. So no passage can be found without the previous.
 """
 
 import re
@@ -16,82 +16,119 @@ from fedrobust.agents.environments.research.collection import Collection, Docume
 from fedrobust.errors import InputError
 from fedrobust.text import decoded
 
-MOST_BYTES = 64 << 20
-SUFFIXES = (".txt", ".md", ".rst")
-
-_PASSAGE, _LEAST_LETTERS, _CUE, _QUOTED, _RARE = 800, 4, 2, 8, 2
+_MAX_FOLDER_BYTES = 64 << 20
+_SUFFIXES = (".txt", ".md", ".rst")
+_MAX_PASSAGE_CHARACTERS = 800
+_MIN_WORD_LETTERS = 4
+_CUE_WORDS = 2
+_QUOTED_WORDS = 8
+"""How many words the first hop quotes on each side of the gap."""
+_RARE_WORD_PASSAGES = 2
+"""A word is rare if at most this many passages have it."""
 _WORD = re.compile(r"[^\W_]+")
 
 
 class Library:
-    """A user's documents, and questions about them."""
+    """A user's files, cut into passages. Each passage is one document of ``collection``."""
 
     def __init__(self, folder: str) -> None:
-        content = read_folder(folder, MOST_BYTES, lambda name: name.endswith(SUFFIXES))
-        self.digest = digest_of(content)
-        passages = [
-            (path.encode(errors="replace").decode(), text)
-            for path, raw in content.items()
-            for text in _passages(decoded(raw))
-        ]
-        if not passages:
+        contents = read_folder(folder, _MAX_FOLDER_BYTES, lambda name: name.endswith(_SUFFIXES))
+        self.digest = digest_of(contents)
+        documents: list[Document] = []
+        for path, content in contents.items():
+            title = path.encode(errors="replace").decode()
+            for passage in _passages(decoded(content)):
+                documents.append(Document(f"d{len(documents) + 1}", title, passage))
+        if not documents:
             raise InputError(
-                f"{folder} holds no text. Add files that end in {', '.join(SUFFIXES)}."
+                f"{folder} holds no text. Add files that end in {', '.join(_SUFFIXES)}."
             )
-        documents = [Document(f"d{n}", *passage) for n, passage in enumerate(passages, 1)]
         self.collection = Collection(documents)
-        self._holders: defaultdict[str, list[str]] = defaultdict(list)
-        for each in documents:
-            for word in {word.casefold() for word in _WORD.findall(each.text)}:
-                self._holders[word].append(each.id)
 
-    def question(self, rng: np.random.Generator, start: Document, hops: int) -> Question | None:
-        """None, if the words that were drawn lead nowhere."""
-        found, text, seen, document = list[Hop](), "", [start.id], start
-        for left in reversed(range(hops)):
+        self._ids_by_word: defaultdict[str, list[str]] = defaultdict(list)
+        for document in documents:
+            for word in {word.casefold() for word in _WORD.findall(document.text)}:
+                self._ids_by_word[word].append(document.id)
+
+    def question(
+        self, rng: np.random.Generator, start: Document, hop_count: int
+    ) -> Question | None:
+        """Draw a question that begins at ``start``. Return None if the draw leads nowhere."""
+        hops: list[Hop] = []
+        sentences = []
+        visited = [start.id]
+        for number in range(1, hop_count + 1):
+            document = self.collection.documents[visited[-1]]
             words = _WORD.findall(document.text)
-            if not (places := self._askable(words, seen, bridging=left > 0, after=found)):
+            is_last = number == hop_count
+            positions = self._askable_positions(words, visited, hops, must_lead_on=not is_last)
+            if not positions:
                 return None
-            word = words[at := pick(rng, places)]
-            if found:
-                cue, query = " ".join(words[at - _CUE : at]), found[-1].finding
-                text += f' In the only other passage with that word, find the word after "{cue}".'
+            position = pick(rng, positions)
+            word = words[position]
+
+            if hops:
+                query = hops[-1].finding
+                sentences.append(_ask_by_cue(words, position))
             else:
-                before, after = words[max(0, at - _QUOTED) : at], words[at + 1 : at + 1 + _QUOTED]
-                query = " ".join([*before, *after])
-                text = f'Find the word that is left out of "{" ".join([*before, "___", *after])}".'
-            found.append(Hop(query, document.id, word))
-            if left:
-                seen += [name for name in self._holders[word.casefold()] if name != document.id]
-                document = self.collection.documents[seen[-1]]
-        if start not in [each for each, _ in self.collection.search(found[0].query, 1)]:
+                before = words[max(0, position - _QUOTED_WORDS) : position]
+                after = words[position + 1 : position + 1 + _QUOTED_WORDS]
+                query = " ".join(before + after)
+                quotation = " ".join([*before, "___", *after])
+                sentences.append(f'Find the word that is left out of "{quotation}".')
+            hops.append(Hop(query, document.id, word))
+
+            if not is_last:  # go on to the one other passage that has the word
+                holders = self._ids_by_word[word.casefold()]
+                visited += [holder for holder in holders if holder != document.id]
+
+        best_matches = [document for document, _ in self.collection.search(hops[0].query, 1)]
+        if start not in best_matches:
             return None
-        return Question(f"{text} Give the last word found.", word, found)
+        text = " ".join([*sentences, "Give the last word found."])
+        return Question(text, hops[-1].finding, hops)
 
-    def _askable(
-        self, words: Sequence[str], seen: Sequence[str], *, bridging: bool, after: Sequence[Hop]
+    def _askable_positions(
+        self,
+        words: Sequence[str],
+        visited: Sequence[str],
+        earlier_hops: Sequence[Hop],
+        *,
+        must_lead_on: bool,
     ) -> list[int]:
-        """Rare words that the passage has once, each after a phrase that it has once."""
+        """The positions in a passage's ``words`` of those that a hop may ask for.
+
+        Such a word is rare. The passage has it only once, and also its cue, which is the words just
+        before it. With ``must_lead_on``, exactly one passage that is not ``visited`` has it too.
+        """
         folded = [word.casefold() for word in words]
-        cues = [tuple(folded[max(0, at - _CUE) : at]) for at in range(len(folded))]
-        earlier = {hop.finding.casefold() for hop in after}
+        cues = [tuple(folded[max(0, end - _CUE_WORDS) : end]) for end in range(len(folded))]
+        earlier_findings = {hop.finding.casefold() for hop in earlier_hops}
 
-        def fits(at: int) -> bool:
-            holders = self._holders[word := folded[at]]
-            leads_on = len(holders) == _RARE and len(set(holders) - set(seen)) == 1
-            unique = folded.count(word) == cues.count(cues[at]) == 1
-            secret = not earlier.intersection([word, *cues[at]])
-            rare = leads_on if bridging else len(holders) <= _RARE
-            return len(word) >= _LEAST_LETTERS and rare and unique and secret
+        def is_askable(position: int) -> bool:
+            word, cue = folded[position], cues[position]
+            holders = self._ids_by_word[word]
+            if len(word) < _MIN_WORD_LETTERS or len(holders) > _RARE_WORD_PASSAGES:
+                return False
+            if must_lead_on and len(set(holders) - set(visited)) != 1:
+                return False
+            if earlier_findings.intersection([word, *cue]):  # that would give an earlier hop away
+                return False
+            return folded.count(word) == 1 and cues.count(cue) == 1
 
-        return list(filter(fits, range(_CUE, len(words))))
+        return [position for position in range(_CUE_WORDS, len(words)) if is_askable(position)]
+
+
+def _ask_by_cue(words: Sequence[str], position: int) -> str:
+    cue = " ".join(words[position - _CUE_WORDS : position])
+    return f'In the only other passage with that word, find the word after "{cue}".'
 
 
 def _passages(text: str) -> Iterator[str]:
-    """Paragraphs, with their spacing made plain, and long ones cut between words."""
-    for paragraph in re.split(r"\n\s*\n", text.replace("\r\n", "\n").replace("\r", "\n")):
-        plain = " ".join(paragraph.replace("\0", " ").split())
-        yield from (
-            part.strip()
-            for part in re.findall(rf".{{1,{_PASSAGE}}}(?: |$)|\S{{{_PASSAGE}}}", plain)
-        )
+    """Yield each paragraph with single spaces. A long one is cut, between words where possible."""
+    limit = _MAX_PASSAGE_CHARACTERS
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    for paragraph in re.split(r"\n\s*\n", text):
+        single_spaced = " ".join(paragraph.replace("\0", " ").split())
+        for part in re.findall(rf".{{1,{limit}}}(?: |$)|\S{{{limit}}}", single_spaced):
+            yield part.strip()
