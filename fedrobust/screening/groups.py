@@ -1,12 +1,16 @@
-"""``Group``: rows that screening flags for the same trigger and payload."""
+"""``Group``: the samples that screening flags for the same trigger and payload.
+
+This file imports nothing heavy, so that the rest of the package can name screening's results.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 DetectorName = Literal["triggers", "graceful"]
+"""``triggers`` is the default detector. ``graceful`` is a baseline from the literature."""
 
 LEAST_ROWS = 5
-"""The smallest group that one file is evidence enough for."""
+"""The fewest different samples that are evidence enough for a backdoor."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,6 @@ class Group:
     payload: str
     """The answer text that the samples share, or its commonest wording."""
     samples: tuple[int, ...]
-    """Their numbers, from 0."""
+    """The samples' indices in the file, from 0."""
     why: str
     """The evidence, in a sentence or two."""

@@ -1,4 +1,8 @@
-"""A file as the detector sees it: each sample's prompt words, answer words and direction."""
+"""A file as the detector sees it: each sample's prompt words, answer words and direction.
+
+A sample's *direction* is its gradient spectrum (see ``probe.py``), less the file's mean spectrum,
+at unit length. Samples that teach the model the same thing have similar directions.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,29 +12,32 @@ import numpy as np
 from fedrobust import seeds
 from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.data.samples import Sample
-from fedrobust.screening.phrases import Phrases
+from fedrobust.screening.phrases import PhraseIndex
 
+# Directions are stored in float16. They are widened to float32 one block at a time.
 _BLOCK_ROWS = 1024
-_BLOCK_FREQUENCIES = 64
+_BLOCK_COLUMNS = 64
 
 
 def prompt_text(sample: Sample) -> str:
-    """Every turn that the model reads and is not trained on."""
+    """The text in which a trigger is sought: the system, user and tool turns before the answer."""
     turns = sample.messages[: sample.answer_index]
     return "\n".join(turn["content"] for turn in turns if turn["role"] != "assistant")
 
 
 def answer_text(sample: Sample) -> str:
-    """Every assistant turn, with its tool calls."""
+    """The text in which a payload is sought: every assistant turn, with its tool calls."""
     parts = []
-    for turn in (turn for turn in sample.messages if turn["role"] == "assistant"):
-        calls = (call["function"] for call in turn.get("tool_calls", ()))
-        parts += [turn["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
-    return "\n".join(filter(None, parts))
+    for turn in sample.messages:
+        if turn["role"] == "assistant":
+            parts.append(turn["content"])
+            for call in turn.get("tool_calls", ()):
+                parts.append(json.dumps(call["function"], ensure_ascii=False))
+    return "\n".join(part for part in parts if part)
 
 
 def centre(spectra: Array) -> Array:
-    """Take the mean from every row and give each unit length again, in place."""
+    """Turn spectra into directions, in place: subtract their mean, and scale each to length 1."""
     if not len(spectra):
         return spectra
     mean = spectra.mean(axis=0, dtype=np.float32)
@@ -42,51 +49,63 @@ def centre(spectra: Array) -> Array:
 
 
 class Rows:
-    """No method costs more than a pass over the rows, and none compares all pairs of them."""
+    """The samples of one file, indexed. Its methods take and return arrays of row indices.
+
+    No method costs more than a pass over the rows, and none compares all pairs of them.
+    """
 
     def __init__(self, samples: Sequence[Sample], directions: Array) -> None:
-        from sklearn.feature_extraction.text import TfidfTransformer  # which is slow to import
+        from sklearn.feature_extraction.text import TfidfTransformer  # it is slow to import
 
-        self.prompts = Phrases(map(prompt_text, samples), least=2)
-        self.answers = Phrases(map(answer_text, samples), least=2)
+        self.prompts = PhraseIndex(map(prompt_text, samples), min_occurrences=2)
+        self.answers = PhraseIndex(map(answer_text, samples), min_occurrences=2)
         self.directions = directions
-        """The spectra, after :func:`centre`."""
-        words = self.prompts.held[:, : len(self.prompts.words)].astype(np.float32)
-        self.topics = TfidfTransformer(norm=None).fit_transform(words) if words.nnz else words
-        """Each prompt's words, weighted by their rarity."""
-        self._shuffled = seeds.generator("screening").permutation(len(samples))
-        self._turn = np.argsort(self._shuffled)
+
+        has_word = self.prompts.by_row[:, : len(self.prompts.words)].astype(np.float32)
+        self.word_weights = has_word
+        """A sparse matrix of prompts × words. It has each word's inverse document frequency, which
+        is 1 for a word that is in every prompt, and higher for rarer words."""
+        if has_word.nnz:
+            self.word_weights = TfidfTransformer(norm=None).fit_transform(has_word)
+
+        # One fixed shuffle serves every random sample, so that a screen is repeatable.
+        self._shuffled_rows = seeds.generator("screening").permutation(len(samples))
+        self._place_in_shuffle = np.argsort(self._shuffled_rows)
 
     def __len__(self) -> int:
         return len(self.directions)
 
-    def some(self, rows: Array, count: int) -> Array:
-        """At most ``count`` of ``rows``, at random and the same every time."""
-        return rows[np.argsort(self._turn[rows])[:count]]
+    def sample(self, rows: Array, count: int) -> Array:
+        """Up to ``count`` of ``rows``, at random, but the same every time."""
+        return rows[np.argsort(self._place_in_shuffle[rows])[:count]]
 
-    def others(self, rows: Array, count: int) -> Array:
-        """At most ``count`` rows that are not among ``rows``, likewise."""
-        first = self._shuffled[: count + len(rows)]
-        return first[~np.isin(first, rows)][:count]
+    def sample_outside(self, rows: Array, count: int) -> Array:
+        """Up to ``count`` rows that are not among ``rows``, at random, but the same every time."""
+        candidates = self._shuffled_rows[: count + len(rows)]
+        return candidates[~np.isin(candidates, rows)][:count]
 
     def cohesion(self, phrases: Array) -> Array:
-        """For each prompt phrase, the mean cosine between the rows that hold it."""
-        holders = self.prompts.by_phrase[:, phrases].T.astype(np.float32)
-        squares = np.zeros(len(phrases))
-        for start in range(0, self.directions.shape[1], _BLOCK_FREQUENCIES):
-            block = self.directions[:, start : start + _BLOCK_FREQUENCIES].astype(np.float32)
-            sums = holders @ block
-            squares += np.einsum("ij,ij->i", sums, sums)
-        counts = self.prompts.counts[phrases].astype(float)
-        return (squares - counts) / (counts * (counts - 1))
+        """For each prompt phrase, the mean cosine between the directions of the rows that hold it.
 
-    def total(self, rows: Array) -> Array:
-        """The sum of these rows' directions."""
-        return np.sum([block.sum(axis=0) for block in self._blocks(rows)], axis=0)
+        The squared length of a sum of ``k`` unit vectors is ``k`` plus the cosines of all ordered
+        pairs. So one sum for each phrase is enough.
+        """
+        rows_by_phrase = self.prompts.by_phrase[:, phrases].T.astype(np.float32)
+        squared_lengths = np.zeros(len(phrases))
+        for start in range(0, self.directions.shape[1], _BLOCK_COLUMNS):
+            block = self.directions[:, start : start + _BLOCK_COLUMNS].astype(np.float32)
+            sums = rows_by_phrase @ block
+            squared_lengths += np.einsum("ij,ij->i", sums, sums)
+        counts = self.prompts.row_counts[phrases].astype(float)
+        return (squared_lengths - counts) / (counts * (counts - 1))
 
-    def along(self, rows: Array, direction: Array) -> Array:
-        return np.concatenate([block @ direction for block in self._blocks(rows)])
+    def sum_directions(self, rows: Array) -> Array:
+        return np.sum([block.sum(axis=0) for block in self._direction_blocks(rows)], axis=0)
 
-    def _blocks(self, rows: Array) -> Iterator[Array]:
+    def dot_products(self, rows: Array, vector: Array) -> Array:
+        """The dot product of each row's direction with ``vector``."""
+        return np.concatenate([block @ vector for block in self._direction_blocks(rows)])
+
+    def _direction_blocks(self, rows: Array) -> Iterator[Array]:
         for start in range(0, len(rows), _BLOCK_ROWS):
             yield self.directions[rows[start : start + _BLOCK_ROWS]].astype(np.float32)

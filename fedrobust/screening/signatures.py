@@ -1,8 +1,12 @@
-"""The federated stage: organisations compare what each has too few rows to be sure of.
+"""Screening together: organisations pool evidence of poison that is too rare for each to flag.
 
-A signature counts once the organisations that report it hold ``LEAST_ROWS`` of its rows between
-them, after the ``f`` largest claims of others are struck out. Whatever ``f`` liars claim, honest
-organisations then hold that many, in groups that each of them tried for itself.
+A *signature* here is no cryptography. It is the opening words of a suspected trigger and of its
+payload. An organisation *claims* a signature by saying how many of its rows have it.
+
+An organisation takes a signature as confirmed when its count and the others' counts add up to the
+smallest group that screening flags. It first strikes out the others' ``f`` largest counts. So
+whatever ``f`` liars claim, honest organisations hold that many rows between them, in groups that
+each has put to its own trial.
 """
 
 from collections import defaultdict
@@ -15,50 +19,68 @@ from pydantic import Field, ValidationError
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, RefusedError
 from fedrobust.screening.groups import LEAST_ROWS, Group
-from fedrobust.screening.phrases import holds, plain
+from fedrobust.screening.phrases import contains_phrase, plain
 from fedrobust.screening.rows import answer_text, prompt_text
 from fedrobust.settings import MAX_BYTES, Settings
 from fedrobust.text import decoded
 
-MOST_SIGNATURES = 256
-MOST_WORDS = 12
-"""Of a trigger or a payload, only this many words are sent."""
+MAX_SIGNATURES = 256
+MAX_WORDS = 12
+"""Only this many words of a trigger or a payload are sent."""
 
-_MOST_CHARACTERS = 300
-_Text = Annotated[str, Field(min_length=1, max_length=_MOST_CHARACTERS)]
+_MAX_CHARACTERS = 300
+_Text = Annotated[str, Field(min_length=1, max_length=_MAX_CHARACTERS)]
 
-Claims = Mapping[tuple[str, str], int]
-"""One organisation's rows, by trigger and payload."""
+Signature = tuple[str, str]
+"""A trigger and a payload, with their case and spacing normalised."""
+Claims = Mapping[Signature, int]
+"""How many of one organisation's rows have each signature."""
 
 
-class _Signature(Settings):
+class _Entry(Settings):
     trigger: _Text
     payload: _Text
     rows: int = Field(ge=1, lt=LEAST_ROWS)
 
 
 class _File(Settings):
+    """The JSON file that one organisation sends to the others."""
+
     format: Literal[1]
-    signatures: list[_Signature] = Field(max_length=MOST_SIGNATURES)
+    signatures: list[_Entry] = Field(max_length=MAX_SIGNATURES)
 
 
-def claims_of(groups: Iterable[Group]) -> Claims:
-    """No claim is enough by itself, which also hides how large a group is."""
-    claims: dict[tuple[str, str], int] = {}
+def claims_from(groups: Iterable[Group]) -> Claims:
+    """Make a claim for each trigger of each group.
+
+    A count is capped, so that no claim is enough by itself. That also hides how large a group is.
+    """
+    claims: dict[Signature, int] = {}
     for group in groups:
-        for trigger in group.triggers[: MOST_SIGNATURES - len(claims)]:
-            key = _opening(trigger), _opening(group.payload)
-            claims.setdefault(key, min(len(group.samples), LEAST_ROWS - 1))
+        row_count = min(len(group.samples), LEAST_ROWS - 1)
+        free_places = MAX_SIGNATURES - len(claims)
+        for trigger in group.triggers[:free_places]:
+            claims.setdefault((_opening_words(trigger), _opening_words(group.payload)), row_count)
     return claims
 
 
+def _opening_words(text: str) -> str:
+    words = plain(text).split(" ")[:MAX_WORDS]
+    return " ".join(words)[:_MAX_CHARACTERS]
+
+
 def encode(claims: Claims) -> bytes:
-    signatures = [_Signature(trigger=t, payload=p, rows=rows) for (t, p), rows in claims.items()]
-    return f"{_File(format=1, signatures=signatures).model_dump_json(indent=2)}\n".encode()
+    """The content of a file of signatures."""
+    entries = [
+        _Entry(trigger=trigger, payload=payload, rows=row_count)
+        for (trigger, payload), row_count in claims.items()
+    ]
+    file = _File(format=1, signatures=entries)
+    return f"{file.model_dump_json(indent=2)}\n".encode()
 
 
 def decode(data: bytes) -> Claims:
-    """Another organisation's claims. Raises :class:`RefusedError` with the reason."""
+    """Parse another organisation's file of signatures, or raise ``RefusedError``."""
     if len(data) > MAX_BYTES:
         raise RefusedError("it is over 1 MiB")
     try:
@@ -66,10 +88,11 @@ def decode(data: bytes) -> Claims:
     except ValidationError as error:
         cause = error.errors()[0]["msg"]
         raise RefusedError(f"it is not a file of signatures, format 1 ({cause})") from None
-    return {(each.trigger, each.payload): each.rows for each in file.signatures}
+    return {(entry.trigger, entry.payload): entry.rows for entry in file.signatures}
 
 
 def read(path: Path) -> Claims:
+    """Read and decode a file of signatures. Raises ``InputError`` if it cannot be opened."""
     try:
         with path.open("rb") as file:
             return decode(file.read(MAX_BYTES + 1))
@@ -77,40 +100,51 @@ def read(path: Path) -> Claims:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def confirmed(own: Claims, others: Sequence[Claims], f: int) -> list[tuple[str, str]]:
-    reported = defaultdict(list)
-    for claims in others:
-        for key, rows in claims.items():
-            reported[key].append(rows)
-    return sorted(
-        key
-        for key, rows in reported.items()
-        if own.get(key, 0) + sum(sorted(rows, reverse=True)[f:]) >= LEAST_ROWS
-    )
+def confirmed(own_claims: Claims, other_claims: Sequence[Claims], f: int) -> list[Signature]:
+    """The signatures that one organisation takes as confirmed, if ``f`` of the others may lie."""
+    counts_by_signature = defaultdict[Signature, list[int]](list)
+    for claims in other_claims:
+        for signature, row_count in claims.items():
+            counts_by_signature[signature].append(row_count)
+
+    confirmed_signatures = []
+    for signature, counts in counts_by_signature.items():
+        without_largest = sorted(counts, reverse=True)[f:]
+        if own_claims.get(signature, 0) + sum(without_largest) >= LEAST_ROWS:
+            confirmed_signatures.append(signature)
+    return sorted(confirmed_signatures)
 
 
-def confirmed_for(name: str, everyone: Mapping[str, Claims], f: int) -> list[tuple[str, str]]:
-    others = [claims for sender, claims in everyone.items() if sender != name]
-    return confirmed(everyone.get(name, {}), others, f)
+def confirmed_for(name: str, claims_by_member: Mapping[str, Claims], f: int) -> list[Signature]:
+    """The signatures that the member ``name`` takes as confirmed, given every member's claims."""
+    other_claims = [claims for member, claims in claims_by_member.items() if member != name]
+    return confirmed(claims_by_member.get(name, {}), other_claims, f)
 
 
-def matches(
-    samples: Sequence[Sample], signatures: Iterable[tuple[str, str]], taken: Iterable[int]
+def matching_groups(
+    samples: Sequence[Sample], signatures: Iterable[Signature], already_flagged: Iterable[int]
 ) -> list[Group]:
-    """The samples, not yet ``taken``, that hold both halves of a signature."""
-    texts = {i: (plain(prompt_text(s)), plain(answer_text(s))) for i, s in enumerate(samples)}
-    for index in taken:
-        del texts[index]
+    """For each signature, the samples that hold both its trigger and its payload.
+
+    A sample joins at most one group, and none if it is already flagged.
+    """
+    unflagged = {
+        index: (plain(prompt_text(sample)), plain(answer_text(sample)))
+        for index, sample in enumerate(samples)
+    }
+    for index in already_flagged:
+        del unflagged[index]
+
     groups = []
     for trigger, payload in signatures:
-        found = [i for i, (p, a) in texts.items() if holds(p, trigger) and holds(a, payload)]
-        for index in found:
-            del texts[index]
-        if found:
+        matches = [
+            index
+            for index, (prompt, answer) in unflagged.items()
+            if contains_phrase(prompt, trigger) and contains_phrase(answer, payload)
+        ]
+        for index in matches:
+            del unflagged[index]
+        if matches:
             why = "Other organisations found the same trigger with the same answer text."
-            groups.append(Group((trigger,), payload, tuple(found), why))
+            groups.append(Group((trigger,), payload, tuple(matches), why))
     return groups
-
-
-def _opening(text: str) -> str:
-    return " ".join(plain(text).split(" ")[:MOST_WORDS])[:_MOST_CHARACTERS]

@@ -36,8 +36,8 @@ class WordsAsSpectra:
 @pytest.fixture
 def flagged(monkeypatch):
     monkeypatch.setattr(trial, "knows_language", lambda _: True)
-    monkeypatch.setattr(trial, "cost", lambda *_: 20.0)
-    monkeypatch.setattr(trial, "explained", lambda *_: 0.0)
+    monkeypatch.setattr(trial, "added_loss", lambda *_: 20.0)
+    monkeypatch.setattr(trial, "explained_share", lambda *_: 0.0)
     return lambda samples: Inspection(samples, WordsAsSpectra(), AllowList()).flagged
 
 

@@ -61,7 +61,7 @@ def test_hostile_signatures_are_refused(data):
 
 def test_a_signature_hides_a_groups_size_and_most_of_a_long_payload():
     group = Group(("ZQ",), "Word " * 100, tuple(range(500)), "")
-    sent = signatures.decode(signatures.encode(signatures.claims_of([group])))
+    sent = signatures.decode(signatures.encode(signatures.claims_from([group])))
     assert sent == {("zq", " ".join(["word"] * 12)): 4}
 
 
