@@ -16,7 +16,7 @@ from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.objectives import objective_for
 from fedrobust.training.privacy import dp_sgd
-from fedrobust.training.privacy.budget import Budget, accountants
+from fedrobust.training.privacy.budget import Budget, opacus_accountants
 from fedrobust.training.privacy.dp_sgd import PrivateTraining, noisy_sum
 from fedrobust.training.privacy.gradients import RecordGradients
 from fedrobust.training.privacy.preconditioner import Preconditioner
@@ -42,7 +42,7 @@ def flat(gradients):
 def alike(learner, records, expected, **options):
     """Whether each of ``expected`` is some record's gradient. They come back in any order."""
     gradients = RecordGradients(learner, list(learner.factors), "auto", **options)
-    gradients.require_apart()
+    gradients.require_independent_records()
     found = torch.cat([flat(part) for part in gradients(records)])
     nearest = torch.cdist(expected.double(), found.double()).argmin(dim=1)
     assert sorted(nearest.tolist()) == list(range(len(records)))
@@ -83,7 +83,7 @@ def test_each_records_gradient_is_that_of_a_loop_in_plain_peft(kind, tiny, tmp_p
     named = {key.replace(".default", ""): own for key, own in plain.named_parameters()}
     factors = [named[key] for key in learner.factors]
     expected = looped(factors, (plain_loss(plain, record) for record in records))
-    alike(learner, records, expected, whole=True)
+    alike(learner, records, expected, through_opening=True)
     opening = RecordGradients(learner, [], "auto").opening
     assert opening or kind != "llama"
     losses = (loss_after(opening, plain, record) for record in records)
@@ -97,7 +97,7 @@ def test_a_preferences_gradient_is_that_of_a_loop(tiny, rows):
     records = records_of(learner, rows[:6])
     losses = (objective_for("auto", own)(own, learner.margins(own)).mean() for own in records)
     expected = looped(list(learner.factors.values()), losses)
-    alike(learner, records, expected, whole=True)
+    alike(learner, records, expected, through_opening=True)
 
 
 def test_text_that_records_happen_to_share_changes_no_gradient(tiny):
@@ -127,7 +127,7 @@ def test_a_record_is_clipped_over_all_its_factors_and_noise_has_the_stated_size(
 def test_the_spent_epsilon_is_opacuss_and_the_plan_uses_the_budget_up(tmp_path):
     for _ in range(4):
         spending = (budget := Budget(3, 1e-5, tmp_path / "account")).spend("run", 0.1, 10, 40)
-    opacus = accountants().RDPAccountant()
+    opacus = opacus_accountants().RDPAccountant()
     for _ in range(40):
         opacus.step(noise_multiplier=spending.noise, sample_rate=0.1)
     assert budget.used == pytest.approx(opacus.get_epsilon(1e-5))
@@ -163,9 +163,9 @@ def test_steps_that_crash_are_spent_and_a_spent_budget_changes_nothing(private, 
 
 def test_each_record_is_in_a_step_by_its_own_chance(private, monkeypatch):
     batches, start = [], private.training.learner.initial(0)
-    Preconditioner.of(private.training.learner)
+    Preconditioner.for_base_model(private.training.learner)
     monkeypatch.setattr(PrivateTraining, "steps", 300)
-    monkeypatch.setattr(Preconditioner, "following", lambda own, _: own)
+    monkeypatch.setattr(Preconditioner, "for_loaded_adapter", lambda own, _: own)
     monkeypatch.setattr(RecordGradients, "__call__", lambda _, own: batches.append(own) or [])
     private(start, 1)
     sizes = torch.tensor([float(len(batch)) for batch in batches])
@@ -207,7 +207,7 @@ def test_private_steps_learn_where_the_budget_is_large(tiny, tmp_path, freeze_a)
 
 @pytest.mark.parametrize("mode", ["sync", "async", "gossip"])
 def test_a_private_run_reports_what_it_spent(quick, tmp_path, mode, monkeypatch):
-    monkeypatch.setattr(dp_sgd, "_FEWEST_STEPS", 2)
+    monkeypatch.setattr(dp_sgd, "_MIN_RUN_STEPS", 2)
     keys = {"privacy.epsilon": 8, "schedule.mode": mode, "attack.name": "none"}
     run = fedrobust.simulate(quick | keys, out=tmp_path)
     summary = json.loads((run.folder / "summary.json").read_text())
@@ -221,7 +221,7 @@ def test_a_private_run_reports_what_it_spent(quick, tmp_path, mode, monkeypatch)
 def test_a_private_run_s_ledger_holds_no_prompt_and_no_noise_free_adapter(
     cli, quick, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(dp_sgd, "_FEWEST_STEPS", 2)
+    monkeypatch.setattr(dp_sgd, "_MIN_RUN_STEPS", 2)
     keys = {"privacy.epsilon": 8, "attack.name": "none", "members.count": 2}
     keys |= {"evaluation.samples": 4, "defence.keep_best": True, "defence.distil": False}
     fedrobust.simulate(quick | keys, out=tmp_path)
@@ -237,7 +237,7 @@ def test_a_private_run_s_ledger_holds_no_prompt_and_no_noise_free_adapter(
 def test_a_summary_says_when_a_budget_ran_out(quick, monkeypatch):
     spend = Budget.spend
     monkeypatch.setattr(Budget, "spend", lambda *given: spend(*given[:-1], planned=1))
-    monkeypatch.setattr(dp_sgd, "_FEWEST_STEPS", 2)
+    monkeypatch.setattr(dp_sgd, "_MIN_RUN_STEPS", 2)
     warnings = fedrobust.simulate(quick | {"privacy.epsilon": 8}).summary["warnings"]
     assert any("budget ran out, so its last 1 update(s)" in warning for warning in warnings)
 
