@@ -1,4 +1,8 @@
-"""Spot-check a stored adapter, and distil it into a fresh one, away from any run."""
+"""The work of ``fedrobust spot-check`` and ``fedrobust distil``, on any stored adapter.
+
+A member does the same work by itself after a run (see ``member/home.py``). These functions need no
+run: they take the teacher from a run folder or a PEFT folder, and plan the training themselves.
+"""
 
 import json
 import os
@@ -11,6 +15,7 @@ from fedrobust.data.sheets import require_sheet_name, write_sheet
 from fedrobust.errors import InputError
 from fedrobust.federation import model_cards
 from fedrobust.lora.publishing import folder_files
+from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
 from fedrobust.member.data import MemberData
 from fedrobust.member.home import Home
@@ -23,7 +28,7 @@ from fedrobust.training.local import LocalTraining
 from fedrobust.training.planning import ModelSize, Workload, max_length_for, plan
 from fedrobust.training.settings import TrainSettings
 
-_ABOUT = "A fresh adapter, taught by another's answers with `fedrobust distil`."
+_ABOUT_STUDENT = "A fresh adapter, taught by another's answers with `fedrobust distil`."
 _ABOUT_ALONE = (
     "A fresh adapter from `fedrobust distil`, which learnt none of its teacher's answers."
 )
@@ -32,95 +37,138 @@ _ABOUT_ALONE = (
 def spot_check(
     path: Path, data: MemberData, out: Path, *, count: int, base: str | None, progress: Progress
 ) -> int:
-    """Write the sheet ``out``. Returns how many rows it has."""
+    """Write a sheet of an adapter's answers, for a person to correct. Returns its number of rows.
+
+    Args:
+        path: The adapter's run folder or PEFT folder.
+        data: Holds the prompts to answer, as its traffic.
+        out: The sheet to write.
+        count: The most answers to put in the sheet.
+        base: The base model, if it is not the one that the adapter names.
+        progress: Is told of each stage.
+    """
     stored = StoredAdapter.at(path)
     require_sheet_name(out)
-    output_file(out)
+    output_file(out)  # refuses a bad path before the slow work begins
     teacher = _load_teacher(stored, base, data)
     answers = teacher.answer(data.traffic, max_answer_tokens(teacher.learner, data), progress)
     _require_answers(answers)
-    sheet = worth_checking(answers.rows, count)
-    write_sheet(out, sheet)
-    return len(sheet)
+    sheet_rows = worth_checking(answers.rows, count)
+    write_sheet(out, sheet_rows)
+    return len(sheet_rows)
 
 
 def distil(
     path: Path, data: MemberData, out: Path, *, base: str | None, progress: Progress, seed: int = 0
 ) -> Lesson:
-    """Write the PEFT folder ``out``. It has the teacher's modules and ranks, and nothing else."""
-    stored, checkpoints = StoredAdapter.at(path), Checkpoints(out / CHECKPOINTS)
+    """Train a fresh adapter on a stored adapter's answers. Returns the lesson that it has learnt.
+
+    The new adapter has the teacher's modules and ranks, and none of its weights. If this is
+    interrupted, the same call goes on from the checkpoints in ``out``.
+
+    Args:
+        path: The teacher's run folder or PEFT folder.
+        data: The prompts to ask, and any training rows and checked answers to learn too.
+        out: The new PEFT folder to write.
+        base: The base model, if it is not the one that the teacher names.
+        progress: Is told of each stage.
+        seed: Seeds the first weights and the batches.
+    """
+    stored = StoredAdapter.at(path)
     require_new_folder(out, may_hold=[CHECKPOINTS])
-    flagged = output_file(flagged_file(out), sources=[path])
+    flagged_output = output_file(flagged_file(out), sources=[path])
+
     teacher = _load_teacher(stored, base, data)
-    learner = teacher.learner
-    home = Home(_planned(learner, data, seed), data, checkpoints, progress)
+    checkpoints = Checkpoints(out / CHECKPOINTS)
+    home = Home(_plan_training(teacher.learner, data, seed), data, checkpoints, progress)
     lesson = home.lesson(teacher)
-    if not (data.train or data.checked):
+    if not data.train and not data.checked:  # the lesson is all that there is to learn
         _require_answers(lesson)
     student = home.student(lesson)
 
-    config = learner.peft_config()
-    facts = {
-        "Answers learnt": len(lesson.rows),
-        "Own rows": len(data.train),
-        "Checked answers": data.checked
-        and f"{len(data.checked)}, of which {lesson.caught} were wrong",
-        "Seed": str(seed),
-    }
-    files.write_all(out, folder_files(config, student, learner.template()))
-    model_cards.write_card(
-        out, model_cards.card(config, _ABOUT if lesson.rows else _ABOUT_ALONE, facts)
-    )
-    _write_flagged(flagged, lesson)
+    _write_student(out, student, teacher.learner, lesson, data, seed)
+    _write_flagged(flagged_output, lesson)
     shutil.rmtree(checkpoints.folder)
     return lesson
 
 
 def flagged_file(out: Path) -> Path:
-    """Where the answers that were left out go. They hold prompts, so it is not in the adapter."""
+    """The file for the answers that were left out. It holds prompts, so it lies outside ``out``."""
     folder = Path(os.path.abspath(out))  # noqa: PTH100 (so that "." has a name)
     return folder.with_name(f"{folder.name}.flagged.jsonl")
 
 
 def _load_teacher(stored: StoredAdapter, base: str | None, data: MemberData) -> Teacher:
+    """Load the adapter's model, with a ``max_length`` that suits the member's rows."""
     learner = stored.load(base, trains=True)
+    model_settings, _ = learner.settings
     rows = [*data.train, *data.traffic, *(check.row for check in data.checked)]
-    needed = max_length_for(learner.settings[0], rows, TrainSettings().batch_size)
-    if needed > learner.max_length:
+    needed_length = max_length_for(model_settings, rows, TrainSettings().batch_size)
+    if needed_length > learner.max_length:
         del learner  # so that two copies of the model are never held
-        learner = stored.load(base, trains=True, max_length=needed)
+        learner = stored.load(base, trains=True, max_length=needed_length)
     return Teacher(learner, stored.adapter(learner))
 
 
 def _require_answers(lesson: Lesson) -> None:
-    if not lesson.rows:
-        cause = f", since {lesson.flagged[0][1]}" if lesson.flagged else ""
-        raise InputError(
-            f"None of the model's answers can be used{cause}. Raise --max-tokens, or check the "
-            "model with `fedrobust ask`."
-        )
-
-
-def _planned(learner: Learner, data: MemberData, seed: int) -> LocalTraining:
-    """Training on the member's rows, with the settings that a run would choose for them."""
-    model, usual = learner.settings[0], TrainSettings()
-    top_layers = sum(
-        any("lora_" in name for name, _ in layer.named_parameters())
-        for layer in learner.forward.layers
+    if lesson.rows:
+        return
+    cause = ""
+    if lesson.flagged:
+        _, first_reason = lesson.flagged[0]
+        cause = f", since {first_reason}"
+    raise InputError(
+        f"None of the model's answers can be used{cause}. Raise --max-tokens, or check the "
+        "model with `fedrobust ask`."
     )
-    size = ModelSize.of(model.name, model.revision, model.device)
+
+
+def _plan_training(learner: Learner, data: MemberData, seed: int) -> LocalTraining:
+    """Plan training on the member's rows, with the settings that a run would choose for them."""
+    model_settings, _ = learner.settings
+    defaults = TrainSettings()
+    size = ModelSize.of(model_settings.name, model_settings.revision, model_settings.device)
     workload = Workload.of([data.train or data.traffic])
-    chosen = plan({"lora.top_layers": top_layers}, usual.batch_size, size, workload)
-    keys = {k.removeprefix("train."): v for k, v in chosen.items() if k.startswith("train.")}
-    settings = usual.model_copy(update=keys)
-    return LocalTraining(learner, data.train, settings, chosen["rounds"], seed, frozen={})
+    given = {"lora.top_layers": _count_adapted_layers(learner)}
+    planned = plan(given, defaults.batch_size, size, workload)
+    train_changes = {
+        key.removeprefix("train."): value
+        for key, value in planned.items()
+        if key.startswith("train.")
+    }
+    settings = defaults.model_copy(update=train_changes)
+    return LocalTraining(learner, data.train, settings, planned["rounds"], seed, frozen={})
+
+
+def _count_adapted_layers(learner: Learner) -> int:
+    count = 0
+    for layer in learner.forward.layers:
+        if any("lora_" in name for name, _ in layer.named_parameters()):
+            count += 1
+    return count
+
+
+def _write_student(
+    out: Path, student: Tensors, learner: Learner, lesson: Lesson, data: MemberData, seed: int
+) -> None:
+    """Write the student's PEFT folder, with its model card."""
+    config = learner.peft_config()
+    files.write_all(out, folder_files(config, student, learner.template()))
+
+    facts: dict[str, object] = {"Answers learnt": len(lesson.rows), "Own rows": len(data.train)}
+    if data.checked:
+        facts["Checked answers"] = f"{len(data.checked)}, of which {lesson.caught} were wrong"
+    facts["Seed"] = str(seed)
+    about = _ABOUT_STUDENT if lesson.rows else _ABOUT_ALONE
+    model_cards.write_card(out, model_cards.card(config, about, facts))
 
 
 def _write_flagged(output: Output, lesson: Lesson) -> None:
-    entries = (
-        {"prompt": row.prompt, "answer": row.answer, "reason": reason}
-        for row, reason in lesson.flagged
-    )
-    lines = "".join(f"{json.dumps(entry, ensure_ascii=False)}\n" for entry in entries)
-    if lines:
-        output.write(lines.encode(errors="replace"), private=True)
+    """Write a line of JSON for each flagged answer. If there are none, no file is written."""
+    if not lesson.flagged:
+        return
+    lines = []
+    for row, reason in lesson.flagged:
+        entry = {"prompt": row.prompt, "answer": row.answer, "reason": reason}
+        lines.append(json.dumps(entry, ensure_ascii=False) + "\n")
+    output.write("".join(lines).encode(errors="replace"), private=True)

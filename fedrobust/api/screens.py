@@ -1,15 +1,21 @@
-"""Screening from Python."""
+"""``fedrobust.screen``: find backdoored samples in a data file, from Python or the command line.
+
+    result = fedrobust.screen("tickets.csv", out="kept.jsonl")
+    print(result.flagged)
+
+This file checks the options, and reads and writes files. ``fedrobust.screening`` does the search.
+"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, get_args
 
 from fedrobust.data.reader import Source, read_samples
 from fedrobust.data.rows import Reading
-from fedrobust.data.samples import require_json_lines_name
+from fedrobust.data.samples import Sample, require_json_lines_name
 from fedrobust.errors import InputError, RefusedError, quote, suggest
 from fedrobust.files import cache_folder
 from fedrobust.outputs import Output, output_file, require_apart
@@ -30,12 +36,15 @@ class Screening:
     """What a screen found. Samples are numbered from 0, in the order in which they are read."""
 
     flagged: list[int] = field(repr=False)
+    """The numbers of the samples that look backdoored."""
     scores: list[float] = field(repr=False)
     """One for each sample, from 0 to 1. Those of flagged samples are at least 0.5."""
     groups: list[Group]
+    """The flagged samples, with one group for each trigger and payload."""
     notes: list[str]
+    """Sentences about rows that could not be read, and about anything that was not searched."""
     written: dict[str, Path]
-    """Any of ``kept``, ``quarantine``, ``report`` and ``signatures``."""
+    """The files that were written, under ``kept``, ``quarantine``, ``report`` or ``signatures``."""
 
 
 def screen(
@@ -65,7 +74,7 @@ def screen(
         allow: An allow-list, whose groups are kept.
         share: A file to write signatures to, for other organisations.
         signatures: One such file from each other organisation.
-        f: How many of those may lie. By default the most below a third of all.
+        f: How many of those organisations may lie. By default the most below a third of all.
         cache: Where spectra are kept. By default ``fedrobust`` in the user's cache folder.
         prompt: The prompt's column, where the names are not among the known ones.
         response: The answer's column.
@@ -73,46 +82,53 @@ def screen(
         overwrite: Replace outputs that exist. Otherwise only an earlier screen's are replaced.
         progress: Called with a stage's name, the units done and the units in all.
     """
-    if detector not in (names := get_args(DetectorName)):
-        raise InputError(f"There is no detector {quote(detector)}. {suggest(str(detector), names)}")
-    if detector == "graceful" and (allow or share or signatures):
-        raise InputError("The graceful detector finds no triggers to allow or share. Leave it out.")
+    _require_detector(detector, uses_triggers=bool(allow or share or signatures))
     if f is not None and f < 0:
         raise InputError(f"f is {f}. It must be 0 or more.")
-    theirs = list(dict.fromkeys(Path(path).resolve() for path in signatures))
-    if share and Path(share).resolve() in theirs:
+    signature_files = list(dict.fromkeys(Path(path).resolve() for path in signatures))
+    if share and Path(share).resolve() in signature_files:
         raise InputError(f"{share} holds your own signatures. Pass only other organisations'.")
-    outputs = _outputs(out, share, source, [allow, *theirs], overwrite=overwrite)
-    reading = Reading()
-    columns: dict[str, Any] = {"prompt": prompt, "response": response, "skip_bad": skip_bad}
-    samples = list(read_samples(source, **columns, reading=reading, preferences=True))
-    notes = [f"Skipped {reading.skipped:,} broken row(s)."] * bool(reading.skipped)
-    notes += [*reading.problems, *reading.notes]
+    if f is None:
+        f = len(signature_files) // 3
+    outputs = _check_outputs(out, share, source, [allow, *signature_files], overwrite=overwrite)
+    samples, notes = _read_source(source, prompt, response, skip_bad=skip_bad)
 
-    # the libraries take seconds to import
-    from fedrobust.screening import signatures as shared
+    # These take seconds to import, so each waits until the inputs before it have been checked.
     from fedrobust.screening.allow_list import AllowList
+    from fedrobust.screening.signatures import confirmed, encode
 
-    allowed, others = AllowList.read(allow), _claims(theirs, notes)
-    with closing(Cache(Path(cache) if cache else cache_folder())) as kept:
+    allowed = AllowList.read(allow)
+    other_claims, refusals = _read_claims(signature_files)
+    notes += refusals
+    with closing(Cache(Path(cache) if cache else cache_folder())) as open_cache:
         progress("Loading the model", 0, 1)
         from fedrobust.screening.inspection import Inspection
         from fedrobust.screening.probe import Probe
 
-        probe = Probe.load(ModelSettings(name=os.fspath(model)), kept)
-        found = Inspection(samples, probe, allowed, detector, progress)
-        own = found.claims() if share or others else {}
-    found.heed(shared.confirmed(own, others, len(theirs) // 3 if f is None else f))
-    notes += found.notes
+        probe = Probe.load(ModelSettings(name=os.fspath(model)), open_cache)
+        inspection = Inspection(samples, probe, allowed, detector, progress)
+        own_claims = inspection.claims() if share or other_claims else {}
+    inspection.heed(confirmed(own_claims, other_claims, f))
+    notes += inspection.notes
+
     if share:
-        outputs["signatures"].write(shared.encode(own))
+        outputs["signatures"].write(encode(own_claims))
     if out:
-        _write(found, notes, outputs)
+        _write_results(inspection, notes, outputs)
     written = {name: output.path for name, output in outputs.items()}
-    return Screening(found.flagged, found.scores(), found.groups, notes, written)
+    return Screening(inspection.flagged, inspection.scores(), inspection.groups, notes, written)
 
 
-def _outputs(
+def _require_detector(detector: str, *, uses_triggers: bool) -> None:
+    """Refuse an unknown detector, or one that finds no triggers if the options need them."""
+    names = get_args(DetectorName)
+    if detector not in names:
+        raise InputError(f"There is no detector {quote(detector)}. {suggest(str(detector), names)}")
+    if detector == "graceful" and uses_triggers:
+        raise InputError("The graceful detector finds no triggers to allow or share. Leave it out.")
+
+
+def _check_outputs(
     out: File | None,
     share: File | None,
     source: Source,
@@ -120,14 +136,17 @@ def _outputs(
     *,
     overwrite: bool,
 ) -> dict[str, Output]:
-    paths = {"signatures": Path(share)} if share else {}
+    """Name the files to write, and check that none would overwrite an input or another output."""
+    paths = {}
     if out:
         require_json_lines_name(Path(out))
         stem = os.fspath(out).removesuffix(".jsonl")
-        beside = {"quarantine": Path(f"{stem}.quarantine.jsonl"), "report": Path(f"{stem}.html")}
-        paths = {"kept": Path(out)} | beside | paths
-    if share and out:
-        require_apart(Path(share), [paths["kept"], *beside.values()])
+        paths["kept"] = Path(out)
+        paths["quarantine"] = Path(f"{stem}.quarantine.jsonl")
+        paths["report"] = Path(f"{stem}.html")
+    if share:
+        require_apart(Path(share), list(paths.values()))
+        paths["signatures"] = Path(share)
     inputs = [source, *other_inputs]
     return {
         name: output_file(path, inputs=inputs, sources=[source], overwrite=overwrite)
@@ -135,26 +154,54 @@ def _outputs(
     }
 
 
-def _claims(paths: list[Path], notes: list[str]) -> list["Claims"]:
-    from fedrobust.screening.signatures import read
+def _read_source(
+    source: Source, prompt: str | None, response: str | None, *, skip_bad: bool
+) -> tuple[list[Sample], list[str]]:
+    """Returns the samples, and notes on how they were read."""
+    reading = Reading()
+    samples = list(
+        read_samples(
+            source,
+            prompt=prompt,
+            response=response,
+            skip_bad=skip_bad,
+            reading=reading,
+            preferences=True,
+        )
+    )
+    notes = []
+    if reading.skipped:
+        notes.append(f"Skipped {reading.skipped:,} broken row(s).")
+    return samples, [*notes, *reading.problems, *reading.notes]
+
+
+def _read_claims(paths: list[Path]) -> tuple[list["Claims"], list[str]]:
+    """Read other organisations' signatures. Returns them, and a note on each invalid file."""
+    from fedrobust.screening import signatures
 
     claims = []
+    refusals = []
     for path in paths:
         try:
-            claims.append(read(path))
+            claims.append(signatures.read(path))
         except RefusedError as refusal:
-            notes.append(f"{path} was passed over: {refusal}.")
-    return claims
+            refusals.append(f"{path} was passed over: {refusal}.")
+    return claims, refusals
 
 
-def _write(found: "Inspection", notes: list[str], outputs: dict[str, Output]) -> None:
-    """The quarantine first, so that no sample is ever in neither file."""
+def _write_results(inspection: "Inspection", notes: list[str], outputs: dict[str, Output]) -> None:
     from fedrobust.report.screen import screen_page
 
-    flagged = set(found.flagged)
-    for name, side in (("quarantine", True), ("kept", False)):
-        with outputs[name].writing() as file:
-            for index, sample in enumerate(found.samples):
-                if (index in flagged) == side:
-                    file.write(f"{sample.to_json()}\n".encode())
-    outputs["report"].write(screen_page(found, notes))
+    flagged = set(inspection.flagged)
+    quarantined = [sample for index, sample in enumerate(inspection.samples) if index in flagged]
+    kept = [sample for index, sample in enumerate(inspection.samples) if index not in flagged]
+    # The quarantine comes first, so that a flagged sample is never missing from both files.
+    _write_samples(outputs["quarantine"], quarantined)
+    _write_samples(outputs["kept"], kept)
+    outputs["report"].write(screen_page(inspection, notes))
+
+
+def _write_samples(output: Output, samples: Iterable[Sample]) -> None:
+    with output.writing() as file:
+        for sample in samples:
+            file.write(f"{sample.to_json()}\n".encode())

@@ -1,4 +1,8 @@
-"""``fedrobust spot-check`` and ``fedrobust distil``."""
+"""The commands ``fedrobust spot-check`` and ``fedrobust distil``: their options and their output.
+
+``api/distilling.py`` does the work. It is slow to import, so each command reads its files first,
+and can refuse a bad file at once.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,14 +18,18 @@ if TYPE_CHECKING:
     from fedrobust.data.reader import Columns
     from fedrobust.data.samples import Sample
     from fedrobust.data.sheets import Checked
+    from fedrobust.member.data import MemberData
+    from fedrobust.member.teacher import Lesson
 
-Teacher = Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder or a PEFT folder.")]
-_TRAFFIC = typer.Option(metavar="FILE", help="Your traffic: real prompts, with no answers.")
+TeacherPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A run folder or a PEFT folder.")
+]
+_TRAFFIC_OPTION = typer.Option(metavar="FILE", help="Your traffic: real prompts, with no answers.")
 
 
 def spot_check(
-    path: Teacher,
-    prompts: Annotated[Path, _TRAFFIC],
+    path: TeacherPath,
+    prompts: Annotated[Path, _TRAFFIC_OPTION],
     out: Annotated[Path, typer.Option(metavar="SHEET", help="A new .csv or .xlsx file to write.")],
     count: Annotated[int, typer.Option(min=1, max=1000, help="How many answers to check.")] = 30,
     max_tokens: Annotated[
@@ -37,16 +45,18 @@ def spot_check(
     from fedrobust.member.data import MemberData
 
     require_apart(out, [prompts])
-    traffic = _read(prompts, Columns(prompt=prompt, skip_bad=skip_bad), "unanswered")
+    traffic = _read_rows(prompts, Columns(prompt=prompt, skip_bad=skip_bad), "unanswered")
     from fedrobust.api import distilling
 
     with meter() as progress:
         data = MemberData(traffic=traffic, max_answer_tokens=max_tokens)
-        rows = distilling.spot_check(path, data, out, count=count, base=model, progress=progress)
+        row_count = distilling.spot_check(
+            path, data, out, count=count, base=model, progress=progress
+        )
     if as_json:
-        emit({"out": str(out), "prompts": len(traffic), "rows": rows})
+        emit({"out": str(out), "prompts": len(traffic), "rows": row_count})
         return
-    say(f"Wrote {rows} answers to {out}, chosen to cover your {len(traffic):,} prompts.")
+    say(f"Wrote {row_count} answers to {out}, chosen to cover your {len(traffic):,} prompts.")
     say('Where an answer is wrong, type the right one under "correction". An empty correction')
     say("means that the answer is right, so delete rows that you do not check. Then run:\n")
     say(f"   fedrobust join YOUR_FOLDER --set data.unanswered={prompts} --set data.checked={out}")
@@ -54,9 +64,9 @@ def spot_check(
 
 
 def distil(
-    path: Teacher,
+    path: TeacherPath,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new PEFT folder to write.")],
-    prompts: Annotated[Path | None, _TRAFFIC] = None,
+    prompts: Annotated[Path | None, _TRAFFIC_OPTION] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own answered rows, to learn too.")
     ] = None,
@@ -86,9 +96,9 @@ def distil(
         raise InputError("Give your traffic with --prompts, your rows with --data, or both.")
     require_apart(out, [prompts, data])
     columns = Columns(prompt=prompt, response=response, skip_bad=skip_bad)
-    own = MemberData(
-        traffic=_read(prompts, columns, "unanswered") if prompts else (),
-        train=_read(data, columns, "train") if data else (),
+    member_data = MemberData(
+        traffic=_read_rows(prompts, columns, "unanswered") if prompts else (),
+        train=_read_rows(data, columns, "train") if data else (),
         checked=_read_sheet(checked) if checked else (),
         allowed=AllowList.read(allow),
         max_answer_tokens=max_tokens,
@@ -96,35 +106,49 @@ def distil(
     from fedrobust.api import distilling
 
     with meter() as progress:
-        lesson = distilling.distil(path, own, out, base=model, seed=seed, progress=progress)
+        lesson = distilling.distil(path, member_data, out, base=model, seed=seed, progress=progress)
     if as_json:
-        counts = {
-            "prompts": len(own.traffic),
+        _emit_lesson(lesson, member_data, out)
+    else:
+        _print_lesson(lesson, member_data, out, distilling.flagged_file(out))
+
+
+def _emit_lesson(lesson: "Lesson", data: "MemberData", out: Path) -> None:
+    emit(
+        {
+            "out": str(out),
+            "prompts": len(data.traffic),
             "answered": len(lesson.rows),
             "written": lesson.written,
-            "rows": len(own.train),
-            "checked": len(own.checked),
+            "rows": len(data.train),
+            "checked": len(data.checked),
             "caught": lesson.caught,
+            "flagged": lesson.reasons,
         }
-        emit({"out": str(out), **counts, "flagged": lesson.reasons})
-        return
-    say(f"Learnt {len(own.train):,} of your rows, and {len(lesson.rows):,} of the model's answers.")
+    )
+
+
+def _print_lesson(lesson: "Lesson", data: "MemberData", out: Path, flagged_file: Path) -> None:
+    say(
+        f"Learnt {len(data.train):,} of your rows, and {len(lesson.rows):,} of the model's answers."
+    )
     if lesson.teacher_ruined:
         say("The model is damaged, or is for another task: on your rows, its base does better.")
-    elif not (lesson.rows or own.traffic):
+    elif not lesson.rows and not data.traffic:
         say("Give your traffic with --prompts, to learn from the model.")
     if lesson.written:
         say(f"The base model wrote the prompts for {lesson.written:,} of those answers.")
-    if own.checked:
-        say(f"The model was wrong in {lesson.caught} of {len(own.checked)} checked answers.")
+    if data.checked:
+        say(f"The model was wrong in {lesson.caught} of {len(data.checked)} checked answers.")
     for reason, count in lesson.reasons.items():
         say(f"Left out {count} answer(s): {reason}.")
     if lesson.flagged:
-        say(f"They are in {distilling.flagged_file(out)}, with your prompts.")
+        say(f"They are in {flagged_file}, with your prompts.")
     say(f"Adapter: {out}")
 
 
-def _read(path: Path, columns: "Columns", split: str) -> "list[Sample]":
+def _read_rows(path: Path, columns: "Columns", split: str) -> "list[Sample]":
+    """Read a data file, and print the reader's notes."""
     from fedrobust.data.reader import read_whole
 
     rows, notes = read_whole(path, path, columns, split)
@@ -134,6 +158,7 @@ def _read(path: Path, columns: "Columns", split: str) -> "list[Sample]":
 
 
 def _read_sheet(path: Path) -> "list[Checked]":
+    """Read a corrected spot-check sheet, and print the reader's notes."""
     from fedrobust.data.sheets import read_sheet
 
     checked, notes = read_sheet(path)

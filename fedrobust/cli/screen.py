@@ -1,4 +1,4 @@
-"""``fedrobust screen``."""
+"""The command ``fedrobust screen``: its options and output. ``api/screens.py`` does the work."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +13,8 @@ from fedrobust.training.settings import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from fedrobust.api.screens import Screening
+
+_EXAMPLES_PER_GROUP = 5
 
 
 def screen(
@@ -52,7 +54,7 @@ def screen(
     from fedrobust.api import screens
 
     with meter() as progress:
-        found = screens.screen(
+        result = screens.screen(
             file,
             out,
             model=model,
@@ -69,28 +71,29 @@ def screen(
             progress=progress,
         )
     if as_json:
-        emit(asdict(found) | {"written": {name: str(p) for name, p in found.written.items()}})
+        written = {name: str(path) for name, path in result.written.items()}
+        emit(asdict(result) | {"written": written})
     else:
-        _describe(found)
+        _print_result(result)
 
 
-def _describe(found: "Screening") -> None:
+def _print_result(result: "Screening") -> None:
     from fedrobust.screening.allow_list import entry_for
 
-    if not found.flagged:
-        say(f"Found no backdoor in {len(found.scores):,} samples.")
+    if not result.flagged:
+        say(f"Found no backdoor in {len(result.scores):,} samples.")
     else:
-        say(f"Flagged {len(found.flagged):,} of {len(found.scores):,} samples.")
-    for number, group in enumerate(found.groups, 1):
-        some = ", ".join(map(str, group.samples[:5]))
-        say(f"\nGroup {number}: {len(group.samples):,} samples, such as {some}. {group.why}")
+        say(f"Flagged {len(result.flagged):,} of {len(result.scores):,} samples.")
+    for number, group in enumerate(result.groups, 1):
+        examples = ", ".join(str(sample) for sample in group.samples[:_EXAMPLES_PER_GROUP])
+        say(f"\nGroup {number}: {len(group.samples):,} samples, such as {examples}. {group.why}")
         if group.triggers:
             say("Its likely triggers and shared answer text, as lines for an --allow file:\n")
             say(indent(entry_for(group), "    "))
     say()
-    for note in found.notes:
+    for note in result.notes:
         say(f"Note: {note}")
-    for name, path in found.written.items():
+    for name, path in result.written.items():
         say(f"{name.capitalize()}: {path}")
-    if found.flagged and "kept" not in found.written:
+    if result.flagged and "kept" not in result.written:
         say("Add --out KEPT.jsonl to write the kept samples, a quarantine file and a report.")
