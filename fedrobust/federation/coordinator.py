@@ -126,7 +126,7 @@ class Coordinator:
         self._asked_versions = {
             name: version for name, version in self._asked_versions.items() if name in keys
         }
-        self._non_trainers &= keys.keys()
+        self._non_trainers.intersection_update(keys)  # in place, since the scheduler holds it
         for name, envelope in list(self.round.updates.items()):
             if not envelope.is_signed_by(keys.get(name, ())):
                 self.round.withdraw(name)

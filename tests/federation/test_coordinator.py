@@ -16,6 +16,7 @@ from fedrobust.ledger.records import Metrics, Start
 from fedrobust.lora.state_dicts import decode, encode
 from fedrobust.member.session import MemberSession
 from fedrobust.member.tasks import Memory, Task
+from fedrobust.review.roles import Capabilities
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.settings import LoraSettings, TrainSettings
 from tests.lora.making import a, adapter, federation
@@ -30,15 +31,19 @@ def signed(name="m0", payload=None, task=TASK, key=None):
     return task.sign(name, KEYS[key or name], payload or encode(TRAINED[int(name[1])]))
 
 
-def decide(replies):
+def coordinator_in(folder, rule):
     keys, key = {name: [own.public] for name, own in KEYS.items()}, Signer.new()
     unused = {"scenario": {}, "identity": {}, "members": [], "peft_config": {}, "notes": []}
     unused |= {"frozen": None, "chat_template": None, "metrics": Metrics()}
     start = Start(run="run", coordinator=key.public, rounds=2, model=TASK.base, scale=1, **unused)
+    history = History.begin(folder, start, [TASK.model], key)
+    return Coordinator(history, Schedule(), rule, keys, "secret")
+
+
+def decide(replies):
     with TemporaryDirectory() as folder:
-        history = History.begin(Path(folder), start, [TASK.model], key)
-        coordinator = Coordinator(history, Schedule(), fedrobust.rule("krum", f=2), keys, "secret")
-        assert [coordinator.ask(name) for name in keys] == [TASK] * 7
+        coordinator = coordinator_in(Path(folder), fedrobust.rule("krum", f=2))
+        assert [coordinator.ask(name) for name in NAMES] == [TASK] * 7
         for name, data in replies:
             coordinator.receive(name, data)
         return coordinator.close()
@@ -105,3 +110,13 @@ def test_member_momentum_mixes_the_last_step_sent_with_the_new_one():
     task, memory = replace(TASK, model=model(100.0), flat=True), Memory(model(0.0), model(2.0))
     data = member.answer(task, memory, decode(model(110.0)))
     assert decode(unframe(data, [member.key.public])[1])["w"].item() == 100 + 0.25 * 2 + 0.75 * 10
+
+
+def test_the_open_round_waits_only_for_trainers_after_the_roster_changes(tmp_path):
+    coordinator = coordinator_in(tmp_path, fedrobust.rule("mean"))
+    only_reviews = Capabilities(roles=["reviewer"])
+    coordinator.take_capabilities("m6", only_reviews)
+    coordinator.enrol({name: coordinator.keys[name] for name in NAMES[:6]})
+    coordinator.take_capabilities("m5", only_reviews)
+    assert not coordinator.scheduler.asks("m5")
+    assert coordinator.scheduler.is_due(0, 1, answered=NAMES[:5], expected=NAMES[:6])
