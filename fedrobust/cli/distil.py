@@ -105,8 +105,14 @@ def distil(
     )
     from fedrobust.api import distilling
 
-    with meter() as progress:
-        lesson = distilling.distil(path, member_data, out, base=model, seed=seed, progress=progress)
+    try:
+        with meter() as progress:
+            lesson = distilling.distil(
+                path, member_data, out, base=model, seed=seed, progress=progress
+            )
+    except KeyboardInterrupt:
+        tell("Stopped. Run the same command again to go on from the last finished step.")
+        raise
     if as_json:
         _emit_lesson(lesson, member_data, out)
     else:

@@ -101,3 +101,13 @@ def test_a_sheet_has_a_row_of_each_kind_however_rare():
     rare = [Sample.of(f"Please close account {n}", "terminate") for n in range(5)]
     sheet = worth_checking([*common, *rare], 5)
     assert (len({row.prompt for row in sheet}), len({row.answer for row in sheet})) == (5, 2)
+
+
+def test_an_interrupted_distil_says_how_to_go_on(traffic, cli, tmp_path, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fedrobust.api.distilling.distil", interrupted)
+    ran = cli("distil", tmp_path / "teacher", "--prompts", traffic, "--out", tmp_path / "new")
+    assert ran.code == 130
+    assert "Run the same command again" in ran.err
