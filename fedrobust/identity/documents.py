@@ -1,4 +1,4 @@
-"""Cards, rosters and keys as JSON files."""
+"""Read and write cards, rosters, keys and other ``Document`` models as JSON files."""
 
 import json
 from pathlib import Path
@@ -13,29 +13,37 @@ from fedrobust.settings import read_text
 
 MAX_BYTES = 64 << 20
 
-D = TypeVar("D", bound=Document)
+DocumentT = TypeVar("DocumentT", bound=Document)
 
 
-def read(kind: type[D], path: Path, what: str) -> D:
-    """Read JSON however an editor or a mail program has saved it. Signatures cover the content."""
+def read(kind: type[DocumentT], path: Path, description: str) -> DocumentT:
+    """Read and validate a JSON file. ``description``, such as "a roster", names it in errors.
+
+    An editor or a mail program may have changed the file's layout or encoding. That does no harm,
+    since signatures cover the content and not the bytes.
+    """
     try:
-        return kind.model_validate_json(read_text(path, what, MAX_BYTES))
+        return kind.model_validate_json(read_text(path, description, MAX_BYTES))
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))[:80]
-        cause = f"{place}: {problem['msg']}" if place else problem["msg"]
+        field = ".".join(map(str, problem["loc"]))[:80]
+        cause = f"{field}: {problem['msg']}" if field else problem["msg"]
         raise InputError(
-            f"{path} is not {what} of format 1 ({cause}). Check the path, or get a new copy."
+            f"{path} is not {description} of format 1 ({cause}). Check the path, or get a new copy."
         ) from None
 
 
 def write(path: Path, document: Document, *, private: bool = False) -> None:
+    """Write a document as JSON. Only its owner can read a ``private`` file."""
     text = json.dumps(document.model_dump(), indent=2)
     files.write_bytes(path, f"{text}\n".encode(), private=private)
 
 
 def read_roster(path: Path, *, in_force: bool = True) -> Roster:
-    """A roster with every signature checked. Unless ``in_force``, it may be only a proposal."""
+    """Read a roster, and check the signatures of every version.
+
+    With ``in_force=False``, a roster that so far holds only a proposal is accepted too.
+    """
     roster = read(Roster, path, "a roster")
     try:
         roster.check()

@@ -1,27 +1,32 @@
-"""The roster: who the organisations are, as a chain of versions that they have signed.
+"""The roster: the list of a federation's organisations, as a chain of versions that they sign.
 
-Each version names the one before it, and is valid with a quorum of that one's organisations.
-Any two quorums share an honest organisation, so ``f`` liars can neither change it nor fork it.
+Each organisation is listed by its ``Card`` of public keys. Each ``Version`` names the version
+before it, and comes into force once a quorum of that earlier version's organisations has signed it.
+Any two quorums share an honest organisation, so ``f`` hostile ones can neither change the roster
+nor fork it.
+
+These models are immutable: a method that changes one returns a copy.
 """
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedrobust.errors import RefusedError
 from fedrobust.identity.signing import Signer, digest, is_signed
 
-MOST_NODES = 1024
+MAX_NODES = 1024
 
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+"""The pattern that an organisation's name must match."""
 Name = Annotated[str, Field(pattern=NAME)]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Document(BaseModel):
-    """A JSON file that is checked strictly."""
+    """The base of models that are kept as JSON files: immutable, and validated strictly."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -30,22 +35,23 @@ class NodeKeys(Document):
     """One node's public keys."""
 
     signing: Key
-    """Ed25519, for updates."""
+    """The Ed25519 key that verifies the node's updates."""
     link: Annotated[str, Field(pattern=r"^0[23][0-9a-f]{96}$")]
-    """A compressed P-384 point, by which Flower and TLS know the node."""
+    """A compressed P-384 point, by which Flower and TLS identify the node."""
 
 
 class Card(Document):
-    """An organisation's public keys."""
+    """An organisation's name and public keys."""
 
     format: Literal[1] = 1
     name: Name
     key: Key
-    """Ed25519, for rosters. A coordinator's also signs its tasks and its ledger."""
-    nodes: list[NodeKeys] = Field(max_length=MOST_NODES)
+    """The Ed25519 key that signs rosters. A coordinator's key also signs its tasks and ledger."""
+    nodes: list[NodeKeys] = Field(max_length=MAX_NODES)
 
     @property
     def fingerprint(self) -> str:
+        """A short hash of the card, for people to compare over another channel."""
         return _hash(self)[:32]
 
 
@@ -54,7 +60,7 @@ class Version(Document):
 
     number: int = Field(ge=1)
     previous: str
-    """The id of the version before. In the first, a random string."""
+    """The id of the version before. In the first version, a random string."""
     coordinator: Card | None
     """None in a federation that only gossips."""
     organisations: list[Card] = Field(min_length=1)
@@ -62,10 +68,12 @@ class Version(Document):
 
     @property
     def id(self) -> str:
+        """The hash of everything but the signatures. This is what organisations sign."""
         return _hash(self.model_copy(update={"signatures": {}}))
 
     @property
     def quorum(self) -> int:
+        """The number of this version's organisations that must sign the next version."""
         return quorum(len(self.organisations))
 
     @property
@@ -73,97 +81,131 @@ class Version(Document):
         return self.coordinator.key if self.coordinator else None
 
     def check(self, before: "Version | None", *, signed: bool = True) -> None:
-        """Raises :class:`RefusedError` unless this follows from the version ``before``."""
+        """Raise ``RefusedError`` unless this version is a valid successor of ``before``.
+
+        ``before`` is None for the first version. With ``signed=False``, no quorum is required.
+        """
         number = before.number + 1 if before else 1
         if self.number != number or (before and self.previous != before.id):
             raise RefusedError(f"version {number} does not follow the one before it")
         if before and self.coordinator_key != before.coordinator_key:
             raise RefusedError(f"version {number} has another coordinator")
         _require_distinct(self.organisations)
-        if signed and len(self.signers(voters := before or self)) < voters.quorum:
+        voters = before or self
+        if signed and len(self.signers(voters)) < voters.quorum:
             raise RefusedError(f"version {number} lacks {voters.quorum} valid signatures")
 
     def keys(self) -> dict[str, list[str]]:
+        """Return the signing keys of each organisation's nodes, by the organisation's name."""
         return {card.name: [node.signing for node in card.nodes] for card in self.organisations}
 
     def signature(self, key: Signer) -> str:
+        """Return the signature with which ``key`` approves this version."""
         return key.sign("roster", self.id)
 
     def signed(self, name: str, key: Signer) -> "Version":
+        """Return a copy that the organisation ``name`` has signed with ``key``."""
         return self.with_signature(name, self.signature(key))
 
     def with_signature(self, name: str, signature: str) -> "Version":
+        """Return a copy with one more signature, which is not checked here."""
         return self.model_copy(update={"signatures": self.signatures | {name: signature}})
 
     def signers(self, voters: "Version") -> list[str]:
-        own, signatures = self.id, self.signatures
-        cards = (card for card in voters.organisations if card.name in signatures)
-        return [c.name for c in cards if is_signed(c.key, "roster", own, signatures[c.name])]
+        """Return the organisations of ``voters`` whose signature on this version is valid."""
+        version_id = self.id
+        return [
+            card.name
+            for card in voters.organisations
+            if card.name in self.signatures
+            and is_signed(card.key, "roster", version_id, self.signatures[card.name])
+        ]
 
 
 class Roster(Document):
-    """Every version so far, and any proposal for the next."""
+    """Every version that has come into force, and any proposal for the next."""
 
     format: Literal[1] = 1
     versions: list[Version]
     proposal: Version | None = None
-    """The next version, while it gathers signatures. It has no effect until it has enough."""
+    """The next version, while it gathers signatures. It has no effect until it has a quorum."""
 
     @property
     def latest(self) -> Version:
+        """The version in force."""
         return self.versions[-1]
 
     @property
     def id(self) -> str:
+        """The first version's id, which identifies the federation."""
         return self.versions[0].id
 
     @property
     def voters(self) -> Version:
-        """Whose signatures the proposal needs. The first version is signed by its own."""
+        """The version whose organisations sign the proposal. A first version signs itself."""
         assert self.proposal is not None, "only a proposal has voters"
         return self.latest if self.versions else self.proposal
 
     def changes(self) -> list[tuple[Card, str]]:
-        """Every card, with what the proposal would do to it, if anything."""
+        """Pair each card with what the proposal does to it: "joins", "leaves", "new keys" or ""."""
         old = {card.name: card for card in self.latest.organisations} if self.versions else {}
         new = {card.name: card for card in (self.proposal or self.latest).organisations}
-        rotated = {name: "new keys" * (card != new.get(name)) for name, card in old.items()}
-        return [
-            (card, rotated.get(name, "joins") if name in new else "leaves")
-            for name, card in (old | new).items()
-        ]
+        changes = []
+        for name, card in (old | new).items():
+            if name not in new:
+                change = "leaves"
+            elif name not in old:
+                change = "joins"
+            elif old[name] != new[name]:
+                change = "new keys"
+            else:
+                change = ""
+            changes.append((card, change))
+        return changes
 
     def check(self) -> None:
-        """Raises :class:`RefusedError` unless each version follows from the one before."""
+        """Raise ``RefusedError`` unless each version, and any proposal, follows the one before."""
         before = None
-        for version in [*self.versions, *filter(None, [self.proposal])]:
-            version.check(before, signed=version is not self.proposal)
+        for version in self.versions:
+            version.check(before)
             before = version
+        if self.proposal:
+            self.proposal.check(before, signed=False)
 
     def after(self, known: "Roster") -> list[Version]:
-        """The versions that this adds to ``known``. A rollback or a fork is refused."""
+        """Return the versions that this roster adds to ``known``. Refuse a rollback or a fork."""
         if self.id != known.id:
             raise RefusedError("it is another federation's roster")
-        if (own := self.latest.number) < (least := known.latest.number):
-            raise RefusedError(f"it is at version {own}, and version {least} is in force")
-        if [version.id for version in self.versions[least - 1 : least]] != [known.latest.id]:
-            raise RefusedError(f"its version {least} is not the one in force")
-        return self.versions[least:]
+        known_number = known.latest.number
+        if self.latest.number < known_number:
+            raise RefusedError(
+                f"it is at version {self.latest.number}, and version {known_number} is in force"
+            )
+        # This roster may not have been checked yet, so it may be shorter than its numbers say.
+        too_short = len(self.versions) < known_number
+        if too_short or self.versions[known_number - 1].id != known.latest.id:
+            raise RefusedError(f"its version {known_number} is not the one in force")
+        return self.versions[known_number:]
 
     def proposing(self, organisations: Sequence[Card]) -> "Roster":
-        """A change to the proposal, if there is one, clears its signatures."""
-        base = self.proposal or self.latest
-        following = {"number": base.number + 1, "previous": base.id} if not self.proposal else {}
-        changes = {"organisations": list(organisations), "signatures": {}}
+        """Return a copy that proposes these organisations as the next version.
+
+        This replaces any current proposal, and drops the signatures that it had gathered.
+        """
         _require_distinct(organisations)
-        return Roster(versions=self.versions, proposal=base.model_copy(update=changes | following))
+        base = self.proposal or self.latest
+        changes: dict[str, Any] = {"organisations": list(organisations), "signatures": {}}
+        if not self.proposal:
+            changes |= {"number": base.number + 1, "previous": base.id}
+        return Roster(versions=self.versions, proposal=base.model_copy(update=changes))
 
     def signed(self, name: str, key: Signer) -> "Roster":
+        """Return a copy whose proposal the organisation ``name`` has signed with ``key``."""
         assert self.proposal is not None, "only a proposal is signed"
         return self.with_signature(name, self.proposal.signature(key))
 
     def with_signature(self, name: str, signature: str) -> "Roster":
-        """With one more signature, which may bring the proposal into force."""
+        """Return a copy with one more signature, which may bring the proposal into force."""
         assert self.proposal is not None, "only a proposal is signed"
         proposal = self.proposal.with_signature(name, signature)
         if len(proposal.signers(self.voters)) >= self.voters.quorum:
@@ -172,19 +214,22 @@ class Roster(Document):
 
 
 def quorum(n: int) -> int:
-    """``⌊(n + f)/2⌋ + 1``, for the largest ``f`` below a third of ``n``."""
-    return (n + (n - 1) // 3) // 2 + 1
+    """Return ``⌊(n + f)/2⌋ + 1``, where ``f`` is the largest number below a third of ``n``."""
+    f = (n - 1) // 3
+    return (n + f) // 2 + 1
 
 
 def _require_distinct(cards: Sequence[Card]) -> None:
-    """One key under two names would vote twice, or take two slots."""
+    """Refuse a repeated name or key. One key under two names would vote twice, or send twice."""
     seen: set[str] = set()
     for card in cards:
-        nodes = (key for node in card.nodes for key in (node.signing, node.link))
-        for mark in (card.name.lower(), card.key, *nodes):
-            if mark in seen:
+        identifiers = [card.name.lower(), card.key]
+        for node in card.nodes:
+            identifiers += [node.signing, node.link]
+        for identifier in identifiers:
+            if identifier in seen:
                 raise RefusedError(f"the name or a key of {card.name} is there twice")
-            seen.add(mark)
+            seen.add(identifier)
 
 
 def _hash(document: Document) -> str:

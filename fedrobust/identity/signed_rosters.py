@@ -1,7 +1,7 @@
-"""What an organisation's key has signed, noted beside it, so that it signs no rival version.
+"""Remember which roster versions a key has signed, so that it never signs two rival versions.
 
-Any two quorums share an honest member. If that member signs one roster for each version, only one
-can come into force.
+Any two quorums share an honest member. If that member signs only one proposal for each version
+number, only one can come into force. The list is kept beside the key, in ``<key file>.signed``.
 """
 
 from pathlib import Path
@@ -15,46 +15,51 @@ from fedrobust.identity.keyring import ORGANISATION_KEY
 from fedrobust.identity.roster import Document, Roster, Version
 
 
-class _Notes(Document):
-    """Ids of versions, each by the id of the version that it follows."""
+class _SignedFile(Document):
+    """The ``.signed`` file. Both maps go from a version's id to the id of its successor."""
 
     format: Literal[1] = 1
     signed: dict[str, str] = Field(default_factory=dict)
+    """The successors that this key has signed."""
     in_force: dict[str, str] = Field(default_factory=dict)
+    """The successors that this key has seen come into force."""
 
 
 class SignedRosters:
-    """``key_path`` is an organisation's key, or its folder."""
+    """The versions that one key has signed. ``key_path`` is the key's file, or its folder."""
 
     def __init__(self, key_path: Path) -> None:
-        key = key_path / ORGANISATION_KEY if key_path.is_dir() else key_path
-        self._path = key.with_name(f"{key.name}.signed")
-        self._notes = _Notes()
+        key_file = key_path / ORGANISATION_KEY if key_path.is_dir() else key_path
+        self._path = key_file.with_name(f"{key_file.name}.signed")
+        self._content = _SignedFile()
         if self._path.exists():
-            self._notes = documents.read(_Notes, self._path, "a list of signed rosters")
+            self._content = documents.read(_SignedFile, self._path, "a list of signed rosters")
 
     def has_rival(self, proposal: Version) -> bool:
-        """Whether the key has signed a different proposal for the same version.
+        """Return whether the key has signed a different proposal for the same version.
 
         Raises:
-            InputError: The key has seen a different one come into force.
+            InputError: The key has seen a different proposal for this version come into force.
         """
-        if proposal.number == 1:  # two first versions are two federations
+        if proposal.number == 1:  # two first versions are two federations, and not rivals
             return False
-        in_force = self._notes.in_force.get(proposal.previous, proposal.id)
-        if in_force != proposal.id:
+        id_in_force = self._content.in_force.get(proposal.previous)
+        if id_in_force is not None and id_in_force != proposal.id:
             raise InputError(
-                f"Another version {proposal.number} is already in force, with id {in_force[:32]}. "
-                "Nothing was signed. Get that roster, and propose this change again on it."
+                f"Another version {proposal.number} is already in force, with id "
+                f"{id_in_force[:32]}. Nothing was signed. Get that roster, and propose this change "
+                "again on it."
             )
-        return self._notes.signed.get(proposal.previous, proposal.id) != proposal.id
+        signed_id = self._content.signed.get(proposal.previous)
+        return signed_id is not None and signed_id != proposal.id
 
     def note(self, roster: Roster) -> None:
-        """Call this with a roster that has just been signed, before it is written or sent."""
-        signed = roster.proposal or roster.latest
-        notes = _Notes(
-            signed=self._notes.signed | {signed.previous: signed.id},
-            in_force=self._notes.in_force | {v.previous: v.id for v in roster.versions},
+        """Record that the key has just signed ``roster``. Call this before it is saved or sent."""
+        signed_version = roster.proposal or roster.latest
+        in_force = {version.previous: version.id for version in roster.versions}
+        content = _SignedFile(
+            signed=self._content.signed | {signed_version.previous: signed_version.id},
+            in_force=self._content.in_force | in_force,
         )
-        documents.write(self._path, notes)
-        self._notes = notes
+        documents.write(self._path, content)
+        self._content = content
