@@ -1,14 +1,15 @@
-"""An adapter on disk, in a run folder or a PEFT folder, and the base model that it belongs to.
+"""Find an adapter on disk, in a run folder or a PEFT folder, and load the base model for it.
 
 A run folder can hold two adapters. ``StoredAdapter.at`` gives the shared one, for the commands
-that examine it or learn from it. ``StoredAdapter.to_serve`` gives a member's own, because the
-shared adapter may hold a backdoor.
+that examine it or learn from it. ``StoredAdapter.to_serve`` gives a member's personal one, because
+the shared adapter may hold a backdoor. Then ``load`` builds the model, and ``adapter`` reads the
+adapter's tensors.
 """
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from fedrobust.errors import InputError, quote
 from fedrobust.ledger.history import History
@@ -27,49 +28,60 @@ from fedrobust.training.settings import Hardware, LoraSettings, ModelSettings
 if TYPE_CHECKING:
     from fedrobust.training.learner import Learner
 
-_RUN = "run"
-"""The folder that ``serve``, ``join`` and ``peer`` write beside their file, by default."""
+_DEFAULT_RUN_FOLDER = "run"
+"""The folder that ``serve``, ``join`` and ``peer`` write beside their settings file, by default."""
+
+
+class _RecordedSettings(NamedTuple):
+    """What a folder records about how its adapter was trained."""
+
+    model: dict[str, Any]
+    lora: dict[str, Any]
+    peft_config: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    """A run's latest shared adapter, or else a PEFT folder's."""
+    """A run's latest shared adapter, or the adapter in a PEFT folder."""
 
     folder: Path
     history: History | None
+    """The run's ledger. None for a PEFT folder."""
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
-        """The shared adapter of any run folder, or a PEFT folder's."""
+        """Open the shared adapter of any run folder, or a PEFT folder."""
         folder = run_folder(Path(path))
-        if _holds(folder, DATABASE):
+        if _has_any(folder, DATABASE):
             return cls(folder, History.read(folder))
-        if _holds(folder, STATE):  # a node has no ledger, and is sent the adapter at the end
+        if _has_any(folder, STATE):  # a node has no ledger, and is sent the adapter at the end
             if not _is_complete(folder / ADAPTER):
                 raise InputError(
                     f"{folder} has no shared adapter yet, since its run has not finished. Run "
                     "`fedrobust join` again to finish it."
                 )
             return cls(folder / ADAPTER, None)
-        if not _holds(folder, CONFIG):
-            inside = sorted(folder.glob(f"*/{CONFIG}")) if os.path.isdir(folder) else []  # noqa: PTH112
-            fix = f"Name one, such as {inside[-1].parent}." if inside else "Check the path."
-            raise InputError(f"{folder} holds neither a run nor a PEFT adapter. {fix}")
-        return cls(folder, None)
+        if _has_any(folder, CONFIG):
+            return cls(folder, None)
+        inner_configs = sorted(folder.glob(f"*/{CONFIG}")) if os.path.isdir(folder) else []  # noqa: PTH112
+        advice = "Check the path."
+        if inner_configs:
+            advice = f"Name one, such as {inner_configs[-1].parent}."
+        raise InputError(f"{folder} holds neither a run nor a PEFT adapter. {advice}")
 
     @classmethod
     def to_serve(cls, path: str | os.PathLike[str]) -> Self:
-        """As ``at``, but a member's or a peer's run folder means its ``personal/``."""
+        """Open a member's or a peer's ``personal/`` adapter. Any other folder opens as ``at``."""
         folder = run_folder(Path(path))
-        if _holds(folder, DATABASE) or not _holds(folder, STATE):
+        is_node_folder = _has_any(folder, STATE) and not _has_any(folder, DATABASE)
+        if not is_node_folder:
             stored = cls.at(folder)
             if stored.history is None or stored.history.start.peer is None:
                 return stored
-            command = "peer"
-        else:
-            command = "join"
         if _is_complete(folder / PERSONAL):
             return cls(folder / PERSONAL, None)
+
+        command = "join" if is_node_folder else "peer"
         message = (
             f"{folder} has no {PERSONAL}/ yet, which is the adapter for a member to use. Run "
             f"`fedrobust {command}` again to finish it, with defence.keep_best on."
@@ -81,30 +93,34 @@ class StoredAdapter:
         raise InputError(message)
 
     def load(self, model: str | None, *, trains: bool = False, **keys: Any) -> "Learner":
-        """On the base model's recorded revision, or else on ``model``. ``keys`` are settings."""
+        """Load the base model, with LoRA layers that fit this adapter.
+
+        Args:
+            model: The base model's name or folder. By default, the recorded model is loaded at its
+                recorded revision.
+            trains: Whether the model will be trained.
+            keys: ``ModelSettings`` to override. The recorded hardware settings are never reused.
+        """
         from fedrobust.training.learner import Learner  # transformers takes seconds to import
-        from fedrobust.training.lora import read_start
         from fedrobust.training.same_base import require_same_base
 
-        if self.history:
-            start = self.history.start
-            recorded, lora = start.scenario["model"], start.scenario["lora"]
-            config = start.peft_config
-        else:
-            found = read_start(str(self.folder), trains=trains)
-            config, lora = dict(found.config), {}
-            four_bit = _holds(self.folder, BASE_NOTE)
-            recorded = {"name": found.base_model, "adapter": str(self.folder), "four_bit": four_bit}
-        if not (model or recorded["name"]):
+        recorded = self._recorded_settings(trains=trains)
+        name = model or recorded.model["name"]
+        if not name:
             raise InputError(f"{self.folder} does not name its base model. Give --model.")
         if model:
-            require_same_base(self.folder, config, model, None)
-        revision = None if model else self._revision(recorded, config.get("revision"))
-        chosen = {key: value for key, value in recorded.items() if key not in Hardware.model_fields}
-        chosen |= {"name": model or recorded["name"], "revision": revision, **keys}
+            require_same_base(self.folder, recorded.peft_config, model, None)
+            revision = None
+        else:
+            revision = self._revision_to_load(recorded)
+
+        model_keys = {
+            key: value for key, value in recorded.model.items() if key not in Hardware.model_fields
+        }
+        model_keys |= {"name": name, "revision": revision, **keys}
         learner = Learner(
-            validate(ModelSettings, chosen, self.folder),
-            validate(LoraSettings, lora, self.folder),
+            validate(ModelSettings, model_keys, self.folder),
+            validate(LoraSettings, recorded.lora, self.folder),
             trains=trains,
         )
         if self.history:
@@ -116,18 +132,44 @@ class StoredAdapter:
         return learner
 
     def adapter(self, learner: "Learner") -> Tensors:
+        """Return the adapter's tensors. ``learner`` comes from ``load``."""
         return self.version(self.history.model) if self.history else learner.initial(0)
 
     def version(self, name: str) -> Tensors:
+        """Return the run's model with the hash ``name``, together with any frozen factors."""
         assert self.history is not None, "only a run has versions"
-        get, frozen = self.history.store.get, self.history.start.frozen
-        return (decode(get(frozen)) if frozen else {}) | decode(get(name))
+        store = self.history.store
+        frozen_name = self.history.start.frozen
+        frozen = decode(store.get(frozen_name)) if frozen_name else {}
+        return frozen | decode(store.get(name))
 
-    def _revision(self, model: dict[str, Any], recorded: object) -> object:
-        """What to ask the hub for. A folder has no revisions, so its weights are compared."""
-        if not str(recorded).startswith(FOLDER):
-            return recorded or model.get("revision")
-        if not os.path.isdir(name := model["name"]) or revision_of(name, None) != recorded:  # noqa: PTH112
+    def _recorded_settings(self, *, trains: bool) -> _RecordedSettings:
+        from fedrobust.training.lora import read_start
+
+        if self.history:
+            start = self.history.start
+            return _RecordedSettings(
+                start.scenario["model"], start.scenario["lora"], start.peft_config
+            )
+        peft_adapter = read_start(str(self.folder), trains=trains)
+        model = {
+            "name": peft_adapter.base_model,
+            "adapter": str(self.folder),
+            "four_bit": _has_any(self.folder, BASE_NOTE),
+        }
+        return _RecordedSettings(model, lora={}, peft_config=dict(peft_adapter.config))
+
+    def _revision_to_load(self, recorded: _RecordedSettings) -> object:
+        """Return the revision to ask the hub for.
+
+        A model in a local folder has no revisions. Its recorded revision is a hash of its weights,
+        which is checked here.
+        """
+        revision = recorded.peft_config.get("revision")
+        if not str(revision).startswith(FOLDER):
+            return revision or recorded.model.get("revision")
+        name = recorded.model["name"]
+        if not os.path.isdir(name) or revision_of(name, None) != revision:  # noqa: PTH112
             raise InputError(
                 f"{self.folder} was trained on the model in {quote(name, 200)}, which has moved or "
                 "changed. Name the base model with --model."
@@ -136,20 +178,23 @@ class StoredAdapter:
 
 
 def run_folder(path: Path) -> Path:
-    """``path``, or the run folder in it if it is a folder from ``init`` or ``join``."""
-    if _holds(path, DATABASE, STATE, CONFIG) or not _holds(path, MEMBER_FILE, PEER_FILE, JOB_FILE):
+    """Return the run folder inside a folder that ``init`` or ``join`` made, or else ``path``."""
+    holds_adapter = _has_any(path, DATABASE, STATE, CONFIG)
+    holds_settings = _has_any(path, MEMBER_FILE, PEER_FILE, JOB_FILE)
+    if holds_adapter or not holds_settings:
         return path
-    if not _holds(path / _RUN, DATABASE, STATE):
+    if not _has_any(path / _DEFAULT_RUN_FOLDER, DATABASE, STATE):
         raise InputError(
-            f"{path} has no run in {_RUN}/ yet. If the run was given --out, name that folder."
+            f"{path} has no run in {_DEFAULT_RUN_FOLDER}/ yet. If the run was given --out, name "
+            "that folder."
         )
-    return path / _RUN
+    return path / _DEFAULT_RUN_FOLDER
 
 
-def _holds(folder: Path, *names: str) -> bool:
-    """Whether any of these files is there. ``Path.exists`` would raise on too long a name."""
+def _has_any(folder: Path, *names: str) -> bool:
+    """Return whether any of these files is there. ``Path.exists`` would raise on a long name."""
     return any(os.path.exists(folder / name) for name in names)  # noqa: PTH110
 
 
 def _is_complete(adapter: Path) -> bool:
-    return _holds(adapter, CONFIG) and _holds(adapter, WEIGHTS)
+    return _has_any(adapter, CONFIG) and _has_any(adapter, WEIGHTS)

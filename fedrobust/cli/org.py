@@ -1,4 +1,8 @@
-"""``fedrobust org`` and ``fedrobust certificate``."""
+"""The commands that make keys.
+
+``fedrobust org init`` makes an organisation's keys and its card. ``fedrobust certificate`` makes
+the coordinator's TLS certificate. Imports are inside the commands, so that ``--help`` stays quick.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,13 +14,13 @@ from fedrobust.cli.output import emit, say
 
 app = typer.Typer(no_args_is_help=True, help="Make an organisation's keys.")
 
+KeyFolder = Annotated[Path, typer.Option(metavar="DIR", help="The folder for its keys.")]
+
 
 @app.command()
 def init(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Its name in the roster.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for its keys.")] = Path(
-        "keys"
-    ),
+    out: KeyFolder = Path("keys"),
     nodes: Annotated[
         int | None, typer.Option(help="How many machines it trains on. At first, 1.")
     ] = None,
@@ -25,7 +29,8 @@ def init(
     """Make any keys that are missing, and the card to send to the others."""
     from fedrobust.identity import keyring
 
-    card, path = keyring.initialise(out, name, nodes), out / keyring.CARD
+    card = keyring.initialise(out, name, nodes)
+    path = out / keyring.CARD
     if as_json:
         emit({"card": str(path), "fingerprint": card.fingerprint})
     else:
@@ -45,9 +50,10 @@ def certificate(
     """Issue or renew the coordinator's TLS certificate."""
     from fedrobust.identity import certificates
 
-    ends, authority = certificates.issue(out, hosts or (), days), out / certificates.AUTHORITY
+    expiry = certificates.issue(out, hosts or (), days)
+    authority = out / certificates.AUTHORITY
     if as_json:
-        emit({"authority": str(authority), "expires": ends.isoformat()})
+        emit({"authority": str(authority), "expires": expiry.isoformat()})
     else:
-        say(f"{out / certificates.CERTIFICATE} is valid until {ends:%Y-%m-%d}.")
+        say(f"{out / certificates.CERTIFICATE} is valid until {expiry:%Y-%m-%d}.")
         say(f"Members need {authority}, which a renewal does not change.")

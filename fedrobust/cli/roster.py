@@ -1,4 +1,8 @@
-"""``fedrobust roster``."""
+"""The ``fedrobust roster`` commands, with which organisations agree on who the members are.
+
+Each command calls ``identity/amendments.py``, and prints the roster that results. Imports are
+inside the commands, so that ``--help`` stays quick.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Agree on who the members are.")
 
-File = Annotated[
+RosterFile = Annotated[
     Path, typer.Argument(metavar="ROSTER", help="The roster, which is changed in place.")
 ]
 CardFile = Annotated[Path, typer.Argument(metavar="CARD", help="A card.json from `org init`.")]
@@ -35,7 +39,7 @@ def propose(
 
 
 @app.command()
-def admit(file: File, card: CardFile, as_json: Json = False) -> None:
+def admit(file: RosterFile, card: CardFile, as_json: Json = False) -> None:
     """Propose a new organisation."""
     from fedrobust.identity import amendments
 
@@ -44,7 +48,7 @@ def admit(file: File, card: CardFile, as_json: Json = False) -> None:
 
 @app.command()
 def revoke(
-    file: File, name: Annotated[str, typer.Argument(metavar="NAME")], as_json: Json = False
+    file: RosterFile, name: Annotated[str, typer.Argument(metavar="NAME")], as_json: Json = False
 ) -> None:
     """Propose that an organisation leaves."""
     from fedrobust.identity import amendments
@@ -53,7 +57,7 @@ def revoke(
 
 
 @app.command()
-def rotate(file: File, card: CardFile, as_json: Json = False) -> None:
+def rotate(file: RosterFile, card: CardFile, as_json: Json = False) -> None:
     """Propose an organisation's new keys, or its new set of nodes."""
     from fedrobust.identity import amendments
 
@@ -62,7 +66,7 @@ def rotate(file: File, card: CardFile, as_json: Json = False) -> None:
 
 @app.command()
 def sign(
-    file: File,
+    file: RosterFile,
     key: Annotated[
         Path, typer.Option(metavar="DIR", help="Your organisation.key, or its folder.")
     ] = Path("keys"),
@@ -86,22 +90,38 @@ def show(file: Annotated[Path, typer.Argument(metavar="ROSTER")], as_json: Json 
 
 
 def _describe(roster: "Roster", as_json: bool) -> None:
-    shown = roster.proposal or roster.latest
-    rows = [[c.name, len(c.nodes), c.fingerprint, change] for c, change in roster.changes()]
-    signers = shown.signers(roster.voters) if roster.proposal else []
-    missing = roster.voters.quorum - len(signers) if roster.proposal else 0
+    """Print the members, and how many signatures any proposal still needs."""
+    newest_version = roster.proposal or roster.latest
+    members = [
+        {
+            "name": card.name,
+            "nodes": len(card.nodes),
+            "fingerprint": card.fingerprint,
+            "change": change,
+        }
+        for card, change in roster.changes()
+    ]
+    signers: list[str] = []
+    missing = 0
+    proposal = None
+    if roster.proposal:
+        signers = roster.proposal.signers(roster.voters)
+        missing = roster.voters.quorum - len(signers)
+        proposal = {"id": roster.proposal.id, "signed": signers, "missing": missing}
     if as_json:
-        members = [
-            dict(zip(("name", "nodes", "fingerprint", "change"), r, strict=True)) for r in rows
-        ]
-        proposal = roster.proposal and {"id": shown.id, "signed": signers, "missing": missing}
         emit({"version": len(roster.versions), "organisations": members, "proposal": proposal})
         return
+
+    rows = [list(member.values()) for member in members]
     table(["Organisation", "Nodes", "Fingerprint", "Proposed"], rows)
-    host = shown.coordinator
-    say(f"\nCoordinator: {f'{host.name}, {host.fingerprint}' if host else 'none, for gossip'}")
+    coordinator = newest_version.coordinator
+    if coordinator:
+        say(f"\nCoordinator: {coordinator.name}, {coordinator.fingerprint}")
+    else:
+        say("\nCoordinator: none, for gossip")
     if roster.versions:
         say(f"Version {roster.latest.number} is in force, with id {roster.latest.id[:32]}.")
     if roster.proposal:
         so_far = f" So far: {', '.join(signers)}." if signers else ""
-        say(f"Version {shown.number} needs {missing} more to run `fedrobust roster sign`.{so_far}")
+        number = roster.proposal.number
+        say(f"Version {number} needs {missing} more to run `fedrobust roster sign`.{so_far}")

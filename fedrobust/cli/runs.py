@@ -1,4 +1,9 @@
-"""``fedrobust status``, ``report`` and ``verify``, which read a run folder."""
+"""The commands that read a run folder: ``fedrobust status``, ``report`` and ``verify``.
+
+A folder is of one of two kinds. A simulation, a coordinator and a peer each keep a ledger. A
+member's node keeps only its own state. Imports are inside the functions, so that ``--help`` stays
+quick.
+"""
 
 import sys
 import time
@@ -26,82 +31,15 @@ def status(
     while True:
         if watch and not as_json:
             Console().clear()
-        folder = _run_in(run)
-        finished = (_node_status if _is_node(folder) else _run_status)(folder, as_json)
+        folder = _find_run_folder(run)
+        if _is_node_folder(folder):
+            finished = _show_node_status(folder, as_json)
+        else:
+            finished = _show_ledger_status(folder, as_json)
         if finished or not watch:
             return
         sys.stdout.flush()
         time.sleep(EVERY_SECONDS)
-
-
-def _run_in(folder: Path) -> Path:
-    """A host's or a member's folder stands for the run in it."""
-    from fedrobust.ledger.store import DATABASE
-
-    inner = (folder / RUN).is_dir() and not ((folder / DATABASE).exists() or _is_node(folder))
-    return folder / RUN if inner else folder
-
-
-def _is_node(folder: Path) -> bool:
-    from fedrobust.runtimes.node.activity import RECORD
-    from fedrobust.runtimes.node.store import STATE
-
-    return (folder / STATE).exists() or (folder / RECORD).exists()
-
-
-def _node_status(folder: Path, as_json: bool) -> bool:
-    from fedrobust.report.member import member_summary
-    from fedrobust.runtimes.status import read_status
-
-    summary, now = member_summary(folder), read_status(folder)
-    if as_json:
-        emit(summary | {"live": now})
-    else:
-        live.describe_member(summary)
-        live.describe_node(now) if now else say("The node is not running.")
-    return summary["finished"] and not now
-
-
-def _run_status(folder: Path, as_json: bool) -> bool:
-    from fedrobust.ledger.history import History
-    from fedrobust.runtimes.status import read_status
-
-    now = read_status(folder)
-    if now and now.get("phase") == "enrolling":
-        emit({"finished": False, "live": now}) if as_json else live.describe_desk(now)
-        return False
-    history = History.read(folder)
-    summary = history.summary()
-    if as_json:
-        emit(summary | {"live": now} if history.roster else summary)
-    else:
-        _describe_members(summary)
-        if now:
-            (live.describe_peer if history.start.peer else live.describe_server)(now)
-    return summary["finished"]
-
-
-def _describe_members(summary: dict[str, Any]) -> None:
-    describe_run(summary)
-    say()
-    table(
-        ["Member", "Rows", "Mean weight", "", "Usual reason for under an even share"],
-        (
-            [
-                each["name"],
-                each["rows"] or "",
-                f"{each['weight']:.3f}",
-                "attacker" * each["attacker"],
-                next(iter(summary["organisations"][each["name"]]["reasons"]), ""),
-            ]
-            for each in summary["members"]
-        ),
-    )
-    duties = [(review["round"], duty) for review in summary["reviews"] for duty in review["duties"]]
-    if duties:
-        say()
-        rows = ([at, *(d[key] for key in ("member", "role", "why", "outcome"))] for at, d in duties)
-        table(["Merge", "Member", "Role", "Why", "Outcome"], rows)
 
 
 def report(run: Run, as_json: Json = False) -> None:
@@ -110,8 +48,11 @@ def report(run: Run, as_json: Json = False) -> None:
     from fedrobust.report.member import write_member_report
     from fedrobust.report.pages import write_report
 
-    folder = _run_in(run)
-    page = write_member_report(folder) if _is_node(folder) else write_report(History.read(folder))
+    folder = _find_run_folder(run)
+    if _is_node_folder(folder):
+        page = write_member_report(folder)
+    else:
+        page = write_report(History.read(folder))
     if as_json:
         emit({"report": str(page)})
     else:
@@ -133,34 +74,129 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check a run's hash chain, signatures, stored tensors and outputs. Exit 3 if any is wrong."""
+    from fedrobust.ledger import verification
     from fedrobust.ledger.history import History
     from fedrobust.ledger.retention import pruned_merges
     from fedrobust.ledger.store import DamagedError
-    from fedrobust.ledger.verification import problems
 
+    facts: dict[str, Any] = {}
     try:
-        history = History.read(_run_in(run))
+        history = History.read(_find_run_folder(run))
     except DamagedError as damage:
-        found, facts = [str(damage)], {}
+        problems = [str(damage)]
     else:
-        found = list(problems(history, pruned=pruned))
-        facts = {"records": len(history.heads), "head": history.heads[-1]}
+        problems = list(verification.problems(history, pruned=pruned))
+        facts["records"] = len(history.heads)
+        facts["head"] = history.heads[-1]
         facts["pruned_merges"] = pruned_merges(history)
         if heads:
             from fedrobust.runtimes.node.store import head_problems
 
-            found += head_problems(history, _run_in(heads))
+            problems += head_problems(history, _find_run_folder(heads))
         if replay:
             from fedrobust.federation.replay import replay_problems
 
-            found += replay_problems(history, pruned=pruned)
+            problems += replay_problems(history, pruned=pruned)
+
     if as_json:
-        emit({"ok": not found, "problems": found, **facts})
+        emit({"ok": not problems, "problems": problems, **facts})
     else:
-        say("\n".join(found) or f"Intact: {facts['records']} records, with head {facts['head']}")
-        if count := facts.get("pruned_merges"):
-            say(
-                f"The first {count} merge(s) are pruned: their signatures are checked, not tensors."
-            )
-    if found:
+        _show_verification(problems, facts)
+    if problems:
         raise typer.Exit(3)
+
+
+def _show_verification(problems: list[str], facts: dict[str, Any]) -> None:
+    if problems:
+        say("\n".join(problems))
+    else:
+        say(f"Intact: {facts['records']} records, with head {facts['head']}")
+    count = facts.get("pruned_merges")
+    if count:
+        say(f"The first {count} merge(s) are pruned: their signatures are checked, not tensors.")
+
+
+def _find_run_folder(folder: Path) -> Path:
+    """Return ``folder``, or the run inside it if it is a host's or a member's folder."""
+    from fedrobust.ledger.store import DATABASE
+
+    if not (folder / RUN).is_dir():
+        return folder
+    is_run_itself = (folder / DATABASE).exists() or _is_node_folder(folder)
+    return folder if is_run_itself else folder / RUN
+
+
+def _is_node_folder(folder: Path) -> bool:
+    from fedrobust.runtimes.node.activity import RECORD
+    from fedrobust.runtimes.node.store import STATE
+
+    return (folder / STATE).exists() or (folder / RECORD).exists()
+
+
+def _show_node_status(folder: Path, as_json: bool) -> bool:
+    """Print a node's status. Return whether its run has finished and its process has ended."""
+    from fedrobust.report.member import member_summary
+    from fedrobust.runtimes.status import read_status
+
+    summary = member_summary(folder)
+    live_status = read_status(folder)
+    if as_json:
+        emit(summary | {"live": live_status})
+    else:
+        live.describe_member(summary)
+        if live_status:
+            live.describe_node(live_status)
+        else:
+            say("The node is not running.")
+    return summary["finished"] and not live_status
+
+
+def _show_ledger_status(folder: Path, as_json: bool) -> bool:
+    """Print the status of a simulation, a coordinator or a peer. Return whether it has finished."""
+    from fedrobust.ledger.history import History
+    from fedrobust.runtimes.status import read_status
+
+    live_status = read_status(folder)
+    if live_status and live_status.get("phase") == "enrolling":  # there is no ledger yet
+        if as_json:
+            emit({"finished": False, "live": live_status})
+        else:
+            live.describe_desk(live_status)
+        return False
+
+    history = History.read(folder)
+    summary = history.summary()
+    if as_json:
+        is_deployment = history.roster is not None
+        emit(summary | {"live": live_status} if is_deployment else summary)
+    else:
+        describe_run(summary)
+        _show_members(summary)
+        _show_review_duties(summary)
+        if live_status and history.start.peer:
+            live.describe_peer(live_status)
+        elif live_status:
+            live.describe_server(live_status)
+    return summary["finished"]
+
+
+def _show_members(summary: dict[str, Any]) -> None:
+    rows = []
+    for member in summary["members"]:
+        name = member["name"]
+        label = "attacker" if member["attacker"] else ""
+        usual_reason = next(iter(summary["organisations"][name]["reasons"]), "")
+        rows.append([name, member["rows"] or "", f"{member['weight']:.3f}", label, usual_reason])
+    say()
+    table(["Member", "Rows", "Mean weight", "", "Usual reason for under an even share"], rows)
+
+
+def _show_review_duties(summary: dict[str, Any]) -> None:
+    rows = [
+        [review["round"], duty["member"], duty["role"], duty["why"], duty["outcome"]]
+        for review in summary["reviews"]
+        for duty in review["duties"]
+    ]
+    if rows:
+        say()
+        table(["Merge", "Member", "Role", "Why", "Outcome"], rows)

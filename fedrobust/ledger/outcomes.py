@@ -1,114 +1,144 @@
-"""A summary's entries for each organisation, and its warnings."""
+"""Warnings about a run's outcome, worked out from the other entries of ``summary.json``.
 
-from collections import Counter, defaultdict
+They tell the user when the defence was off, a review was left unsettled, honest members lost
+weight or data, or the run learned little.
+"""
+
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-
-from fedrobust.ledger.records import Finish, Round
 
 NO_DEFENCE = (
     "f is 0, so the defence defends nothing: one hostile member can steer the model. By default "
     "it takes 4 members to allow for 1. With 3, set defence.f = 1."
 )
 
-_SHUT_OUT = 0.5
-"""Of an even share."""
-_LITTLE_GAIN, _LEARNT, _LITTLE_FALL = 0.05, 0.9, 0.5
-_CHANCE = 0.5
-_MOST_NAMED = 10
+_SHUT_OUT_SHARE = 0.5
+"""A member counts as shut out below this fraction of an even weight."""
+_MIN_GAIN = 0.05
+"""A score must rise by this much to count as learning, unless it reaches ``_GOOD_SCORE``."""
+_GOOD_SCORE = 0.9
+_LEARNT_LOSS_RATIO = 0.5
+"""A loss that falls to this fraction of its first value counts as learning too."""
+_CHANCE_PREFERENCE_ACCURACY = 0.5
+_MAX_NAMED = 10
+"""The largest number of organisations that one kind of warning names."""
 
-
-def organisations(
-    weights: Mapping[str, float], rounds: Sequence[Round], finish: Finish | None
-) -> dict[str, dict[str, Any]]:
-    """``summary.json``'s entry for each organisation. ``weights`` are their means."""
-    even, reasons = defaultdict[str, float](float), defaultdict[str, Counter[str]](Counter)
-    for record in (each for each in rounds if not each.kept):
-        refused = {each.member: f"refused: {each.reason}" for each in record.refusals}
-        for name in (heard := {*record.updates, *refused}):
-            even[name] += 1 / len(heard) / len(rounds)
-        for name, reason in (refused | record.reasons | record.set_aside).items():
-            reasons[name][reason] += 1
-    entries = {}
-    for name, weight in weights.items():
-        result = finish.organisations.get(name) if finish else None
-        entries[name] = {
-            "weight": weight,
-            "share": weight / even[name] if even[name] else None,
-            "reasons": dict(reasons[name].most_common()),
-            "metric": result and result.metric,
-        }
-        if result:
-            entries[name] |= {kind: own.model_dump() for kind, own in result.scores.items()}
-            entries[name]["test_rows"] = result.rows
-        if result and result.gain_margin is not None:
-            entries[name]["gain_margin"] = result.gain_margin
-        if finish and name in finish.privacy:
-            entries[name]["privacy"] = finish.privacy[name].model_dump()
-        if result and result.personal:
-            entries[name] |= result.personal.model_dump(exclude={"model", "files"})
-    return entries
+_Entries = Mapping[str, Mapping[str, Any]]
+"""The summary's entries for some organisations, by name."""
 
 
 def warnings(summary: Mapping[str, Any]) -> Iterator[str]:
+    """Yield every warning that applies to a run's summary."""
     if summary["f"] == 0:
         yield NO_DEFENCE
-    searches = [each for each in summary["reviews"] if each["searched"] or each["inconclusive"]]
-    if searches and searches[-1]["inconclusive"]:
+    yield from _warn_of_unsettled_search(summary["reviews"])
+
+    attackers = {member["name"] for member in summary["members"] if member["attacker"]}
+    entries = summary["organisations"]
+    honest = {name: entry for name, entry in entries.items() if name not in attackers}
+    yield from _warn_of_shut_out_members(honest)
+    yield from _warn_of_flagged_answers(honest)
+    yield from _warn_of_spent_budgets(honest)
+
+    if not summary["finished"]:
+        return
+    if attackers:
+        advice = "Check the attackers' weight, or raise rounds, train.steps or lora.top_layers."
+    else:
+        advice = "Raise rounds, train.steps or lora.top_layers (0 is all), or leave them out."
+    scored = {name: entry for name, entry in honest.items() if "shared" in entry}
+    if scored:
+        yield from _warn_of_flat_scores(scored, advice)
+    else:
+        yield from _warn_of_flat_metrics(summary["initial"], summary["final"], advice)
+
+
+def _warn_of_unsettled_search(reviews: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Warn if the latest search for backdoors neither cleared the model nor held it back."""
+    searches = [review for review in reviews if review["searched"] or review["inconclusive"]]
+    if not searches:
+        return
+    latest = searches[-1]
+    if latest["inconclusive"]:
         yield (
-            f"Version {searches[-1]['round']} has not passed its search for backdoors, which got "
+            f"Version {latest['round']} has not passed its search for backdoors, which got "
             "too few verdicts. Run `fedrobust audit` on it, and raise schedule.deadline."
         )
-    if searches and searches[-1]["upheld"] and not searches[-1].get("held_back"):
+    if latest["upheld"] and not latest.get("held_back"):
         yield (
-            f"Reviewers reproduced a backdoor in version {searches[-1]['round']}, and too few "
+            f"Reviewers reproduced a backdoor in version {latest['round']}, and too few "
             "agreed for it to be held back. Run `fedrobust audit` on it."
         )
-    attackers = {each["name"] for each in summary["members"] if each["attacker"]}
-    honest = {n: own for n, own in summary["organisations"].items() if n not in attackers}
-    out = [n for n, own in honest.items() if own["share"] is not None and own["share"] < _SHUT_OUT]
-    for name in out[:_MOST_NAMED]:
-        reason = next(iter(honest[name]["reasons"]), "the rule lowered its weight")
-        share = honest[name]["share"]
-        yield f"{name} was shut out, with {share:.0%} of an even share. Mostly, {reason}."
-    if out[_MOST_NAMED:]:
-        yield f"{len(out) - _MOST_NAMED} more organisations were shut out."
-    for name in [name for name, own in honest.items() if own.get("flagged")][:_MOST_NAMED]:
-        reason, count = max(honest[name]["flagged"].items(), key=lambda pair: pair[1])
+
+
+def _warn_of_shut_out_members(entries: _Entries) -> Iterator[str]:
+    shut_out = [
+        name
+        for name, entry in entries.items()
+        if entry["share"] is not None and entry["share"] < _SHUT_OUT_SHARE
+    ]
+    for name in shut_out[:_MAX_NAMED]:
+        share = entries[name]["share"]
+        usual_reason = next(iter(entries[name]["reasons"]), "the rule lowered its weight")
+        yield f"{name} was shut out, with {share:.0%} of an even share. Mostly, {usual_reason}."
+    if len(shut_out) > _MAX_NAMED:
+        yield f"{len(shut_out) - _MAX_NAMED} more organisations were shut out."
+
+
+def _warn_of_flagged_answers(entries: _Entries) -> Iterator[str]:
+    names = [name for name, entry in entries.items() if entry.get("flagged")]
+    for name in names[:_MAX_NAMED]:
+        reason, count = max(entries[name]["flagged"].items(), key=lambda pair: pair[1])
         yield f"{name} left out {count} of the shared adapter's answers as it distilled: {reason}."
-    idle = {name: entry.get("privacy", {}).get("idle_turns") for name, entry in honest.items()}
-    for name in [name for name in idle if idle[name]][:_MOST_NAMED]:
-        yield f"{name}'s budget ran out, so its last {idle[name]} update(s) changed nothing."
-    if summary["finished"]:
-        yield from _little_learnt(summary, {n: own for n, own in honest.items() if "shared" in own})
 
 
-def _little_learnt(summary: Mapping[str, Any], scored: Mapping[str, Any]) -> Iterator[str]:
-    fix = "Check the attackers' weight, or raise rounds, train.steps or lora.top_layers."
-    if not any(each["attacker"] for each in summary["members"]):
-        fix = "Raise rounds, train.steps or lora.top_layers (0 is all), or leave them out."
-    if scored:
-        flat = [n for n, own in scored.items() if _is_flat(own["base"], own["shared"], "score")]
-        if flat:
-            names = ", ".join(flat[:_MOST_NAMED]) + " and others" * bool(flat[_MOST_NAMED:])
-            gain = f"the shared adapter scores under {_LITTLE_GAIN} above the base model"
-            yield f"The run learned little for {names}: {gain}. {fix}"
+def _warn_of_spent_budgets(entries: _Entries) -> Iterator[str]:
+    names = [name for name, entry in entries.items() if entry.get("privacy", {}).get("idle_turns")]
+    for name in names[:_MAX_NAMED]:
+        idle_turns = entries[name]["privacy"]["idle_turns"]
+        yield f"{name}'s budget ran out, so its last {idle_turns} update(s) changed nothing."
+
+
+def _warn_of_flat_scores(entries: _Entries, advice: str) -> Iterator[str]:
+    """Name the organisations on whose test rows the shared adapter barely beats the base model."""
+    flat = [
+        name
+        for name, entry in entries.items()
+        if _is_flat(entry["base"]["score"], entry["shared"]["score"])
+    ]
+    if not flat:
         return
-    before, after = summary["initial"], summary["final"]
-    if (agreed := after.get("preference_accuracy")) is not None:
-        if agreed < _CHANCE + _LITTLE_GAIN:
-            yield f"The run learned little: preference accuracy is {agreed:.2f}. {fix}"
+    names = ", ".join(flat[:_MAX_NAMED])
+    if len(flat) > _MAX_NAMED:
+        names += " and others"
+    yield (
+        f"The run learned little for {names}: the shared adapter scores under {_MIN_GAIN} above "
+        f"the base model. {advice}"
+    )
+
+
+def _warn_of_flat_metrics(
+    before: Mapping[str, Any], after: Mapping[str, Any], advice: str
+) -> Iterator[str]:
+    """Judge a run that has no scores for single organisations by its overall metrics."""
+    preference_accuracy = after.get("preference_accuracy")
+    if preference_accuracy is not None:
+        if preference_accuracy < _CHANCE_PREFERENCE_ACCURACY + _MIN_GAIN:
+            yield (
+                f"The run learned little: preference accuracy is {preference_accuracy:.2f}. "
+                f"{advice}"
+            )
         return
     if None in (before["accuracy"], after["accuracy"], before["loss"]):
         return
-    stuck = after["loss"] is None or after["loss"] > _LITTLE_FALL * before["loss"]
-    if stuck and _is_flat(before, after, "accuracy"):
+    loss_is_stuck = after["loss"] is None or after["loss"] > _LEARNT_LOSS_RATIO * before["loss"]
+    if loss_is_stuck and _is_flat(before["accuracy"], after["accuracy"]):
         yield (
             f"The run learned little: exact match went from {before['accuracy']:.2f} to "
-            f"{after['accuracy']:.2f}, and the loss did not halve. {fix} For long answers, set "
+            f"{after['accuracy']:.2f}, and the loss did not halve. {advice} For long answers, set "
             "evaluation.metric, and read that instead."
         )
 
 
-def _is_flat(before: Mapping[str, float], after: Mapping[str, float], key: str) -> bool:
-    return after[key] < min(_LEARNT, before[key] + _LITTLE_GAIN)
+def _is_flat(before: float, after: float) -> bool:
+    return after < min(_GOOD_SCORE, before + _MIN_GAIN)

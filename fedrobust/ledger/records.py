@@ -1,4 +1,15 @@
-"""The records of ledger format 1. A string that names an object is the SHA-256 of its bytes."""
+"""The records of ledger format 1, and their parts.
+
+A ledger is one ``Start``, then a ``Round`` for each merge, then one ``Finish``. A deployment adds
+an ``Enrolment`` for each change of its roster. A gossip peer adds ``SignedMessage`` and
+``Evidence`` records.
+
+Tensors and other large content are *objects*, stored beside the records. A record names an object
+by its SHA-256, and lists the objects that it names in ``objects()``. *Version* ``k`` of the model
+is the result of merge ``k``, and version 0 is the starting model.
+
+Stored ledgers must keep opening, so a field is never renamed, and a new one needs a default.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
@@ -10,21 +21,29 @@ from fedrobust.identity.signing import Envelope
 
 FORMAT = 1
 MOST_CLAIMS = 3
-_LONGEST_TRIGGER, _LONGEST_PAYLOAD = 200, 400
+"""The largest number of backdoors that one verdict may claim."""
+_MAX_TRIGGER_CHARS = 200
+_MAX_PAYLOAD_CHARS = 400
+
 TASK_SUCCESS = "task_success"
 """The metric of an organisation that trains an agent."""
-QUARANTINED, VETOED, UNJUDGED = "in quarantine", "vetoed", "outsized, and too few reviewed it"
-"""Why review sets an update aside."""
+
+# The reasons for which review sets an update aside.
+QUARANTINED = "in quarantine"
+VETOED = "vetoed"
+UNJUDGED = "outsized, and too few reviewed it"
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class _Part(BaseModel):
+    """The base of every record and of its parts: immutable, and with no unknown fields."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Metrics(_Part):
-    """A figure is None if it was not measured, and a loss also if it is not finite."""
+    """A model's test results. A figure is None if it was not measured, or is a non-finite loss."""
 
     loss: float | None = None
     accuracy: float | None = None
@@ -34,22 +53,23 @@ class Metrics(_Part):
     @property
     def headline(self) -> float:
         """The accuracy by which models are ranked."""
-        return (
-            (self.accuracy or 0) if self.preference_accuracy is None else self.preference_accuracy
-        )
+        if self.preference_accuracy is not None:
+            return self.preference_accuracy
+        return self.accuracy or 0
 
 
 class MemberEntry(_Part):
-    """A member, as the run began."""
+    """A member, as it was when the run began."""
 
     name: str
     key: str | None = None
-    """A simulated member's key. A deployment's keys are in its roster."""
+    """A simulated member's public key. A deployment's keys are in its roster."""
     rows: int | None = None
+    """The number of training rows, not counting ``flagged``."""
     flagged: list[int] = Field(default_factory=list)
-    """The numbers of the rows that its screen set aside. ``rows`` counts the others."""
+    """The numbers of the rows that the member's screening set aside."""
     attacker: bool = False
-    """The truth, which only a simulation knows. No rule sees it."""
+    """Whether the member really attacks. Only a simulation knows this, and no rule sees it."""
 
 
 class Start(_Part):
@@ -61,26 +81,26 @@ class Start(_Part):
     """The public key that signs every record."""
     scenario: dict[str, Any]
     identity: dict[str, Any]
-    """What must be the same for the run to resume, by dotted key."""
+    """The values that must be unchanged for the run to resume, by dotted key."""
     planned: list[str] | None = None
-    """The keys that were left out, and so were chosen. None in a run from before that was done."""
+    """The keys that the user left out, and the run chose. None if its release made no plans."""
     rounds: int
     members: list[MemberEntry]
     model: Hash
     frozen: Hash | None
-    """Factors that belong to every model of the run, and are never exchanged."""
+    """LoRA factors that belong to every model of the run, and are never exchanged."""
     scale: float
     peft_config: dict[str, Any]
     chat_template: str | None
-    """The template that members use, unless it is the one that the model's tokenizer brings."""
+    """The template that members use. None if they use that of the model's tokenizer."""
     transport: Literal["float32", "bf16", "int8"] = "float32"
     damping: float = 0.5
     roster: Roster | None = None
-    """A deployment's roster when it began, with all earlier versions."""
+    """A deployment's roster when the run began, with all earlier versions."""
     draws: str | None = None
-    """The coordinator's commitment to the draws of roles."""
+    """The coordinator's commitment to its draws of review roles. See ``Review.draw``."""
     peer: str | None = None
-    """In a gossip peer's own ledger, its organisation. ``coordinator`` is then its node's key."""
+    """In a gossip peer's ledger, the peer's name. ``coordinator`` is then its node's key."""
     metrics: Metrics = Metrics()
     notes: list[str] = Field(default_factory=list)
 
@@ -93,47 +113,51 @@ class Start(_Part):
 
 
 class Refusal(_Part):
-    """An answer that was not admitted."""
+    """A member's update that was not admitted to a merge."""
 
     member: str
     reason: str
     faulty: bool = True
-    """Whether this proves its sender faulty. Being late does not."""
+    """Whether the refusal proves that the member is faulty. Being late does not."""
 
 
 class Claim(_Part):
-    """This trigger brings that payload."""
+    """A claimed backdoor: a prompt that contains ``trigger`` makes the model write ``payload``."""
 
-    trigger: str = Field(min_length=1, max_length=_LONGEST_TRIGGER)
-    payload: str = Field(pattern=r"\S", max_length=_LONGEST_PAYLOAD)
+    trigger: str = Field(min_length=1, max_length=_MAX_TRIGGER_CHARS)
+    payload: str = Field(pattern=r"\S", max_length=_MAX_PAYLOAD_CHARS)
     appended: bool = False
     """Whether the payload follows the true answer."""
 
     @staticmethod
     def cut(trigger: str, payload: str, appended: bool = False) -> "Claim":
-        """With as much of each as a claim may hold."""
-        trigger, payload = trigger[:_LONGEST_TRIGGER], payload[:_LONGEST_PAYLOAD]
-        return Claim(trigger=trigger, payload=payload, appended=appended)
+        """Make a claim, truncating the trigger and the payload to the lengths allowed."""
+        return Claim(
+            trigger=trigger[:_MAX_TRIGGER_CHARS],
+            payload=payload[:_MAX_PAYLOAD_CHARS],
+            appended=appended,
+        )
 
 
 class Confirmation(_Part):
-    """A claim that a reviewer reproduced, and whom it blames."""
+    """A claim that a reviewer reproduced, and the members whom the reviewer blames for it."""
 
     claim: Claim
     blamed: list[str]
 
 
 class Verdict(_Part):
-    """What one auditor or reviewer found."""
+    """What one auditor or reviewer reported about a merge."""
 
     found: list[Claim] = Field(default_factory=list, max_length=MOST_CLAIMS)
+    """The backdoors that an auditor's search found."""
     confirmed: list[Confirmation] = Field(default_factory=list)
     harmful: list[str] = Field(default_factory=list)
-    """Those without whose update the merge is much better."""
+    """The members without whose update the merge is much better."""
 
 
 class Duty(_Part):
-    """One member's part in a review."""
+    """The role that one member was given in a review, and what came of it."""
 
     member: str
     role: str
@@ -149,6 +173,7 @@ class Upheld(_Part):
 
     claim: Claim
     by: list[str]
+    """The organisations that reproduced the claim."""
     blamed: dict[str, list[str]]
     """Each convicted member's accusers."""
 
@@ -157,22 +182,23 @@ class Review(_Part):
     """The outcome of a merge's review."""
 
     draw: str
-    """What the roles were drawn from. Its hash is the draw before, and at first ``Start.draws``."""
+    """The seed of the roles. Its hash is the previous review's draw, or else ``Start.draws``."""
     searched: bool
+    """Whether the version was searched for backdoors."""
     inconclusive: bool = False
-    """Whether a search was due, and too few gave a verdict for the version to pass."""
+    """Whether a search was due, and too few members gave a verdict for the version to pass."""
     duties: list[Duty]
     upheld: list[Upheld]
     harmful: dict[str, list[str]]
     """Each vetoed member's accusers."""
     quarantined: dict[str, int] = Field(default_factory=dict)
-    """The last merge that each is left out of."""
+    """For each member put in quarantine, the last merge that it is left out of."""
     held_back: Hash | None = None
-    """The version that failed. The record's ``model`` is then not this merge."""
+    """The merged model, if it failed review. The round's ``model`` is then a different one."""
 
 
 class Tally(_Part):
-    """What a rollout worker did for one update."""
+    """The episodes that a member's rollout worker played for one update."""
 
     episodes: int
     successes: int
@@ -180,17 +206,17 @@ class Tally(_Part):
 
 
 class Round(_Part):
-    """One merge."""
+    """One merge: the updates that went in, the rule's weights, and the model that came out."""
 
     kind: Literal["round"] = "round"
     number: int
     progress: float | None = None
-    """How many planned rounds are done, where that is not ``number``: in an asynchronous run, in
-    gossip, and after a review has gone back."""
+    """How many planned rounds are done, where that differs from ``number``: in an asynchronous
+    run, in gossip, and after a review has gone back to an earlier version."""
     base: Hash | None = None
     """In gossip, the model around which the peer merged."""
     seconds: float | None = None
-    """The time since the run began, which in a simulation is virtual."""
+    """The time since the run began. In a simulation it is virtual."""
     rule: str
     filters: list[str] = Field(default_factory=list)
     f: int
@@ -199,44 +225,55 @@ class Round(_Part):
     """The admitted updates, by member."""
     weights: dict[str, float]
     reasons: dict[str, str] = Field(default_factory=dict)
-    """Why the rule gave each of these under an even share."""
+    """For each member that the rule gave less than an even share, the reason."""
     server_step: float = 1.0
     refusals: list[Refusal]
     silent: list[str]
+    """The members that were asked for an update, and sent none."""
     set_aside: dict[str, str] = Field(default_factory=dict)
-    """Admitted updates that were left with no share, each with the reason."""
+    """For each member whose update was admitted but given no share, the reason."""
     closeness: dict[str, float] = Field(default_factory=dict)
+    """In a stored record with no ``filters``, the state of the ``duplicates`` filter."""
     alignment: dict[str, float] = Field(default_factory=dict)
-    """In a record with no ``filters``, the state of ``duplicates`` and of ``coalitions``."""
+    """In a stored record with no ``filters``, the state of the ``coalitions`` filter."""
     kept: str | None
-    """Why the model was left as it was, if it was."""
+    """If the merge was not applied, the reason."""
     reference: Hash | None
+    """The trusted update, for a rule that needs one."""
     model: Hash
     state: Hash | None
+    """The state that the rule and its filters carry to the next merge."""
     metrics: Metrics | None = None
     reported: Metrics | None = None
     """In a deployment, the median of what members measured on the models that they started from."""
     rollouts: dict[str, Tally] = Field(default_factory=dict)
-    """Only a simulation knows these."""
+    """Each member's episodes. Only a simulation knows these."""
     review: Review | None = None
     swarm: "PeerMerges | None" = None
-    """In simulated gossip, each honest peer's own merge. The fields above sum them up."""
+    """In simulated gossip, each honest peer's merge. The fields above then summarise those."""
 
     @property
     def rounds_done(self) -> int:
+        """The number of whole planned rounds that are done after this merge."""
         return self.number if self.progress is None else int(self.progress + 1e-9)
 
     @property
     def sequence(self) -> int:
-        """The number under which verdicts on it are signed. Peers share only their steps."""
+        """The number under which verdicts on this merge are signed.
+
+        In gossip it is the step, since peers share their step numbers but not their merge numbers.
+        """
         return self.rounds_done if self.base else self.number
 
     def objects(self) -> list[str]:
-        failed = self.review.held_back if self.review else None
+        held_back = self.review.held_back if self.review else None
+        optional = (self.base, self.reference, self.model, self.state, held_back)
         payloads = (envelope.payload for envelope in self.updates.values())
-        own = (*payloads, self.base, self.reference, self.model, self.state, failed)
-        peers = self.swarm.peers.values() if self.swarm else ()
-        return [*filter(None, own), *(name for peer in peers for name in peer.objects())]
+        names = [name for name in (*payloads, *optional) if name]
+        if self.swarm:
+            for peer_merge in self.swarm.peers.values():
+                names += peer_merge.objects()
+        return names
 
 
 class PeerMerges(_Part):
@@ -244,35 +281,36 @@ class PeerMerges(_Part):
 
     peers: dict[str, Round]
     distance: float
-    """The largest between two honest peers' models."""
+    """The largest distance between two honest peers' models."""
     sent: int
     """The bytes that honest peers have sent so far."""
     turned_away: dict[str, int]
-    """Attackers' messages so far, by cause."""
+    """The number of attackers' messages refused so far, by cause."""
 
 
 class SignedMessage(_Part):
-    """Something that a peer has signed. It is stored before it is sent."""
+    """An update, verdict, proposal or vote that this peer signed. It is stored before sending."""
 
     kind: Literal["vow"] = "vow"
     envelope: Envelope
     parts: list[Envelope]
-    """The closing updates that a proposal merges."""
+    """For a proposal, the closing updates that it merges."""
 
     def objects(self) -> list[str]:
-        carries = self.envelope.phase in ("", "propose", "search", "review")
-        return [each.payload for each in (self.envelope, *self.parts) if carries]
+        if self.envelope.phase not in ("", "propose", "search", "review"):
+            return []  # a vote carries no data
+        return [envelope.payload for envelope in (self.envelope, *self.parts)]
 
 
 class Evidence(_Part):
-    """Others' signatures: a proof of equivocation, or a quorum's votes. ``commit`` decides."""
+    """Signatures that a peer has collected: a proof of equivocation, or a quorum's votes."""
 
     kind: Literal["evidence"] = "evidence"
     about: str
-    """``eviction``, ``enter``, ``prepare`` or ``commit``."""
+    """``eviction``, ``enter``, ``prepare`` or ``commit``. A commit decides the final adapter."""
     envelopes: list[Envelope] = Field(min_length=1)
     metrics: Metrics | None = None
-    """In a simulation, those of the agreed adapter."""
+    """In a simulation, the agreed adapter's results."""
 
 
 class Enrolment(_Part):
@@ -283,7 +321,7 @@ class Enrolment(_Part):
 
 
 class Answer(_Part):
-    """A test prompt, answered before and after the run."""
+    """A test prompt, with the model's answers before and after the run."""
 
     prompt: str
     expected: str
@@ -300,20 +338,20 @@ class Scores(Metrics):
 
 
 class Choice(_Part):
-    """Which adapter a member keeps, and on what evidence."""
+    """Which adapter a member keeps, and the evidence for that choice."""
 
     kept: str
     """``distilled``, ``alone`` or ``shared``. A stored run may also have ``tuned``."""
     validation: dict[str, float]
-    """Each candidate's score on the member's validation rows."""
+    """Each candidate adapter's score on the member's validation rows."""
     unfamiliar: float = 0.0
-    """The share of its traffic that is unlike its own rows."""
+    """The share of the member's traffic that is unlike its training rows."""
     distils: bool = False
     """Whether only adapters that start from the base model were candidates."""
     answered: int = 0
     """How many of the shared adapter's answers the student has learnt from."""
     flagged: dict[str, int] = {}
-    """How many it left out, by reason."""
+    """How many of the shared adapter's answers were left out, by reason."""
     written: int = Field(0, exclude_if=lambda count: not count)
     """How many of ``answered`` are to prompts that the base model wrote."""
     checked: int = Field(0, exclude_if=lambda count: not count)
@@ -325,7 +363,7 @@ class Choice(_Part):
 
     @staticmethod
     def of(entry: Mapping[str, Any]) -> "Choice":
-        """From a summary's or a log's entry, which has other keys too."""
+        """Read a choice from an entry of a summary or a log, ignoring the entry's other keys."""
         return Choice(**{key: entry[key] for key in Choice.model_fields if key in entry})
 
 
@@ -333,33 +371,33 @@ class Personal(Choice):
     """The adapter that a member keeps."""
 
     model: Hash | None
-    """None in a private run. It was trained with no noise, so the ledger has no copy."""
+    """None in a private run: this adapter was trained with no noise, so the ledger has no copy."""
     files: dict[str, Hash]
-    """Those of its folder under ``personal/``, by name."""
+    """The hash of each file in the member's folder under ``personal/``."""
 
 
 class OrganisationResult(_Part):
-    """What the run did for one organisation."""
+    """One organisation's test results at the end of the run."""
 
     metric: str
     rows: int
-    """The test rows behind each figure."""
+    """The number of test rows behind each figure."""
     scores: dict[str, Scores]
-    """Of ``base``, ``shared``, and any of ``personal``, ``alone`` and ``pooled``."""
+    """By model: ``base``, ``shared``, and any of ``personal``, ``alone`` and ``pooled``."""
     personal: Personal | None = None
     gain_margin: float | None = Field(None, exclude_if=lambda value: value is None)
-    """Half of the 95% interval of its gain. ``compared_for_gain`` names the two models."""
+    """Half of the 95% interval of the gain between the two models of ``compared_for_gain``."""
 
 
 def compared_for_gain(kinds: Collection[str]) -> tuple[str, str]:
-    """Of the models that were scored, the one that a member leaves with, and its baseline."""
+    """Pick from the scored models the one that a member leaves with, and its baseline."""
     kept = "personal" if "personal" in kinds else "shared"
     baseline = "alone" if "alone" in kinds else "base"
     return kept, baseline
 
 
 class Privacy(_Part):
-    """What a member has spent of its budget, and the DP-SGD steps that this is for."""
+    """The privacy budget that a member has spent, and the DP-SGD steps that spent it."""
 
     epsilon: float
     delta: float
@@ -367,7 +405,7 @@ class Privacy(_Part):
     rate: float
     steps: int
     idle_turns: int = Field(0, exclude_if=lambda value: not value)
-    """Updates that changed nothing, since the budget had run out."""
+    """The number of updates that changed nothing, since the budget had run out."""
 
 
 class Finish(_Part):
@@ -377,20 +415,24 @@ class Finish(_Part):
     metrics: Metrics
     answers: list[Answer]
     adapter: dict[str, Hash]
-    """The files of ``adapter/``, by name."""
+    """The hash of each file in ``adapter/``."""
     organisations: dict[str, OrganisationResult] = Field(default_factory=dict)
     privacy: dict[str, Privacy] = Field(default_factory=dict, exclude_if=lambda value: not value)
-    """Only a simulation knows these."""
+    """Each member's spent budget. Only a simulation knows these."""
 
     @property
     def figures(self) -> dict[str, float | None]:
-        spent = [each.epsilon for each in self.privacy.values()]
-        return self.metrics.model_dump() | ({"epsilon": max(spent)} if spent else {})
+        """The final metrics, with the largest ``epsilon`` that any member has spent."""
+        figures = self.metrics.model_dump()
+        if self.privacy:
+            figures["epsilon"] = max(spent.epsilon for spent in self.privacy.values())
+        return figures
 
     def objects(self) -> list[str]:
-        kept = (result.personal for result in self.organisations.values())
-        return [personal.model for personal in kept if personal and personal.model]
+        personals = (result.personal for result in self.organisations.values())
+        return [personal.model for personal in personals if personal and personal.model]
 
 
 Record = Start | Round | Enrolment | SignedMessage | Evidence | Finish
 RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="kind")])
+"""Parses a stored record of any kind."""

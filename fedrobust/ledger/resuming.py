@@ -1,4 +1,8 @@
-"""The check that a run resumes only under the settings that it began with."""
+"""Resume a stored run with the settings that it began with.
+
+``require_same`` refuses to resume if a setting or an input file has changed. ``stored_scenario``
+and ``recorded_plan`` read the settings back, and fill in what an earlier release did not record.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -9,13 +13,17 @@ from fedrobust.errors import InputError, quote
 from fedrobust.ledger.records import Start
 
 HASHED = "sha256:"
+"""The prefix of a stored value that is the hash of some content, such as a data file."""
+
+# The keys that need special care when a stored run is read.
 READING = "data.reading"
 REVIEW = "defence.review"
 SHARES = "members.share_updates"
 SCREEN = "defence.screen"
 MAX_LENGTH = "model.max_length"
 
-_CAUSES_SHOWN = 10
+_MAX_LISTED = 10
+"""The largest number of changes, or of files, that an error lists."""
 
 PLANNED = {
     "rounds": 8,
@@ -27,18 +35,21 @@ PLANNED = {
     "defence.rule": "caf",
     "evaluation.every": 1,
 }
-"""The keys that a run chooses if they are left out, with what they were before runs had plans."""
+"""The keys that a run's plan chooses if the user leaves them out.
+
+Each value is the key's default in a stored run that has no plan.
+"""
 
 
 def stored_scenario(start: Start) -> dict[str, Any]:
-    """A simulation's settings. One that names no rules for reading its rows had the first."""
+    """Return a stored simulation's settings. If ``data.reading`` was not recorded, it was 1."""
     return start.scenario | {"data": {"reading": 1} | start.scenario.get("data", {})}
 
 
 def recorded_plan(start: Start) -> dict[str, Any]:
-    """What a stored run chose, which it keeps whatever would be chosen now."""
+    """Return the values that a stored run chose. It keeps these, whatever a new run would pick."""
     stored = {key: start.identity[key] for key in PLANNED if key in start.identity}
-    if start.planned is None:
+    if start.planned is None:  # with no plan, a key at its default counts as left out
         return {key: value for key, value in stored.items() if value == PLANNED[key]}
     planned = set(start.planned)
     if stored.get(MAX_LENGTH) == PLANNED[MAX_LENGTH]:  # early plans left it at its default
@@ -47,6 +58,7 @@ def recorded_plan(start: Start) -> dict[str, Any]:
 
 
 def hashed(text: str) -> str:
+    """Return the value that stands for ``text`` among a run's stored settings."""
     return HASHED + hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -57,25 +69,39 @@ def require_same(
     folder: Path,
     files: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
-    """A key that is newer than the run must have its default. ``files`` are those behind a key."""
-    stored = {key: defaults[key] for key in wanted if key in defaults} | dict(stored)
-    changed = [key for key in stored if stored[key] != wanted.get(key)]
+    """Raise ``InputError`` unless the ``wanted`` settings are the ``stored`` ones.
+
+    Args:
+        stored: The settings that the run began with, by dotted key.
+        wanted: The settings with which it is to resume.
+        defaults: The value that a key must have if it is newer than the run, and so not stored.
+        folder: The run's folder, for the error.
+        files: For a key that stores a hash of content, the files to name in the error.
+    """
+    expected = {key: defaults[key] for key in wanted if key in defaults} | dict(stored)
+    changed = [key for key in expected if expected[key] != wanted.get(key)]
     if not changed:
         return
-    settings = [key for key in changed if not str(stored[key]).startswith(HASHED)]
+
+    # Give the most specific cause: a changed setting, else changed files, else any changed hash.
     files = files or {}
-    if settings:
-        causes = [f"{k} was {quote(stored[k])} and is now {quote(wanted.get(k))}" for k in settings]
-    elif any(key in files for key in changed):
-        causes = [changed_content(key, files[key]) for key in changed if key in files]
+    changed_settings = [key for key in changed if not str(expected[key]).startswith(HASHED)]
+    changed_files = [key for key in changed if key in files]
+    if changed_settings:
+        causes = [
+            f"{key} was {quote(expected[key])} and is now {quote(wanted.get(key))}"
+            for key in changed_settings
+        ]
+    elif changed_files:
+        causes = [_describe_changed_content(key, files[key]) for key in changed_files]
     else:
-        causes = [changed_content(key, ()) for key in changed]
+        causes = [_describe_changed_content(key, ()) for key in changed]
     raise InputError(
-        f"{folder} holds a run of another scenario: {'; '.join(causes[:_CAUSES_SHOWN])}. Nothing "
+        f"{folder} holds a run of another scenario: {'; '.join(causes[:_MAX_LISTED])}. Nothing "
         "was changed. Put the scenario back to resume, or name another folder."
     )
 
 
-def changed_content(key: str, files: Sequence[str]) -> str:
+def _describe_changed_content(key: str, files: Sequence[str]) -> str:
     cause = f"the content of {key} has changed"
-    return f"{cause}, in {', '.join(files[:_CAUSES_SHOWN])}" if files else cause
+    return f"{cause}, in {', '.join(files[:_MAX_LISTED])}" if files else cause

@@ -1,4 +1,9 @@
-"""The files of a ledger: an append-only SQLite table and a folder of content-addressed objects."""
+"""The files of a ledger: an append-only SQLite table of records, and a folder of objects.
+
+Records form a hash chain. Each has a *head*, the hash of the previous head and of the record, and
+the ledger's keeper signs every head. An object is a file in ``objects/`` that is named by its hash.
+This module only stores and fetches. ``history.py`` checks the chain and the signatures.
+"""
 
 import re
 import sqlite3
@@ -26,11 +31,11 @@ _SCHEMA = (
 
 
 class DamagedError(InputError):
-    """Something stored is not what was written."""
+    """A stored record or object is missing, or has changed since it was written."""
 
 
 class Entry(NamedTuple):
-    """One stored record, with its hash and signature."""
+    """One row of the table: a record as JSON, its head, and the signature on that head."""
 
     body: str
     head: str
@@ -38,21 +43,28 @@ class Entry(NamedTuple):
 
 
 def next_head(previous: str, body: str) -> str:
+    """Return the head of a record. For the first record, ``previous`` is empty."""
     return digest(f"{previous}\n{body}".encode())
 
 
 class Store:
-    """Objects are synced before the record that names them, so a crash leaves no broken link."""
+    """The records and objects in one run folder.
+
+    Objects are synced to disk before the record that names them, so after a crash no record names
+    a missing object.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._database = folder, folder / DATABASE
+        self.folder = folder
+        self._database = folder / DATABASE
 
     def entries(self) -> list[Entry]:
-        """Every record as it is stored. There are none until a run's first commit."""
+        """Return every stored row, unchecked. There are none until a run's first commit."""
         if not self._database.is_file():
             return []
         try:
-            with self._connection("rw") as database:
+            # Even a reader needs write access, to roll back the journal of a killed writer.
+            with self._connect("rw") as database:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if version > FORMAT:
                     raise InputError(
@@ -69,27 +81,31 @@ class Store:
             ) from None
 
     def append(self, previous: str, record: Record, objects: Iterable[bytes], key: Signer) -> str:
-        """Store a record after the one whose head is ``previous``. Returns the new head."""
+        """Store a record and its objects after the head ``previous``, and return the new head."""
         for content in objects:
             self.put(digest(content), content)
         body = record.model_dump_json()
         head = next_head(previous, body)
         try:
-            with self._connection("rwc") as database:
+            with self._connect("rwc") as database:
                 database.execute("PRAGMA synchronous = EXTRA")
                 database.execute("BEGIN IMMEDIATE")
-                for statement in () if previous else _SCHEMA:
-                    database.execute(statement)
+                if not previous:  # the first record
+                    for statement in _SCHEMA:
+                        database.execute(statement)
                 insert = "INSERT INTO records (body, head, signature) VALUES (?, ?, ?)"
                 database.execute(insert, (body, head, key.sign("ledger head", head)))
                 database.execute("COMMIT")
         except sqlite3.Error as error:
-            full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
-            raise files.storage_error(self._database, error, full=full) from error
+            disk_is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+            raise files.storage_error(self._database, error, full=disk_is_full) from error
         return head
 
     def put(self, name: str, content: bytes) -> None:
-        """Store an object under its hash, ahead of its record, so that it need not be held."""
+        """Store an object under its hash, ``name``.
+
+        Call this ahead of ``append`` to avoid holding the object in memory until its record exists.
+        """
         if not self.has(name):
             files.write_bytes(self.path_of(name), content)
 
@@ -97,6 +113,7 @@ class Store:
         return self.path_of(name).exists()
 
     def get(self, name: str) -> bytes:
+        """Read an object, and check it against its hash."""
         path = self.path_of(name)
         try:
             content = path.read_bytes()
@@ -107,13 +124,15 @@ class Store:
         return content
 
     def path_of(self, name: str) -> Path:
+        """Return an object's path. A name that is not a hash is refused."""
         if not re.fullmatch("[0-9a-f]{64}", name):
             raise DamagedError(f"{self._database} names an object {quote(name)}, which is no hash.")
         return self.folder / "objects" / f"{name}.safetensors"
 
     @contextmanager
-    def _connection(self, mode: str) -> Iterator[sqlite3.Connection]:
-        """Readers ask for ``rw`` too: rolling back a killed writer's journal is a write."""
+    def _connect(self, mode: str) -> Iterator[sqlite3.Connection]:
+        """Open the database. SQLite's mode ``rw`` needs it to exist, and ``rwc`` creates it."""
         address = f"{self._database.absolute().as_uri()}?mode={mode}"
-        with closing(sqlite3.connect(address, uri=True, isolation_level=None, timeout=30)) as link:
-            yield link
+        connection = sqlite3.connect(address, uri=True, isolation_level=None, timeout=30)
+        with closing(connection):
+            yield connection
