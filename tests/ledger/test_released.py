@@ -1,4 +1,8 @@
-"""What commit 0fe22a7 wrote, in ``released/``. Its keys were made for these tests."""
+"""Runs that earlier releases stored must still open, verify and replay.
+
+Commit 96e1df0 wrote ``released/96e1df0/``, with the tiny test model under the name
+``example/tiny``. Commit 0fe22a7 wrote the rest of ``released/``. The keys were made for tests.
+"""
 
 import json
 import shutil
@@ -29,7 +33,7 @@ KEYS = {
     "data.test_rows": 4,
     "evaluation.samples": 0,
 }
-"""What the simulations were run with. The rule, the steps and the learning rate were left out."""
+"""The keys of 0fe22a7's simulations. The rule, the steps and the learning rate were left out."""
 
 
 @pytest.fixture
@@ -86,8 +90,26 @@ def test_a_deployment_resumes_with_its_roster_its_buffer_and_the_same_tasks(rele
     assert [*problems(run.history, pruned=False), *replay_problems(run.history)] == []
 
 
-def test_peers_resume_from_their_ledgers_and_agree(released):
-    bench = Bench(absent="a", rounds=3, folder=released / "peers")
+@pytest.mark.parametrize("name", ["sync", "async", "gossip"])
+def test_a_simulation_of_96e1df0_replays_and_keeps_its_summary(cli, released, name):
+    folder = released / "96e1df0" / name
+    assert cli("verify", folder, "--replay").code == 0
+    stored = json.loads((folder / "summary.json").read_text())
+    summary = cli("status", folder, "--json").json
+    assert {key: summary[key] for key in stored} == stored
+    assert cli("report", folder).code == 0
+
+
+def test_a_coordinators_ledger_of_96e1df0_replays(cli, released):
+    folder = released / "96e1df0/coordinator"
+    assert cli("verify", folder, "--replay").code == 0
+    summary = cli("status", folder, "--json").json
+    assert (summary["merges"], len(summary["members"])) == (2, 4)
+
+
+@pytest.mark.parametrize("folder", ["peers", "96e1df0/peers"])
+def test_peers_resume_from_their_ledgers_and_agree(released, folder):
+    bench = Bench(absent="a", rounds=3, folder=released / folder)
     assert [len(peer.history.rounds) for peer in bench.peers.values()] == [1] * 3
     assert bench.agreed()
     for history in (peer.history for peer in bench.peers.values()):
