@@ -20,6 +20,7 @@ from fedrobust.runtimes.gossip.messages import (
 )
 from fedrobust.runtimes.gossip.transport import codec, link
 from fedrobust.runtimes.gossip.transport.wire_pb2 import Chunk
+from fedrobust.runtimes.versions import PROTOCOL_VERSION
 from tests.gossip.bench import RUN, Bench, signed, through_the_wire
 
 ROOT = Path(__file__).parents[2]
@@ -107,7 +108,7 @@ def test_no_messages_from_one_member_stop_the_others(barrage):
 @pytest.mark.parametrize(
     ("header", "cause"),
     [
-        ({"version": 2, "status": {}}, "another version"),
+        ({"version": PROTOCOL_VERSION - 1, "status": {}}, "another version"),
         ({"run": "other", "status": {}}, "another run"),
         ({"size": 5, "status": {}}, "size does not suit"),
         ({"status": {"missing": [bytes(32)] * 65}}, "over 64"),
@@ -117,7 +118,7 @@ def test_no_messages_from_one_member_stop_the_others(barrage):
     ],
 )
 def test_headers_are_refused_with_their_cause(header, cause):
-    raw = Chunk(header={"version": 1, "run": RUN} | header).SerializeToString()
+    raw = Chunk(header={"version": PROTOCOL_VERSION, "run": RUN} | header).SerializeToString()
     with pytest.raises(RefusedError, match=cause):
         codec.read_header(RUN, raw)
 
@@ -126,7 +127,7 @@ def test_an_organisation_has_one_budget_of_size_streams_and_rate():
     limiter, update = link.RateLimiter(1000), Update(signed("a", "", 1))
     with pytest.raises(RefusedError, match="oversize"):
         limiter.open("a", update, 1001, 0)
-    *_, deadline = (limiter.open("a", update, 1000, 0) for _ in range(link.MOST_STREAMS))
+    *_, deadline = (limiter.open("a", update, 1000, 0) for _ in range(link.MAX_STREAMS))
     with pytest.raises(RefusedError, match="too many streams"):
         limiter.open("a", update, 1000, 0)
     assert limiter.open("b", update, 1000, 0) < limiter.open("a", update, 1000, deadline)

@@ -10,7 +10,7 @@ from fedrobust.federation.replay import replay_problems
 from fedrobust.identity.roster import Roster
 from fedrobust.ledger.verification import problems
 from fedrobust.lora.state_dicts import decode, encode
-from fedrobust.runtimes.gossip.agreement.consensus import _name_of
+from fedrobust.runtimes.gossip.agreement.consensus import hash_of_parts
 from fedrobust.runtimes.gossip.messages import (
     Blob,
     Certificate,
@@ -158,7 +158,7 @@ def proposing(bench, model=None, extra=EVIL):
     for each in held.values():
         bench.peers["b"].history.store.put(each.name, each.data)
     model = model or bench.peers["b"].agreement.merge({n: u.name for n, u in held.items()}, 1)
-    own = signed("a", "propose", 0, model, _name_of(parts))
+    own = signed("a", "propose", 0, model, hash_of_parts(parts))
     blobs = [
         Blob(e.payload, data)
         for e, data in zip([own, *parts], [model, *payloads.values()], strict=True)

@@ -12,6 +12,8 @@ from fedrobust.runtimes.gossip.messages import Status, Update
 from fedrobust.runtimes.gossip.transport import codec, link, network, tls
 from fedrobust.runtimes.gossip.transport.link import InboundHandler
 from fedrobust.runtimes.gossip.transport.transfers import Fetcher
+from fedrobust.runtimes.gossip.transport.wire_pb2 import Chunk
+from fedrobust.runtimes.versions import PROTOCOL_VERSION, version_mismatch
 from fedrobust.simulation.rehearsal.cluster import LocalCluster
 from fedrobust.simulation.scenario.settings import load_scenario
 from simulations import gossip_faults
@@ -28,6 +30,7 @@ class Port:
 
     def __init__(self, folder, size=SIZE):
         self.folder, self.size, self.fetchers = folder, size, {}
+        self.logs = {name: [] for name in "abc"}
         self.cards = {name: keyring.initialise(folder / name, name, 1) for name in "abc"}
         self.keys = {name: keyring.read_node_key(folder / name) for name in "abc"}
         self.address, self.received = f"127.0.0.1:{free_port()}", asyncio.Queue()
@@ -45,11 +48,14 @@ class Port:
                 self.store(name).put(message.name, message.data)
             await self.received.put((name, sender, message))
 
+        def log(event, message, **fields):
+            self.logs[name].append(message)
+
         fetcher = self.fetchers[name] = Fetcher(
             self.store(name), lambda: made.links, expects, receive
         )
         handler = InboundHandler(RUN, link.RateLimiter(self.size), expects, receive, fetcher)
-        made = network.Network(self.keys[name], handler, lambda *_: None, proxy)
+        made = network.Network(self.keys[name], handler, log, proxy)
         await made.trust(self.version(members), [])
         return made
 
@@ -66,6 +72,11 @@ class Port:
                 yield server
         finally:
             await server.close()
+
+    def call(self, channel, version=PROTOCOL_VERSION):
+        """Open a link by hand. With None, name no version, as the releases of version 1 do."""
+        metadata = [] if version is None else [(network.VERSION_KEY, str(version))]
+        return channel.stream_stream(f"/{network.SERVICE}/{network.METHOD}")(metadata=metadata)
 
     def knock(self, name):
         return gossip_faults.knock(
@@ -113,7 +124,7 @@ def test_the_roster_decides_who_gets_in_and_a_dialler_is_reached_on_its_own_link
 )
 def test_a_member_that_breaks_a_limit_loses_its_link(tmp_path, monkeypatch, chunks, cause):
     monkeypatch.setattr(link, "_GRACE_SECONDS", 0.1)
-    monkeypatch.setattr(link, "_COST_PER_SECOND", 0)
+    monkeypatch.setattr(link, "_CREDIT_PER_SECOND", 0)
 
     async def play():
         port = Port(tmp_path)
@@ -122,7 +133,7 @@ def test_a_member_that_breaks_a_limit_loses_its_link(tmp_path, monkeypatch, chun
             port.serving() as server,
             network.channel(port.address, port.roots, identity) as channel,
         ):
-            call = channel.stream_stream(f"/{network.SERVICE}/{network.METHOD}")()
+            call = port.call(channel)
 
             async def write():
                 for chunk in chunks:
@@ -130,6 +141,54 @@ def test_a_member_that_breaks_a_limit_loses_its_link(tmp_path, monkeypatch, chun
 
             await asyncio.gather(write(), until(lambda: server.turned_away), return_exceptions=True)
             assert (cause in next(iter(server.turned_away)), server.links) == (True, [])
+
+    asyncio.run(play())
+
+
+@pytest.mark.parametrize(
+    ("named", "spoken"), [(None, 1), ("garbage", 1), (PROTOCOL_VERSION + 1, PROTOCOL_VERSION + 1)]
+)
+def test_a_caller_of_another_version_is_logged_once_and_stops_no_other(tmp_path, named, spoken):
+    async def play():
+        port = Port(tmp_path)
+        identity = tls.identity(port.keys["b"].link)
+        async with port.serving() as server:
+            await server.trust(port.version("abc"), [])
+            for version in (named, named, PROTOCOL_VERSION + 7):
+                async with network.channel(port.address, port.roots, identity) as channel:
+                    call = port.call(channel, version)
+                    # The caller learns our version from a header too, and then the link ends.
+                    assert Chunk.FromString(await call.read()).header.version == PROTOCOL_VERSION
+                    assert not isinstance(await call.read(), bytes)
+            assert (server.links, list(server.turned_away.values())) == ([], [3])
+            assert port.logs["a"] == [version_mismatch("the peer b", spoken)]
+
+            dialling = asyncio.create_task((await port.network("c", "ac")).dial("a", port.address))
+            await until(lambda: server.links)
+            server.send("c", Status())
+            assert (await port.received.get())[:2] == ("c", "a")
+            dialling.cancel()
+
+    asyncio.run(play())
+
+
+def test_a_dialled_peer_of_another_version_is_logged_once_and_links_once_upgraded(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(network, "_PAUSE_SECONDS", 0.05)
+
+    async def play():
+        port = Port(tmp_path)
+        async with port.serving():
+            dialler = await port.network("b")
+            with monkeypatch.context() as outdated:
+                outdated.setattr(network, "_VERSION_METADATA", ("fetches", "1"))
+                dialling = asyncio.create_task(dialler.dial("a", port.address))
+                await until(lambda: dialler.turned_away.total() >= 3)
+                assert port.logs["b"] == [version_mismatch("the peer a", 1)]
+            await until(lambda: dialler.links)
+            assert port.logs["b"][1:] == ["a linked."]
+            dialling.cancel()
 
     asyncio.run(play())
 

@@ -7,9 +7,9 @@ import pytest
 from fedrobust.flower.superlink import free_port
 from fedrobust.identity.signing import digest
 from fedrobust.runtimes.gossip.messages import Blob, Fetch, Offer, Piece, Update
-from fedrobust.runtimes.gossip.transport import codec, network, tls
+from fedrobust.runtimes.gossip.transport import codec, network
 from fedrobust.simulation.rehearsal.links import ShapedLinks
-from tests.gossip.bench import RUN, Bench, signed
+from tests.gossip.bench import Bench, signed
 from tests.gossip.test_sockets import Port, until
 
 DATA = random.Random(0).randbytes(24 * codec.CHUNK_BYTES + 5)
@@ -82,7 +82,7 @@ def test_an_adapter_that_two_offer_comes_from_one_and_a_stored_one_from_none(por
                 relay.send("a", Blob(NAME))
                 assert await port.received.get() == ("a", "b", WHOLE)
                 assert await port.received.get() == ("a", "c", Blob(NAME, DATA))
-                assert port.fetchers["c"].served < 0
+                assert port.fetchers["c"].last_served < 0
 
     asyncio.run(play())
     assert links.links["b"].up.carried < 1.1 * len(DATA)
@@ -124,30 +124,13 @@ def test_a_relay_that_stalls_or_lies_does_not_keep_an_update_back(port):
     asyncio.run(play())
 
 
-def test_a_peer_of_the_first_release_is_sent_whole_messages(port):
-    async def play():
-        port.store("a").put(NAME, DATA)
-        identity = tls.identity(port.keys["b"].link)
-        async with (
-            port.serving() as server,
-            network.channel(port.address, port.roots, identity) as old,
-        ):
-            call = old.stream_stream("/fedrobust.gossip.v1.Gossip/Link")()
-            await until(lambda: server.links)
-            server.send("b", UPDATE)
-            expected = list(codec.chunks(RUN, WHOLE))
-            assert [await call.read() for _ in expected] == expected
-
-    asyncio.run(play())
-
-
 def test_only_what_was_offered_can_be_fetched(port):
     async def play():
         port.store("a").put(NAME, DATA)
         await port.network("a")
         fetcher, wanted = port.fetchers["a"], Fetch(NAME, 7, 1 << 30)
         assert fetcher.piece(wanted).data == b""
-        assert fetcher.outbound(UPDATE, fetches=True) == Offer(UPDATE, len(DATA))
+        assert fetcher.outbound(UPDATE) == Offer(UPDATE, len(DATA))
         assert fetcher.piece(wanted).data == DATA[7:][: codec.CHUNK_BYTES]
         assert fetcher.piece(Fetch(NAME, (1 << 64) - 1, 1)).data == b""
 
@@ -159,7 +142,7 @@ def test_a_peer_waits_for_a_neighbour_as_long_as_its_links_need(pace, merged):
     bench = Bench(rounds=1)
     bench.blocked = lambda sender, _: sender == "d" and bench.now < 30
     for peer in bench.peers.values():
-        peer.pace = pace
+        peer.transfer_seconds = pace
     bench.agreed()
     assert "".join(bench.peers["a"].history.rounds[0].updates) == merged
 

@@ -1,8 +1,12 @@
-"""Anti-entropy: the updates that a peer holds, and how it exchanges them with its neighbours."""
+"""Anti-entropy: how a peer gets the messages that it lacks, with no acknowledgements.
+
+A peer repeats a small ``Status``, of what it has and what it wants. Whoever receives a status sends
+back what is lacking. So any message may be lost: the next status asks for it again.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fedrobust.identity.signing import Envelope
@@ -10,57 +14,67 @@ from fedrobust.runtimes.gossip.agreement.consensus import Agreement
 from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.membership import MembershipView
 from fedrobust.runtimes.gossip.messages import Blob, Message, RosterNews, Status, Update
-from fedrobust.runtimes.gossip.review import verdicts_for
+from fedrobust.runtimes.gossip.review import own_verdicts
 from fedrobust.runtimes.gossip.transport.codec import MAX_LISTED
 
-_MOST_RECEIPTS = 16
+_MAX_RECEIPTS = 16
 
 
 @dataclass
 class Step:
-    """One step of one peer."""
+    """The step of training and merging that a peer is in."""
 
     number: int
     neighbours: list[str]
+    """The organisations whose updates the peer merges in this step."""
     opened: float
+    """The time at which the step began."""
     trained: float | None = None
-    """When the peer's own update was ready."""
+    """The time at which the peer's own update was ready. None while it trains."""
 
 
 class UpdateBuffer:
-    """The updates that a peer holds: one for each organisation, however many nodes that has.
+    """The latest update of each organisation that a peer holds, and who is waiting for a later one.
 
-    Their payloads are in the store.
+    An organisation has one update here, however many nodes it has. The payloads are in the store.
     """
 
     def __init__(self) -> None:
-        self.held: dict[str, Envelope] = {}
-        self._waiting: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self.updates: dict[str, Envelope] = {}
+        self._requests: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        """For each author, the peers that want its update, with the lowest step that will do."""
 
-    def step_of(self, name: str) -> int:
-        return self.held[name].sequence if name in self.held else 0
+    def step_of(self, author: str) -> int:
+        """Return the step of the update that is held from ``author``, or 0 if there is none."""
+        return self.updates[author].sequence if author in self.updates else 0
 
     def is_new(self, envelope: Envelope) -> bool:
-        """Of an organisation's updates for one step, the first stands."""
+        """Return whether an update is for a later step. Of two for one step, the first stands."""
         return envelope.sequence > self.step_of(envelope.organisation)
 
     def put(self, update: Envelope) -> list[str]:
-        """Returns those who were waiting for it."""
-        name, step = update.organisation, update.sequence
-        self.held[name], waiting = update, self._waiting[name]
-        self._waiting[name] = {who: least for who, least in waiting.items() if least > step}
-        return [who for who, least in waiting.items() if least <= step]
+        """Hold an update, and return the peers that were waiting for it."""
+        self.updates[update.organisation] = update
+        requests = self._requests[update.organisation]
+        answered = [name for name, min_step in requests.items() if min_step <= update.sequence]
+        for name in answered:
+            del requests[name]
+        return answered
 
-    def ask(self, listener: str, name: str, least: int) -> Update | None:
-        """``name``'s update of at least that step. If there is none yet, the wish is kept."""
-        if name in self.held and self.step_of(name) >= least:
-            return Update(self.held[name])
-        self._waiting[name][listener] = least
+    def request(self, requester: str, author: str, min_step: int) -> Update | None:
+        """Return the author's update if it is for ``min_step`` or later. Else note the request."""
+        if author in self.updates and self.step_of(author) >= min_step:
+            return Update(self.updates[author])
+        self._requests[author][requester] = min_step
         return None
 
 
 class AntiEntropy:
-    """Tells neighbours what a peer has and wants, and sends them what they lack."""
+    """Tells a peer's neighbours what it has and wants, and sends others what they lack.
+
+    Messages go into ``outbox``, which a runtime empties. ``retry`` is the number of seconds after
+    which a message is repeated.
+    """
 
     def __init__(
         self,
@@ -70,81 +84,157 @@ class AntiEntropy:
         agreement: Agreement,
         retry: float,
     ) -> None:
-        self._journal, self._membership, self._buffer = journal, membership, buffer
-        self._agreement, self._retry = agreement, retry
+        self._journal = journal
+        self._membership = membership
+        self._buffer = buffer
+        self._agreement = agreement
+        self._retry = retry
+
         self.outbox: list[tuple[str, Message]] = []
-        self.heard: dict[str, float] = {}
+        """The messages to send, each after the name of its recipient."""
+        self.last_heard: dict[str, float] = {}
+        """The time of each organisation's latest sign of life."""
         self.finished: set[str] = set()
-        """Those who have said that they hold the agreed adapter."""
+        """The peers that have said that they hold the agreed adapter."""
         self.unlinked: Collection[str] = ()
-        """Those with whom a runtime has no link. Their updates must come through others."""
-        self._sent: dict[tuple[str, str], float] = {}
-        self._asked, self._told, self._turn = -math.inf, object(), 0
+        """The neighbours with which the runtime has no link. Others must relay their updates."""
 
-    def send(self, names: Iterable[str], message: Message, now: float) -> None:
-        """Data goes once in a ``retry``, so that small requests cannot draw many large answers."""
-        match message:
-            case Update(envelope):
-                what = envelope.signature
-            case Blob(item) | RosterNews(item):
-                what = str(item)
-            case _:
-                what = ""
-        for name in names:
-            if not what or now >= self._sent.get((name, what), -math.inf) + self._retry:
-                self._sent[name, what] = now
-                self.outbox.append((name, message))
+        self._data_sent_at: dict[tuple[str, str], float] = {}
+        """When a message with data was last sent, by recipient and by ``_data_key``."""
+        self._announced_state: tuple[int, Status, list[str]] | None = None
+        self._announced_at = -math.inf
+        self._announcements = 0
 
-    def answer(self, sender: str, theirs: Status, own: Status, now: float) -> None:
-        membership, agreement = self._membership, self._agreement
-        if theirs.standing and theirs.standing.done:
+    def send(self, recipients: Iterable[str], message: Message, now: float) -> None:
+        """Put a message in the outbox for each recipient.
+
+        The same data goes to a recipient only once in each ``retry``, so that small requests cannot
+        draw many large answers.
+        """
+        key = _data_key(message)
+        for name in recipients:
+            if key:
+                if now < self._data_sent_at.get((name, key), -math.inf) + self._retry:
+                    continue
+                self._data_sent_at[name, key] = now
+            self.outbox.append((name, message))
+
+    def answer(self, sender: str, their_status: Status, our_status: Status, now: float) -> None:
+        """Send ``sender`` all that its status shows it to lack."""
+        if their_status.agreement and their_status.agreement.done:
             self.finished.add(sender)
-        news = [*membership.news_for(theirs), *agreement.news_for(theirs.standing)]
-        if (agreement.done or membership.is_behind(theirs)) and not theirs.reply:
-            news.append(replace(own, reply=True))
-        news += verdicts_for(self._journal, theirs.hearing)
-        wanted = filter(membership.counts, theirs.wants)
-        news += filter(
-            None, (self._buffer.ask(sender, name, theirs.wants[name]) for name in wanted)
-        )
-        news += [Blob(name) for name in theirs.missing if agreement.holds(name)]
-        for message in news:
+
+        replies = list(self._membership.news_for(their_status))
+        replies += self._agreement.news_for(their_status.agreement)
+        # Our status tells the sender that we are done, or draws the news that we lack.
+        should_reply = self._agreement.done or self._membership.is_behind(their_status)
+        if should_reply and not their_status.is_reply:
+            replies.append(replace(our_status, is_reply=True))
+        replies += own_verdicts(self._journal, their_status.review_step)
+        for author, min_step in their_status.wants.items():
+            if self._membership.counts(author):
+                update = self._buffer.request(sender, author, min_step)
+                if update:
+                    replies.append(update)
+        replies += [
+            Blob(name) for name in their_status.missing if self._agreement.has_adapter(name)
+        ]
+        for message in replies:
             self.send([sender], message, now)
 
-    def ask(self, step: Step, own: Status, now: float) -> None:
-        """Tell every neighbour of a change, and after each ``retry`` those that it is waiting for.
+    def announce(self, step: Step, status: Status, now: float) -> None:
+        """Send this peer's status to its neighbours, with what it wants from each.
 
-        One neighbour, in turn, is asked for what the silent ones have not sent.
+        All neighbours are told of a change at once. After each ``retry``, the status is repeated to
+        those that this peer is waiting for. Neighbours take turns to be the *helper*, which is also
+        asked for the updates of silent neighbours, and for the adapters that the agreement needs.
         """
-        missing, done = self._agreement.missing()[:MAX_LISTED], self._agreement.done
-        changed = self._told != (state := (step.number, own, missing))
-        if not changed and now < self._asked + self._retry:
+        missing_adapters = self._agreement.missing()[:MAX_LISTED]
+        state = (step.number, status, missing_adapters)
+        has_changed = state != self._announced_state
+        if not has_changed and now < self._announced_at + self._retry:
             return
-        self._told, self._asked, self._turn = state, now, self._turn + 1
-        self._sent = {key: at for key, at in self._sent.items() if now < at + self._retry}
-        lacking = [n for n in step.neighbours if self._buffer.step_of(n) < step.number and not done]
-        known = [n for n in step.neighbours if n in self.heard and n not in self.unlinked]
-        recent = [name for name in known if now - self.heard[name] <= 2 * self._retry]
-        helper = helpers[self._turn % len(helpers)] if (helpers := recent or known) else None
-        overdue = step.trained is not None and now >= step.trained + self._retry
-        silent = [n for n in lacking if n in self.unlinked or (overdue and n not in recent)]
-        relayed = silent[: MAX_LISTED - 1]
-        for place, name in enumerate(step.neighbours):
-            awaited = step.trained is not None and (name in lacking or name == helper)
-            due = awaited or own.standing or own.hearing
-            if changed or (due and not (done and name in self.finished)):
-                wanted = [name] * (name in lacking) + relayed * (name == helper)
-                status = replace(
-                    own,
-                    wants=dict.fromkeys(wanted, step.number),
-                    missing=missing if name == helper else (),
-                    receipts=own.receipts or (self._receipts(place) if changed else ()),
-                )
-                self.outbox.append((name, status))
+        self._announced_state = state
+        self._announced_at = now
+        self._announcements += 1
+        self._forget_old_sends(now)
 
-    def _receipts(self, place: int) -> list[Envelope]:
-        """Some of the headers that it last merged. If there are many, each gets others."""
+        done = self._agreement.done
+        lacking = []
+        if not done:
+            lacking = [name for name in step.neighbours if self._buffer.step_of(name) < step.number]
+        helper = self._choose_helper(step, now)
+        to_relay = self._silent_neighbours(lacking, step, now)[: MAX_LISTED - 1]
+
+        for position, name in enumerate(step.neighbours):
+            is_awaited = step.trained is not None and (name in lacking or name == helper)
+            is_due = is_awaited or status.agreement is not None or status.review_step > 0
+            both_done = done and name in self.finished
+            if not has_changed and (both_done or not is_due):
+                continue
+            wanted = [name] if name in lacking else []
+            if name == helper:
+                wanted += to_relay
+            receipts = status.receipts
+            if not receipts:
+                receipts = self._receipts_for(position) if has_changed else ()
+            status_for_neighbour = replace(
+                status,
+                wants=dict.fromkeys(wanted, step.number),
+                missing=missing_adapters if name == helper else (),
+                receipts=receipts,
+            )
+            self.outbox.append((name, status_for_neighbour))
+
+    def _forget_old_sends(self, now: float) -> None:
+        self._data_sent_at = {
+            key: sent_at
+            for key, sent_at in self._data_sent_at.items()
+            if now < sent_at + self._retry
+        }
+
+    def _is_reachable(self, name: str) -> bool:
+        return name in self.last_heard and name not in self.unlinked
+
+    def _is_responsive(self, name: str, now: float) -> bool:
+        return self._is_reachable(name) and now - self.last_heard[name] <= 2 * self._retry
+
+    def _choose_helper(self, step: Step, now: float) -> str | None:
+        """Pick the next of the responsive neighbours, or else of all that can be reached."""
+        candidates = [name for name in step.neighbours if self._is_responsive(name, now)]
+        if not candidates:
+            candidates = [name for name in step.neighbours if self._is_reachable(name)]
+        if not candidates:
+            return None
+        return candidates[self._announcements % len(candidates)]
+
+    def _silent_neighbours(self, lacking: Sequence[str], step: Step, now: float) -> list[str]:
+        """Return the ``lacking`` neighbours that have no link, or are late and have gone quiet."""
+        is_overdue = step.trained is not None and now >= step.trained + self._retry
+        return [
+            name
+            for name in lacking
+            if name in self.unlinked or (is_overdue and not self._is_responsive(name, now))
+        ]
+
+    def _receipts_for(self, position: int) -> list[Envelope]:
+        """Return envelopes from the last merge, which let a neighbour detect equivocation.
+
+        If there are too many for one status, the neighbour's ``position`` selects a share of them.
+        """
         merges = self._journal.history.rounds
-        seen = list(merges[-1].updates.values()) if merges else []
-        count = min(_MOST_RECEIPTS, len(seen))
-        return [seen[(place * count + i) % len(seen)] for i in range(count)]
+        merged = list(merges[-1].updates.values()) if merges else []
+        count = min(_MAX_RECEIPTS, len(merged))
+        return [merged[(position * count + offset) % len(merged)] for offset in range(count)]
+
+
+def _data_key(message: Message) -> str:
+    """Return a string that identifies a message's data, or "" if it carries none."""
+    match message:
+        case Update():
+            return message.envelope.signature
+        case Blob():
+            return message.name
+        case RosterNews():
+            return str(message.version)
+    return ""

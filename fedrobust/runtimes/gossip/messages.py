@@ -1,4 +1,8 @@
-"""The messages of gossip, decoded. Their signatures are still to be checked."""
+"""The messages that peers exchange, as Python objects.
+
+``transport/codec.py`` converts them to and from bytes. A decoded message is well-formed, but its
+signatures have not been checked yet.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,40 +16,50 @@ class AgreementStatus:
 
     view: int
     locked: int | None
+    """The view of the latest prepare certificate that the peer holds."""
     has_proposal: bool
     done: bool
 
 
 @dataclass(frozen=True)
 class Status:
-    """What a peer has and wants. It is repeated until that has come, so nothing else is."""
+    """What a peer has and wants.
 
-    roster: int = 0
+    A peer repeats its status until it has what it wants, so no other message needs repeating.
+    """
+
+    roster_version: int = 0
     evicted: Sequence[str] = ()
     wants: Mapping[str, int] = field(default_factory=dict)
+    """The organisations whose update the sender wants, each with the lowest step that will do."""
     missing: Sequence[str] = ()
+    """The hashes of the adapters that the sender needs for the agreement."""
     receipts: Sequence[Envelope] = ()
-    standing: AgreementStatus | None = None
-    reply: bool = False
-    hearing: int = 0
-    """The step whose review it is in, if any."""
+    """The sender's latest votes, or else envelopes of the updates that it last merged."""
+    agreement: AgreementStatus | None = None
+    """None until the sender has finished training."""
+    is_reply: bool = False
+    """Whether this answers another status. If so, it is not answered with a third."""
+    review_step: int = 0
+    """The step on which the sender awaits verdicts, or 0."""
 
 
 @dataclass(frozen=True)
 class Update:
-    """A signed update or verdict. In an outbox, a payload that is in the store is left out."""
+    """A signed update or verdict. In an outbox, ``data`` is left empty if it is in the store."""
 
     envelope: Envelope
     data: bytes = b""
 
     @property
     def name(self) -> str:
+        """The hash of the data."""
         return self.envelope.payload
 
 
 @dataclass(frozen=True)
 class Blob:
-    """An adapter, named by its hash."""
+    """An adapter that the agreement needs. ``name`` is its hash."""
 
     name: str
     data: bytes = b""
@@ -53,7 +67,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class RosterNews:
-    """A later roster."""
+    """The roster up to ``version``, as JSON, for a peer that has an earlier one."""
 
     version: int
     data: bytes = b""
@@ -61,21 +75,21 @@ class RosterNews:
 
 @dataclass(frozen=True)
 class Proof:
-    """Two envelopes that one node should never both have signed."""
+    """A proof of equivocation: two conflicting envelopes that one node signed."""
 
     envelopes: Sequence[Envelope]
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """The proposer's envelope, and then the closing updates that it merged."""
+    """A proposed final adapter: the proposer's envelope, and then the closing updates it merged."""
 
     envelopes: Sequence[Envelope]
 
 
 @dataclass(frozen=True)
 class Certificate:
-    """A quorum's votes in one phase."""
+    """A quorum's votes in one phase of the agreement."""
 
     envelopes: Sequence[Envelope]
 
@@ -85,17 +99,20 @@ class Certificate:
 
     @property
     def view(self) -> int:
+        """The view that all the votes support. Only votes to enter a view may differ in it."""
         return min(vote.sequence for vote in self.envelopes)
 
     @property
     def value(self) -> str:
+        """The hash of the adapter that was voted for."""
         return self.envelopes[0].payload
 
 
-Heavy = Update | Blob | RosterNews
-"""A message with data, which is judged by its header before that is read."""
+DataMessage = Update | Blob | RosterNews
+"""A message that carries data. The receiver judges it by its header before it keeps the data."""
 
-Message = Status | Heavy | Proof | Proposal | Certificate
+Message = Status | DataMessage | Proof | Proposal | Certificate
+"""Any message that a ``Peer`` sends or receives."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +125,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class Fetch:
-    """A request for part of an offer's data."""
+    """A request for a range of the offered data whose hash is ``name``."""
 
     name: str
     offset: int
@@ -117,12 +134,12 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Piece:
-    """Part of the answer to a fetch. With no data, the sender does not have it."""
+    """Part of the answer to a fetch. Empty ``data`` means that the sender does not have it."""
 
     name: str
     offset: int
     data: bytes
 
 
-Carried = Message | Offer | Fetch | Piece
-"""All that a link carries. The last three stay within the transport."""
+WireMessage = Message | Offer | Fetch | Piece
+"""Anything that a link carries. Offers, fetches and pieces never leave the transport."""

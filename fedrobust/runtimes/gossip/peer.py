@@ -1,30 +1,37 @@
 """``Peer``: a member that is its own coordinator. It opens no socket and reads no clock.
 
-A runtime trains on ``task()``, hands in messages, calls ``tick`` after each event and every
-``retry`` seconds, and sends ``anti_entropy.outbox``. Any message may be lost, late or repeated.
+In each step a peer trains, publishes its update, waits for its neighbours, merges, and perhaps has
+the merge reviewed. Then comes one *closing* step, in which it publishes its whole model and takes
+part in the agreement.
+
+A runtime drives it, and passes in the time:
+
+- Train on ``task()``, and return the result to ``trained``.
+- Judge ``request()``, and return the verdict to ``judged``.
+- Pass each message to ``receive``. Messages may be lost, late or repeated.
+- Call ``tick`` after each of those, and every ``gossip.retry`` seconds.
+- Send and clear ``anti_entropy.outbox``.
 """
 
 from dataclasses import dataclass, replace
 
-from fedrobust import memory, seeds
-from fedrobust.aggregation import chain
+from fedrobust import memory
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import RefusedError
 from fedrobust.federation.defence import NO_REVIEW, Defence
-from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.federation.rounds import RecordedRound
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.server_step import lengthened
 from fedrobust.federation.settings import Schedule
 from fedrobust.identity.signing import MAX_HEADER, Envelope, digest
 from fedrobust.ledger.records import Metrics, Verdict
-from fedrobust.lora.state_dicts import decode
 from fedrobust.member.tasks import Memory, Task
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.runtimes.gossip.agreement.consensus import Agreement
 from fedrobust.runtimes.gossip.anti_entropy import AntiEntropy, Step, UpdateBuffer
-from fedrobust.runtimes.gossip.journal import Journal
+from fedrobust.runtimes.gossip.journal import UPDATE_PHASE, Journal
 from fedrobust.runtimes.gossip.membership import Directory, MembershipView
+from fedrobust.runtimes.gossip.merging import merge_step
 from fedrobust.runtimes.gossip.messages import (
     Blob,
     Certificate,
@@ -36,9 +43,10 @@ from fedrobust.runtimes.gossip.messages import (
     Update,
 )
 from fedrobust.runtimes.gossip.review import STAGES, PeerReview
-from fedrobust.runtimes.gossip.topology import Topology, gossip_defence, local_f
+from fedrobust.runtimes.gossip.topology import Topology, local_f
 
-_QUIET_RETRIES = 6
+_SILENT_REVIEWER_RETRIES = 6
+"""Reviewers that are silent for this many times ``gossip.retry`` count as absent."""
 
 
 @dataclass
@@ -48,278 +56,350 @@ class PeerConfig:
     rule: Chain
     topology: Topology
     deadline: float
-    """After this long without enough neighbours, a peer goes on with what it has."""
+    """After this many seconds without enough neighbours, a peer merges the updates that it has."""
     defence: Defence = NO_REVIEW
 
 
 class Peer:
-    """One organisation's steps of training and merging, and then its part in the agreement."""
+    """One peer's state and decisions. It resumes from whatever its ``journal`` holds."""
+
+    step: Step
+    scheduler: Scheduler
+    """Decides when the current step has waited long enough. Its rule has the step's ``f``."""
+    _pending_merge: RecordedRound
+    """The current step's merge, from when it is made until it is stored."""
 
     def __init__(
         self, journal: Journal, directory: Directory, config: PeerConfig, now: float
     ) -> None:
-        self.name, self.history, self.config = journal.name, journal.history, config
-        self._journal, self._retry = journal, config.topology.settings.retry
-        self.membership, self.buffer = MembershipView(journal, directory), UpdateBuffer()
+        self.name = journal.name
+        self.history = journal.history
+        self.config = config
+        self._journal = journal
+        self._retry = config.topology.settings.retry
+
+        self.membership = MembershipView(journal, directory)
+        self.buffer = UpdateBuffer()
         self.agreement = Agreement(
-            journal, self.membership.directories, config.rule, 2 * self._retry
+            journal, self.membership.directories, config.rule, patience=2 * self._retry
         )
         self.anti_entropy = AntiEntropy(
             journal, self.membership, self.buffer, self.agreement, self._retry
         )
-        self.size_limit = 2 * len(self.history.store.get(self.history.start.model)) + MAX_HEADER
         self.peer_review: PeerReview | None = None
-        self._epoch = now - (self.history.seconds or 0)
-        self._figures: Metrics | None = None
-        self.pace = 0.0
-        """The seconds that an adapter takes on the slowest link, if a runtime measures them."""
-        self._reported: dict[str, int] = {}
-        if own := journal.latest.get(""):
-            self._hold(own, now)
-        self._open(now)
+
+        self.size_limit = 2 * len(self.history.store.get(self.history.start.model)) + MAX_HEADER
+        """The size of the largest adapter that is accepted: about twice that of the run's."""
+        self.transfer_seconds = 0.0
+        """The time that an adapter takes on the slowest link, if the runtime measures it."""
+        self._run_began = now - (self.history.seconds or 0)
+        self._step_metrics: Metrics | None = None
+        self._unlinked_steps: dict[str, int] = {}
+        """The latest step of each unlinked neighbour, as others' receipts show it."""
+
+        last_update = journal.latest.get(UPDATE_PHASE)
+        if last_update:
+            self._hold_and_forward(last_update, now)
+        self._open_step(now)
 
     @property
     def closing(self) -> bool:
-        """Whether it has merged its last step."""
+        """Whether the peer has merged its last step of training."""
         return self.step.number > self.history.start.rounds
 
+    # Training and judging, which the runtime does
+
     def task(self) -> Task | None:
-        """What to train now, if anything."""
-        idle = self.step.trained is not None or self.agreement.done
-        return None if idle else self.task_at(self.step.number)
+        """Return what to train now, if anything."""
+        if self.step.trained is not None or self.agreement.done:
+            return None
+        return self.task_at(self.step.number)
 
     def task_at(self, step: int) -> Task:
-        history = self.history
-        model, flat = history.store.get(history.model), self.config.rule.flat
-        return Task(history.start.run, step, history.model, model, flat, step, step)
+        """Return a task for ``step`` that starts from the latest model."""
+        model_hash = self.history.model
+        model = self.history.store.get(model_hash)
+        flat = self.config.rule.flat
+        return Task(self.history.start.run, step, model_hash, model, flat, step, step)
 
     def memory(self) -> Memory | None:
-        own = self.buffer.held.get(self.name)
-        return Memory(*map(self.history.store.get, (own.base, own.payload))) if own else None
+        """Return this peer's last update, with the model that it was trained from."""
+        update = self.buffer.updates.get(self.name)
+        if update is None:
+            return None
+        return Memory(self.history.store.get(update.base), self.history.store.get(update.payload))
+
+    def trained(self, task: Task, payload: bytes, now: float, figures: Metrics | None) -> None:
+        """Publish the result of training, unless its step is already over."""
+        if task.round == self.step.number and not self.agreement.done:
+            self._publish(lengthened(self.history, self.config.rule, payload), now)
+            self._step_metrics = figures
+
+    def request(self) -> ReviewRequest | None:
+        """Return what to review now, if anything."""
+        if self.peer_review is None or self.agreement.done:
+            return None
+        return self.peer_review.request()
+
+    def judged(self, request: ReviewRequest, verdict: Verdict, now: float) -> None:
+        """Publish this peer's verdict, unless its review is already over."""
+        if self.peer_review and self.peer_review.step == request.number and not self.agreement.done:
+            signed_verdict = self.peer_review.sign_verdict(request, verdict)
+            self.anti_entropy.send(self.step.neighbours, signed_verdict, now)
+
+    # Messages
 
     def update_of(self, name: str) -> Update:
-        return Update(held := self.buffer.held[name], self.history.store.get(held.payload))
+        """Return the update that is held from an organisation, with its data."""
+        envelope = self.buffer.updates[name]
+        return Update(envelope, self.history.store.get(envelope.payload))
 
     def with_data(self, message: Message) -> Message:
-        """A message from the outbox, whole."""
+        """Fill in the data of a message from the outbox, by reading it from the store."""
         if isinstance(message, Update | Blob) and not message.data:
             return replace(message, data=self.history.store.get(message.name))
         return message
 
-    def trained(self, task: Task, payload: bytes, now: float, figures: Metrics | None) -> None:
-        if task.round == self.step.number and not self.agreement.done:
-            self._publish(lengthened(self.history, self.config.rule, payload), now)
-            self._figures = figures
-
-    def request(self) -> ReviewRequest | None:
-        """What to review now, if anything."""
-        return self.peer_review.request() if self.peer_review and not self.agreement.done else None
-
-    def judged(self, request: ReviewRequest, verdict: Verdict, now: float) -> None:
-        if self.peer_review and self.peer_review.step == request.number and not self.agreement.done:
-            self.anti_entropy.send(
-                self.step.neighbours, self.peer_review.judged(request, verdict), now
-            )
-
     def expects(self, message: Message) -> bool:
-        """Whether a message's data is worth reading, going by its header."""
+        """Return whether a message is wanted, judging by its header alone."""
+        if self.agreement.done:
+            return False
         match message:
-            case _ if self.agreement.done:
-                return False
-            case Update(sent) if sent.phase in STAGES:
-                return self.membership.observe(sent) and bool(
-                    self.peer_review and self.peer_review.step == sent.sequence
-                )
-            case Update(sent):
-                source = self.closing or sent.organisation in self.step.neighbours
-                timely = self.step.number <= sent.sequence <= self.history.start.rounds + 1
-                valid = self.membership.observe(sent) and self.membership.counts(sent.organisation)
-                return valid and source and timely and not sent.phase and self.buffer.is_new(sent)
-            case Blob(name):
-                return name in self.agreement.missing()
-            case RosterNews(version):
-                return version > self.membership.directory.version
+            case Update():
+                return self._expects_update(message.envelope)
+            case Blob():
+                return message.name in self.agreement.missing()
+            case RosterNews():
+                return message.version > self.membership.directory.version
         return True
 
     def receive(self, sender: str, message: Message, now: float) -> None:
-        """``sender`` is whom the link proves. Raises ``RefusedError`` if that one is at fault."""
+        """Handle a message from ``sender``, whom the link has authenticated.
+
+        The sender may be relaying what another peer signed. Raises ``RefusedError`` only if the
+        sender itself is at fault.
+        """
         if not self.membership.counts(sender):
             raise RefusedError("its sender is not in the roster, or is evicted")
-        self.anti_entropy.heard[sender] = now
+        self.anti_entropy.last_heard[sender] = now
         if isinstance(message, Status):
             self._take_status(sender, message, now)
-        elif self.expects(message):
-            self._take(message, now)
-
-    def tick(self, now: float) -> None:
-        self._keep_step()
-        while self.is_ready(now):
-            self._merge(now)
-        if self.peer_review and not self.agreement.done:
-            quiet = _QUIET_RETRIES * self._retry + self._slack
-            self.peer_review.wait(now, self.config.deadline, quiet)
-            if not self.peer_review.session.waiting:
-                self._keep(now)
-        self.agreement.patience = 2 * self._retry + self._slack
-        self.agreement.advance(now, self._fresh() if self.closing else None)
-        self.anti_entropy.ask(self.step, self._status(), now)
-
-    def is_ready(self, now: float) -> bool:
-        """Whether ``tick`` would merge."""
-        step = self.step
-        if self.closing or self.peer_review or self.agreement.done or step.trained is None:
-            return False
-        dead = self.history.rounds[-1].silent if self.history.rounds else []
-        gone = {name for name in dead if self.anti_entropy.heard.get(name, -1) < step.opened}
-        # Of one with no link, others' receipts are the only sign of life, and they lag.
-        gone -= {name for name, seen in self._reported.items() if seen >= step.number - 2}
-        grace, fresh = max(3 * self._retry, step.trained - step.opened), self._fresh()
-        expected, scheduler = {*step.neighbours} - gone, self.scheduler
-        if not scheduler.is_due(step.trained, now, fresh, expected, grace):
-            return False
-        latest = min(scheduler.until + self._slack, step.trained + self.config.deadline)
-        return now >= latest or expected <= fresh.keys()
-
-    @property
-    def _slack(self) -> float:
-        """What each wait allows for transfers: a neighbour's last download, and then its upload."""
-        return min(2 * self.pace, self.config.deadline)
-
-    def _open(self, now: float) -> None:
-        number = self.history.rounds_done + 1
-        self.step, self._known = Step(number, [], now), object()
-        self._keep_step()
-        if self._journal.find("", number):
-            self.step.trained = now
-        elif self.closing and not self.agreement.done:
-            self._publish(self.history.store.get(self.history.model), now)
-
-    def _keep_step(self) -> None:
-        """Follow the roster and the evictions. An eviction is proven, so it lowers ``f``."""
-        membership, step = self.membership, self.step
-        if self._known == (known := (membership.directory.version, len(membership.proofs))):
             return
-        self._known, names = known, membership.directory.names
-        drawn = []
-        if self.name in names:
-            others = [name for name in names if name != self.name]
-            drawn = (
-                others
-                if self.closing
-                else self.config.topology.neighbours(self.name, names, step.number)
-            )
-        counted, config = [name for name in drawn if membership.counts(name)], self.config
-        f = max(0, local_f(config.rule, len(drawn) + 1, len(names)) - len(drawn) + len(counted))
-        held = () if self.closing else self.history.quarantined().intersection(counted)
-        schedule = Schedule(mode="gossip", deadline=config.deadline)
-        self.scheduler = Scheduler(schedule, replace(config.rule, f=f), len(counted) + 1, (), held)
-        step.neighbours = list(filter(self.scheduler.asks, counted))
-        for name, update in list(self.buffer.held.items()):
-            stays = name in step.neighbours and membership.directory.is_genuine(update)
-            if not (stays or name == self.name):
-                del self.buffer.held[name]
-
-    def _publish(self, payload: bytes, now: float) -> None:
-        stored = self._journal.sign_once(
-            "", self.step.number, digest(payload), self.history.model, [payload]
-        )
-        self._hold(stored.envelope, now)
-        self.step.trained = now
-
-    def _hold(self, update: Envelope, now: float) -> None:
-        self.anti_entropy.send(self.buffer.put(update), Update(update), now)
-
-    def _fresh(self) -> dict[str, Envelope]:
-        held = self.buffer.held.items()
-        return {name: each for name, each in held if each.sequence >= self.step.number}
-
-    def _merge(self, now: float) -> None:
-        step, fresh, config, history = self.step, self._fresh(), self.config, self.history
-        f, everyone = self.scheduler.rule.f or 0, self.membership.directory.keys
-        rule, reviews = gossip_defence(
-            config.defence, config.topology.settings, config.rule, len(everyone)
-        )
-        # It moves to the latest step that f + 1 neighbours have signed, and so an honest one has.
-        ahead = sorted((u.sequence for n, u in fresh.items() if n != self.name), reverse=True)
-        reached = max([step.number, *ahead[f : f + 1]])
-        if (behind := reached > step.number) and rule.needs_reference:
-            rule = chain.rule(filters=rule.filters)  # near its own model, it would never catch up
-        self._round = merge = RecordedRound(history, replace(rule, f=f), self.name)
-        for name, update in fresh.items():
-            merge.admit(name, update, history.store.get(update.payload))
-        own = merge.updates.get(self.name) if rule.needs_reference else None
-        merge.pipeline.reference = decode(history.store.get(own.payload)) if own else None
-        invalid = "The peer's own update is not valid, and the rule starts from it."
-        # Eviction leaves the number of verdicts that a claim needs as it was.
-        whole = replace(rule, f=rule.tolerated(len(everyone)))
-        policy = ReviewPolicy(history, config.defence, whole, None) if reviews else None
-        merge.close(
-            seeds.derive(config.topology.secret, "mix", step.number),
-            None if behind else policy,
-            {name: keys for name, keys in everyone.items() if self.membership.counts(name)},
-            shortfall=invalid if rule.needs_reference and not own else None,
-            silent=[name for name in step.neighbours if name not in fresh],
-            progress=min(reached, history.start.rounds),
-        )
-        if merge.session:
-            self.peer_review = PeerReview(self._journal, merge.session, step.number, now)
-        else:
-            self._keep(now)
-
-    def _keep(self, now: float) -> None:
-        decision = self._round.conclude()
-        more = {"seconds": now - self._epoch, "reported": self._figures}
-        self._journal.keep(decision.record.model_copy(update=more), *decision.objects)
-        self._figures, self.peer_review = None, None
-        del self._round, decision
-        memory.release(self.size_limit // 2)
-        self._open(now)
-
-    def _take(self, message: Message, now: float) -> None:
+        if not self.expects(message):
+            return
         match message:
-            case Update(envelope, data):
-                if digest(data) != envelope.payload:
-                    raise RefusedError("the payload is not the one that was signed")
-                if not envelope.phase:
-                    self.history.store.put(envelope.payload, data)
-                    self._hold(envelope, now)
-                elif self.peer_review:
-                    self.peer_review.take(message)
-            case Blob(name, data):
-                self.agreement.take_adapter(name, data)
+            case Update():
+                self._take_update(message, now)
+            case Blob():
+                self.agreement.take_adapter(message.name, message.data)
             case RosterNews():
                 self.membership.take_news(message)
             case Proof():
                 self.membership.take_proof(message)
-            case Proposal(envelopes):
-                if self.closing and self.membership.observe(envelopes[0]):
+            case Proposal():
+                if self.closing and self.membership.observe(message.envelopes[0]):
                     self.agreement.take_proposal(message)
             case Certificate():
                 self.agreement.take_certificate(message)
 
+    def _expects_update(self, envelope: Envelope) -> bool:
+        if not self.membership.observe(envelope):
+            return False
+        if envelope.phase in STAGES:  # a verdict
+            return self.peer_review is not None and self.peer_review.step == envelope.sequence
+        author = envelope.organisation
+        closing_step = self.history.start.rounds + 1
+        return (
+            envelope.phase == UPDATE_PHASE
+            and self.membership.counts(author)
+            and (self.closing or author in self.step.neighbours)
+            and self.step.number <= envelope.sequence <= closing_step
+            and self.buffer.is_new(envelope)
+        )
+
+    def _take_update(self, update: Update, now: float) -> None:
+        if digest(update.data) != update.envelope.payload:
+            raise RefusedError("the payload is not the one that was signed")
+        if update.envelope.phase == UPDATE_PHASE:
+            self.history.store.put(update.envelope.payload, update.data)
+            self._hold_and_forward(update.envelope, now)
+        elif self.peer_review:
+            self.peer_review.take(update)
+
     def _take_status(self, sender: str, status: Status, now: float) -> None:
-        merged = self.history.rounds[-1].updates if self.history.rounds else {}
-        for receipt in () if self.agreement.done else status.receipts:
-            # Junk can push anything out of the detector's memory, but not out of the peer's.
-            held = self.buffer.held.get(receipt.organisation)
-            for known in filter(None, [merged.get(receipt.organisation), held]):
-                self.membership.observe(known)
-            if self.membership.observe(receipt):
-                self.agreement.take_vote(receipt)
-                if (
-                    name := receipt.organisation
-                ) in self.anti_entropy.unlinked and not receipt.phase:
-                    self._reported[name] = max(receipt.sequence, self._reported.get(name, 0))
-        if self.peer_review and status.hearing == self.peer_review.step:
-            self.peer_review.present[sender] = now
+        if not self.agreement.done:
+            for receipt in status.receipts:
+                self._take_receipt(receipt)
+        if self.peer_review and status.review_step == self.peer_review.step:
+            self.peer_review.last_present[sender] = now
         self.anti_entropy.answer(sender, status, self._status(), now)
 
+    def _take_receipt(self, receipt: Envelope) -> None:
+        """Check a vote, or an envelope that another peer merged, against those seen here."""
+        author = receipt.organisation
+        # Junk can push any envelope out of the detector's memory. So first remind the detector of
+        # the author's updates that this peer has merged, or holds.
+        last_merged = self.history.rounds[-1].updates if self.history.rounds else {}
+        for updates in (last_merged, self.buffer.updates):
+            if author in updates:
+                self.membership.observe(updates[author])
+        if not self.membership.observe(receipt):
+            return
+        self.agreement.take_vote(receipt)
+        if receipt.phase == UPDATE_PHASE and author in self.anti_entropy.unlinked:
+            known_step = self._unlinked_steps.get(author, 0)
+            self._unlinked_steps[author] = max(known_step, receipt.sequence)
+
     def _status(self) -> Status:
-        closed = self.closing or self.agreement.done
+        has_stopped_training = self.closing or self.agreement.done
         return Status(
-            roster=self.membership.directory.version,
+            roster_version=self.membership.directory.version,
             evicted=sorted(self.membership.proofs),
             receipts=self.agreement.votes(),
-            standing=self.agreement.standing() if closed else None,
-            hearing=self.peer_review.step if self.peer_review else 0,
+            agreement=self.agreement.status() if has_stopped_training else None,
+            review_step=self.peer_review.step if self.peer_review else 0,
         )
+
+    def _publish(self, payload: bytes, now: float) -> None:
+        """Sign ``payload`` as this peer's update for the current step."""
+        signed = self._journal.sign_once(
+            UPDATE_PHASE,
+            self.step.number,
+            payload=digest(payload),
+            base=self.history.model,
+            objects=[payload],
+        )
+        self._hold_and_forward(signed.envelope, now)
+        self.step.trained = now
+
+    def _hold_and_forward(self, update: Envelope, now: float) -> None:
+        waiting_peers = self.buffer.put(update)
+        self.anti_entropy.send(waiting_peers, Update(update), now)
+
+    # Steps
+
+    def tick(self, now: float) -> None:
+        """Do all that is due: merge, end a review, vote, and ask the neighbours for the rest."""
+        if self._membership_state() != self._neighbours_chosen_for:
+            self._choose_neighbours()
+        while self.is_ready(now):
+            self._merge(now)
+        if self.peer_review and not self.agreement.done:
+            max_silence = _SILENT_REVIEWER_RETRIES * self._retry + self._transfer_allowance
+            self.peer_review.time_out_reviewers(now, self.config.deadline, max_silence)
+            if not self.peer_review.session.waiting:
+                self._finish_step(now)
+        self.agreement.patience = 2 * self._retry + self._transfer_allowance
+        self.agreement.advance(now, self._current_updates() if self.closing else None)
+        self.anti_entropy.announce(self.step, self._status(), now)
+
+    def is_ready(self, now: float) -> bool:
+        """Return whether the step has waited long enough, so that ``tick`` would merge."""
+        step = self.step
+        if self.closing or self.peer_review or self.agreement.done or step.trained is None:
+            return False
+        updates = self._current_updates()
+        expected = set(step.neighbours) - self._presumed_gone()
+        # Once there are enough updates, the rest get at least as long as this peer took to train.
+        grace = max(3 * self._retry, step.trained - step.opened)
+        if not self.scheduler.is_due(step.trained, now, updates, expected, grace):
+            return False
+        wait_until = min(
+            self.scheduler.until + self._transfer_allowance, step.trained + self.config.deadline
+        )
+        return now >= wait_until or expected <= updates.keys()
+
+    def _presumed_gone(self) -> set[str]:
+        """Return the neighbours that missed the last merge, and show no sign of life since."""
+        missed_last_merge = self.history.rounds[-1].silent if self.history.rounds else []
+        last_heard = self.anti_entropy.last_heard
+        gone = {name for name in missed_last_merge if last_heard.get(name, -1) < self.step.opened}
+        # For an unlinked neighbour, others' receipts are the only sign of life, and they lag.
+        for name, latest_step in self._unlinked_steps.items():
+            if latest_step >= self.step.number - 2:
+                gone.discard(name)
+        return gone
+
+    @property
+    def _transfer_allowance(self) -> float:
+        """The seconds added to each wait, for a neighbour's last download and then its upload."""
+        return min(2 * self.transfer_seconds, self.config.deadline)
+
+    def _current_updates(self) -> dict[str, Envelope]:
+        """Return the held updates that are for the current step, or a later one."""
+        return {
+            name: update
+            for name, update in self.buffer.updates.items()
+            if update.sequence >= self.step.number
+        }
+
+    def _open_step(self, now: float) -> None:
+        self.step = Step(self.history.rounds_done + 1, neighbours=[], opened=now)
+        self._choose_neighbours()
+        if self._journal.find(UPDATE_PHASE, self.step.number):  # signed before a restart
+            self.step.trained = now
+        elif self.closing and not self.agreement.done:
+            self._publish(self.history.store.get(self.history.model), now)
+
+    def _membership_state(self) -> tuple[int, int]:
+        """Return a value that changes with each new roster, and with each eviction."""
+        return self.membership.directory.version, len(self.membership.proofs)
+
+    def _choose_neighbours(self) -> None:
+        """Set the step's neighbours and its scheduler, and drop the updates of anyone else."""
+        self._neighbours_chosen_for = self._membership_state()
+        config = self.config
+        directory = self.membership.directory
+        if self.name not in directory.names:
+            drawn = []
+        elif self.closing:
+            drawn = [name for name in directory.names if name != self.name]
+        else:
+            drawn = config.topology.neighbours(self.name, directory.names, self.step.number)
+        active = [name for name in drawn if self.membership.counts(name)]
+
+        # An evicted neighbour is a proven attacker, so each one lowers f.
+        evictions = len(drawn) - len(active)
+        f = max(0, local_f(config.rule, len(drawn) + 1, len(directory.names)) - evictions)
+        quarantined = () if self.closing else self.history.quarantined().intersection(active)
+        schedule = Schedule(mode="gossip", deadline=config.deadline)
+        self.scheduler = Scheduler(
+            schedule, replace(config.rule, f=f), len(active) + 1, quarantined=quarantined
+        )
+        self.step.neighbours = [name for name in active if self.scheduler.asks(name)]
+
+        for name, update in list(self.buffer.updates.items()):
+            is_usable = name in self.step.neighbours and directory.is_genuine(update)
+            if not is_usable and name != self.name:
+                del self.buffer.updates[name]
+
+    def _merge(self, now: float) -> None:
+        """Merge the step's updates. Then start their review, or else finish the step."""
+        self._pending_merge = merge_step(
+            self._journal,
+            self.membership,
+            self.step,
+            self._current_updates(),
+            f=self.scheduler.rule.f or 0,
+            rule=self.config.rule,
+            defence=self.config.defence,
+            topology=self.config.topology,
+        )
+        session = self._pending_merge.session
+        if session:
+            self.peer_review = PeerReview(self._journal, session, self.step.number, now)
+        else:
+            self._finish_step(now)
+
+    def _finish_step(self, now: float) -> None:
+        """Store the merge as its review has left it, and open the next step."""
+        decision = self._pending_merge.conclude()
+        record = decision.record.model_copy(
+            update={"seconds": now - self._run_began, "reported": self._step_metrics}
+        )
+        self._journal.append(record, *decision.objects)
+        self._step_metrics = None
+        self.peer_review = None
+        del self._pending_merge, decision  # so that their tensors can be released
+        memory.release(self.size_limit // 2)
+        self._open_step(now)

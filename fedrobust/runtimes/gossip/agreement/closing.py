@@ -1,6 +1,7 @@
-"""The adapter that peers agree on: the run's rule over a quorum's closing updates.
+"""Compute the adapter that peers vote on, by merging a quorum's closing updates.
 
-Every voter works it out again, so a hostile proposer can choose which updates count, and no more.
+A *closing update* is a peer's whole model after its last step. Every voter computes the merge
+again, so a hostile proposer can choose which closing updates count, and nothing more.
 """
 
 from collections.abc import Mapping
@@ -20,52 +21,75 @@ from fedrobust.lora.state_dicts import Tensors, decode, encode
 
 @dataclass(frozen=True)
 class ClosingMerge:
-    """A closing update is a peer's whole model, and honest ones hold much the same merges.
+    """Merges closing updates in two passes.
 
-    So the rule judges them from their centre under ``caf``, with no server optimiser and without
-    the built-in filters, which look for updates that are alike. That centre is the result where the
-    rule is ``auto``, needs an update to trust, or has too few, and in a run that has no plan.
+    Honest peers' models hold much the same merges, so they lie close together. The first pass finds
+    their centre with ``caf``. The second applies the run's rule, with each update measured from
+    that centre. If the second pass has too few updates, the centre is the result.
     """
 
     history: History
     rule: chain.Chain
 
     def __call__(self, payloads: Mapping[str, str], f: int) -> bytes | None:
-        """``payloads`` names each organisation's in the store. None if too few are valid."""
-        start, rule, caf = self.history.start, self.rule, chain.rule("caf", f=f)
-        if not (centre := self._merged(caf, decode(self.history.store.get(start.model)), payloads)):
-            return None
-        if rule.needs_reference or isinstance(rule.last[1], Auto) or start.planned is None:
-            rule = caf
-        others = {
-            name: own for name, own in self.rule.filters.items() if name not in FILTERS.builtins
-        }
-        rule = replace(rule, f=f, optimiser=None, filters=others)
-        again = (others or str(rule) != "caf") and self._merged(rule, centre, payloads)
-        return encode(again or centre)
+        """Return the merged adapter, or None if too few of the updates are valid.
 
-    def gives(self, proposed: bytes, payloads: Mapping[str, str], f: int) -> bool:
-        """Machines round differently, so ``proposed`` need only be as near as a replay must be."""
-        if (own := self(payloads, f)) is None:
+        ``payloads`` maps each organisation to the hash of its closing update, in the store.
+        """
+        first_model = decode(self.history.store.get(self.history.start.model))
+        centre = self._merge(chain.rule("caf", f=f), first_model, payloads)
+        del first_model  # so that it is not held during the second pass
+        if not centre:
+            return None
+        rule = self._second_pass_rule(f)
+        if str(rule) == "caf" and not rule.filters:
+            return encode(centre)
+        return encode(self._merge(rule, centre, payloads) or centre)
+
+    def matches(self, proposed: bytes, payloads: Mapping[str, str], f: int) -> bool:
+        """Return whether ``proposed`` is the merge of these closing updates.
+
+        Machines round differently, so it need only be as near as a replay must be.
+        """
+        expected = self(payloads, f)
+        if expected is None:
             return False
-        origin = Origin(decode(own), self.history.start.scale, flat=False)
+        origin = Origin(decode(expected), self.history.start.scale, flat=False)
         try:
-            theirs = decode(proposed)
-            shaped = all(
-                theirs[k].shape == t.shape for k, t in origin.adapter.items() if k in theirs
-            )
-            return shaped and origin.step_to(theirs).norm() <= TOLERANCE * origin.vector.norm()
+            tensors = decode(proposed)
+            for key, tensor in origin.adapter.items():
+                if key in tensors and tensors[key].shape != tensor.shape:
+                    return False
+            return origin.step_to(tensors).norm() <= TOLERANCE * origin.vector.norm()
         except RefusedError:
             return False
 
-    def _merged(
+    def _second_pass_rule(self, f: int) -> chain.Chain:
+        """Return the run's rule, with no server optimiser and only the user's own filters.
+
+        The built-in filters look for updates that are alike, as honest closing updates are. ``caf``
+        stands in for ``auto``, for a rule that needs a trusted update, and in a run with no plan.
+        """
+        rule = self.rule
+        is_auto = isinstance(rule.last[1], Auto)
+        if is_auto or rule.needs_reference or self.history.start.planned is None:
+            rule = chain.rule("caf", f=f)
+        custom_filters = {
+            name: update_filter
+            for name, update_filter in self.rule.filters.items()
+            if name not in FILTERS.builtins
+        }
+        return replace(rule, f=f, optimiser=None, filters=custom_filters)
+
+    def _merge(
         self, rule: chain.Chain, base: Tensors, payloads: Mapping[str, str]
     ) -> Tensors | None:
-        """Every voter must make the same random draws, so they follow from the run."""
         pipeline = RoundPipeline.around(rule, base, self.history.start.scale)
         for name, payload in payloads.items():
             pipeline.admit(name, self.history.store.get(payload))
+        # Every voter must make the same random draws, so the seed comes from the run's id.
+        seed = seeds.derive(self.history.start.run, "closing")
         try:
-            return pipeline.merge(seeds.derive(self.history.start.run, "closing")).merged
+            return pipeline.merge(seed).merged
         except TooFewError:
             return None

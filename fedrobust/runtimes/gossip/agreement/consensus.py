@@ -1,247 +1,322 @@
 """Agree on one adapter among ``n ≥ 3f + 1`` organisations, however late messages are.
 
-Views are numbered from 0, and organisations propose in turn. A peer *prepares* one value in a view:
-that of the latest prepare certificate that it knows, or else a proposal that it has checked. It
-*commits* once this view has a prepare certificate, and a commit certificate decides.
+The agreement goes through *views*, numbered from 0, in which organisations take turns to propose.
+A *certificate* is a quorum's votes in one phase. In each view:
 
-Any two quorums share an honest organisation. So a view certifies one value at most, and once one is
-committed, enough peers hold its certificate that no other can be prepared by a quorum. The locks
-are Tendermint's (Buchman et al., 2018). Views change on a quorum's wish, which ``f`` cannot force.
+1. The proposer sends the merge of a quorum's closing updates (see ``closing.py``).
+2. Each peer votes to *prepare* one adapter: that of the latest prepare certificate that it knows
+   (its *lock*), or else the proposal, once it has checked it.
+3. Once this view has a prepare certificate, each peer votes to *commit*. A commit certificate
+   decides.
+4. If the view takes too long, each peer votes to *enter* the next. That takes a quorum too, so
+   ``f`` peers cannot force it.
+
+Any two quorums share an honest organisation. So a view certifies one adapter at most, and once one
+is committed, enough peers hold its certificate that no other can be prepared by a quorum. The locks
+are Tendermint's (Buchman et al., 2018).
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fedrobust.aggregation.chain import Chain
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.ledger.records import Evidence
 from fedrobust.runtimes.gossip.agreement.closing import ClosingMerge
+from fedrobust.runtimes.gossip.agreement.votes import (
+    COMMIT,
+    ENTER,
+    PHASES,
+    PREPARE,
+    Ballots,
+    is_certificate,
+)
 from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.membership import Directory
-from fedrobust.runtimes.gossip.messages import (
-    AgreementStatus,
-    Certificate,
-    Message,
-    Proposal,
-)
+from fedrobust.runtimes.gossip.messages import AgreementStatus, Certificate, Message, Proposal
 
 PROPOSE = "propose"
 
-ENTER, PREPARE, COMMIT = PHASES = "enter", "prepare", "commit"
-
-
-class Ballots:
-    """Each organisation's latest vote in each phase, so that no flood of views fills the memory."""
-
-    def __init__(self) -> None:
-        self._votes: dict[str, dict[str, Envelope]] = {phase: {} for phase in PHASES}
-
-    def add(self, vote: Envelope) -> None:
-        held = self._votes[vote.phase].setdefault(vote.organisation, vote)
-        if vote.sequence > held.sequence:
-            self._votes[vote.phase][vote.organisation] = vote
-
-    def wished(self, count: int) -> int:
-        """The latest view that at least ``count`` organisations wish to enter, or to pass."""
-        views = sorted((vote.sequence for vote in self._votes[ENTER].values()), reverse=True)
-        return views[count - 1] if len(views) >= count else 0
-
-    def certificate(self, phase: str, directory: Directory) -> Certificate | None:
-        votes = [
-            vote for vote in self._votes[phase].values() if vote.organisation in directory.keys
-        ]
-        if len(votes) < directory.quorum:
-            return None
-        groups = defaultdict(list)
-        for vote in sorted(votes, key=lambda vote: -vote.sequence):
-            groups[phase == ENTER or (vote.sequence, vote.payload)].append(vote)
-        largest = max(groups.values(), key=len)[: directory.quorum]
-        return Certificate(largest) if len(largest) == directory.quorum else None
-
-
-def certifies(votes: Sequence[Envelope], run: str, directory: Directory) -> bool:
-    phase = votes[0].phase
-    alike = phase == ENTER or len({(vote.sequence, vote.payload) for vote in votes}) == 1
-    if not (alike and phase in PHASES and len(votes) <= len(directory.keys) + directory.f):
-        return False
-    counted = (vote for vote in votes if vote.run == f"{run}/{phase}" and directory.is_vote(vote))
-    return len({vote.organisation for vote in counted}) >= directory.quorum
-
 
 class Agreement:
-    """``directories`` grows with the roster. A certificate counts under any version in it."""
+    """One peer's side of the agreement. Hand it messages with ``take_*``, then call ``advance``.
+
+    Args:
+        journal: Signs and stores this peer's votes. The agreement resumes from it after a restart.
+        directories: The members under each version of the roster. The caller appends later
+            versions. A certificate counts if it is valid under any of them.
+        rule: The run's aggregation rule.
+        patience: The seconds for which a proposer waits for everyone's closing update. The first
+            view lasts four times as long.
+    """
 
     def __init__(
         self, journal: Journal, directories: Sequence[Directory], rule: Chain, patience: float
     ) -> None:
-        self._journal, self._directories, self.patience = journal, directories, patience
-        self._history, self._ballots = journal.history, Ballots()
-        self._certificates: dict[str, Certificate] = {
-            each.about: Certificate(each.envelopes) for each in self._history.evidence
-        }
+        self._journal = journal
+        self._history = journal.history
+        self._directories = directories
+        self.patience = patience
         self.merge = ClosingMerge(self._history, rule)
-        self._proposal: Proposal | None = None
-        self._refuted = False
-        self._adapters: set[str] = set()
-        self._entered: tuple[int, float] | None = None
+
+        self._certificates: dict[str, Certificate] = {
+            record.about: Certificate(record.envelopes) for record in self._history.evidence
+        }
+        """The latest certificate of each phase."""
+        self._ballots = Ballots()
         for vote in self.votes():
             self._ballots.add(vote)
 
+        self._proposal: Proposal | None = None
+        self._proposal_rejected = False
+        self._adapters: set[str] = set()
+        """The hashes of the adapters that this peer has gathered for the agreement."""
+        self._timed_view: int | None = None
+        self._view_began = 0.0
+
     @property
     def done(self) -> bool:
+        """Whether the agreed adapter is decided and stored."""
         return self._history.agreed is not None
 
     @property
     def view(self) -> int:
-        held = (self._certificates.get(phase) for phase in (ENTER, PREPARE))
-        return max((certificate.view for certificate in held if certificate), default=0)
+        """The current view: the latest that an enter or a prepare certificate proves."""
+        certificates = (self._certificates.get(phase) for phase in (ENTER, PREPARE))
+        return max((certificate.view for certificate in certificates if certificate), default=0)
 
-    def standing(self) -> AgreementStatus:
+    def status(self) -> AgreementStatus:
         lock = self._certificates.get(PREPARE)
         return AgreementStatus(
-            self.view, lock.view if lock else None, bool(self._current()), self.done
+            view=self.view,
+            locked=lock.view if lock else None,
+            has_proposal=self._current_proposal() is not None,
+            done=self.done,
         )
 
     def votes(self) -> list[Envelope]:
+        """Return this peer's latest vote in each phase."""
         return [self._journal.latest[phase] for phase in PHASES if phase in self._journal.latest]
 
     def missing(self) -> list[str]:
-        """The adapters without which it cannot go on, by hash."""
-        if decision := self._certificates.get(COMMIT):
-            names = [] if self.done else [decision.value]
+        """Return the hashes of the adapters that this peer must fetch before it can go on."""
+        decision = self._certificates.get(COMMIT)
+        proposal = self._current_proposal()
+        if decision:
+            needed = [] if self.done else [decision.value]
+        elif proposal and not self._proposal_rejected:
+            needed = [envelope.payload for envelope in proposal.envelopes]
         else:
-            proposal = None if self._refuted else self._current()
-            names = [each.payload for each in proposal.envelopes] if proposal else []
-        return [name for name in dict.fromkeys(names) if not self.holds(name)]
+            needed = []
+        return [name for name in dict.fromkeys(needed) if not self.has_adapter(name)]
 
-    def holds(self, name: str) -> bool:
-        """Whether it has this adapter of the agreement's. What it voted for outlasts a restart."""
-        signed = (each.envelope for each in self._history.signed_messages)
-        prepared = (each.payload for each in signed if each.phase == PREPARE)
-        known = name in self._adapters or name in (self._history.agreed, *prepared)
-        return known and self._history.store.has(name)
+    def has_adapter(self, name: str) -> bool:
+        """Return whether this hash names an adapter of the agreement that is in the store.
+
+        After a restart, this peer still knows the agreed adapter, and any that it voted to prepare.
+        """
+        was_prepared = any(
+            message.envelope.phase == PREPARE and message.envelope.payload == name
+            for message in self._history.signed_messages
+        )
+        is_known = name in self._adapters or name == self._history.agreed or was_prepared
+        return is_known and self._history.store.has(name)
 
     def news_for(self, other: AgreementStatus | None) -> Iterator[Message]:
-        """What a peer that stands there lacks. One that still trains is told only of a decision."""
-        held = self._certificates
-        if COMMIT in held:
-            yield from [] if other and other.done else [held[COMMIT]]
-        elif other:
-            if ENTER in held and held[ENTER].view > other.view:
-                yield held[ENTER]
-            if PREPARE in held and (other.locked is None or held[PREPARE].view > other.locked):
-                yield held[PREPARE]
-            if (proposal := self._current()) and not other.has_proposal and other.view <= self.view:
-                yield proposal
+        """Yield the certificates and the proposal that a peer with this status lacks.
+
+        A peer that is still training has no status, and is told only of a decision.
+        """
+        decision = self._certificates.get(COMMIT)
+        if decision:
+            if other is None or not other.done:
+                yield decision
+            return
+        if other is None:
+            return
+        entered = self._certificates.get(ENTER)
+        if entered and entered.view > other.view:
+            yield entered
+        lock = self._certificates.get(PREPARE)
+        if lock and (other.locked is None or lock.view > other.locked):
+            yield lock
+        proposal = self._current_proposal()
+        if proposal and not other.has_proposal and other.view <= self.view:
+            yield proposal
 
     def take_vote(self, vote: Envelope) -> None:
-        if vote.phase in PHASES and self._directories[-1].is_vote(vote):
+        """Count an envelope of this run, if it is a valid vote."""
+        if vote.phase in PHASES and self._directory.is_vote(vote):
             self._ballots.add(vote)
 
     def take_adapter(self, name: str, data: bytes) -> None:
+        """Store an adapter, if it is one of the missing and has the right hash."""
         if name in self.missing() and digest(data) == name:
             self._history.store.put(name, data)
             self._adapters.add(name)
 
-    def take_certificate(self, new: Certificate) -> None:
-        held, run = self._certificates.get(new.phase), self._history.start.run
-        if COMMIT in self._certificates or (held and held.view >= new.view):
+    def take_certificate(self, certificate: Certificate) -> None:
+        """Adopt a certificate, if it is valid and is for a later view than the one known."""
+        known = self._certificates.get(certificate.phase)
+        if COMMIT in self._certificates or (known and known.view >= certificate.view):
             return
-        if any(certifies(new.envelopes, run, directory) for directory in self._directories):
-            if new.phase != COMMIT:  # a decision is stored with its adapter
-                self._journal.keep(Evidence(about=new.phase, envelopes=list(new.envelopes)))
-            self._certificates[new.phase] = new
+        votes = list(certificate.envelopes)
+        run = self._history.start.run
+        if not any(is_certificate(votes, run, directory) for directory in self._directories):
+            return
+        if certificate.phase != COMMIT:  # `advance` stores a decision once its adapter is here
+            self._journal.append(Evidence(about=certificate.phase, envelopes=votes))
+        self._certificates[certificate.phase] = certificate
 
     def take_proposal(self, proposal: Proposal) -> None:
-        (own, *parts) = proposal.envelopes
-        start = self._history.start
-        directory = self._directories[-1]
-        if not all(each.payload for each in proposal.envelopes):
-            return
-        place = f"{start.run}/{PROPOSE}", self._proposer(), self.view, _name_of(parts)
-        if self._current() or (own.run, own.organisation, own.sequence, own.base) != place:
-            return
-        closing = all((each.run, each.sequence) == (start.run, start.rounds + 1) for each in parts)
-        distinct = len({each.organisation for each in parts}) == len(parts) >= directory.quorum
-        if (
-            closing
-            and distinct
-            and directory.is_vote(own)
-            and all(map(directory.is_genuine, parts))
-        ):
-            self._proposal, self._refuted, self._adapters = proposal, False, set()
+        """Adopt the first well-formed proposal of the current view."""
+        if self._current_proposal() is None and self._is_well_formed(proposal):
+            self._proposal = proposal
+            self._proposal_rejected = False
+            self._adapters = set()
 
-    def advance(self, now: float, closings: Mapping[str, Envelope] | None) -> None:
-        """Do all that can be done. ``closings`` is None while the peer is still training."""
-        before = None
-        while before != (before := len(self._history.heads)) and not self.done:
-            if closings is not None and COMMIT not in self._certificates:
-                if self._entered is None or self._entered[0] != self.view:
-                    self._entered = self.view, now
-                self._adapters |= {each.payload for each in closings.values()}
-                if self._journal.node == 0:
-                    self._act(now - self._entered[1], closings)
+    def advance(self, now: float, closing_updates: Mapping[str, Envelope] | None) -> None:
+        """Propose, vote and count votes, until nothing more can be done.
+
+        ``closing_updates`` holds those that this peer has, by organisation. It is None while the
+        peer is still training, and the peer then only follows the others' votes.
+        """
+        while not self.done:
+            records_before = len(self._history.heads)
+            if closing_updates is not None and COMMIT not in self._certificates:
+                self._take_part(now, closing_updates)
             for phase in PHASES:
-                if certificate := self._ballots.certificate(phase, self._directories[-1]):
+                certificate = self._ballots.certificate(phase, self._directory)
+                if certificate:
                     self.take_certificate(certificate)
-            if (decision := self._certificates.get(COMMIT)) and not self.missing():
-                self._journal.keep(Evidence(about=COMMIT, envelopes=list(decision.envelopes)))
+            decision = self._certificates.get(COMMIT)
+            if decision and not self.missing():
+                self._journal.append(Evidence(about=COMMIT, envelopes=list(decision.envelopes)))
+            if len(self._history.heads) == records_before:
+                return  # nothing was signed or certified, so another pass would change nothing
 
-    def _act(self, waited: float, closings: Mapping[str, Envelope]) -> None:
-        view, directory, lock = self.view, self._directories[-1], self._certificates.get(PREPARE)
-        # Each view is longer than the last, so in the end one is long enough for any network.
-        expired = waited >= 4 * self.patience * (view + 1)
-        wish = max(view + expired, self._ballots.wished(directory.f + 1))
-        last = self._journal.latest
-        if wish > max(view, last[ENTER].sequence if ENTER in last else 0):
-            self._vote(ENTER, wish)
+    @property
+    def _directory(self) -> Directory:
+        return self._directories[-1]
+
+    def _proposer(self) -> str:
+        names = self._directory.names
+        return names[self.view % len(names)]
+
+    def _current_proposal(self) -> Proposal | None:
+        if self._proposal and self._proposal.envelopes[0].sequence == self.view:
+            return self._proposal
+        return None
+
+    def _is_well_formed(self, proposal: Proposal) -> bool:
+        """Return whether this view's proposer signed it, and it lists a quorum's closing updates.
+
+        The merge itself is checked later, when the adapters have been fetched.
+        """
+        header, *parts = proposal.envelopes
+        start = self._history.start
+        closing_step = start.rounds + 1
+        authors = {part.organisation for part in parts}
+        return (
+            all(envelope.payload for envelope in proposal.envelopes)
+            and header.run == f"{start.run}/{PROPOSE}"
+            and header.organisation == self._proposer()
+            and header.sequence == self.view
+            and header.base == hash_of_parts(parts)
+            and all(part.run == start.run and part.sequence == closing_step for part in parts)
+            and len(authors) == len(parts)
+            and len(parts) >= self._directory.quorum
+            and self._directory.is_vote(header)
+            and all(self._directory.is_genuine(part) for part in parts)
+        )
+
+    def _take_part(self, now: float, closing_updates: Mapping[str, Envelope]) -> None:
+        """Sign whatever the current view asks of this peer."""
+        view = self.view
+        if self._timed_view != view:
+            self._timed_view = view
+            self._view_began = now
+        self._adapters.update(update.payload for update in closing_updates.values())
+        if self._journal.node != 0:  # only an organisation's first node votes
+            return
+
+        waited = now - self._view_began
+        self._vote_to_change_view(waited)
+        lock = self._certificates.get(PREPARE)
         if lock:
             self._vote(PREPARE, view, lock.value)
             if lock.view == view:
                 self._vote(COMMIT, view, lock.value)
             return
-        # Peers may differ on who is in quarantine, so after a turn for everyone it stops counting.
-        shunned = self._history.quarantined() if view < len(directory.names) else set()
-        if self._proposer() == self._journal.name and not self._current():
-            trusted = {name: each for name, each in closings.items() if name not in shunned}
-            everyone = max(directory.quorum, len(directory.keys) - len(shunned))
-            if len(trusted) >= (directory.quorum if waited >= self.patience else everyone):
-                self._propose(trusted)
-        if (proposal := self._current()) and not (
-            self._refuted or self._journal.find(PREPARE, view) or self.missing()
-        ):
-            own, *parts = proposal.envelopes
-            payloads = {each.organisation: each.payload for each in parts}
-            proposed = self._history.store.get(own.payload)
-            if shunned.isdisjoint(payloads) and self.merge.gives(proposed, payloads, directory.f):
-                self._vote(PREPARE, view, own.payload)
-            else:
-                self._refuted = True
 
-    def _propose(self, closings: Mapping[str, Envelope]) -> None:
-        if (stored := self._journal.find(PROPOSE, self.view)) is None:
-            payloads = {name: each.payload for name, each in closings.items()}
-            if not (model := self.merge(payloads, self._directories[-1].f)):
+        # Peers may differ on who is in quarantine. So once everyone has had a turn to propose,
+        # quarantine stops counting.
+        excluded = self._history.quarantined() if view < len(self._directory.names) else set()
+        if self._proposer() == self._journal.name and self._current_proposal() is None:
+            self._propose_if_ready(closing_updates, excluded, waited)
+        self._vote_on_proposal(excluded)
+
+    def _vote_to_change_view(self, waited: float) -> None:
+        """Vote to enter a later view if this one has expired, or if ``f + 1`` peers want to."""
+        view = self.view
+        # Each view is longer than the last, so in the end one is long enough for any network.
+        has_expired = waited >= 4 * self.patience * (view + 1)
+        wanted_view = view + 1 if has_expired else view
+        wanted_view = max(wanted_view, self._ballots.view_wanted_by(self._directory.f + 1))
+        last_vote = self._journal.latest.get(ENTER)
+        already_wanted = last_vote.sequence if last_vote else 0
+        if wanted_view > max(view, already_wanted):
+            self._vote(ENTER, wanted_view)
+
+    def _propose_if_ready(
+        self, closing_updates: Mapping[str, Envelope], excluded: Collection[str], waited: float
+    ) -> None:
+        """Propose once everyone's closing update is here, or a quorum's after ``patience``."""
+        updates = {name: update for name, update in closing_updates.items() if name not in excluded}
+        needed = self._directory.quorum
+        if waited < self.patience:
+            needed = max(needed, len(self._directory.keys) - len(excluded))
+        if len(updates) < needed:
+            return
+
+        signed = self._journal.find(PROPOSE, self.view)  # from before a restart
+        if signed is None:
+            payloads = {name: update.payload for name, update in updates.items()}
+            model = self.merge(payloads, self._directory.f)
+            if not model:
                 return
-            parts = list(closings.values())
-            stored = self._journal.sign_once(
-                PROPOSE, self.view, digest(model), _name_of(parts), [model], parts
+            parts = list(updates.values())
+            signed = self._journal.sign_once(
+                PROPOSE,
+                self.view,
+                payload=digest(model),
+                base=hash_of_parts(parts),
+                objects=[model],
+                parts=parts,
             )
-        self._proposal, self._refuted = Proposal([stored.envelope, *stored.parts]), False
-        self._adapters |= {each.payload for each in self._proposal.envelopes}
+        self._proposal = Proposal([signed.envelope, *signed.parts])
+        self._proposal_rejected = False
+        self._adapters.update(envelope.payload for envelope in self._proposal.envelopes)
 
-    def _vote(self, phase: str, view: int, value: str = "") -> None:
+    def _vote_on_proposal(self, excluded: set[str]) -> None:
+        """Once the proposal's adapters are here, merge them again, and prepare it if it matches."""
+        proposal = self._current_proposal()
+        if proposal is None or self._proposal_rejected:
+            return
+        if self._journal.find(PREPARE, self.view) or self.missing():
+            return
+        header, *parts = proposal.envelopes
+        payloads = {part.organisation: part.payload for part in parts}
+        model = self._history.store.get(header.payload)
+        if excluded.isdisjoint(payloads) and self.merge.matches(model, payloads, self._directory.f):
+            self._vote(PREPARE, self.view, header.payload)
+        else:
+            self._proposal_rejected = True
+
+    def _vote(self, phase: str, view: int, adapter_hash: str = "") -> None:
         if not self._journal.find(phase, view):
-            self._ballots.add(self._journal.sign_once(phase, view, value).envelope)
-
-    def _current(self) -> Proposal | None:
-        held = self._proposal
-        return held if held and held.envelopes[0].sequence == self.view else None
-
-    def _proposer(self) -> str:
-        names = self._directories[-1].names
-        return names[self.view % len(names)]
+            self._ballots.add(self._journal.sign_once(phase, view, adapter_hash).envelope)
 
 
-def _name_of(parts: Sequence[Envelope]) -> str:
-    return digest("\n".join(f"{each.organisation} {each.payload}" for each in parts).encode())
+def hash_of_parts(parts: Sequence[Envelope]) -> str:
+    """Return the hash by which a proposer's signature covers its list of closing updates."""
+    return digest("\n".join(f"{part.organisation} {part.payload}" for part in parts).encode())

@@ -1,9 +1,15 @@
-"""A peer's sockets: a gRPC server, if it can be reached, and a call to each known address."""
+"""``Network``: a peer's gRPC server, its calls to other peers, and the links that result.
+
+Either side may dial, and a link carries messages both ways. A link opens in two stages. Mutual TLS
+shows that the other node's key is in the roster. Then each side reads the other's protocol version
+from the call's metadata. A node with another version is refused, and so counts as absent.
+"""
 
 import asyncio
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,17 +20,25 @@ import grpc
 from fedrobust.errors import InputError, RefusedError
 from fedrobust.identity.keyring import NodeKey, link_key
 from fedrobust.identity.roster import Version
+from fedrobust.progress import Log
 from fedrobust.runtimes import sockets
-from fedrobust.runtimes.gossip.messages import Message
+from fedrobust.runtimes.gossip.messages import Message, Status
 from fedrobust.runtimes.gossip.transport import codec, tls
 from fedrobust.runtimes.gossip.transport.link import InboundHandler, Link
+from fedrobust.runtimes.versions import PROTOCOL_VERSION, UNNAMED_VERSION, version_mismatch
 
-SERVICE, METHOD = "fedrobust.gossip.v1.Gossip", "Link"
+SERVICE = "fedrobust.gossip.v1.Gossip"
+"""The same in every protocol version, so that any two peers can learn each other's version."""
+METHOD = "Link"
+VERSION_KEY = "protocol-version"
+"""The key under which each side puts its protocol version in the call's metadata."""
+
 LINKED_NODES = 4
 """Only an organisation's first few nodes may link, so that more of them cost others nothing."""
 
-_LINKS_FOR_A_NODE = 2
+_LINKS_PER_NODE = 2
 _PAUSE_SECONDS = 1.0
+"""The wait before dialling again, and the time that a link is given to close."""
 _OPTIONS = [
     ("grpc.max_receive_message_length", codec.MAX_HEADER_BYTES),
     ("grpc.max_concurrent_streams", 2),
@@ -36,75 +50,89 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.so_reuseport", 0),
 ]
-_FETCHES = ("fetches", "1")
-
-Report = Callable[[str, str], None]
-"""Takes an organisation's name, and what has happened to its link."""
+_VERSION_METADATA = (VERSION_KEY, str(PROTOCOL_VERSION))
+_OTHER_VERSION = "it speaks another protocol version"
 
 
 class Network:
-    """A peer's links to the others."""
+    """A peer's links to the others. Call ``trust`` first, and then ``listen``, ``dial`` or both."""
 
     def __init__(
-        self, key: NodeKey, handler: InboundHandler, report: Report, proxy: str | None = None
+        self, key: NodeKey, handler: InboundHandler, log: Log, proxy: str | None = None
     ) -> None:
+        self._own_key = key.public.link
+        self._identity = tls.identity(key.link)
+        self._handler = handler
+        self._log = log
         self._proxy = proxy
-        self._own, self._identity = key.public.link, tls.identity(key.link)
-        self._handler, self._report = handler, report
-        self._owners: dict[str, str] = {}
-        self._keys: dict[str, list[Any]] = {}
-        self._roots, self._address = b"", ""
+
         self.links: list[Link] = []
+        """The open links, oldest first."""
         self.turned_away = Counter[str]()
+        """The number of links that were refused, by cause."""
+        self._logged: set[tuple[str, str]] = set()
+
+        self._owners: dict[str, str] = {}
+        """The organisation of each trusted link key, as the roster spells the key."""
+        self._public_keys: dict[str, list[Any]] = {}
+        """The same keys, decoded, by organisation."""
+        self._roots = b""
         self._server: Any = None
+        self._listen_address = ""
 
     async def trust(self, roster: Version, evicted: Collection[str]) -> None:
-        """Links that this roster does not allow end. For new keys, the server starts again.
+        """Allow links with the roster's nodes, except those of ``evicted``, and end all others.
 
-        gRPC can swap a server's roots while it runs, but then crashes under many handshakes.
+        If there are new keys, the server starts again. gRPC can swap a server's root certificates
+        while it runs, but then crashes under many handshakes.
         """
-        known = set(self._owners)
-        self._owners, self._keys = {}, {}
-        for card in (card for card in roster.organisations if card.name not in evicted):
+        previous_keys = set(self._owners)
+        self._owners = {}
+        self._public_keys = {}
+        for card in roster.organisations:
+            if card.name in evicted:
+                continue
             for node in card.nodes[:LINKED_NODES]:
-                with suppress(ValueError):  # a key that is no point can never be presented
-                    self._keys.setdefault(card.name, []).append(link_key(node))
+                with suppress(ValueError):  # a key that is not on the curve can never be presented
+                    self._public_keys.setdefault(card.name, []).append(link_key(node))
                     self._owners[node.link] = card.name
-        everyone = [key for own in self._keys.values() for key in own]
-        if len(everyone) > tls.MOST_ROOTS:
-            raise InputError(f"The roster has over {tls.MOST_ROOTS:,} nodes that link. List fewer.")
-        self._roots = tls.roots(everyone)
-        for link in (link for link in self.links if self._owners.get(link.key) != link.name):
-            link.end()
-        if self._server and self._owners.keys() - known:
+        all_keys = [key for keys in self._public_keys.values() for key in keys]
+        if len(all_keys) > tls.MAX_ROOTS:
+            raise InputError(f"The roster has over {tls.MAX_ROOTS:,} nodes that link. List fewer.")
+        self._roots = tls.roots(all_keys)
+
+        for link in self.links:
+            if self._owners.get(link.key) != link.name:
+                link.end()
+        if self._server and self._owners.keys() - previous_keys:
             await self._server.stop(0)
-            await self.listen(self._address)
+            await self.listen(self._listen_address)
 
     def send(self, name: str, message: Message) -> None:
-        """On the newest link to each of the organisation's nodes."""
-        for link in {link.key: link for link in self.links if link.name == name}.values():
+        """Queue a message on the newest link to each of the organisation's nodes."""
+        newest_by_node = {link.key: link for link in self.links if link.name == name}
+        for link in newest_by_node.values():
             link.send(message)
 
     async def listen(self, address: str) -> None:
-        handler = {METHOD: grpc.stream_stream_rpc_method_handler(self._accept)}
+        """Start the server that accepts links at ``address``."""
+        methods = {METHOD: grpc.stream_stream_rpc_method_handler(self._accept)}
         self._server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler(SERVICE, handler)], options=_OPTIONS
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)], options=_OPTIONS
         )
-        self._address = address
-        credentials = grpc.ssl_server_credentials([self._identity], self._roots, True)
+        self._listen_address = address
+        credentials = grpc.ssl_server_credentials(
+            [self._identity], self._roots, require_client_auth=True
+        )
         self._server.add_secure_port(address, credentials)
         await self._server.start()
 
     async def dial(self, name: str, address: str) -> None:
-        """Keep a link to one of ``name``'s nodes, for as long as this is awaited."""
+        """Keep a link open to the node of ``name`` at ``address``. This runs until cancelled."""
         while True:
-            if keys := self._keys.get(name):
-                async with channel(address, tls.roots(keys), self._identity, self._proxy) as opened:
-                    call = opened.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=[_FETCHES])
-                    with suppress(grpc.RpcError):
-                        said = dict(await call.initial_metadata())
-                        if self._owners.get(key := said.get("node", "")) == name:
-                            await self._serve(self._link(key, call, said))
+            keys = self._public_keys.get(name)
+            if keys:
+                await self._dial_once(name, address, tls.roots(keys))
             await asyncio.sleep(_PAUSE_SECONDS)
 
     async def close(self) -> None:
@@ -113,60 +141,116 @@ class Network:
         if self._server:
             await self._server.stop(_PAUSE_SECONDS)
         # gRPC prints a traceback for each of its own tasks that is cancelled when the loop ends.
-        if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(others, timeout=_PAUSE_SECONDS)
+        other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        if other_tasks:
+            await asyncio.wait(other_tasks, timeout=_PAUSE_SECONDS)
 
-    async def _accept(self, _: object, context: Any) -> None:
-        key = tls.presented(context.auth_context()["x509_pem_cert"][0])
-        if key not in self._owners or key == self._own:
+    async def _dial_once(self, name: str, address: str, roots: bytes) -> None:
+        async with channel(address, roots, self._identity, self._proxy) as connection:
+            call = connection.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=[_VERSION_METADATA])
+            with suppress(grpc.RpcError):
+                metadata = dict(await call.initial_metadata())
+                key = metadata.get("node", "")
+                if self._owners.get(key) == name:
+                    await self._serve(key, call, metadata)
+
+    async def _accept(self, _requests: object, context: Any) -> None:
+        """Handle a call from another peer."""
+        key = tls.key_in_certificate(context.auth_context()["x509_pem_cert"][0])
+        if key not in self._owners or key == self._own_key:
             self.turned_away["its key is not in the roster"] += 1
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, "not in the roster")
-        await context.send_initial_metadata([("node", self._own), _FETCHES])
-        await self._serve(self._link(key, context, dict(context.invocation_metadata())))
+        await context.send_initial_metadata([("node", self._own_key), _VERSION_METADATA])
+        await self._serve(key, context, dict(context.invocation_metadata()))
 
-    def _link(self, key: str, stream: Any, metadata: Mapping[str, str]) -> Link:
-        fetches = _FETCHES in metadata.items()
-        return Link(self._owners[key], key, stream, self._handler, fetches=fetches)
-
-    async def _serve(self, link: Link) -> None:
-        """A node's oldest link makes way, since after a restart that one may be dead unnoticed."""
-        for old in [each for each in self.links if each.key == link.key][: 1 - _LINKS_FOR_A_NODE]:
-            old.end()
-        self.links.append(link)
+    async def _serve(self, key: str, stream: Any, metadata: Mapping[str, str]) -> None:
+        """Run a link to the node that holds ``key``, until it ends or is refused."""
+        link = Link(self._owners[key], key, stream, self._handler)
         try:
             self._handler.limiter.charge(link.name, 0, asyncio.get_running_loop().time())
-            self._report(link.name, "linked")
-            await link.serve()
+            version = _protocol_version(metadata)
+            if version == PROTOCOL_VERSION:
+                await self._carry_messages(link)
+            else:
+                await self._refuse_version(link, version)
         except RefusedError as refusal:
             self.turned_away[str(refusal)] += 1
-            self._report(link.name, f"refused: {refusal}")
+            message = f"{link.name} was refused: {refusal}."
+            if isinstance(refusal, codec.OtherRunError):
+                message += " Compare your job files."
+            self._log_once(link.name, str(refusal), "refused", message)
         except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
             pass  # the other end has gone, which is an ordinary thing
+
+    async def _carry_messages(self, link: Link) -> None:
+        # The node's oldest link makes way, since after a restart that one may be dead unnoticed.
+        links_to_node = [other for other in self.links if other.key == link.key]
+        while len(links_to_node) >= _LINKS_PER_NODE:
+            links_to_node.pop(0).end()
+        self.links.append(link)
+        try:
+            self._log_once(link.name, "linked", "linked", f"{link.name} linked.")
+            await link.serve()
         finally:
             self.links.remove(link)
+
+    async def _refuse_version(self, link: Link, version: int) -> None:
+        """Log which side must upgrade. Nothing that the other side sends is read."""
+        self.turned_away[_OTHER_VERSION] += 1
+        message = version_mismatch(f"the peer {link.name}", version)
+        self._log_once(link.name, _OTHER_VERSION, "refused", message)
+        # Every header names its version too. This one lets a peer that does not read the metadata
+        # log why it is refused.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PAUSE_SECONDS):
+                await link.write(Status())
+
+    def _log_once(self, name: str, topic: str, event: str, message: str) -> None:
+        """Log each topic once for each organisation, so that nobody can fill the log."""
+        if (name, topic) not in self._logged:
+            self._logged.add((name, topic))
+            self._log(event, message, organisation=name)
+
+
+def _protocol_version(metadata: Mapping[str, str]) -> int:
+    """Read the other side's version from untrusted metadata. Garbage counts as naming none."""
+    text = metadata.get(VERSION_KEY, "")
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else UNNAMED_VERSION
 
 
 def channel(
     address: str, roots: bytes, identity: tuple[bytes, bytes], proxy: str | None = None
 ) -> Any:
-    options = [*_OPTIONS, ("grpc.ssl_target_name_override", tls.HOST)]
-    options.append(("grpc.use_local_subchannel_pool", 1))  # or a failure's back-off would be kept
-    through = sockets.proxy_for(address, proxy)
-    options.append(("grpc.http_proxy", through) if through else ("grpc.enable_http_proxy", 0))
+    """Return a gRPC channel with mutual TLS. ``roots`` and ``identity`` come from ``tls.py``."""
+    options = [
+        *_OPTIONS,
+        ("grpc.ssl_target_name_override", tls.HOST),
+        ("grpc.use_local_subchannel_pool", 1),  # or the back-off from a failure would be kept
+    ]
+    proxy_url = sockets.proxy_for(address, proxy)
+    if proxy_url:
+        options.append(("grpc.http_proxy", proxy_url))
+    else:
+        options.append(("grpc.enable_http_proxy", 0))
     return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(roots, *identity), options)
 
 
 def answers(
-    address: str, keys: Sequence[Any], own: NodeKey, proxy: str | None, seconds: float
+    address: str, keys: Sequence[Any], own_key: NodeKey, proxy: str | None, seconds: float
 ) -> bool:
-    """Whether the holder of one of ``keys`` completes mutual TLS there. No link is opened."""
+    """Return whether the holder of one of ``keys`` completes mutual TLS at ``address``.
 
-    async def greet() -> bool:
-        async with channel(address, tls.roots(keys), tls.identity(own.link), proxy) as opened:
+    This calls a method that does not exist, so no link is opened. A server can say that the method
+    is unimplemented only after the handshake has succeeded.
+    """
+
+    async def call_absent_method() -> bool:
+        identity = tls.identity(own_key.link)
+        async with channel(address, tls.roots(keys), identity, proxy) as connection:
             try:
-                await opened.unary_unary(f"/{SERVICE}/Absent")(b"", timeout=seconds)
+                await connection.unary_unary(f"/{SERVICE}/Absent")(b"", timeout=seconds)
             except grpc.aio.AioRpcError as error:
                 return bool(error.code() == grpc.StatusCode.UNIMPLEMENTED)
         return False
 
-    return asyncio.run(greet())
+    return asyncio.run(call_absent_method())

@@ -1,8 +1,8 @@
-"""Mutual TLS with no authority: a certificate is trusted if its key is in the roster.
+"""Mutual TLS with no certificate authority: a certificate is trusted if its key is in the roster.
 
-gRPC verifies only against root certificates. A root is no more than a name and a public key, so
-each peer makes one for every link key in the roster, and each node issues its own certificate
-under its own link key.
+gRPC verifies a certificate only against root certificates. But a root is no more than a name and a
+public key. So each peer makes a root for every link key in the roster (``roots``), and each node
+issues its own certificate under its own link key (``identity``).
 """
 
 from collections.abc import Iterable
@@ -16,39 +16,50 @@ from cryptography.x509.oid import NameOID
 from fedrobust.identity.signing import digest
 
 HOST = "peer.fedrobust.invalid"
-"""The name in every certificate. It is the key that tells peers apart, and not the address."""
+"""The host name in every certificate. Peers are told apart by their keys, not their addresses."""
 
-MOST_ROOTS = 2000
+MAX_ROOTS = 2000
 """A server lists its roots' names in the handshake, which has 64 KiB for them."""
 
 _PEM = serialization.Encoding.PEM
 
 
 def identity(key: ec.EllipticCurvePrivateKey) -> tuple[bytes, bytes]:
-    """The private key and the certificate, as PEM."""
-    form = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    builder = _builder(key.public_key(), _name("node"))
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(HOST)]), False)
-    return key.private_bytes(_PEM, *form), builder.sign(key, hashes.SHA256()).public_bytes(_PEM)
+    """Return a node's private key and its certificate, both as PEM."""
+    builder = _certificate_builder(key.public_key(), subject=_common_name("node"))
+    host_names = x509.SubjectAlternativeName([x509.DNSName(HOST)])
+    certificate = builder.add_extension(host_names, critical=False).sign(key, hashes.SHA256())
+    private_key = key.private_bytes(
+        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return private_key, certificate.public_bytes(_PEM)
 
 
 def roots(keys: Iterable[ec.EllipticCurvePublicKey]) -> bytes:
-    """Nothing checks a root's own signature, so any key will do to make it."""
-    signer, authority = ec.generate_private_key(ec.SECP256R1()), x509.BasicConstraints(True, 0)
-    builders = (_builder(key, _issuer(key)).add_extension(authority, True) for key in keys)
-    return b"".join(each.sign(signer, hashes.SHA256()).public_bytes(_PEM) for each in builders)
+    """Return a root certificate for each public key, joined as PEM."""
+    # Nothing checks a root's own signature, so any key will do to make it.
+    throwaway_key = ec.generate_private_key(ec.SECP256R1())
+    is_authority = x509.BasicConstraints(ca=True, path_length=0)
+    certificates = []
+    for key in keys:
+        builder = _certificate_builder(key, subject=_issuer_name(key))
+        builder = builder.add_extension(is_authority, critical=True)
+        certificates.append(builder.sign(throwaway_key, hashes.SHA256()).public_bytes(_PEM))
+    return b"".join(certificates)
 
 
-def presented(certificate: bytes) -> str:
-    """The key in a certificate, as a roster spells it. TLS has shown that the peer holds it."""
+def key_in_certificate(certificate: bytes) -> str:
+    """Return a certificate's public key as a roster spells it, or "" for another kind of key."""
     key = x509.load_pem_x509_certificate(certificate).public_key()
-    return _point(key).hex() if isinstance(key, ec.EllipticCurvePublicKey) else ""
+    return _compressed_point(key).hex() if isinstance(key, ec.EllipticCurvePublicKey) else ""
 
 
-def _builder(key: ec.EllipticCurvePublicKey, subject: x509.Name) -> x509.CertificateBuilder:
-    """It never expires. A key stops counting when it leaves the roster."""
+def _certificate_builder(
+    key: ec.EllipticCurvePublicKey, subject: x509.Name
+) -> x509.CertificateBuilder:
+    """Start a certificate that never expires. A key stops counting when it leaves the roster."""
     return x509.CertificateBuilder(
-        issuer_name=_issuer(key),
+        issuer_name=_issuer_name(key),
         subject_name=subject,
         public_key=key,
         serial_number=x509.random_serial_number(),
@@ -57,13 +68,14 @@ def _builder(key: ec.EllipticCurvePublicKey, subject: x509.Name) -> x509.Certifi
     )
 
 
-def _issuer(key: ec.EllipticCurvePublicKey) -> x509.Name:
-    return _name(digest(_point(key))[:16])
+def _issuer_name(key: ec.EllipticCurvePublicKey) -> x509.Name:
+    """Derive a name from a key, so that the node and whoever makes its root choose the same one."""
+    return _common_name(digest(_compressed_point(key))[:16])
 
 
-def _name(text: str) -> x509.Name:
+def _common_name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
-def _point(key: ec.EllipticCurvePublicKey) -> bytes:
+def _compressed_point(key: ec.EllipticCurvePublicKey) -> bytes:
     return key.public_bytes(serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint)
