@@ -7,8 +7,8 @@ from typing import Any
 
 import httpx
 
-from fedrobust.errors import FedrobustError, first_line
-from fedrobust.runtimes import sockets
+from fedrobust.errors import FedrobustError, InputError, first_line
+from fedrobust.runtimes import sockets, versions
 from fedrobust.runtimes.transfers import STALL_SECONDS
 
 _CONNECT_SECONDS = 15
@@ -63,6 +63,21 @@ def read(response: httpx.Response, limit: int) -> bytes:
         if len(body) > limit:
             break
     return bytes(body)
+
+
+def require_same_version(response: httpx.Response) -> None:
+    """Raise ``InputError`` if a response of the gateway is of another protocol version."""
+    # An error that names no version may come from a proxy, or from a run that has not begun.
+    from_gateway = (
+        versions.VERSION_HEADER in response.headers
+        or response.is_success
+        or response.status_code == httpx.codes.CONFLICT
+    )
+    version = versions.version_in(response.headers)
+    if from_gateway and version != versions.PROTOCOL_VERSION:
+        raise InputError(
+            versions.version_mismatch("the coordinator", version, local_party="this node")
+        )
 
 
 def cause_in(response: httpx.Response) -> str:

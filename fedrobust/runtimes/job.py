@@ -28,16 +28,6 @@ _SERVER_PATHS = {
     "server.invitations": "invitations",
 }
 
-LATER_KEYS: dict[str, Any] = {
-    "schedule.server_step": None,
-    "defence.filters": [],
-    "defence.signatures": False,
-    "train.objective": "auto",
-    "train.beta1": 0.9,
-}
-"""Keys that the first release lacks. At these values they are left out of a run's identity and of
-its tasks, so that processes of every release can take part."""
-
 
 class JobModel(Settings):
     """The ``[model]`` table of a federation's file."""

@@ -19,7 +19,7 @@ from fedrobust.ledger.store import DATABASE
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.progress import Log
 from fedrobust.review.roles import draw
-from fedrobust.runtimes.job import LATER_KEYS, Job
+from fedrobust.runtimes.job import Job
 from fedrobust.settings import changed, dotted, fields, given
 from fedrobust.training.objectives import objective_for
 from fedrobust.training.planning import ModelSize, plan
@@ -27,6 +27,15 @@ from fedrobust.training.revisions import folder_hash, revision_of
 
 _FREE = ("server.", "model.name", "train.checkpointing", "defence.f", "gossip.retry")
 _FREE_TOO = tuple(f"schedule.{key}" for key in ("deadline", "quorum", "buffer", "max_staleness"))
+_OMITTED_DEFAULTS: dict[str, Any] = {
+    "schedule.server_step": None,
+    "defence.filters": [],
+    "defence.signatures": False,
+    "train.objective": "auto",
+    "train.beta1": 0.9,
+}
+"""At these values, these keys are no part of a run's identity. Stored runs lack them, and a peer
+that joins a stored gossip run must derive the same run id from the identity."""
 
 
 def with_plan(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
@@ -73,7 +82,7 @@ def identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
     keys, model = dotted(job.model_dump(), Job), job.model
     keys["model.revision"] = revision_of(model.name, model.revision or pinned)
     keys["model.adapter"] = model.adapter and HASHED + folder_hash(Path(model.adapter))
-    for key in (key for key, usual in LATER_KEYS.items() if keys[key] == usual):
+    for key in (key for key, usual in _OMITTED_DEFAULTS.items() if keys[key] == usual):
         del keys[key]
     return {key: value for key, value in keys.items() if not key.startswith(_FREE + _FREE_TOO)}
 

@@ -4,9 +4,8 @@ A task is the coordinator's signature, a space, one line of JSON, and the model'
 A reply is one line of JSON, and then the signed update, if there is one. In a review, a request
 takes the model's place and a verdict the update's. In screening, signatures take the update's.
 
-Where both sides send the header ``EXTENSIONS``, a task's model or a whole reply may be replaced by
-a ``Reference`` to it. The node gets or puts that content under ``OBJECTS``, from any offset. It may
-also read its ``WEIGHTS``.
+A large task's model, or a whole large reply, is replaced by a ``Reference`` to it. The node gets or
+puts that content under ``OBJECTS``, from any offset. It may also read its ``WEIGHTS``.
 """
 
 from typing import Literal
@@ -20,13 +19,13 @@ from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import TransportName
 from fedrobust.member.tasks import Task
 from fedrobust.review.roles import Role
-from fedrobust.runtimes.job import LATER_KEYS, Job
+from fedrobust.runtimes.job import Job
 from fedrobust.settings import Settings
 from fedrobust.training.settings import LoraSettings, TrainSettings
 
 MAX_LINE = 1 << 16
+_OMITTED_DEFAULTS = (("objective", "auto"), ("beta1", 0.9))
 
-EXTENSIONS = {"fedrobust-extensions": "1"}
 OBJECTS, WEIGHTS = "/v1/objects/", "/v1/weights"
 OFFSET = "upload-offset"
 """The header that says where a part of an upload begins, and in an answer, how much has come."""
@@ -94,7 +93,7 @@ class EvalMetrics(Settings):
 
     loss: float | None = Field(ge=0)
     accuracy: float = Field(ge=0, le=1)
-    preference_accuracy: float | None = Field(None, ge=0, le=1, exclude_if=lambda v: v is None)
+    preference_accuracy: float | None = Field(None, ge=0, le=1)
 
 
 class Report(Settings):
@@ -142,8 +141,8 @@ def plan_of(job: Job, history: History, rule: Chain) -> Plan:
 
 
 def signed_line(header: TaskHeader, key: Signer) -> bytes:
-    later = {k for k, own in header.plan.train if LATER_KEYS.get(f"train.{k}", ...) == own}
-    text = header.model_dump_json(exclude={"plan": {"train": later}})
+    omitted = {key for key, value in header.plan.train if (key, value) in _OMITTED_DEFAULTS}
+    text = header.model_dump_json(exclude={"plan": {"train": omitted}})
     return f"{key.sign('task', text)} {text}\n".encode()
 
 

@@ -14,7 +14,7 @@ from fedrobust.errors import FedrobustError, InputError, RefusedError, first_lin
 from fedrobust.flower import fleet
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import link_key, read_node_key
-from fedrobust.runtimes import https, sockets
+from fedrobust.runtimes import https, sockets, versions
 from fedrobust.runtimes.enrolment.client import DeskClient, authorities, trusting
 from fedrobust.runtimes.enrolment.invitations import Invitation
 from fedrobust.runtimes.node.settings import MemberFile, PeerFile
@@ -57,12 +57,12 @@ def as_member(settings: MemberFile) -> Iterator[Step]:
     trust, key = sockets.client_context(settings.authority), read_node_key(Path(settings.key))
 
     def admitted() -> str:
+        headers = versions.version_header() | fleet.credentials(key.link)
         with (
             closing(https.Client(address, trust, proxy)) as client,
-            client.request(
-                "POST", fleet.HEARTBEAT, _SECONDS, headers=fleet.credentials(key.link)
-            ) as response,
+            client.request("POST", fleet.HEARTBEAT, _SECONDS, headers=headers) as response,
         ):
+            https.require_same_version(response)
             if response.is_success or response.status_code == httpx.codes.CONFLICT:
                 return f"the coordinator knows this node of {key.name}, and the clocks agree"
             raise RefusedError(https.cause_in(response))

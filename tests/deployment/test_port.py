@@ -20,7 +20,7 @@ from fedrobust.flower import fleet
 from fedrobust.flower.superlink import free_port
 from fedrobust.identity import amendments, certificates, keyring
 from fedrobust.ledger.history import History
-from fedrobust.runtimes import protocol
+from fedrobust.runtimes import versions
 from fedrobust.runtimes.https import LostError
 from fedrobust.runtimes.node import connection
 from fedrobust.runtimes.node.process import Membership
@@ -177,14 +177,28 @@ def test_a_node_gets_only_its_own_task_and_a_spoilt_upload_is_made_again(served)
     assert len(served.round(served.nodes).updates) == 5
 
 
-def test_a_node_of_the_first_release_gets_and_sends_whole_frames(served, monkeypatch):
-    with monkeypatch.context() as old:
-        old.setattr(protocol, "EXTENSIONS", {"unknown": "1"})
-        old.setattr(Reference, "parse", lambda _: None)
+@pytest.mark.parametrize(
+    ("header", "version", "outdated"),
+    [
+        ({}, 1, "member-1's node 1"),
+        ({versions.VERSION_HEADER: "1"}, 1, "member-1's node 1"),
+        ({versions.VERSION_HEADER: "3"}, 3, "the coordinator"),
+    ],
+)
+def test_the_coordinator_refuses_a_node_of_another_version(served, header, version, outdated):
+    response = served.post(fleet.ACTIVATE, fleet.credentials(served.bad.key.link) | header)
+    assert (response.status_code, response.headers[versions.VERSION_HEADER]) == (401, "2")
+    assert response.text == (
+        f"Protocol versions differ: member-1's node 1 speaks version {version}, and the "
+        f"coordinator speaks version 2. Whoever runs {outdated} must upgrade fedrobust"
+    )
+    assert len(served.round(served.nodes).updates) == 5
+
+
+def test_a_later_node_stops_at_a_real_coordinator(served, monkeypatch):
+    monkeypatch.setattr(versions, "PROTOCOL_VERSION", 3)
+    with pytest.raises(InputError, match="Whoever runs the coordinator must upgrade"):
         served.bad.connection.activate()
-        served.bad.answer()
-    assert len(served.round(served.nodes[1:]).updates) == 5
-    served.bad.connection.activate()
 
 
 def test_a_node_is_told_its_own_weight_and_why(served, cli):

@@ -16,7 +16,7 @@ from fedrobust.errors import FedrobustError, InputError, RefusedError
 from fedrobust.flower import fleet
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.progress import Progress, silent
-from fedrobust.runtimes import https, protocol, sockets
+from fedrobust.runtimes import https, protocol, sockets, versions
 from fedrobust.runtimes.https import CutError, LostError
 from fedrobust.runtimes.node.settings import MemberFile
 from fedrobust.runtimes.transfers import (
@@ -56,7 +56,7 @@ class Connection:
         self, settings: MemberFile, key: NodeKey, folder: Path, progress: Progress = silent
     ) -> None:
         self._limit = settings.policy.max_megabytes << 20
-        self._key, self._node, self._extended = key.link, 0, False
+        self._key, self._node = key.link, 0
         self._inbox, self._progress = Inbox(folder), progress
         self._part, self._largest_part = _FIRST_PART, _LARGEST_PART
         trust = sockets.client_context(settings.authority)
@@ -77,17 +77,16 @@ class Connection:
 
     def push(self, task: Delivery, frame: bytes) -> None:
         """Returns once the coordinator has stored it, or raises :class:`RefusedError`."""
-        if self._extended and len(frame) > INLINE_BYTES:
+        if len(frame) > INLINE_BYTES:
             frame = str(self._upload(frame)).encode()
         self.post(fleet.PUSH, fleet.reply(task.run, self._node, frame, task.id))
 
     def weighings(self, after: int) -> list[protocol.Weighing]:
         """What the merges after that one gave this organisation, if the coordinator says."""
         with suppress(LostError, RefusedError, ValidationError):
-            if self._extended:
-                with self._request("GET", protocol.WEIGHTS, params={"after": after}) as response:
-                    body = https.read(response, _MOST_WEIGHINGS_BYTES)
-                return protocol.WEIGHINGS.validate_json(body)
+            with self._request("GET", protocol.WEIGHTS, params={"after": after}) as response:
+                body = https.read(response, _MOST_WEIGHINGS_BYTES)
+            return protocol.WEIGHINGS.validate_json(body)
         return []
 
     @contextmanager
@@ -116,7 +115,6 @@ class Connection:
     def post(self, route: str, body: bytes | None = None, seconds: float = _MERGE_SECONDS) -> bytes:
         body = fleet.request(route, self._node, self._key.public_key()) if body is None else body
         with self._request("POST", route, fleet.MEDIA, seconds=seconds, content=body) as response:
-            self._extended = all(key in response.headers for key in protocol.EXTENSIONS)
             self._require_allowed(len(answer := https.read(response, self._limit)))
             return answer
 
@@ -184,8 +182,9 @@ class Connection:
     def _request(
         self, method: str, route: str, headers: dict[str, str] | None = None, **options: Any
     ) -> Iterator[httpx.Response]:
-        headers = (headers or {}) | protocol.EXTENSIONS | fleet.credentials(self._key)
+        headers = (headers or {}) | versions.version_header() | fleet.credentials(self._key)
         with self._client.request(method, route, headers=headers, **options) as response:
+            https.require_same_version(response)
             if not response.is_success:
                 raise _failure(response, self._client.address)
             yield response

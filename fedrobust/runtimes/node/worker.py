@@ -273,7 +273,8 @@ class Worker:
             result, shown = "agrees with {:.0%} of the held-out preferences", agreed
         figures = EvalMetrics(loss=score.loss, accuracy=score.accuracy, preference_accuracy=agreed)
         message = f"Version {version} {result.format(shown)}."
-        self._log("evaluated", message, version=version, **figures.model_dump())
+        recorded = figures.model_dump(exclude={"preference_accuracy"} if agreed is None else None)
+        self._log("evaluated", message, version=version, **recorded)
         shared = self._settings.policy.report_figures and not self._settings.privacy.is_on
         return figures if shared else None
 

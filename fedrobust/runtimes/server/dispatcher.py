@@ -49,8 +49,6 @@ class Node:
     asked: float = -math.inf
     problem: Problem | None = None
     finished: bool = False
-    extended: bool = False
-    """Whether it takes references."""
     offered: Reference | None = None
     """What its task refers to."""
     transfer: Transfer | None = None
@@ -172,14 +170,13 @@ class TaskDispatcher:
             raise StaleError
         return self.objects.inbox(node.organisation)
 
-    def activate(self, node: Node, *, extended: bool) -> bytes:
+    def activate(self, node: Node) -> bytes:
         """A node that starts again has lost its task, and gets a new one."""
         with self.lock:
             self.deactivate(node, quietly=True)
             number = self._open().register(node.key)
             answer = self._forward(fleet.ACTIVATE, node)
             node.id, node.problem, node.finished = number, None, False
-            node.extended = extended
         self._log("joined", f"{node} joined.", organisation=node.organisation, node=node.number)
         self.changed.set()
         return answer
@@ -226,7 +223,7 @@ class TaskDispatcher:
 
     def _frame_for(self, node: Node) -> bytes:
         line, body = self.run.task_parts(node.organisation)
-        large = node.extended and len(body) > INLINE_BYTES
+        large = len(body) > INLINE_BYTES
         node.offered, node.transfer = self.objects.offer(body) if large else None, None
         self.objects.keep_only([each.offered for each in self.nodes.values() if each.offered])
         return line + (str(node.offered).encode() if large else body)

@@ -5,7 +5,6 @@ authentication, so it stays on loopback.
 """
 
 import asyncio
-import io
 import time
 from contextlib import suppress
 from functools import partial
@@ -19,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from fedrobust.errors import FedrobustError, RefusedError
 from fedrobust.flower import fleet
-from fedrobust.runtimes import protocol
+from fedrobust.runtimes import protocol, versions
 from fedrobust.runtimes.server import https, streaming
 from fedrobust.runtimes.server.dispatcher import Node, StaleError, TaskDispatcher
 from fedrobust.runtimes.server.https import TurnedAwayError
@@ -47,7 +46,7 @@ class Gateway:
         except TurnedAwayError as refusal:
             self._dispatcher.turned_away[refusal.cause] += 1
             response = refusal.response()
-        response.headers.update(protocol.EXTENSIONS)
+        response.headers.update(versions.version_header())
         await response(scope, receive, send)
 
     def _caller(self, request: Request) -> Node:
@@ -64,6 +63,11 @@ class Gateway:
         except RefusedError as refusal:
             node.failed(refusal)
             raise TurnedAwayError(401, "signature", str(refusal)) from None
+        version = versions.version_in(request.headers)
+        if version != versions.PROTOCOL_VERSION:
+            message = versions.version_mismatch(str(node), version, local_party="the coordinator")
+            node.failed(message)
+            raise TurnedAwayError(401, "version", message.removesuffix("."))
         node.credentials = {key: request.headers[key] for key in _CREDENTIALS}
         node.seen = time.monotonic()
         if not (
@@ -104,9 +108,7 @@ class Gateway:
                 node.organisation, int(after) if after.isdecimal() else 0
             )
             return Response(protocol.WEIGHINGS.dump_json(found), media_type="application/json")
-        if len(body := await self._forward(request, node)) > 2 * INLINE_BYTES:
-            return streaming.Download(node, io.BytesIO(body), 0, media)
-        return Response(body, media_type=media)
+        return Response(await self._forward(request, node), media_type=media)
 
     async def _forward(self, request: Request, node: Node) -> bytes:
         dispatcher, route = self._dispatcher, request.scope["path"]
@@ -124,11 +126,10 @@ class Gateway:
         self._busy.add(node)
         try:
             if route == fleet.PUSH:
-                body = await https.body_of(request, dispatcher.size_limit)
+                body = await https.body_of(request, 2 * INLINE_BYTES)
                 return await run_in_threadpool(dispatcher.push, node, body)
-            extended = all(key in request.headers for key in protocol.EXTENSIONS)
             calls = {
-                fleet.ACTIVATE: partial(dispatcher.activate, extended=extended),
+                fleet.ACTIVATE: dispatcher.activate,
                 fleet.DEACTIVATE: partial(dispatcher.deactivate, quietly=False),
             }
             return await run_in_threadpool(calls.get(route, dispatcher.pull), node)
