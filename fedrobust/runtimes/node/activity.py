@@ -3,7 +3,6 @@
 import json
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,21 +42,23 @@ class Record:
 def read_record(folder: Path) -> Record:
     record, path = Record(), folder / RECORD
     for line in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError):  # a crash can leave half a line
+        try:
             entry: dict[str, Any] = json.loads(line)
-            match entry:
-                case {"format": 1, "event": "ready", **fields}:
-                    record.ready = fields
-                case {"format": 1, "event": "evaluated", "version": int(version), **fields}:
-                    record.evaluated[version] = fields
-                case {"format": 1, "event": "weighed", "merge": int(merge), **fields}:
-                    record.weighed[merge] = fields
-                case {"format": 1, "event": "kept", **fields}:
-                    record.kept = fields
-                case {"format": 1, "event": "privacy", **fields}:
-                    record.privacy = fields
-                case {"format": int(later)} if later > 1:
-                    raise InputError(f"{path} has format {later}. Upgrade fedrobust.")
+        except ValueError:  # a crash can leave half a line
+            continue
+        match entry:
+            case {"format": 1, "event": "ready", **fields}:
+                record.ready = fields
+            case {"format": 1, "event": "evaluated", "version": int(version), **fields}:
+                record.evaluated[version] = fields
+            case {"format": 1, "event": "weighed", "merge": int(merge), **fields}:
+                record.weighed[merge] = fields
+            case {"format": 1, "event": "kept", **fields}:
+                record.kept = fields
+            case {"format": 1, "event": "privacy", **fields}:
+                record.privacy = fields
+            case {"format": int(later)} if later > 1:
+                raise InputError(f"{path} has format {later}. Upgrade fedrobust.")
     return record
 
 
