@@ -1,8 +1,13 @@
-"""``fedrobust serve``, ``join``, ``peer`` and ``rehearse``."""
+"""The commands that run a real federation: ``serve``, ``join``, ``peer`` and ``rehearse``.
+
+Each reads its settings, hands over to a process in ``runtimes``, and then writes the report. Slow
+imports come after the settings are read, so that a mistake in those is reported at once.
+"""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +30,15 @@ RunOut = Annotated[
 JsonLog = Annotated[bool, typer.Option("--json-log", help="Log one JSON object a line.")]
 
 
+@dataclass(frozen=True)
+class _Flags:
+    """The flags that ``join`` and ``peer`` have in common."""
+
+    check: bool
+    as_json_log: bool
+    as_json: bool
+
+
 def serve(
     file: Annotated[
         Path, typer.Argument(metavar="FEDERATION", help="The folder from `init`, or its file.")
@@ -39,12 +53,13 @@ def serve(
 
     _stop_on_signals()
     share_one_heap()
-    job, out = load_job(file, parsed(overrides, Job)), out or _run_beside(file)
+    job = load_job(file, parsed(overrides, Job))
+    run_folder = out or _run_folder_beside(file)
 
     from fedrobust.runtimes.server import process
 
-    process.serve(job, out, json_log if as_json_log else text_log)
-    _conclude(out, as_json)
+    process.serve(job, run_folder, json_log if as_json_log else text_log)
+    _report_run(run_folder, as_json)
 
 
 def join(
@@ -87,25 +102,38 @@ def join(
     from fedrobust.settings import with_absolute_paths
 
     _stop_on_signals()
-    log, invitation = (
-        json_log if as_json_log else text_log,
-        is_invitation(file) and Invitation.parse(file),
-    )
-    gossip = invitation.coordinator is None if invitation else is_peer_file(own_file(Path(file)))
-    named = {"data.train": data, "model.name": model, "authority": authority}
-    keys = {key: str(value) for key, value in named.items() if value}
-    keys = with_absolute_paths(
-        keys | parsed(overrides, PeerFile if gossip else MemberFile), PATHS, Path()
-    )
+    if is_invitation(file):
+        invitation = Invitation.parse(file)
+        is_gossip = invitation.coordinator is None
+    else:
+        invitation = None
+        is_gossip = is_peer_file(own_file(Path(file)))
+
+    # --data, --model and --authority are short for settings, which --set can also give.
+    shorthands = {"data.train": data, "model.name": model, "authority": authority}
+    keys = {key: str(value) for key, value in shorthands.items() if value}
+    keys |= parsed(overrides, PeerFile if is_gossip else MemberFile)
+    keys = with_absolute_paths(keys, PATHS, Path())
+
     if invitation:
         from fedrobust.runtimes.enrolment.joining import Applicant
 
-        folder = out or Path(invitation.name)
-        path, out = Applicant(invitation, folder, keys, address, Questions(yes), log).enrol(), None
-        keys.pop("authority", None)  # the folder's own now holds it
+        # With an invitation, --out names the member's folder, and the run goes inside that.
+        member_folder = out or Path(invitation.name)
+        log = json_log if as_json_log else text_log
+        applicant = Applicant(invitation, member_folder, keys, address, Questions(yes), log)
+        settings_file = applicant.enrol()
+        run_folder = _run_folder_beside(settings_file)
+        keys.pop("authority", None)  # enrolment has added it to the folder's ca.crt
     else:
-        path = own_file(Path(file))
-    (_run_peer if gossip else _run_member)(path, out, keys, check, as_json_log, as_json)
+        settings_file = own_file(Path(file))
+        run_folder = out or _run_folder_beside(settings_file)
+
+    flags = _Flags(check, as_json_log, as_json)
+    if is_gossip:
+        _run_peer(settings_file, run_folder, keys, flags)
+    else:
+        _run_member(settings_file, run_folder, keys, flags)
 
 
 def peer(
@@ -122,7 +150,10 @@ def peer(
     from fedrobust.runtimes.node.settings import PeerFile, own_file
 
     _stop_on_signals()
-    _run_peer(own_file(file), out, parsed(overrides, PeerFile), check, as_json_log, as_json)
+    settings_file = own_file(file)
+    run_folder = out or _run_folder_beside(settings_file)
+    flags = _Flags(check, as_json_log, as_json)
+    _run_peer(settings_file, run_folder, parsed(overrides, PeerFile), flags)
 
 
 def rehearse(
@@ -139,66 +170,55 @@ def rehearse(
 
     _stop_on_signals()
     keys = parsed(overrides, Scenario)
-    usual = None if ORGANISATIONS in keys else DEMO
-    cluster = LocalCluster(load_scenario(scenario or usual, keys), out)
+    default_scenario = None if ORGANISATIONS in keys else DEMO
+    cluster = LocalCluster(load_scenario(scenario or default_scenario, keys), out)
     cluster.perform()
-    _conclude(cluster.run, as_json)
+    _report_run(cluster.run, as_json)
     if not as_json:
         say(f"Attackers: {', '.join(cluster.attackers) or 'none'}. Nobody else was told.")
 
 
-def _run_member(
-    file: Path,
-    out: Path | None,
-    keys: dict[str, Any],
-    check: bool,
-    as_json_log: bool,
-    as_json: bool,
-) -> None:
+def _run_member(file: Path, run_folder: Path, overrides: dict[str, Any], flags: _Flags) -> None:
     from fedrobust.runtimes.node.settings import load_member_file
 
-    settings, out = load_member_file(file, keys), out or _run_beside(file)
+    settings = load_member_file(file, overrides)
 
     from fedrobust.report.member import member_summary, write_member_report
     from fedrobust.runtimes.node.process import Membership
 
-    with _reporting(as_json_log) as (log, progress):
-        state = Membership(settings, out, log, progress).run(dry=check)
-    page = state.finished and write_member_report(out)
-    if as_json:
+    with _log_and_progress(flags.as_json_log) as (log, progress):
+        state = Membership(settings, run_folder, log, progress).run(check_only=flags.check)
+
+    report_path = write_member_report(run_folder) if state.finished else None
+    if flags.as_json:
         emit({"finished": state.finished, "run": state.run, "updates": state.updates})
     elif state.finished:
-        describe_member(member_summary(out))
-        say(f"The run in {out} has finished. Another needs a new folder.")
-        say(f"Report:  {page}")
-        name_adapters(out)
+        describe_member(member_summary(run_folder))
+        say(f"The run in {run_folder} has finished. Another needs a new folder.")
+        say(f"Report:  {report_path}")
+        name_adapters(run_folder)
 
 
-def _run_peer(
-    file: Path,
-    out: Path | None,
-    keys: dict[str, Any],
-    check: bool,
-    as_json_log: bool,
-    as_json: bool,
-) -> None:
+def _run_peer(file: Path, run_folder: Path, overrides: dict[str, Any], flags: _Flags) -> None:
     from fedrobust.runtimes.node.settings import load_peer_file
 
     share_one_heap()
-    settings, out = load_peer_file(file, keys), out or _run_beside(file)
+    settings = load_peer_file(file, overrides)
 
     from fedrobust.runtimes.gossip import process
 
-    with _reporting(as_json_log) as (log, progress):
-        process.peer(settings, out, log, dry=check, progress=progress)
-    if not check:
-        _conclude(out, as_json)
-    elif as_json:
+    with _log_and_progress(flags.as_json_log) as (log, progress):
+        process.peer(settings, run_folder, log, dry=flags.check, progress=progress)
+
+    if not flags.check:
+        _report_run(run_folder, flags.as_json)
+    elif flags.as_json:
         emit({"ok": True})
 
 
 @contextmanager
-def _reporting(as_json_log: bool) -> Iterator[tuple[Log, Progress]]:
+def _log_and_progress(as_json_log: bool) -> Iterator[tuple[Log, Progress]]:
+    """Yield where a process reports: as JSON lines, or as text with a progress bar."""
     if as_json_log:
         yield json_log, silent
     else:
@@ -206,25 +226,31 @@ def _reporting(as_json_log: bool) -> Iterator[tuple[Log, Progress]]:
             yield text_log, progress
 
 
-def _run_beside(file: Path) -> Path:
-    return (file if file.is_dir() else file.parent) / RUN
+def _run_folder_beside(file: Path) -> Path:
+    """Return the default run folder for a settings file, or for the folder that holds one."""
+    folder = file if file.is_dir() else file.parent
+    return folder / RUN
 
 
-def _conclude(run: Path, as_json: bool) -> None:
+def _report_run(run_folder: Path, as_json: bool) -> None:
+    """Write the report on a server's or a peer's ledger, and print its summary."""
     from fedrobust.ledger.history import History
     from fedrobust.report.pages import REPORT, write_report
 
-    history = History.read(run)
+    history = History.read(run_folder)
     write_report(history)
     if as_json:
         emit(history.summary())
     else:
         describe_run(history.summary())
-        say(f"Report:  {run / REPORT}")
-        name_adapters(run)
+        say(f"Report:  {run_folder / REPORT}")
+        name_adapters(run_folder)
 
 
 def _stop_on_signals() -> None:
-    """A service manager's stop is as clean as Ctrl-C, which a shell may have set to be ignored."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    """Make a service manager's SIGTERM as clean a stop as Ctrl-C.
+
+    SIGINT is set too, since a shell may have started this process with it ignored.
+    """
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.default_int_handler)

@@ -1,4 +1,7 @@
-"""``fedrobust init``, ``invite`` and ``approve``, and the questions that ``join`` asks."""
+"""The commands that found a federation and admit members: ``init``, ``invite`` and ``approve``.
+
+The questions that ``join`` asks a newcomer are here too. The work is in ``runtimes/enrolment``.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
     from fedrobust.identity.roster import Roster
     from fedrobust.runtimes.job import Job
 
+_MAX_INVITATION_HOURS = 24 * 365
+
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make.")],
@@ -30,12 +35,16 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Found a federation: make the host's key, its certificate and federation.toml."""
-    from fedrobust.runtimes.enrolment.founding import found
+    from fedrobust.runtimes.enrolment.founding import found_federation
     from fedrobust.runtimes.job import JOB_FILE, Job
 
-    keys: dict[str, Any] = {"server.address": address} | ({"model.name": model} if model else {})
-    keys |= {"schedule.mode": "gossip"} if gossip else {}
-    job = found(folder, name, keys | parsed(overrides, Job))
+    keys: dict[str, Any] = {"server.address": address}
+    if model:
+        keys["model.name"] = model
+    if gossip:
+        keys["schedule.mode"] = "gossip"
+    job = found_federation(folder, name, keys | parsed(overrides, Job))
+
     if as_json:
         emit({"file": str(folder / JOB_FILE), "address": job.server.address})
         return
@@ -59,20 +68,25 @@ def invite(
     from fedrobust.runtimes.enrolment.register import Register
     from fedrobust.runtimes.job import JOB_FILE, load_job
 
-    if not 0 < hours <= 24 * 365:
+    if not 0 < hours <= _MAX_INVITATION_HOURS:
         raise InputError("--hours must be above 0, and at most a year's.")
-    register = Register(load_job(federation or _only(JOB_FILE), {}))
+    register = Register(load_job(federation or _find_only_file(JOB_FILE), {}))
+
     if withdraw:
         register.withdraw(names)
-        emit({"withdrawn": names}) if as_json else say(f"Withdrawn: {', '.join(names)}.")
+        if as_json:
+            emit({"withdrawn": names})
+        else:
+            say(f"Withdrawn: {', '.join(names)}.")
         return
-    lines = {each.name: each.line for each in register.invite(names, 3600 * hours)}
+
+    invitations = register.invite(names, valid_seconds=3600 * hours)
     if as_json:
-        emit({"invitations": lines})
+        emit({"invitations": {invitation.name: invitation.line for invitation in invitations}})
         return
-    for name, line in lines.items():
-        tell(f"\nFor {name}:")
-        print(line, flush=True)
+    for invitation in invitations:
+        tell(f"\nFor {invitation.name}:")
+        print(invitation.line, flush=True)
     tell("\nSend each its own line, privately. It runs: fedrobust join LINE --data ITS_ROWS")
 
 
@@ -94,37 +108,38 @@ def approve(
     from fedrobust.runtimes.enrolment import approval
     from fedrobust.runtimes.node.settings import MEMBER_FILE, PEER_FILE, load_own_file
 
-    def consent(roster: "Roster", has_signed_another: bool) -> None:
-        changes = _changes(roster)
-        _tell_roster(roster)
-        if has_signed_another:
+    def ask_consent(roster: "Roster", has_signed_another: bool) -> None:
+        _show_roster(roster)
+        if has_signed_another:  # --yes does not answer this question
             tell("You have signed another proposal for this version. Two can fork the roster.")
-            _confirm("Have the others confirmed that it was withdrawn?", agreed=False)
-        if fingerprint and changes != [(fingerprint.strip().lower(), "joins")]:
-            raise InputError(
-                f"The proposal is not only that {quote(fingerprint)} joins. Nothing was signed."
-            )
-        _confirm(
-            "Is that the fingerprint that they gave you? Sign?", agreed=yes or bool(fingerprint)
-        )
+            _confirm("Have the others confirmed that it was withdrawn?")
+        if fingerprint:
+            _require_only_newcomer(roster, fingerprint)
+        elif not yes:
+            _confirm("Is that the fingerprint that they gave you? Sign?")
 
-    settings = load_own_file(folder or _only(MEMBER_FILE, PEER_FILE))
-    roster, signed = approval.approve(settings, key, consent)
-    proposal = roster.proposal
-    missing = roster.voters.quorum - len(proposal.signers(roster.voters)) if proposal else 0
+    settings = load_own_file(folder or _find_only_file(MEMBER_FILE, PEER_FILE))
+    roster, signed = approval.approve(settings, key, ask_consent)
+    missing = 0
+    if roster.proposal:
+        missing = roster.voters.quorum - len(roster.proposal.signers(roster.voters))
+
     if as_json:
         emit({"signed": signed, "version": roster.latest.number, "missing": missing})
         return
-    more = f" The next needs {missing} more signature(s)." * bool(missing)
     say("Signed." if signed else "Nothing awaits your signature.")
-    say(f"Version {roster.latest.number} of the roster is in force.{more}")
+    message = f"Version {roster.latest.number} of the roster is in force."
+    if missing:
+        message += f" The next needs {missing} more signature(s)."
+    say(message)
 
 
 @dataclass(frozen=True)
 class Questions:
-    """``join``'s questions, on the terminal."""
+    """Asks a newcomer for its consent on the terminal. This is ``joining.Consent`` for ``join``."""
 
     yes: bool
+    """Whether ``--yes`` was given. Everything is then shown, and nothing is asked."""
 
     def to_terms(self, job: "Job", revision: str, others: list[str]) -> None:
         from fedrobust.settings import given
@@ -133,48 +148,57 @@ class Questions:
             readers = "every other member"
         else:
             readers = "the coordinator, and to other members only if you set policy.share_updates"
-        settings = {"rounds": job.rounds, "defence.rule": job.defence.rule} | given(job)
         tell(f"Model:    {job.model.name}, at {revision}")
         tell(f"Members:  you, {', '.join(others) or 'and nobody else yet'}")
         tell(f"Your rows stay here. Your updates, which can reveal rows, go to {readers}.")
+
         tell("Settings, of which the rest are defaults or follow from the model:")
+        settings = {"rounds": job.rounds, "defence.rule": job.defence.rule} | given(job)
         for key, value in settings.items():
             if key not in ("model.name", "model.revision"):
                 tell(f"  {key} = {value!r}")
-        _confirm("Join?", agreed=self.yes)
+        if not self.yes:
+            _confirm("Join?")
 
     def to_roster(self, roster: "Roster") -> None:
-        _tell_roster(roster)
-        _confirm("Are these the fingerprints that they gave you?", agreed=self.yes)
+        _show_roster(roster)
+        if not self.yes:
+            _confirm("Are these the fingerprints that they gave you?")
 
 
-def _tell_roster(roster: "Roster") -> None:
-    shown = roster.proposal or roster.latest
-    tell(f"Version {shown.number} of the roster:")
+def _show_roster(roster: "Roster") -> None:
+    """Print each organisation's fingerprint, and what any proposal would change."""
+    version = roster.proposal or roster.latest
+    tell(f"Version {version.number} of the roster:")
     for card, change in roster.changes():
         tell(f"  {card.fingerprint}  {card.name}  {change}".rstrip())
-    if host := shown.coordinator:
-        tell(f"  {host.fingerprint}  {host.name}, which coordinates")
+    if version.coordinator:
+        tell(f"  {version.coordinator.fingerprint}  {version.coordinator.name}, which coordinates")
 
 
-def _changes(roster: "Roster") -> list[tuple[str, str]]:
-    return [(card.fingerprint, change) for card, change in roster.changes() if change]
+def _require_only_newcomer(roster: "Roster", fingerprint: str) -> None:
+    """Raise unless the proposal's one change is to admit the card with that fingerprint."""
+    changes = [(card.fingerprint, change) for card, change in roster.changes() if change]
+    if changes != [(fingerprint.strip().lower(), "joins")]:
+        raise InputError(
+            f"The proposal is not only that {quote(fingerprint)} joins. Nothing was signed."
+        )
 
 
-def _confirm(question: str, *, agreed: bool) -> None:
-    if agreed:
-        return
+def _confirm(question: str) -> None:
+    """Ask a question on the terminal, and raise ``InputError`` unless the answer is yes."""
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    if not (answer := sys.stdin.readline()):
+    answer = sys.stdin.readline()
+    if not answer:
         raise InputError("There was nobody to ask. Run it on a terminal, or pass --yes.")
     if answer.strip().lower() not in ("y", "yes"):
         raise InputError("You did not agree, so nothing was signed. The same command asks again.")
 
 
-def _only(*names: str) -> Path:
-    """The one such file here, or else in a folder here."""
-    for pattern in ("{}", "*/{}"):
-        match [path for name in names for path in Path().glob(pattern.format(name))]:
-            case [path]:
-                return path
+def _find_only_file(*names: str) -> Path:
+    """Find the only file with one of these names in the current folder, or else one level down."""
+    for prefix in ("", "*/"):
+        paths = [path for name in names for path in Path().glob(prefix + name)]
+        if len(paths) == 1:
+            return paths[0]
     raise InputError(f"There is no {names[0]} here, or there are several. Name the folder.")

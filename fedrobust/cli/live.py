@@ -1,4 +1,8 @@
-"""What ``status`` says of a node's folder, and of a process that is running."""
+"""Print what ``fedrobust status`` says about a member's folder, and about running processes.
+
+``live`` is the content of a process's ``live.json``. A node, an enrolment desk, a gossip peer and
+a server each write different keys there, so each has a function here.
+"""
 
 import time
 from collections.abc import Mapping
@@ -6,103 +10,114 @@ from typing import Any
 
 from fedrobust.cli.output import say, table
 
-_LAST_ROUNDS = 20
+_MAX_ROUNDS_SHOWN = 20
 
 
 def describe_member(summary: Mapping[str, Any]) -> None:
+    """Print a member's summary: its last rounds, and the adapter that it kept."""
     from fedrobust.report.pages import figure
 
     name = summary["organisation"] or "This node"
     state = "has finished" if summary["finished"] else "has not finished"
     say(f"{name} has made {summary['updates']} update(s). The run {state}.")
-    if rounds := summary["rounds"][-_LAST_ROUNDS:]:
+
+    if summary["rounds"]:
+        headings = ["Round", "Loss on own rows", "Exact match", "Weight", "Even share", "Reason"]
+        rows = [
+            [
+                entry["round"],
+                figure(entry["loss"], 3),
+                figure(entry["accuracy"]),
+                figure(entry["weight"]),
+                figure(entry["even"]),
+                entry["reason"],
+            ]
+            for entry in summary["rounds"][-_MAX_ROUNDS_SHOWN:]
+        ]
         say()
-        shares = ("accuracy", "weight", "even")
-        table(
-            ["Round", "Loss on own rows", "Exact match", "Weight", "Even share", "Reason"],
-            (
-                [
-                    each["round"],
-                    figure(each["loss"], 3),
-                    *(figure(each[k]) for k in shares),
-                    each["reason"],
-                ]
-                for each in rounds
-            ),
-        )
-    if scores := summary["validation"]:
+        table(headings, rows)
+
+    if summary["validation"]:
+        rows = [
+            [candidate, figure(score), "kept" if candidate == summary["kept"] else ""]
+            for candidate, score in summary["validation"].items()
+        ]
         say()
-        rows = (
-            [kind, figure(own), "kept" * (kind == summary["kept"])] for kind, own in scores.items()
-        )
         table(["Adapter", f"Validation score ({summary['metric']})", ""], rows)
+
     if summary["reason"]:
         say(f"\n{summary['reason']}")
     say()
 
 
-def describe_node(now: Mapping[str, Any]) -> None:
-    share = "" if now["progress"] is None else f" ({now['progress']:.0%})"
-    say(f"{_ago(now['time'])} the node was {now['phase']}{share}.")
-    if now["error"]:
-        say(f"Last error: {_error(now['error'])}")
+def describe_node(live: Mapping[str, Any]) -> None:
+    progress = "" if live["progress"] is None else f" ({live['progress']:.0%})"
+    say(f"{_time_ago(live['time'])} the node was {live['phase']}{progress}.")
+    if live["error"]:
+        say(f"Last error: {_format_error(live['error'])}")
 
 
-def describe_desk(now: Mapping[str, Any]) -> None:
-    say(f"{_ago(now['time'])} the host was taking applications.\n")
-    table(["Organisation", "Standing"], now["organisations"].items())
+def describe_desk(live: Mapping[str, Any]) -> None:
+    say(f"{_time_ago(live['time'])} the host was taking applications.\n")
+    table(["Organisation", "Standing"], live["organisations"].items())
 
 
-def describe_peer(now: Mapping[str, Any]) -> None:
-    say(f"\n{_ago(now['time'])} the peer was {now['phase']}.\n")
-    rows = (
-        [n["organisation"], "yes" if n["linked"] else "no", n["step"] or "", _transfer(n)]
-        for n in now["neighbours"]
-    )
+def describe_peer(live: Mapping[str, Any]) -> None:
+    say(f"\n{_time_ago(live['time'])} the peer was {live['phase']}.\n")
+    rows = [
+        [
+            neighbour["organisation"],
+            "yes" if neighbour["linked"] else "no",
+            neighbour["step"] or "",
+            _format_transfer(neighbour.get("transfer")),
+        ]
+        for neighbour in live["neighbours"]
+    ]
     table(["Neighbour", "Linked", "Step", "Transfer"], rows)
-    _describe_refusals(now)
+    _describe_refusals(live)
 
 
-def describe_server(now: Mapping[str, Any]) -> None:
-    say(f"\nThe server was last heard from {_ago(now['time'])}.")
-    say(f"The model is at version {now['version']}, and the roster at {now['roster_version']}.")
-    say(f"The next merge has {now['answers']} answer(s), and needs {now['needed']}.\n")
-    rows = []
-    for node in now["nodes"]:
-        figures = ("" if node[key] is None else node[key] for key in ("version", "staleness"))
-        live, trouble = "yes" if node["live"] else "no", _error(node.get("error"))
-        rows.append(
-            [
-                node["organisation"],
-                node["node"],
-                live,
-                node["state"],
-                *figures,
-                _transfer(node),
-                trouble,
-            ]
-        )
+def describe_server(live: Mapping[str, Any]) -> None:
+    say(f"\nThe server was last heard from {_time_ago(live['time'])}.")
+    say(f"The model is at version {live['version']}, and the roster at {live['roster_version']}.")
+    say(f"The next merge has {live['answers']} answer(s), and needs {live['needed']}.\n")
+    rows = [
+        [
+            node["organisation"],
+            node["node"],
+            "yes" if node["live"] else "no",
+            node["state"],
+            "" if node["version"] is None else node["version"],
+            "" if node["staleness"] is None else node["staleness"],
+            _format_transfer(node.get("transfer")),
+            _format_error(node.get("error")),
+        ]
+        for node in live["nodes"]
+    ]
     table(
         ["Organisation", "Node", "Live", "State", "Version", "Staleness", "Transfer", "Last error"],
         rows,
     )
-    _describe_refusals(now)
+    _describe_refusals(live)
 
 
-def _describe_refusals(now: Mapping[str, Any]) -> None:
-    for cause, count in now["turned_away"].items():
+def _describe_refusals(live: Mapping[str, Any]) -> None:
+    for cause, count in live["turned_away"].items():
         say(f"Turned away {count:,} request(s): {cause}.")
 
 
-def _transfer(party: Mapping[str, Any]) -> str:
-    if not (own := party.get("transfer")):
+def _format_transfer(transfer: Mapping[str, Any] | None) -> str:
+    if not transfer:
         return ""
-    return f"{own['direction']}, {own['done'] / own['size']:.0%} of {own['size'] / 1e6:,.1f} MB"
+    share_done = transfer["done"] / transfer["size"]
+    return f"{transfer['direction']}, {share_done:.0%} of {transfer['size'] / 1e6:,.1f} MB"
 
 
-def _error(error: Mapping[str, Any] | None) -> str:
-    return f"{_ago(error['time'])}: {error['message']}" if error else ""
+def _format_error(error: Mapping[str, Any] | None) -> str:
+    if not error:
+        return ""
+    return f"{_time_ago(error['time'])}: {error['message']}"
 
 
-def _ago(moment: float) -> str:
-    return f"{max(0, time.time() - moment):.0f} s ago"
+def _time_ago(unix_time: float) -> str:
+    return f"{max(0, time.time() - unix_time):.0f} s ago"

@@ -1,4 +1,16 @@
-"""Real processes: the server, a member's node and a gossip peer. They do the I/O.
+"""The processes of a real federation: the server, a member's node and a gossip peer.
 
-Start at ``protocol.py``, and then read ``server/run.py`` and ``node/worker.py``.
+They move bytes, write files and tell the time. What to merge is decided in ``federation``, and
+what a member does is in ``member``, so that a simulation runs the same code.
+
+Start with ``protocol.py``, which defines tasks and replies. Then follow a run:
+
+- ``server/``: the coordinator, behind ``fedrobust serve``.
+- ``node/``: a member's process, behind ``fedrobust join``.
+- ``gossip/``: a peer in a federation with no server, behind ``fedrobust peer``.
+- ``enrolment/``: how organisations get into the roster, by invitation.
+
+The other modules here are shared by these: the federation's file (``job``), its ledger
+(``ledgers``), networking (``sockets``, ``https``, ``transfers``, ``versions``), and what
+``fedrobust status`` and ``fedrobust doctor`` show (``status``, ``reach``).
 """

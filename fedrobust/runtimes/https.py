@@ -1,4 +1,8 @@
-"""A member's side of HTTPS: its proxy, its authorities, and limits on what it reads."""
+"""The HTTPS client with which a member reaches the coordinator or the enrolment desk.
+
+It uses the member's proxy and trusted authorities, and turns network failures into two errors
+that callers can retry. The server is not trusted, so every body is read with a size limit.
+"""
 
 import ssl
 from collections.abc import Iterator
@@ -12,19 +16,20 @@ from fedrobust.runtimes import sockets, versions
 from fedrobust.runtimes.transfers import STALL_SECONDS
 
 _CONNECT_SECONDS = 15
-_MOST_CAUSE_BYTES = 400
+_MAX_REASON_BYTES = 400
+_PROXY_FAILURES = (httpx.codes.BAD_GATEWAY, httpx.codes.GATEWAY_TIMEOUT)
 
 
-class LostError(FedrobustError):
-    """The coordinator is out of reach or has restarted. Activate the node again."""
+class LinkLostError(FedrobustError):
+    """The coordinator is out of reach or has restarted. The node must activate itself again."""
 
 
-class CutError(LostError):
+class ConnectionCutError(LinkLostError):
     """The connection failed, or a proxy could not make one. The same request may yet succeed."""
 
 
 class Client:
-    """Requests to one address. A time-out is on progress, and never on a whole request."""
+    """Sends requests to one ``HOST:PORT`` address."""
 
     def __init__(self, address: str, trust: ssl.SSLContext, proxy: str | None) -> None:
         self.address = address
@@ -43,20 +48,29 @@ class Client:
     def request(
         self, method: str, route: str, seconds: float = STALL_SECONDS, **options: Any
     ) -> Iterator[httpx.Response]:
-        """The response, with its body still to be read."""
+        """Send a request, and yield the response with its body still unread.
+
+        The request times out when no byte has moved for ``seconds``. There is no limit on its
+        whole duration. ``options`` are passed to ``httpx``.
+        """
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
         try:
             with self._http.stream(method, route, timeout=timeout, **options) as response:
-                if response.status_code in (httpx.codes.BAD_GATEWAY, httpx.codes.GATEWAY_TIMEOUT):
-                    raise CutError(f"a proxy answered {response.status_code}")
+                if response.status_code in _PROXY_FAILURES:
+                    raise ConnectionCutError(f"a proxy answered {response.status_code}")
                 yield response
         except httpx.HTTPError as error:
-            cause = first_line(error) or type(error).__name__
-            raise sockets.distrust(error, self.address) or CutError(cause) from None
+            certificate_error = sockets.explain_certificate_error(error, self.address)
+            if certificate_error:
+                raise certificate_error from None
+            raise ConnectionCutError(first_line(error) or type(error).__name__) from None
 
 
-def read(response: httpx.Response, limit: int) -> bytes:
-    """The body, cut short once it is over ``limit``."""
+def read_body(response: httpx.Response, limit: int) -> bytes:
+    """Read a response's body, and stop at the first chunk that takes it over ``limit`` bytes.
+
+    So a result that is longer than ``limit`` means that the body was too large.
+    """
     body = bytearray()
     for chunk in response.iter_raw():
         body += chunk
@@ -65,23 +79,29 @@ def read(response: httpx.Response, limit: int) -> bytes:
     return bytes(body)
 
 
+def failure_reason(response: httpx.Response) -> str:
+    """Return why a request failed.
+
+    The coordinator gives its reasons as plain text. Any other body, such as a proxy's error page,
+    is described only by its status.
+    """
+    if response.headers.get("content-type", "").startswith("text/plain"):
+        body = read_body(response, _MAX_REASON_BYTES)
+        return body[:_MAX_REASON_BYTES].decode(errors="replace")
+    return f"the answer was {response.status_code} {response.reason_phrase[:80]}"
+
+
 def require_same_version(response: httpx.Response) -> None:
-    """Raise ``InputError`` if a response of the gateway is of another protocol version."""
+    """Raise ``InputError`` if the coordinator's gateway speaks another protocol version."""
     # An error that names no version may come from a proxy, or from a run that has not begun.
-    from_gateway = (
+    # A success, or the 409 that asks a node to activate itself, is the gateway's own.
+    is_from_gateway = (
         versions.VERSION_HEADER in response.headers
         or response.is_success
         or response.status_code == httpx.codes.CONFLICT
     )
     version = versions.version_in(response.headers)
-    if from_gateway and version != versions.PROTOCOL_VERSION:
+    if is_from_gateway and version != versions.PROTOCOL_VERSION:
         raise InputError(
             versions.version_mismatch("the coordinator", version, local_party="this node")
         )
-
-
-def cause_in(response: httpx.Response) -> str:
-    """Why a request failed. A proxy's page is known by its status alone."""
-    if response.headers.get("content-type", "").startswith("text/plain"):
-        return read(response, _MOST_CAUSE_BYTES)[:_MOST_CAUSE_BYTES].decode(errors="replace")
-    return f"the answer was {response.status_code} {response.reason_phrase[:80]}"

@@ -1,4 +1,8 @@
-"""The federation's file: what to train, and where to serve it. In gossip, each peer has a copy."""
+"""The settings in ``federation.toml``, called the job: what to train, and where to serve it.
+
+The coordinator reads this file, and tells nodes what they need of it in each task. In gossip,
+every peer has a copy.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,13 +24,16 @@ from fedrobust.training.settings import (
 JOB_FILE = "federation.toml"
 
 PATHS = ("model.name", "model.adapter", "server.root")
-_SERVER_PATHS = {
+"""Keys that may hold a path, and that have no default path."""
+
+_DEFAULT_PATHS = {
     "server.roster": "roster.json",
     "server.key": "keys/organisation.key",
     "server.certificate": "tls/server.crt",
     "server.private_key": "tls/server.key",
     "server.invitations": "invitations",
 }
+"""Keys that hold a path, with their defaults. These are relative to the job's file."""
 
 
 class JobModel(Settings):
@@ -39,7 +46,7 @@ class JobModel(Settings):
 
     @property
     def public_name(self) -> str:
-        """What members are told. Of a folder, that is not the whole path."""
+        """The model's name as members are told it. A local folder's full path is not revealed."""
         return Path(self.name).name if Path(self.name).is_absolute() else self.name
 
 
@@ -53,15 +60,15 @@ class ServerSettings(Settings):
     public_ca: bool = False
     """Members are shown a certificate from a public authority, as by a reverse proxy. Invitations
     then pin none."""
-    invitations: str = _SERVER_PATHS["server.invitations"]
+    invitations: str = _DEFAULT_PATHS["server.invitations"]
     """The folder that records invitations."""
-    roster: str = _SERVER_PATHS["server.roster"]
+    roster: str = _DEFAULT_PATHS["server.roster"]
     """Read again whenever it changes."""
-    key: str = _SERVER_PATHS["server.key"]
+    key: str = _DEFAULT_PATHS["server.key"]
     """The key of the roster's coordinator."""
-    certificate: str = _SERVER_PATHS["server.certificate"]
+    certificate: str = _DEFAULT_PATHS["server.certificate"]
     """PEM, with any intermediate certificates after it. Read again whenever it changes."""
-    private_key: str = _SERVER_PATHS["server.private_key"]
+    private_key: str = _DEFAULT_PATHS["server.private_key"]
     """The certificate's key."""
     root: str | None = None
     """A file of rows that the coordinator trusts, for `fltrust`. It then trains the model too."""
@@ -93,13 +100,14 @@ class Job(Settings):
     server: ServerSettings = ServerSettings()
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _require_consistent(self) -> Self:
         if self.model.adapter and self.lora.freeze_a:
             raise ValueError("A deployment cannot freeze the A of model.adapter. Leave one out.")
         return self
 
 
 def load_job(path: Path, overrides: Mapping[str, Any]) -> Job:
-    """``path`` may be the folder that holds the file."""
-    path = path / JOB_FILE if path.is_dir() else path
-    return load(Job, path, overrides, (*PATHS, *_SERVER_PATHS), _SERVER_PATHS)
+    """Read a federation's file, given its path or its folder, and apply ``overrides``."""
+    if path.is_dir():
+        path = path / JOB_FILE
+    return load(Job, path, overrides, (*PATHS, *_DEFAULT_PATHS), _DEFAULT_PATHS)

@@ -1,4 +1,9 @@
-"""Begin or resume the ledger of a server or a peer. That takes no weights and no data."""
+"""Begin or resume the ledger of a server or a gossip peer.
+
+``with_plan`` fills in the settings that the job leaves out. ``open_ledger`` then writes a new
+run's first record, or checks that a stored run was begun with the same job. Neither needs the
+model's weights or any data.
+"""
 
 import json
 from pathlib import Path
@@ -25,8 +30,20 @@ from fedrobust.training.objectives import objective_for
 from fedrobust.training.planning import ModelSize, plan
 from fedrobust.training.revisions import folder_hash, revision_of
 
-_FREE = ("server.", "model.name", "train.checkpointing", "defence.f", "gossip.retry")
-_FREE_TOO = tuple(f"schedule.{key}" for key in ("deadline", "quorum", "buffer", "max_staleness"))
+_CHANGEABLE_PREFIXES = (
+    "server.",
+    "model.name",
+    "train.checkpointing",
+    "defence.f",
+    "gossip.retry",
+    "schedule.deadline",
+    "schedule.quorum",
+    "schedule.buffer",
+    "schedule.max_staleness",
+)
+"""A key that starts with one of these may change when a run resumes. Note that ``defence.f`` is
+also the start of ``defence.filters``."""
+
 _OMITTED_DEFAULTS: dict[str, Any] = {
     "schedule.server_step": None,
     "defence.filters": [],
@@ -39,83 +56,60 @@ that joins a stored gossip run must derive the same run id from the identity."""
 
 
 def with_plan(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
-    """``job`` with a value for each key that a run chooses, and which of those it had left out.
+    """Choose the settings that ``job`` leaves out. Return the completed job, and those keys.
 
-    Only the model decides, so that every peer makes the same choice.
+    A run that is stored in ``folder`` keeps what it chose. A new run's choices depend on the job
+    and the model, and not on data or hardware, so that every peer makes the same ones.
     """
-    own, known = given(job), dict(fields(Job))
-    left_out = [key for key in PLANNED if key in known and key not in own]
-    if history := History.find(folder):
+    given_keys = given(job)
+    job_fields = dict(fields(Job))
+    left_out = [key for key in PLANNED if key in job_fields and key not in given_keys]
+
+    history = History.find(folder)
+    if history:
         chosen = recorded_plan(history.start)
     else:
-        size = ModelSize.of(job.model.name, job.model.revision, "cpu")
-        chosen = plan(own, job.train.batch_size * job.train.accumulation, size, None)
-    objective_for(job.train.objective)
+        model_size = ModelSize.of(job.model.name, job.model.revision, "cpu")
+        rows_per_step = job.train.batch_size * job.train.accumulation
+        chosen = plan(given_keys, rows_per_step, model_size, None)
+    objective_for(job.train.objective)  # refuses an unknown objective before the run begins
     job = changed(job, {key: chosen[key] for key in left_out if key in chosen}, folder)
-    values = dotted(job.model_dump(), Job)
-    listed = ", ".join(f"{key} = {values[key]}" for key in left_out)
+
     if left_out:
-        log("plan", f"Left out, and so chosen: {listed}.")
+        values = dotted(job.model_dump(), Job)
+        choices = ", ".join(f"{key} = {values[key]}" for key in left_out)
+        log("plan", f"Left out, and so chosen: {choices}.")
     return job, left_out
 
 
-def open_ledger(job: Job, folder: Path, roster: Roster, key: Signer, **fields: Any) -> History:
-    """``fields`` are those of a new run's first record: ``run``, ``planned`` and any ``peer``."""
-    if (history := History.find(folder)) is None:
+def open_ledger(
+    job: Job,
+    folder: Path,
+    roster: Roster,
+    key: Signer,
+    *,
+    run: str,
+    planned: list[str],
+    peer: str | None = None,
+) -> History:
+    """Resume the ledger in ``folder``, or begin one if there is none.
+
+    Args:
+        run: The id for a new run.
+        planned: The keys that ``with_plan`` chose, to be recorded in a new run.
+        peer: In gossip, the organisation whose ledger this is.
+    """
+    history = History.find(folder)
+    if history is None:
         require_unused(folder)
-        return _begin(job, folder, roster, key, **fields)
+        return _begin_ledger(job, folder, roster, key, run, planned, peer)
     if history.roster is None:
         raise InputError(f"{folder} holds a simulation. Name another folder.")
-    pinned = history.start.identity["model.revision"]
+    stored_identity = history.start.identity
+    identity = run_identity(job, pinned_revision=stored_identity["model.revision"])
     defaults = dotted(Job().model_dump(), Job) | PLANNED
-    require_same(history.start.identity, identity(job, pinned), defaults, folder)
+    require_same(stored_identity, identity, defaults, folder)
     return history
-
-
-def merge_secret(key: Signer, run: str) -> str:
-    """What a coordinator's random draws come from. It is the same after a restart."""
-    return key.sign("merge seeds", run)
-
-
-def identity(job: Job, pinned: str | None = None) -> dict[str, Any]:
-    """A run keeps the commit that it began with, wherever the hub's branch moves."""
-    keys, model = dotted(job.model_dump(), Job), job.model
-    keys["model.revision"] = revision_of(model.name, model.revision or pinned)
-    keys["model.adapter"] = model.adapter and HASHED + folder_hash(Path(model.adapter))
-    for key in (key for key, usual in _OMITTED_DEFAULTS.items() if keys[key] == usual):
-        del keys[key]
-    return {key: value for key, value in keys.items() if not key.startswith(_FREE + _FREE_TOO)}
-
-
-def _begin(job: Job, folder: Path, roster: Roster, key: Signer, **fields: Any) -> History:
-    from fedrobust.training import loading, lora, tokenizers  # seconds that a restart need not pay
-
-    name, scale = job.model.name, job.lora.scale
-    model = loading.load_skeleton(name, job.model.revision)
-    same, first = identity(job), None
-    if job.model.adapter:
-        first = lora.read_first(job.model.adapter, name, job.model.revision)
-    like = lora.attach(model, job.lora, first)
-    adapter = (
-        lora.loaded_adapter(like, first, scale) if first else lora.fresh_adapter(like, job.seed)
-    )
-    frozen = {a: adapter.pop(a) for a in factor_pairs(adapter) if job.lora.freeze_a}
-    tokenizer = tokenizers.load_tokenizer(name, job.model.revision)
-    Encoder(tokenizer)  # a template that members could not use is refused now
-    brought = tokenizers.saved_template(job.model.adapter, None) if job.model.adapter else None
-    if brought not in (None, tokenizer.chat_template or FALLBACK_TEMPLATE):
-        raise InputError(
-            f"{job.model.adapter} was trained with a chat template of its own, and members use "
-            "their base model's. Run `fedrobust export` on it, and name the result in model.name."
-        )
-    fields |= {
-        "draws": None if "peer" in fields else draw(merge_secret(key, fields["run"]), 0),
-        "members": [MemberEntry(name=card.name) for card in roster.latest.organisations],
-        "peft_config": lora.peft_config(model, like, scale, name, same["model.revision"]),
-        "chat_template": tokenizers.template_to_save(tokenizer, name, job.model.revision),
-        "roster": Roster(versions=roster.versions),
-    }
-    return begin_ledger(folder, key, job, adapter, frozen, identity=same, **fields)
 
 
 def open_peer_ledger(
@@ -127,29 +121,109 @@ def open_peer_ledger(
     key_path: Path,
     log: Log,
 ) -> History:
-    """A second folder for one run would sign its steps again, and that is equivocation.
+    """Open a peer's ledger, and make sure that its key signs in only one folder for each run.
 
-    So the runs that a key has begun are listed beside it.
+    In a second folder the peer would sign the run's steps again, and the others would evict it
+    for equivocation. So the runs that a key has begun are listed in a file beside the key.
     """
-    listing = key_path.with_suffix(".runs")
-    name = digest(f"{key.signer.public} {job.gossip.run}".encode())
-    listed = listing.is_file() and name in listing.read_text(errors="replace").split()
-    if listed and not (folder / DATABASE).exists():
+    runs_file = key_path.with_suffix(".runs")
+    run_mark = digest(f"{key.signer.public} {job.gossip.run}".encode())
+    is_listed = runs_file.is_file() and run_mark in runs_file.read_text(errors="replace").split()
+    has_ledger = (folder / DATABASE).exists()
+    if is_listed and not has_ledger:
         raise InputError(
             f"{key_path} has already signed in the run {job.gossip.run!r}, and {folder} does "
             "not hold what it signed. Name that run's folder. For a new run, change gossip.run. "
             "If the folder is lost, rejoin with new keys through `fedrobust roster rotate`."
         )
-    shared = [] if (folder / DATABASE).exists() else [identity(job), job.defence.f, roster.id]
-    run = digest(json.dumps(shared, sort_keys=True).encode())[:32]
+
+    # A new run's id is a hash of what all peers must have in common. A stored run has its id.
+    common_settings = [] if has_ledger else [run_identity(job), job.defence.f, roster.id]
+    run = digest(json.dumps(common_settings, sort_keys=True).encode())[:32]
     history = open_ledger(job, folder, roster, key.signer, run=run, planned=planned, peer=key.name)
-    if (history.start.peer, history.start.coordinator) != (key.name, key.signer.public):
+    if history.start.peer != key.name or history.start.coordinator != key.signer.public:
         raise InputError(f"{folder} was not written with {key_path}. Name another folder.")
-    if not listed:
+
+    if not is_listed:
         try:
-            files.append(listing, f"{name}\n".encode())
+            files.append(runs_file, f"{run_mark}\n".encode())
         except StorageError:
-            log(
-                "unlisted", f"Cannot write {listing}. Never begin this run again in another folder."
-            )
+            message = f"Cannot write {runs_file}. Never begin this run again in another folder."
+            log("unlisted", message)
     return history
+
+
+def merge_secret(key: Signer, run: str) -> str:
+    """Return the secret that seeds a coordinator's random draws. A restart gives the same one."""
+    return key.sign("merge seeds", run)
+
+
+def run_identity(job: Job, pinned_revision: str | None = None) -> dict[str, Any]:
+    """Return the settings that must stay the same for the whole of a run, by dotted key.
+
+    ``pinned_revision`` is the model's commit when a stored run began. The run keeps that commit,
+    wherever the hub's branch has moved since.
+    """
+    model = job.model
+    values = dotted(job.model_dump(), Job)
+    values["model.revision"] = revision_of(model.name, model.revision or pinned_revision)
+    if model.adapter:
+        values["model.adapter"] = HASHED + folder_hash(Path(model.adapter))
+    for key, default in _OMITTED_DEFAULTS.items():
+        if values[key] == default:
+            del values[key]
+    return {key: value for key, value in values.items() if not key.startswith(_CHANGEABLE_PREFIXES)}
+
+
+def _begin_ledger(
+    job: Job,
+    folder: Path,
+    roster: Roster,
+    key: Signer,
+    run: str,
+    planned: list[str],
+    peer: str | None,
+) -> History:
+    """Make the first adapter, and write the run's first record."""
+    from fedrobust.training import loading, lora, tokenizers  # seconds that a restart need not pay
+
+    name, revision = job.model.name, job.model.revision
+    skeleton = loading.load_skeleton(name, revision)
+    identity = run_identity(job)
+
+    given_adapter = None
+    if job.model.adapter:
+        given_adapter = lora.read_first(job.model.adapter, name, revision)
+    layout = lora.attach(skeleton, job.lora, given_adapter)
+    if given_adapter:
+        adapter = lora.loaded_adapter(layout, given_adapter, job.lora.scale)
+    else:
+        adapter = lora.fresh_adapter(layout, job.seed)
+    frozen = {}
+    if job.lora.freeze_a:
+        frozen = {a_name: adapter.pop(a_name) for a_name in factor_pairs(adapter)}
+
+    tokenizer = tokenizers.load_tokenizer(name, revision)
+    Encoder(tokenizer)  # refuses a chat template that members could not use
+    if job.model.adapter:
+        adapter_template = tokenizers.saved_template(job.model.adapter, None)
+        if adapter_template not in (None, tokenizer.chat_template or FALLBACK_TEMPLATE):
+            raise InputError(
+                f"{job.model.adapter} was trained with a chat template of its own, and members "
+                "use their base model's. Run `fedrobust export` on it, and name the result in "
+                "model.name."
+            )
+
+    record_fields: dict[str, Any] = {
+        "run": run,
+        "planned": planned,
+        "peer": peer,
+        "draws": None if peer else draw(merge_secret(key, run), 0),
+        "members": [MemberEntry(name=card.name) for card in roster.latest.organisations],
+        "peft_config": lora.peft_config(
+            skeleton, layout, job.lora.scale, name, identity["model.revision"]
+        ),
+        "chat_template": tokenizers.template_to_save(tokenizer, name, revision),
+        "roster": Roster(versions=roster.versions),
+    }
+    return begin_ledger(folder, key, job, adapter, frozen, identity=identity, **record_fields)

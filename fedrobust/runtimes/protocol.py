@@ -1,11 +1,15 @@
-"""The protocol between the coordinator and a node, format 1.
+"""The messages between the coordinator and a node: tasks, and the replies to them.
 
-A task is the coordinator's signature, a space, one line of JSON, and the model's safetensors.
-A reply is one line of JSON, and then the signed update, if there is one. In a review, a request
-takes the model's place and a verdict the update's. In screening, signatures take the update's.
+Each message is a *frame*: one line of text, and then a binary body.
 
-A large task's model, or a whole large reply, is replaced by a ``Reference`` to it. The node gets or
-puts that content under ``OBJECTS``, from any offset. It may also read its ``WEIGHTS``.
+- A task's line is the coordinator's signature, a space, and a ``TaskHeader`` as JSON. Its body is
+  the shared adapter, as safetensors. In a review, the body is the request for a verdict.
+- A reply's line is a ``Report`` as JSON. Its body is the signed update, if there is one. In a
+  review the body is the signed verdict, and in screening it is the signatures that were found.
+
+Frames travel in Flower's messages. A large task body, or a whole large reply, is replaced there by
+a ``transfers.Reference``, and the node gets or puts the content under ``OBJECTS_ROUTE``, from any
+offset. ``versions.py`` has the protocol's version number.
 """
 
 from typing import Literal
@@ -23,20 +27,26 @@ from fedrobust.runtimes.job import Job
 from fedrobust.settings import Settings
 from fedrobust.training.settings import LoraSettings, TrainSettings
 
-MAX_LINE = 1 << 16
-_OMITTED_DEFAULTS = (("objective", "auto"), ("beta1", 0.9))
+MAX_LINE_BYTES = 1 << 16
 
-OBJECTS, WEIGHTS = "/v1/objects/", "/v1/weights"
-OFFSET = "upload-offset"
-"""The header that says where a part of an upload begins, and in an answer, how much has come."""
+OBJECTS_ROUTE = "/v1/objects/"
+"""Followed by a reference: where a node downloads a task's body, or uploads its reply."""
+WEIGHTS_ROUTE = "/v1/weights"
+"""Where a node reads its organisation's weight in each merge."""
+OFFSET_HEADER = "upload-offset"
+"""In a request, where a part of an upload begins. In the response, how many bytes have arrived."""
+
+_OMITTED_DEFAULTS = (("objective", "auto"), ("beta1", 0.9))
+"""Training settings that a task's header leaves out at these values."""
 
 Kind = Literal["screen", "train", "review", "evaluate", "done"]
+"""What a task asks for. It is also the phase that the run is in."""
 Problem = Literal["policy", "model", "memory", "ledger", "other"]
-"""All that a node ever says about a failure. An exception's text could hold a row."""
+"""All that a node ever says about a failure. An exception's text could hold one of its rows."""
 
 
 class DeclinedError(InputError):
-    """The node stops. The coordinator is told ``problem``, and never the message."""
+    """The node will not do a task, and stops. The coordinator is told only ``problem``."""
 
     def __init__(self, problem: Problem, message: str) -> None:
         super().__init__(message)
@@ -44,23 +54,28 @@ class DeclinedError(InputError):
 
 
 class Plan(Settings):
-    """What stays the same in all of an organisation's tasks, once training has begun."""
+    """The part of the job that a node needs. It does not change once training has begun."""
 
     run: str = Field(max_length=64)
+    """The run's id."""
     roster: str
+    """The roster's id, which identifies the federation."""
     model: str
     revision: str
     max_length: int = Field(ge=16)
     from_adapter: bool
+    """Whether the run starts from an existing adapter, whose modules and ranks it then keeps."""
     seed: int = Field(ge=0)
     rounds: int = Field(ge=1)
     lora: LoraSettings
     train: TrainSettings
     screen: bool
+    """Whether the coordinator asks members to screen their rows."""
     flat: bool
+    """Whether the rule judges LoRA factors one by one, rather than their product."""
     transport: TransportName
-    signatures: list[tuple[str, str]] = Field(default_factory=list, exclude_if=lambda own: not own)
-    """The triggers and payloads that screening has confirmed for this organisation."""
+    signatures: list[tuple[str, str]] = Field(default_factory=list, exclude_if=lambda v: not v)
+    """The (trigger, payload) pairs that screening has confirmed for this organisation."""
 
 
 class TaskHeader(Settings):
@@ -72,17 +87,21 @@ class TaskHeader(Settings):
     plan: Plan
     roster_version: int
     records: int
+    """How many records the coordinator's ledger holds."""
     head: str
     """The ledger's head after that many records."""
+    # The next four are those of ``Task``.
     round: int = Field(ge=1)
     turn: int = Field(ge=1, lt=1 << 31)
     stage: int = Field(ge=1)
     base: str = Field(max_length=64)
     model: str
-    """The hash of the bytes that follow."""
+    """The hash of the task's body."""
 
     def task(self, model: bytes) -> Task:
-        plan, stage = self.plan, min(self.stage, self.plan.rounds)
+        """Return the task of training from ``model``, the serialised shared adapter."""
+        plan = self.plan
+        stage = min(self.stage, plan.rounds)
         return Task(
             plan.run, self.round, self.base, model, plan.flat, self.turn, stage, plan.transport
         )
@@ -97,31 +116,37 @@ class EvalMetrics(Settings):
 
 
 class Report(Settings):
-    """What a node says beside its update."""
+    """The first line of a node's reply."""
 
     format: Literal[1] = 1
     figures: EvalMetrics | None = None
+    """The score of the task's adapter, if the node shares it."""
     problem: Problem | None = None
+    """Set if the node has declined the task, and stopped."""
     roles: list[Role] | None = Field(None, max_length=3)
-    """What the node offers, if not everything."""
+    """The roles that the node offers. None means all of them."""
     private: bool = False
-    """Whether it forbids other members to see its updates."""
+    """Whether the node forbids showing its updates to other members."""
 
 
 class Weighing(Settings):
-    """What one merge gave one organisation."""
+    """The weight that one organisation had in one merge."""
 
     merge: int = Field(ge=1)
+    """The merge's number."""
     weight: float
     even: float
-    """The weight that each would have had in a mean."""
+    """The weight that each update would have had in a plain mean."""
     reason: str = Field("", max_length=1000)
+    """Why the weight was lowered, if it was."""
 
 
 WEIGHINGS = TypeAdapter(list[Weighing])
+"""Reads and writes the body of a response from ``WEIGHTS_ROUTE``."""
 
 
 def plan_of(job: Job, history: History, rule: Chain) -> Plan:
+    """Return the plan of the run in ``history``, with no signatures yet."""
     assert history.start.roster is not None, "a deployment has a roster"
     return Plan(
         run=history.start.run,
@@ -140,13 +165,18 @@ def plan_of(job: Job, history: History, rule: Chain) -> Plan:
     )
 
 
-def signed_line(header: TaskHeader, key: Signer) -> bytes:
-    omitted = {key for key, value in header.plan.train if (key, value) in _OMITTED_DEFAULTS}
+def sign_header(header: TaskHeader, key: Signer) -> bytes:
+    """Return a task's first line: the signature, and then the header."""
+    omitted = {name for name, value in header.plan.train if (name, value) in _OMITTED_DEFAULTS}
     text = header.model_dump_json(exclude={"plan": {"train": omitted}})
     return f"{key.sign('task', text)} {text}\n".encode()
 
 
-def header_in(line: bytes, coordinator: str) -> TaskHeader:
+def verify_header(line: bytes, coordinator: str) -> TaskHeader:
+    """Return the header in a task's first line.
+
+    Raises ``RefusedError`` unless it is signed with the public key ``coordinator``.
+    """
     signature, _, text = line.decode(errors="replace").strip().partition(" ")
     if not is_signed(coordinator, "task", text, signature):
         raise RefusedError("it is not signed by the coordinator that the roster names")
@@ -157,27 +187,33 @@ def header_in(line: bytes, coordinator: str) -> TaskHeader:
 
 
 def open_task(frame: bytes, coordinator: str) -> tuple[TaskHeader, bytes, bytes]:
-    """The header, its signed line, and the model."""
-    line, model = split(frame)
-    if (header := header_in(line, coordinator)).model != digest(model):
+    """Check a task's signature and its body's hash. Return its header, signed line and body."""
+    line, body = split_frame(frame)
+    header = verify_header(line, coordinator)
+    if header.model != digest(body):
         raise RefusedError("its model is not the one that was signed")
-    return header, line, model
+    return header, line, body
 
 
 def reply(report: Report, update: bytes = b"") -> bytes:
+    """Return the frame of a reply."""
     return f"{report.model_dump_json()}\n".encode() + update
 
 
 def open_reply(frame: bytes) -> tuple[Report, bytes]:
-    """A report that cannot be read allows nobody to see the update, which is judged by itself."""
-    line, update = split(frame)
+    """Return a reply's report and its body.
+
+    An unreadable report does not spoil the update, which has its own signature and checks. But it
+    gives no permission to show the update to other members.
+    """
+    line, update = split_frame(frame)
     try:
         return Report.model_validate_json(line), update
     except ValidationError:
         return Report(private=True), update
 
 
-def split(frame: bytes) -> tuple[bytes, bytes]:
-    """The first line, and the rest."""
-    end = frame.find(b"\n", 0, MAX_LINE) + 1
-    return frame[:end], frame[end:]
+def split_frame(frame: bytes) -> tuple[bytes, bytes]:
+    """Return a frame's first line and its body. If no line ends in time, all of it is the body."""
+    body_start = frame.find(b"\n", 0, MAX_LINE_BYTES) + 1
+    return frame[:body_start], frame[body_start:]

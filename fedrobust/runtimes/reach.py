@@ -1,10 +1,15 @@
-"""The steps of reaching a federation, tried in turn, so that the first to fail can be named."""
+"""The network checks of ``fedrobust doctor``: can this machine reach its federation?
+
+Each public function tries the steps of a connection in order (DNS, TCP, any proxy's tunnel, TLS,
+and then the credentials), and stops at the first that fails, so that it can be named.
+"""
 
 import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,19 +20,19 @@ from fedrobust.flower import fleet
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import link_key, read_node_key
 from fedrobust.runtimes import https, sockets, versions
-from fedrobust.runtimes.enrolment.client import DeskClient, authorities, trusting
+from fedrobust.runtimes.enrolment.client import DeskClient, context_trusting, fetch_authorities
 from fedrobust.runtimes.enrolment.invitations import Invitation
 from fedrobust.runtimes.node.settings import MemberFile, PeerFile
 
-_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
-Check = tuple[str, Callable[[], str]]
-"""A step's name, and a call that says what it found, or raises ``FedrobustError``."""
+Checks = dict[str, Callable[[], str]]
+"""Checks in order, by step name. Each returns what it found, or raises ``FedrobustError``."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one step towards one address found."""
+    """The result of one step towards one address."""
 
     address: str
     step: str
@@ -36,120 +41,134 @@ class Step:
 
 
 def by_invitation(invitation: Invitation, company: Path | None) -> Iterator[Step]:
-    """It does not use the invitation up."""
-    address, proxy = invitation.address, None
+    """Check the way to an invitation's desk, without using the invitation up.
 
-    def trust() -> ssl.SSLContext:
-        return trusting(authorities(invitation, company, proxy))
+    ``company`` is the certificate of a company that inspects TLS.
+    """
+    address = invitation.address
 
-    def invited() -> str:
-        with closing(DeskClient(address, trust(), proxy)) as desk:
+    def trusted_context() -> ssl.SSLContext:
+        return context_trusting(fetch_authorities(invitation, company, proxy=None))
+
+    def check_invitation() -> str:
+        with closing(DeskClient(address, trusted_context(), proxy=None)) as desk:
             desk.ask(invitation)
         return f"it can be used, by {invitation.name}"
 
-    secure = "TLS", lambda: _handshake(address, trust(), proxy)
-    return _tried(address, [*_route(address, proxy), secure, ("Invitation", invited)])
+    checks = _route_checks(address, chosen_proxy=None)
+    checks["TLS"] = lambda: _check_tls(address, trusted_context(), proxy=None)
+    checks["Invitation"] = check_invitation
+    return _run_checks(address, checks)
 
 
 def as_member(settings: MemberFile) -> Iterator[Step]:
-    """It does not disturb a node that is running."""
+    """Check the way to a member's coordinator, without disturbing a node that is running."""
     address, proxy = settings.coordinator, settings.proxy
-    trust, key = sockets.client_context(settings.authority), read_node_key(Path(settings.key))
+    trust = sockets.client_context(settings.authority)
+    key = read_node_key(Path(settings.key))
 
-    def admitted() -> str:
+    def check_credentials() -> str:
         headers = versions.version_header() | fleet.credentials(key.link)
         with (
             closing(https.Client(address, trust, proxy)) as client,
-            client.request("POST", fleet.HEARTBEAT, _SECONDS, headers=headers) as response,
+            client.request("POST", fleet.HEARTBEAT, _TIMEOUT_SECONDS, headers=headers) as response,
         ):
             https.require_same_version(response)
+            # A conflict means that the credentials are good, and that the node is not running.
             if response.is_success or response.status_code == httpx.codes.CONFLICT:
                 return f"the coordinator knows this node of {key.name}, and the clocks agree"
-            raise RefusedError(https.cause_in(response))
+            raise RefusedError(https.failure_reason(response))
 
-    secure = "TLS", lambda: _handshake(address, trust, proxy)
-    return _tried(address, [*_route(address, proxy), secure, ("Key and clock", admitted)])
+    checks = _route_checks(address, proxy)
+    checks["TLS"] = lambda: _check_tls(address, trust, proxy)
+    checks["Key and clock"] = check_credentials
+    return _run_checks(address, checks)
 
 
 def as_peer(settings: PeerFile) -> Iterator[Step]:
+    """Check the way to each of the other peers that a peer's file lists."""
     from fedrobust.runtimes.gossip.transport import network  # gRPC is slow to import
 
-    key, cards = read_node_key(Path(settings.key)), read_roster(Path(settings.roster)).latest
+    key = read_node_key(Path(settings.key))
+    cards = read_roster(Path(settings.roster)).latest.organisations
+    nodes_by_name = {card.name: card.nodes for card in cards}
 
-    def greeted(name: str, address: str) -> Check:
-        keys = [
-            link_key(n) for card in cards.organisations if card.name == name for n in card.nodes
-        ]
+    def check_mutual_tls(name: str, address: str) -> str:
+        link_keys = [link_key(node) for node in nodes_by_name.get(name, [])]
+        if not network.answers(address, link_keys, key, settings.proxy, _TIMEOUT_SECONDS):
+            raise RefusedError(
+                f"no node of {name} completed mutual TLS. Compare rosters, and ask whether "
+                "your company inspects TLS to that address"
+            )
+        return f"{name} answers, with a key that is in the roster"
 
-        def check() -> str:
-            if not network.answers(address, keys, key, settings.proxy, _SECONDS):
-                raise RefusedError(
-                    f"no node of {name} completed mutual TLS. Compare rosters, and ask whether "
-                    "your company inspects TLS to that address"
-                )
-            return f"{name} answers, with a key that is in the roster"
-
-        return "TLS", check
-
-    for name, address in (pair for pair in settings.addresses() if pair[0] != key.name):
-        yield from _tried(address, [*_route(address, settings.proxy), greeted(name, address)])
+    for name, address in settings.addresses():
+        if name == key.name:
+            continue
+        checks = _route_checks(address, settings.proxy)
+        checks["TLS"] = partial(check_mutual_tls, name, address)
+        yield from _run_checks(address, checks)
 
 
-def _tried(address: str, checks: list[Check]) -> Iterator[Step]:
-    for name, check in checks:
+def _run_checks(address: str, checks: Checks) -> Iterator[Step]:
+    """Run the checks in order, up to and including the first that fails."""
+    for name, check in checks.items():
         try:
-            yield Step(address, name, True, check())
+            yield Step(address, name, ok=True, detail=check())
         except FedrobustError as error:
-            yield Step(address, name, False, str(error).rstrip("."))
+            yield Step(address, name, ok=False, detail=str(error).rstrip("."))
             return
 
 
-def _route(address: str, chosen: str | None) -> list[Check]:
-    """Behind a proxy, this machine looks up and dials only the proxy."""
-    if not (proxy := sockets.proxy_for(address, chosen)):
+def _route_checks(address: str, chosen_proxy: str | None) -> Checks:
+    """Return the checks that come before TLS. Behind a proxy, only the proxy is dialled."""
+    proxy = sockets.proxy_for(address, chosen_proxy)
+    if not proxy:
         host, port = sockets.split(address)
         fix = "Ask whether it is running, and whether this network needs HTTPS_PROXY"
-        return [("DNS", lambda: _looked_up(host)), ("TCP", lambda: _dialled(host, port, fix))]
-    parts = urlsplit(proxy)
-    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
-    return [
-        ("Proxy's DNS", lambda: _looked_up(host)),
-        ("Proxy's TCP", lambda: _dialled(host, port, "Check proxy or HTTPS_PROXY")),
-        ("Proxy's tunnel", lambda: _tunnelled(address, proxy)),
-    ]
+        return {"DNS": lambda: _check_dns(host), "TCP": lambda: _check_tcp(host, port, fix)}
+    proxy_url = urlsplit(proxy)
+    host = proxy_url.hostname or ""
+    port = proxy_url.port or (443 if proxy_url.scheme == "https" else 80)
+    return {
+        "Proxy's DNS": lambda: _check_dns(host),
+        "Proxy's TCP": lambda: _check_tcp(host, port, "Check proxy or HTTPS_PROXY"),
+        "Proxy's tunnel": lambda: _check_tunnel(address, proxy),
+    }
 
 
-def _looked_up(host: str) -> str:
+def _check_dns(host: str) -> str:
     try:
-        return f"{host} is {socket.getaddrinfo(host, None)[0][4][0]}"
+        *_, socket_address = socket.getaddrinfo(host, None)[0]
     except (OSError, UnicodeError) as error:
         raise InputError(f"{host} was not found ({first_line(error)}). Check the name") from None
+    return f"{host} is {socket_address[0]}"
 
 
-def _dialled(host: str, port: int, fix: str) -> str:
+def _check_tcp(host: str, port: int, fix: str) -> str:
     try:
-        socket.create_connection((host, port), _SECONDS).close()
+        socket.create_connection((host, port), _TIMEOUT_SECONDS).close()
     except OSError as error:
         raise InputError(f"port {port} of {host}: {first_line(error)}. {fix}") from None
     return f"port {port} is open"
 
 
-def _tunnelled(address: str, proxy: str) -> str:
+def _check_tunnel(address: str, proxy: str) -> str:
     try:
-        httpx.head(f"https://{address}", proxy=proxy, timeout=_SECONDS, trust_env=False)
+        httpx.head(f"https://{address}", proxy=proxy, timeout=_TIMEOUT_SECONDS, trust_env=False)
     except httpx.ProxyError as error:
         raise InputError(
             f"the proxy answered {first_line(error)}. Check its password, and ask that it allow "
             f"CONNECT to {address}"
         ) from None
     except httpx.HTTPError:
-        pass  # the next step judges what lies beyond it
+        pass  # the tunnel was made, and the TLS step reports what fails beyond it
     return "the proxy passes the connection on"
 
 
-def _handshake(address: str, trust: ssl.SSLContext, proxy: str | None) -> str:
+def _check_tls(address: str, trust: ssl.SSLContext, proxy: str | None) -> str:
     with (
         closing(https.Client(address, trust, proxy)) as client,
-        client.request("GET", "/", _SECONDS),
+        client.request("GET", "/", _TIMEOUT_SECONDS),
     ):
         return "the certificate is trusted"

@@ -1,4 +1,7 @@
-"""What the two ends of a connection need: ``HOST:PORT`` addresses, and TLS settings."""
+"""Addresses, proxies, listening sockets and TLS settings, for both ends of a connection.
+
+Failures become errors that name the setting to fix.
+"""
 
 import errno
 import socket
@@ -16,87 +19,106 @@ from fedrobust.errors import InputError, first_line, quote
 from fedrobust.identity import certificates
 from fedrobust.progress import Log
 
-_NOTICE = timedelta(days=14)
+_EXPIRY_NOTICE = timedelta(days=14)
 
 
 def split(address: str) -> tuple[str, int]:
-    try:
+    """Split ``HOST:PORT`` into its host and its port. Raises ``ValueError`` for anything else."""
+    with suppress(ValueError):
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
             return parts.hostname, parts.port
-    except ValueError:
-        pass
     raise ValueError(f'{quote(address)} is not an address. Write "HOST:PORT", with no https://')
 
 
-def _checked(address: str) -> str:
+def _validate_address(address: str) -> str:
     split(address)
     return address
 
 
-Address = Annotated[str, AfterValidator(_checked)]
-
-
-def listening_for(address: str) -> str:
-    """Where to listen so that ``address`` can be dialled. A loopback one stays on loopback."""
-    host, port = split(address)
-    if host in ("localhost", "::1") or host.startswith("127."):
-        return address
-    return f"[::]:{port}" if ":" in host else f"0.0.0.0:{port}"
-
-
-def _checked_proxy(url: str) -> str:
-    """The message leaves the URL out, since it may hold a password."""
+def _validate_proxy(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
+    # The message leaves the URL out, since it may hold a password.
     raise ValueError('a proxy must be written as "http://HOST:PORT"')
 
 
-Proxy = Annotated[str, AfterValidator(_checked_proxy)]
+Address = Annotated[str, AfterValidator(_validate_address)]
+"""The type of a setting that holds ``HOST:PORT``."""
+Proxy = Annotated[str, AfterValidator(_validate_proxy)]
+"""The type of a setting that holds a proxy's URL."""
 
 
 def proxy_for(address: str, chosen: str | None) -> str | None:
-    """The proxy through which to reach ``address``: the chosen one, or else the system's."""
-    if chosen or proxy_bypass(address) or not (url := getproxies().get("https")):
+    """Return the proxy through which to reach ``address``: ``chosen``, or else the system's."""
+    if chosen:
         return chosen
+    if proxy_bypass(address):
+        return None
+    url = getproxies().get("https")
+    if not url:
+        return None
+    if "://" not in url:
+        url = f"http://{url}"
     try:
-        return _checked_proxy(url if "://" in url else f"http://{url}")
+        return _validate_proxy(url)
     except ValueError as error:
         raise InputError(f"HTTPS_PROXY cannot be used: {error}.") from None
 
 
-def listen(address: str, key: str) -> socket.socket:
+def listen_address_for(address: str) -> str:
+    """Return where to listen so that others can dial ``address``.
+
+    That is its port on every interface, except that a loopback address stays on loopback.
+    """
     host, port = split(address)
+    if host in ("localhost", "::1") or host.startswith("127."):
+        return address
+    is_ipv6 = ":" in host
+    return f"[::]:{port}" if is_ipv6 else f"0.0.0.0:{port}"
+
+
+def listen(address: str, key: str) -> socket.socket:
+    """Open a listening socket. ``key`` is the setting to name if ``address`` cannot be used."""
+    host, port = split(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
     except OSError as error:
-        busy = error.errno == errno.EADDRINUSE
-        cause = "the port is in use. Stop what holds it" if busy else f"{error.strerror}. Check it"
+        if error.errno == errno.EADDRINUSE:
+            cause = "the port is in use. Stop what holds it"
+        else:
+            cause = f"{error.strerror}. Check it"
         raise InputError(f"Cannot listen on {address}: {cause}, or change {key}.") from None
 
 
 def load_certificate(context: ssl.SSLContext, certificate: Path, key: Path, log: Log) -> None:
-    """New connections use it at once, so a renewal needs no restart."""
-    ends = certificates.expiry(certificate)
+    """Load a server's certificate into ``context``, and warn if it will soon expire.
+
+    New connections use it at once, so a renewal needs no restart.
+    """
+    expiry = certificates.expiry(certificate)
     fix = f"Renew it with `fedrobust certificate --out {certificate.parent}`, or at your authority."
-    if ends < datetime.now(UTC):
-        raise InputError(f"{certificate} expired on {ends:%Y-%m-%d}. {fix}")
+    if expiry < datetime.now(UTC):
+        raise InputError(f"{certificate} expired on {expiry:%Y-%m-%d}. {fix}")
     try:
-        for each in (ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), context):  # a failure would spoil it
-            each.load_cert_chain(certificate, key, password=b"")
+        # A failed load would spoil the context that is in use, so try a spare one first.
+        spare_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        spare_context.load_cert_chain(certificate, key, password=b"")
+        context.load_cert_chain(certificate, key, password=b"")
     except OSError as error:
         raise InputError(
             f"{key} cannot be used as the key of {certificate} ({first_line(error)}). "
             "Set server.private_key to its key, as PEM with no password."
         ) from None
-    if ends - _NOTICE < datetime.now(UTC):
-        log("certificate", f"{certificate} expires on {ends:%Y-%m-%d}. {fix}")
+    if expiry - _EXPIRY_NOTICE < datetime.now(UTC):
+        log("certificate", f"{certificate} expires on {expiry:%Y-%m-%d}. {fix}")
 
 
 def client_context(authority: str | None) -> ssl.SSLContext:
+    """Return TLS settings that trust the PEM file ``authority``, or else the system's list."""
     try:
         return ssl.create_default_context(cafile=authority)
     except OSError as error:
@@ -106,19 +128,22 @@ def client_context(authority: str | None) -> ssl.SSLContext:
         ) from None
 
 
-def distrust(error: BaseException | None, address: str) -> InputError | None:
-    """The message for a connection that failed on the coordinator's certificate."""
-    while error and not isinstance(error, ssl.SSLCertVerificationError):
-        error = error.__cause__ or error.__context__
-    if not isinstance(error, ssl.SSLCertVerificationError):
+def explain_certificate_error(error: BaseException, address: str) -> InputError | None:
+    """If an untrusted certificate caused ``error``, return an error that names the fix."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+        cause = cause.__cause__ or cause.__context__
+    if not isinstance(cause, ssl.SSLCertVerificationError):
         return None
-    fix = (
-        "If your company inspects TLS, give its certificate with an invitation as --authority, or "
-        "add it to your ca.crt. Otherwise, set authority to the coordinator's ca.crt"
-    )
-    if "expired" in error.verify_message:
+
+    reason = cause.verify_message.rstrip(".")
+    if "expired" in reason:
         fix = "Ask the coordinator to renew it with `fedrobust certificate`"
-    elif "mismatch" in error.verify_message:
+    elif "mismatch" in reason:
         fix = "Set coordinator to a name that the certificate lists"
-    cause = error.verify_message.rstrip(".")
-    return InputError(f"The certificate of {address} is not trusted: {cause}. {fix}.")
+    else:
+        fix = (
+            "If your company inspects TLS, give its certificate with an invitation as --authority, "
+            "or add it to your ca.crt. Otherwise, set authority to the coordinator's ca.crt"
+        )
+    return InputError(f"The certificate of {address} is not trusted: {reason}. {fix}.")

@@ -19,7 +19,7 @@ from fedrobust.identity import certificates, documents, keyring
 from fedrobust.identity.roster import Roster
 from fedrobust.runtimes import sockets
 from fedrobust.runtimes.enrolment import joining, messages, register
-from fedrobust.runtimes.enrolment.client import DeskClient, authorities, trusting
+from fedrobust.runtimes.enrolment.client import DeskClient, context_trusting, fetch_authorities
 from fedrobust.runtimes.enrolment.invitations import Invitation
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.node.settings import load_own_file
@@ -78,7 +78,9 @@ class Host:
 
     def client(self, invitation):
         return closing(
-            DeskClient(self.address, trusting(authorities(invitation, None, None)), None)
+            DeskClient(
+                self.address, context_trusting(fetch_authorities(invitation, None, None)), None
+            )
         )
 
 
@@ -86,7 +88,7 @@ class Host:
 def hosting(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(joining, "_POLL_SECONDS", 0.05)
-    monkeypatch.setattr(https, "REQUESTS_A_SECOND", 1e6)
+    monkeypatch.setattr(https, "REQUESTS_PER_SECOND", 1e6)
     made = []
     yield lambda *options: made.append(Host(cli, tiny, tmp_path, *options)) or made[0]
     made[0].server.close()
@@ -221,7 +223,7 @@ def test_the_desk_tells_strangers_nothing_and_takes_no_copied_card(host, tmp_pat
     host.found()
     invitation = Invitation.parse(host.invite("dune")["dune"])
     keyring.initialise(tmp_path / "stranger", "acme", 1)
-    trust = trusting(authorities(invitation, None, None))
+    trust = context_trusting(fetch_authorities(invitation, None, None))
     assert (
         httpx.get(
             f"https://{host.address}{messages.ROOT}", verify=trust, trust_env=False

@@ -21,7 +21,7 @@ from fedrobust.flower.superlink import free_port
 from fedrobust.identity import amendments, certificates, keyring
 from fedrobust.ledger.history import History
 from fedrobust.runtimes import versions
-from fedrobust.runtimes.https import LostError
+from fedrobust.runtimes.https import LinkLostError
 from fedrobust.runtimes.node import connection
 from fedrobust.runtimes.node.process import Membership
 from fedrobust.runtimes.transfers import Reference
@@ -99,7 +99,7 @@ def test_no_member_reaches_administration_or_an_app(served):
     for route in (*control, *objects, "runtime/acquire-task"):
         response = served.post(f"/v1/{route}", fleet.credentials(served.bad.key.link))
         assert (response.status_code, "only the roster's nodes" in response.text) == (404, True)
-    with pytest.raises(LostError):  # an instruction for another node, rather than a reply
+    with pytest.raises(LinkLostError):  # an instruction for another node, rather than a reply
         served.bad.connection.post(fleet.PUSH, fleet.reply(1, fleet.SUPERLINK, b"app", ""))
     assert len(served.round(served.nodes).updates) == 5
 
@@ -119,7 +119,7 @@ def test_a_forged_update_and_a_replayed_one_are_refused(served):
 
 def test_an_oversize_message_is_cut_off(served):
     delivery = served.bad.pull()
-    with pytest.raises((RefusedError, LostError)):  # the port may close while it is being sent
+    with pytest.raises((RefusedError, LinkLostError)):  # the port may close while it is being sent
         served.bad.connection.push(delivery, bytes(8 << 20))
     scraped = httpx.get(f"http://{served.metrics}/metrics", trust_env=False).text
     assert 'fedrobust_turned_away_total{cause="oversize"} 1.0' in scraped
@@ -148,7 +148,7 @@ def test_transfers_resume_after_a_restart_and_a_cut(served, monkeypatch):
         node.connection.activate()
         return node
 
-    monkeypatch.setattr(connection, "_FIRST_PART", 1 << 16)
+    monkeypatch.setattr(connection, "_FIRST_PART_BYTES", 1 << 16)
     address, own, seen = f"127.0.0.1:{free_port()}", served.bad.settings, {}
     shutil.rmtree(served.cluster.folder / "member-1/incoming", ignore_errors=True)
     with closing(ShapedLinks({"member-1": address}, {own.coordinator: ""}, 8)) as shaped:
@@ -166,12 +166,12 @@ def test_transfers_resume_after_a_restart_and_a_cut(served, monkeypatch):
 def test_a_node_gets_only_its_own_task_and_a_spoilt_upload_is_made_again(served):
     delivery, own = served.bad.pull(), served.bad.connection
     other = History.read(served.cluster.run).start.model[::-1]
-    with pytest.raises(LostError):
-        own._get(Reference(other, 9))
+    with pytest.raises(LinkLostError):
+        own._download_rest(Reference(other, 9))
     reference = Reference.to(reply := served.bad.reply(delivery.frame))
-    assert own._put(reference, 5, b"out of place") == 0
-    assert own._put(reference, 0, b"spoilt") == 6
-    with pytest.raises(LostError):
+    assert own._upload_part(reference, 5, b"out of place") == 0
+    assert own._upload_part(reference, 0, b"spoilt") == 6
+    with pytest.raises(LinkLostError):
         own.push(delivery, reply)
     own.activate()
     assert len(served.round(served.nodes).updates) == 5

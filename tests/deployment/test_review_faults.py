@@ -14,7 +14,7 @@ from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.runtimes import protocol
-from fedrobust.runtimes.node.connection import LostError
+from fedrobust.runtimes.https import LinkLostError
 from simulations.kills import Processes
 from tests.deployment.staging import Puppet, local_cluster, run_of
 
@@ -147,7 +147,7 @@ def test_a_real_server_gets_through_every_fault(tiny, tmp_path):
                     reply = node.verdict(task.frame, said)
                     if node.name == BAD and fault is not Fault.SERVER_CRASH:
                         reply = faulty(fault, node, task.frame)
-                    with suppress(RefusedError, LostError):
+                    with suppress(RefusedError, LinkLostError):
                         reply and node.connection.push(task, reply)
                 if fault in (Fault.SILENT, Fault.OTHER_MERGE, Fault.OVERSIZE):  # still awaited
                     processes.await_next("coordinator", "timed_out")

@@ -145,7 +145,7 @@ def test_a_task_from_anyone_else_is_refused(cluster):
     run = run_of(cluster)
     frame, key = run.task_for("member-1"), run.history.start.coordinator
     header, _, model = protocol.open_task(frame, key)
-    for forged in (protocol.signed_line(header, Signer.new()) + model, frame + b"x", b"PK\x03\x04"):
+    for forged in (protocol.sign_header(header, Signer.new()) + model, frame + b"x", b"PK\x03\x04"):
         with pytest.raises(RefusedError):
             protocol.open_task(forged, key)
 

@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse
 from fedrobust import InputError
 from fedrobust.identity.keyring import read_organisation_key
 from fedrobust.runtimes import protocol, sockets
-from fedrobust.runtimes.https import LostError
+from fedrobust.runtimes.https import LinkLostError
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.node.store import head_problems
 from fedrobust.runtimes.server.https import HttpsServer
@@ -85,7 +85,7 @@ def test_a_node_stops_at_a_coordinator_of_another_version(
 
 @pytest.mark.parametrize("status", [404, 502, 503])
 def test_a_proxy_s_error_is_not_taken_for_an_old_coordinator(cluster, status):
-    with mock_coordinator(cluster, status, {}), pytest.raises(LostError):
+    with mock_coordinator(cluster, status, {}), pytest.raises(LinkLostError):
         Puppet(cluster, "member-1").connection.activate()
 
 

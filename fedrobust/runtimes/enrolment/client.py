@@ -1,4 +1,7 @@
-"""An organisation's requests to the enrolment desk. What it answers is checked, never trusted."""
+"""An organisation's requests to the host's enrolment desk, and how it comes to trust that host.
+
+Only the form of the desk's answers is checked here. Callers must check the roster in them.
+"""
 
 import ssl
 from contextlib import closing
@@ -16,13 +19,17 @@ from fedrobust.runtimes import https, sockets
 from fedrobust.runtimes.enrolment import messages
 from fedrobust.runtimes.enrolment.invitations import Invitation
 from fedrobust.runtimes.enrolment.messages import Signature, Standing
-from fedrobust.runtimes.https import LostError
+from fedrobust.runtimes.https import LinkLostError
 
-_MOST_CERTIFICATE_BYTES = 1 << 16
+_MAX_CERTIFICATE_BYTES = 1 << 16
 
 
 class DeskClient(https.Client):
-    """Raises ``RefusedError`` with the desk's reason, or ``LostError`` if it may be asked again."""
+    """A client of the enrolment desk.
+
+    Its methods raise ``RefusedError`` with the desk's reason, or ``LinkLostError`` if the request
+    is worth making again.
+    """
 
     def ask(
         self,
@@ -30,16 +37,22 @@ class DeskClient(https.Client):
         route: str = messages.ROOT,
         body: Document | None = None,
     ) -> Standing:
+        """Post ``body``, if there is one, and return how enrolment stands.
+
+        ``proof`` shows who is asking: an unused invitation, or a member's or an applicant's key.
+        """
         headers = {"authorization": messages.authorisation(proof)}
-        method, content = ("POST", body.model_dump_json()) if body else ("GET", None)
+        method = "POST" if body else "GET"
+        content = body.model_dump_json() if body else None
         with self.request(method, route, headers=headers, content=content) as response:
-            if (status := response.status_code) == httpx.codes.FORBIDDEN:
-                raise RefusedError(https.cause_in(response))
-            if response.is_server_error or status == httpx.codes.TOO_MANY_REQUESTS:
-                raise LostError(https.cause_in(response))
+            if response.status_code == httpx.codes.FORBIDDEN:
+                raise RefusedError(https.failure_reason(response))
+            if response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS:
+                raise LinkLostError(https.failure_reason(response))
             if not response.is_success:
-                raise InputError(f"{self.address} turned this away: {https.cause_in(response)}.")
-            answer = https.read(response, documents.MAX_BYTES)
+                reason = https.failure_reason(response)
+                raise InputError(f"{self.address} turned this away: {reason}.")
+            answer = https.read_body(response, documents.MAX_BYTES)
         try:
             return Standing.model_validate_json(answer)
         except ValidationError:
@@ -48,35 +61,46 @@ class DeskClient(https.Client):
             ) from None
 
     def sign(self, key: OrganisationKey, version: Version) -> Standing:
+        """Send the organisation's signature on a proposed version of the roster."""
         signature = Signature(version=version.id, signature=version.signature(key.signer))
         return self.ask(key, messages.SIGNATURE, signature)
 
 
-def authorities(invitation: Invitation, company: Path | None, proxy: str | None) -> str:
-    """As PEM, the pinned authority and any ``company``'s. Empty for the system's."""
+def fetch_authorities(invitation: Invitation, company: Path | None, proxy: str | None) -> str:
+    """Return the certificate authorities to trust for an invitation's host, as PEM.
+
+    They are the one that the invitation pins, which is fetched from the host, and that of any
+    ``company`` that inspects TLS. With neither, the result is empty: trust the system's.
+    """
+    company_pem = ""
     if company:
-        sockets.client_context(str(company))
-    own = company.read_text(errors="replace") if company else ""
+        sockets.client_context(str(company))  # refuses a file that is not a PEM certificate
+        company_pem = company.read_text(errors="replace")
     if not invitation.authority:
-        return own
-    # This request holds no secret, and its answer is checked against the pin.
-    unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+        return company_pem
+
+    # The host cannot be verified yet. This request holds no secret, and its answer is checked
+    # against the hash in the invitation.
+    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unverified.check_hostname = False
+    unverified.verify_mode = ssl.CERT_NONE
     with (
-        closing(https.Client(invitation.address, unchecked, proxy)) as client,
+        closing(https.Client(invitation.address, unverified, proxy)) as client,
         client.request("GET", messages.AUTHORITY) as response,
     ):
         if not response.is_success:
-            raise LostError(https.cause_in(response))
-        pem = https.read(response, _MOST_CERTIFICATE_BYTES)
-    if digest(pem) != invitation.authority:
+            raise LinkLostError(https.failure_reason(response))
+        host_pem = https.read_body(response, _MAX_CERTIFICATE_BYTES)
+    if digest(host_pem) != invitation.authority:
         raise InputError(
             f"The certificate of {invitation.address} is not the one that the invitation pins. The "
             "invitation has been altered, or somebody else answers there. Ask its sender."
         )
-    return pem.decode(errors="replace") + own
+    return host_pem.decode(errors="replace") + company_pem
 
 
-def trusting(pem: str) -> ssl.SSLContext:
-    """Comments in a bundle may be in any script, and OpenSSL takes only ASCII."""
-    return ssl.create_default_context(cadata=pem.encode("ascii", "ignore").decode() or None)
+def context_trusting(pem: str) -> ssl.SSLContext:
+    """Return TLS settings that trust these authorities, or the system's if ``pem`` is empty."""
+    # A bundle's comments may be in any script, and OpenSSL takes only ASCII.
+    ascii_pem = pem.encode("ascii", "ignore").decode()
+    return ssl.create_default_context(cadata=ascii_pem or None)

@@ -1,4 +1,4 @@
-"""``init``: the folder from which a federation is hosted."""
+"""``fedrobust init``: make the folder from which a federation is hosted."""
 
 import secrets
 from collections.abc import Mapping
@@ -14,19 +14,31 @@ from fedrobust.settings import overridden, validate, with_absolute_paths, write_
 _CERTIFICATE_DAYS = 365
 
 
-def found(folder: Path, name: str, overrides: Mapping[str, Any]) -> Job:
-    """Write the host's key, its certificate and the federation's file, which comes last."""
-    if (path := folder / JOB_FILE).exists():
-        raise InputError(f"{path} exists. Edit it, or name another folder.")
-    keys = with_absolute_paths(overrides, PATHS, Path())
-    job = validate(Job, overridden({}, keys), "init")
-    address = job.server.address or job.server.listen
-    usual = {"server.address": address, "server.listen": sockets.listening_for(address)}
-    if job.schedule.mode == "gossip":
-        usual["gossip.run"] = f"{name}-{secrets.token_hex(4)}"
-    job = validate(Job, overridden({}, usual | keys), "init")
-    keyring.initialise(folder / "keys", name, 0)
-    hosts = dict.fromkeys([sockets.split(address)[0], "localhost", "127.0.0.1"])
-    certificates.issue(folder / "tls", list(hosts), _CERTIFICATE_DAYS)
-    write_toml(path, {"rounds": job.rounds, "model.name": job.model.name} | usual | keys)
+def found_federation(folder: Path, host_name: str, overrides: Mapping[str, Any]) -> Job:
+    """Write the host's key, its TLS certificate and the federation's file. Return the job.
+
+    The federation's file is written last, so a folder that has it is complete.
+    """
+    job_path = folder / JOB_FILE
+    if job_path.exists():
+        raise InputError(f"{job_path} exists. Edit it, or name another folder.")
+    given_keys = with_absolute_paths(overrides, PATHS, Path())
+    given_job = _validated_job(given_keys)
+
+    address = given_job.server.address or given_job.server.listen
+    derived_keys = {"server.address": address, "server.listen": sockets.listen_address_for(address)}
+    if given_job.schedule.mode == "gossip":
+        derived_keys["gossip.run"] = f"{host_name}-{secrets.token_hex(4)}"
+    keys = derived_keys | given_keys
+    job = _validated_job(keys)
+
+    keyring.initialise(folder / "keys", host_name, 0)  # the host has no nodes
+    hostname, _ = sockets.split(address)
+    distinct_hostnames = list(dict.fromkeys([hostname, "localhost", "127.0.0.1"]))
+    certificates.issue(folder / "tls", distinct_hostnames, _CERTIFICATE_DAYS)
+    write_toml(job_path, {"rounds": job.rounds, "model.name": job.model.name} | keys)
     return job
+
+
+def _validated_job(keys: Mapping[str, Any]) -> Job:
+    return validate(Job, overridden({}, keys), "init")

@@ -1,8 +1,13 @@
-"""From an invitation to a member's folder. Its keys are made here, and only its card is sent."""
+"""The newcomer's side of enrolment: from an invitation to a member's folder.
+
+``Applicant.enrol`` shows the job to the member, makes its keys, applies, waits until the members
+have admitted it, and writes the files that its node needs. The secret keys never leave this
+machine: only the card, which holds the public ones, is sent.
+"""
 
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,14 +16,14 @@ from fedrobust import files
 from fedrobust.errors import InputError, RefusedError, quote
 from fedrobust.identity import certificates, documents, keyring
 from fedrobust.identity.keyring import OrganisationKey
-from fedrobust.identity.roster import Card, Roster
+from fedrobust.identity.roster import Card, Roster, Version
 from fedrobust.progress import Log
 from fedrobust.runtimes import sockets
 from fedrobust.runtimes.enrolment import messages
-from fedrobust.runtimes.enrolment.client import DeskClient, authorities, trusting
+from fedrobust.runtimes.enrolment.client import DeskClient, context_trusting, fetch_authorities
 from fedrobust.runtimes.enrolment.invitations import Invitation, require_unexpired
 from fedrobust.runtimes.enrolment.messages import Application, Standing, Terms
-from fedrobust.runtimes.https import LostError
+from fedrobust.runtimes.https import LinkLostError
 from fedrobust.runtimes.job import JOB_FILE, Job
 from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.settings import (
@@ -27,6 +32,7 @@ from fedrobust.runtimes.node.settings import (
     PEER_FILE,
     ROSTER,
     MemberFile,
+    NodeFile,
     PeerFile,
     own_file,
 )
@@ -37,125 +43,158 @@ _POLL_SECONDS = 1.0
 
 
 class Consent(Protocol):
-    """Puts a question to the member. Each raises ``InputError`` if the answer is no."""
+    """Asks the member whether to go on. Each method raises ``InputError`` if the answer is no."""
 
     def to_terms(self, job: Job, revision: str, others: list[str]) -> None:
-        """Before anything of the member's is sent."""
+        """Ask about the job and the other members, before anything of the member's is sent."""
 
     def to_roster(self, roster: Roster) -> None:
-        """Before it signs, or takes part."""
+        """Ask about the roster's fingerprints, before the member signs it or takes part."""
 
 
 @dataclass
 class Applicant:
-    """``keys`` are for its file, with absolute paths. In gossip, others dial it at ``address``."""
+    """An organisation that holds an invitation."""
 
     invitation: Invitation
     folder: Path
-    keys: Mapping[str, Any]
+    """The member's folder, which is to be made."""
+    overrides: Mapping[str, Any]
+    """Settings for the member's file, by dotted key. Paths are absolute."""
     address: str | None
+    """In gossip, where other peers can dial it, if they can."""
     consent: Consent
     log: Log
 
     def enrol(self) -> Path:
-        """Returns its file, once a quorum has admitted it. A second call goes on from the first."""
+        """Join the federation, and return the member's or the peer's file.
+
+        This waits until a quorum has admitted the organisation. If it is stopped, another call
+        goes on from where it was.
+        """
         try:
-            if (file := own_file(self.folder)).is_file():
-                self._pinned(documents.read_roster(self.folder / ROSTER))
-                return file
+            settings_file = own_file(self.folder)
+            if settings_file.is_file():  # it has enrolled already
+                self._require_pinned(documents.read_roster(self.folder / ROSTER))
+                return settings_file
             if not (self.folder / KEYS).exists():
                 require_unexpired(self.invitation.expires)
-            return self._enrol()
+            return self._apply_and_wait()
         except RefusedError as refusal:
             raise InputError(f"The invitation is refused: {refusal}. Ask for a new one.") from None
-        except LostError as error:
+        except LinkLostError as error:
             raise InputError(
                 f"Cannot reach {self.invitation.address} ({error}). Ask whether `fedrobust serve` "
                 "is running there. `fedrobust doctor INVITATION` says which step fails."
             ) from None
 
-    def _enrol(self) -> Path:
-        invitation, company, proxy = (
-            self.invitation,
-            self.keys.get("authority"),
-            self.keys.get("proxy"),
-        )
-        pem = authorities(invitation, company and Path(company), proxy)
-        with closing(DeskClient(invitation.address, trusting(pem), proxy)) as desk:
-            applied = self._resumed(desk)
-            standing = applied or desk.ask(invitation)
-            job = self._job(standing.terms)
-            keys = self._checked_keys(job)
-            self.consent.to_terms(job, standing.terms.revision, self._others(standing))
+    def _apply_and_wait(self) -> Path:
+        invitation = self.invitation
+        proxy = self.overrides.get("proxy")
+        company = self.overrides.get("authority")
+        authorities = fetch_authorities(invitation, Path(company) if company else None, proxy)
+
+        with closing(DeskClient(invitation.address, context_trusting(authorities), proxy)) as desk:
+            earlier_application = self._find_earlier_application(desk)
+            standing = earlier_application or desk.ask(invitation)
+            job = self._job_from(standing.terms)
+            member_keys = self._checked_member_keys(job)
+            self.consent.to_terms(job, standing.terms.revision, self._other_names(standing))
+
             card = keyring.initialise(self.folder / KEYS, invitation.name, None)
-            if not applied:
-                desk.ask(
-                    invitation, messages.APPLICATION, Application(card=card, address=self.address)
-                )
+            if not earlier_application:
+                application = Application(card=card, address=self.address)
+                desk.ask(invitation, messages.APPLICATION, application)
             message = (
                 f"{card.name} has applied. Tell the others its fingerprint: {card.fingerprint}"
             )
             self.log("applied", message, fingerprint=card.fingerprint)
-            roster, addresses = self._admitted(desk, card)
+            roster, addresses = self._wait_for_admission(desk, card)
+
+        # The member's file is written last, since it marks the enrolment as complete.
         documents.write(self.folder / ROSTER, roster)
-        if pem:
-            files.write_bytes(self.folder / certificates.AUTHORITY, pem.encode())
-            keys["authority"] = certificates.AUTHORITY
-        if gossip := job.schedule.mode == "gossip":
+        if authorities:
+            files.write_bytes(self.folder / certificates.AUTHORITY, authorities.encode())
+            member_keys["authority"] = certificates.AUTHORITY
+        settings_file = self.folder / MEMBER_FILE
+        if job.schedule.mode == "gossip":
+            settings_file = self.folder / PEER_FILE
             write_toml(self.folder / JOB_FILE, given(job))
-            names = roster.latest.keys().keys() - {card.name}
-            keys["peers"] = {name: own for name, own in addresses.items() if name in names}
-        write_toml(file := self.folder / (PEER_FILE if gossip else MEMBER_FILE), keys)
-        return file
+            others = roster.latest.keys().keys() - {card.name}
+            member_keys["peers"] = {
+                name: address for name, address in addresses.items() if name in others
+            }
+        write_toml(settings_file, member_keys)
+        return settings_file
 
-    def _resumed(self, desk: DeskClient) -> Standing | None:
-        with suppress(RefusedError):
-            if (self.folder / KEYS / keyring.CARD).exists():
-                return desk.ask(self._key())
-        return None
+    def _find_earlier_application(self, desk: DeskClient) -> Standing | None:
+        """Return the desk's answer, if it knows this organisation's key from an earlier call."""
+        if not (self.folder / KEYS / keyring.CARD).exists():
+            return None
+        try:
+            return desk.ask(self._read_key())
+        except RefusedError:
+            return None
 
-    def _key(self) -> OrganisationKey:
+    def _read_key(self) -> OrganisationKey:
         return keyring.read_organisation_key(self.folder / KEYS)
 
-    def _job(self, terms: Terms) -> Job:
-        """The host can name no path on this machine."""
-        name, local = self.keys.get("model.name", terms.model), terms.revision.startswith(FOLDER)
-        if local and ("model.name" not in self.keys or revision_of(name, None) != terms.revision):
+    def _job_from(self, terms: Terms) -> Job:
+        """Turn the host's terms into a job, in which the host can name no path on this machine."""
+        model_name = self.overrides.get("model.name", terms.model)
+        is_model_in_folder = terms.revision.startswith(FOLDER)
+        if is_model_in_folder and (
+            "model.name" not in self.overrides or revision_of(model_name, None) != terms.revision
+        ):
             raise InputError(
                 f"The federation trains the model in a folder, {quote(terms.model)}, whose weights "
                 f"hash to {terms.revision}. Get a copy, and name it with --model."
             )
+
         keys = {key: value for key, value in terms.keys.items() if not key.startswith("server")}
-        if adapter := keys.get("model.adapter"):
-            keys["model.adapter"] = f"start-{Path(str(adapter)).name}"
-        keys |= {"model.name": name} | ({} if local else {"model.revision": terms.revision})
+        if keys.get("model.adapter"):
+            keys["model.adapter"] = f"start-{Path(str(keys['model.adapter'])).name}"
+        keys["model.name"] = model_name
+        if not is_model_in_folder:
+            keys["model.revision"] = terms.revision
         job = validate(Job, overridden({}, keys), self.invitation.address)
-        if (job.schedule.mode == "gossip") != (self.invitation.coordinator is None):
+
+        was_invited_to_gossip = self.invitation.coordinator is None
+        if (job.schedule.mode == "gossip") != was_invited_to_gossip:
             raise RefusedError("the federation's schedule has changed since it was made")
         return job
 
-    def _checked_keys(self, job: Job) -> dict[str, Any]:
-        """Bad settings or rows must not cost the invitation."""
+    def _checked_member_keys(self, job: Job) -> dict[str, Any]:
+        """Return the settings for the member's file, after checking them and reading its rows.
+
+        This comes before applying, so that a bad setting or file does not use the invitation up.
+        """
+        host = self.invitation.address
         keys: dict[str, Any] = {"model.name": job.model.name, "model.revision": job.model.revision}
-        schema: type[MemberFile | PeerFile] = MemberFile
+        settings: NodeFile
         if job.schedule.mode == "gossip":
-            listen = self.address and sockets.listening_for(self.address)
-            keys |= {"desk": self.invitation.address, "listen": listen}
-            schema, later = PeerFile, {"peers": {"any": self.invitation.address}}
+            keys["desk"] = host
+            keys["listen"] = sockets.listen_address_for(self.address) if self.address else None
+            keys |= self.overrides
+            stand_in_peers = {"peers": {"any": host}}  # the real ones come with admission
+            settings = validate(PeerFile, overridden({}, keys | stand_in_peers), "join")
         else:
-            keys["coordinator"], later = self.invitation.address, {}
-        keys |= self.keys
-        settings = validate(schema, overridden({}, keys | later), "join")
-        OwnRows(settings.data, lambda *_, **__: None, settings.agent.environments)
+            keys["coordinator"] = host
+            keys |= self.overrides
+            settings = validate(MemberFile, overridden({}, keys), "join")
+        OwnRows(settings.data, _discard_log, settings.agent.environments)
         return keys
 
-    def _others(self, standing: Standing) -> list[str]:
-        roster = standing.roster and self._pinned(standing.roster)
-        listed = (roster.proposal or roster.latest).keys() if roster else {}
-        names = {*listed, *standing.applicants, *standing.awaited}
+    def _other_names(self, standing: Standing) -> list[str]:
+        """Return the other organisations that are members, have applied or are invited."""
+        names = {*standing.applicants, *standing.awaited}
+        roster = standing.roster
+        if roster:
+            self._require_pinned(roster)
+            names.update(card.name for card in (roster.proposal or roster.latest).organisations)
         return sorted(names - {self.invitation.name})
 
-    def _pinned(self, roster: Roster) -> Roster:
+    def _require_pinned(self, roster: Roster) -> None:
         try:
             self.invitation.require_pinned(roster)
         except RefusedError as refusal:
@@ -163,39 +202,65 @@ class Applicant:
                 f"The roster for {self.folder} cannot be used: {refusal}. Name another folder, or "
                 "ask the invitation's sender."
             ) from None
-        return roster
 
-    def _admitted(self, desk: DeskClient, card: Card) -> tuple[Roster, dict[str, str]]:
-        key, told, agreed = self._key(), "", ""
+    def _wait_for_admission(self, desk: DeskClient, card: Card) -> tuple[Roster, dict[str, str]]:
+        """Poll the desk until ``card`` is in the roster. Return the roster and peers' addresses.
+
+        A founder signs the first version on the way. A later newcomer has no vote, and only waits.
+        """
+        key = self._read_key()
+        agreed_version_id = None
+        last_news = None
         while True:
             try:
                 standing = desk.ask(key)
-                roster = standing.roster and self._pinned(standing.roster)
+                roster = standing.roster
+                if roster:
+                    self._require_pinned(roster)
+
                 if roster and roster.versions and card in roster.latest.organisations:
-                    if agreed != roster.latest.id:
-                        self.consent.to_roster(Roster(versions=roster.versions))
-                    return Roster(versions=roster.versions), standing.addresses
-                founding = roster.proposal if roster and not roster.versions else None
+                    in_force = Roster(versions=roster.versions)
+                    if agreed_version_id != in_force.latest.id:
+                        self.consent.to_roster(in_force)
+                    return in_force, standing.addresses
+
+                founding = _founding_proposal(roster)
                 if roster and founding and card in founding.organisations:
-                    if agreed != founding.id:
+                    if agreed_version_id != founding.id:
                         self.consent.to_roster(roster)
-                        agreed = founding.id
+                        agreed_version_id = founding.id
                     if card.name not in founding.signatures:
                         desk.sign(key, founding)
                         continue
-                news = _waiting_for(standing, card)
-            except LostError as error:
+                news = _describe_wait(standing, card)
+            except LinkLostError as error:
                 news = f"No link to {desk.address} ({error})."
-            if told != (told := news):
+
+            if news != last_news:
                 self.log("waiting", news)
+                last_news = news
             time.sleep(_POLL_SECONDS)
 
 
-def _waiting_for(standing: Standing, card: Card) -> str:
-    if (roster := standing.roster) is None:
-        return f"Waiting for {', '.join(standing.awaited) or 'more organisations'} to join."
+def _founding_proposal(roster: Roster | None) -> Version | None:
+    """Return the roster's first version, while it is still gathering signatures."""
+    if roster is None or roster.versions:
+        return None
+    return roster.proposal
+
+
+def _describe_wait(standing: Standing, card: Card) -> str:
+    """Say what the admission of ``card`` is waiting for."""
+    roster = standing.roster
+    if roster is None:
+        awaited = ", ".join(standing.awaited) or "more organisations"
+        return f"Waiting for {awaited} to join."
     if not roster.proposal or card not in roster.proposal.organisations:
         return "Waiting for the members to decide on an earlier change to the roster."
     missing = roster.voters.quorum - len(roster.proposal.signers(roster.voters))
-    how = "run `fedrobust approve`" if roster.versions else "sign the roster"
-    return f"Waiting for {missing} more member(s) to {how}."
+    action = "run `fedrobust approve`" if roster.versions else "sign the roster"
+    return f"Waiting for {missing} more member(s) to {action}."
+
+
+def _discard_log(event: str, message: str, **fields: object) -> None:
+    """Log nothing. The node reads the rows again when it starts, and logs its notes then."""

@@ -1,6 +1,7 @@
-"""What the enrolment desk and an organisation say to each other, as JSON over HTTPS.
+"""What an organisation and the enrolment desk say to each other, as JSON over HTTPS.
 
-A request's ``Authorization`` is ``Invitation LINE``, or ``Organisation NAME TIME SIGNATURE``.
+The header ``Authorization`` shows who is asking. Before an organisation has applied, it is
+``Invitation LINE``. Afterwards it is ``Organisation NAME TIME SIGNATURE``.
 """
 
 import time
@@ -13,39 +14,51 @@ from fedrobust.identity.roster import Card, Document, Name, Roster
 from fedrobust.runtimes.enrolment.invitations import Invitation
 from fedrobust.runtimes.sockets import Address
 
+# The desk's routes.
 ROOT = "/v1/enrolment"
-AUTHORITY, APPLICATION, SIGNATURE = (
-    f"{ROOT}/{route}" for route in ("authority", "application", "signature")
-)
-BY_INVITATION, BY_KEY = "Invitation", "Organisation"
-PURPOSE = "enrolment"
+"""GET the ``Standing``."""
+AUTHORITY = f"{ROOT}/authority"
+"""GET the host's ``ca.crt``. This is the only route that anyone may use."""
+APPLICATION = f"{ROOT}/application"
+"""POST an ``Application``, which uses the invitation up."""
+SIGNATURE = f"{ROOT}/signature"
+"""POST a ``Signature``."""
+
+# The two schemes of the header ``Authorization``.
+BY_INVITATION = "Invitation"
+BY_KEY = "Organisation"
+
+SIGNING_PURPOSE = "enrolment"
+"""Signed along with the name and the time, so that the signature is of no use elsewhere."""
 
 
 class Terms(Document):
-    """What a member agrees to."""
+    """The federation's job, as a member is asked to agree to it."""
 
     model: str = Field(min_length=1, max_length=256)
-    """Its name on the hub, or its folder's."""
+    """The base model's name on the hub, or the name of its folder."""
     revision: str = Field(max_length=256)
     keys: dict[str, Any]
-    """The federation's other settings, as far as they are set."""
+    """The job's other settings that the host has set, by dotted key."""
 
 
 class Standing(Document):
-    """The desk's answer to every request but that for its authority."""
+    """How enrolment stands. It is the desk's answer on every route but ``AUTHORITY``."""
 
     format: Literal[1] = 1
     terms: Terms
     roster: Roster | None
+    """None until the first version has been proposed."""
     applicants: list[Name]
+    """Those who have applied, and are not yet members."""
     awaited: list[Name]
-    """Those who are invited and have not applied."""
+    """Those who are invited, and have not applied."""
     addresses: dict[Name, Address]
     """In gossip, where peers can be dialled."""
 
 
 class Application(Document):
-    """An invited organisation's public keys."""
+    """An invited organisation's public keys and, in gossip, where it can be dialled."""
 
     format: Literal[1] = 1
     card: Card
@@ -57,11 +70,13 @@ class Signature(Document):
 
     format: Literal[1] = 1
     version: str
+    """The id of the version that is signed."""
     signature: str = Field(max_length=128)
 
 
 def authorisation(proof: Invitation | OrganisationKey) -> str:
+    """Return the value of the header ``Authorization``."""
     if isinstance(proof, Invitation):
         return f"{BY_INVITATION} {proof.line}"
     claim = f"{proof.name} {int(time.time())}"
-    return f"{BY_KEY} {claim} {proof.signer.sign(PURPOSE, claim)}"
+    return f"{BY_KEY} {claim} {proof.signer.sign(SIGNING_PURPOSE, claim)}"

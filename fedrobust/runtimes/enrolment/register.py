@@ -1,6 +1,8 @@
-"""``Register``: the host's record of invitations, and the roster proposals that follow from it.
+"""The host's side of enrolment: its record of invitations, and the roster proposals that follow.
 
-The host only collects signatures. Nobody enters the roster without a quorum's.
+An organisation is first *invited*. When it has sent its card, it is an *applicant*. It is then
+*proposed* in a version of the roster, and is a *member* once a quorum has signed that version. The
+host only collects the signatures, and cannot admit anyone by itself.
 """
 
 import hmac
@@ -22,108 +24,110 @@ from fedrobust.runtimes.enrolment.invitations import Invitation, require_unexpir
 from fedrobust.runtimes.enrolment.messages import Application, Signature
 from fedrobust.runtimes.job import Job
 
-_FEWEST_FOUNDERS = 2
+_MIN_FOUNDERS = 2
 
 
 class Entry(Document):
-    """``invitations/NAME.json``. It has only the line's hash, so it lets no reader in."""
+    """The host's record of one invitation, in ``invitations/NAME.json``."""
 
     format: Literal[1] = 1
     name: Name
     line: str
+    """Only the hash of the invitation's line, so that whoever reads this file cannot apply."""
     expires: int
     application: Application | None = None
+    """Set once the invitation has been used."""
 
 
 class Register:
-    """``invite`` and ``serve`` share these files, under a lock."""
+    """Reads and writes the host's invitations and its roster.
+
+    It keeps nothing in memory, and changes the files under a lock, since ``fedrobust invite`` and
+    a running ``fedrobust serve`` share them.
+    """
 
     def __init__(self, job: Job) -> None:
-        self._server, self._gossip = job.server, job.schedule.mode == "gossip"
-        self._folder, self._roster = Path(job.server.invitations), Path(job.server.roster)
+        self._server = job.server
+        self._is_gossip = job.schedule.mode == "gossip"
+        self._folder = Path(job.server.invitations)
+        self._roster_path = Path(job.server.roster)
         self._key = read_organisation_key(Path(job.server.key))
-        self._nonce = digest(self._key.signer.sign("founding", "").encode())[:32]
+        self._founding_nonce = digest(self._key.signer.sign("founding", "").encode())[:32]
+        """Goes into the roster's first version, so that invitations can name that in advance."""
+
+    # Questions.
 
     @property
     def roster(self) -> Roster | None:
-        return (
-            documents.read_roster(self._roster, in_force=False) if self._roster.exists() else None
-        )
+        """The roster on disk, which may be only a proposal. None before the first proposal."""
+        if not self._roster_path.exists():
+            return None
+        return documents.read_roster(self._roster_path, in_force=False)
+
+    def is_founded(self) -> bool:
+        """Whether the roster's first version is in force."""
+        roster = self.roster
+        return roster is not None and bool(roster.versions)
 
     def entries(self) -> list[Entry]:
-        return [_read(path) for path in sorted(self._folder.glob("*.json"))]
+        return [_read_entry(path) for path in sorted(self._folder.glob("*.json"))]
 
     def awaited(self) -> list[str]:
+        """Return the names of those whose invitations are unused and still valid."""
         now = time.time()
         return [
-            each.name for each in self.entries() if not each.application and each.expires >= now
+            entry.name for entry in self.entries() if not entry.application and entry.expires >= now
+        ]
+
+    def applicants(self, roster: Roster | None) -> list[Card]:
+        """Return the cards of those who have applied, and have never been in ``roster``."""
+        members = _members(roster)
+        cards = [entry.application.card for entry in self.entries() if entry.application]
+        return [
+            card
+            for card in cards
+            if card.name not in members and not _was_ever_member(card, roster)
         ]
 
     def standings(self) -> dict[str, str]:
-        """Where each organisation is with joining, in words."""
-        roster, awaited = self.roster, self.awaited()
-        found = {
-            e.name: "invited" if e.name in awaited else "expired"
-            for e in self.entries()
-            if not e.application
-        }
-        found |= {card.name: "has applied" for card in self.applicants(roster)}
+        """Return how far each organisation has got with joining, in words."""
+        roster = self.roster
+        awaited = self.awaited()
+        standings = {}
+        for entry in self.entries():
+            if not entry.application:
+                standings[entry.name] = "invited" if entry.name in awaited else "expired"
+        for card in self.applicants(roster):
+            standings[card.name] = "has applied"
         if roster and roster.proposal:
-            found |= dict.fromkeys(roster.proposal.signers(roster.voters), "has signed")
-        return found | dict.fromkeys(_cards(roster.versions[-1:] if roster else []), "member")
+            for name in roster.proposal.signers(roster.voters):
+                standings[name] = "has signed"
+        for name in _members(roster):
+            standings[name] = "member"
+        return standings
 
     def authority(self) -> bytes | None:
-        """The ``ca.crt`` beside the server's certificate, unless a public authority vouches."""
+        """Return the ``ca.crt`` beside the server's certificate. None with a public authority."""
         path = Path(self._server.certificate).with_name(certificates.AUTHORITY)
-        return path.read_bytes() if path.is_file() and not self._server.public_ca else None
+        if self._server.public_ca or not path.is_file():
+            return None
+        return path.read_bytes()
 
-    def invite(self, names: Sequence[str], seconds: float) -> list[Invitation]:
-        """A new invitation replaces any unused one in the same name."""
-        if not (address := self._server.address):
-            raise InputError("Invitations need server.address: the HOST:PORT that members dial.")
-        with self._locked():
-            roster, authority = self.roster, self.authority()
-            self._require_free(names, roster)
-            first = roster.versions[0] if roster and roster.versions else None
-            invitations = [
-                Invitation(
-                    name=name,
-                    address=address,
-                    expires=int(time.time() + seconds),
-                    secret=secrets.token_urlsafe(16),
-                    authority=digest(authority) if authority else None,
-                    coordinator=None if self._gossip else self._key.signer.public,
-                    founding=first.id if first else self._nonce,
-                )
-                for name in names
-            ]
-            for each in invitations:
-                self._write(
-                    Entry(name=each.name, line=digest(each.line.encode()), expires=each.expires)
-                )
-        return invitations
+    def card_of(self, name: str) -> Card | None:
+        """Return a member's or an applicant's card. One that has left the roster has none."""
+        roster = self.roster
+        members = _members(roster)
+        if name in members:
+            return members[name]
+        entry = self._find_entry(name)
+        if entry and entry.application and not _was_ever_member(entry.application.card, roster):
+            return entry.application.card
+        return None
 
-    def withdraw(self, names: Sequence[str]) -> None:
-        """Forget these invitations, and any proposal to admit those who answered them."""
-        with self._locked():
-            roster = self.roster
-            for name in names:
-                if name in _cards(roster.versions[-1:] if roster else []):
-                    raise InputError(f"{name} is a member. Use `fedrobust roster revoke`.")
-                if not self._entry(name):
-                    raise InputError(f"There is no invitation for {quote(name)}. Check the name.")
-            for name in names:
-                self._path(name).unlink(missing_ok=True)
-            if roster and roster.proposal and _cards([roster.proposal]).keys() & names:
-                if roster.versions:
-                    documents.write(self._roster, Roster(versions=roster.versions))
-                else:
-                    self._roster.unlink()
-
-    def check(self, line: str) -> Entry:
-        """Raises :class:`RefusedError` unless this is an invitation that can still be used."""
+    def check_invitation(self, line: str) -> Entry:
+        """Return an invitation's entry. Raises ``RefusedError`` unless it can still be used."""
         try:
-            entry = self._entry(Invitation.parse(line).name)
+            entry = self._find_entry(Invitation.parse(line).name)
         except InputError:
             entry = None
         if not entry or not hmac.compare_digest(entry.line, digest(line.encode())):
@@ -133,19 +137,63 @@ class Register:
         require_unexpired(entry.expires)
         return entry
 
-    def card_of(self, name: str) -> Card | None:
-        """A member's or an applicant's. One that has left the roster has none."""
-        versions = roster.versions if (roster := self.roster) else []
-        if card := _cards(versions[-1:]).get(name):
-            return card
-        application = entry.application if (entry := self._entry(name)) else None
-        return (
-            application.card if application and not _has_been(application.card, versions) else None
-        )
+    # What the host does, with ``fedrobust invite``.
+
+    def invite(self, names: Sequence[str], valid_seconds: float) -> list[Invitation]:
+        """Make an invitation for each name. It replaces any unused one in the same name."""
+        address = self._server.address
+        if not address:
+            raise InputError("Invitations need server.address: the HOST:PORT that members dial.")
+        with self._locked():
+            roster = self.roster
+            authority = self.authority()
+            self._require_names_free(names, roster)
+            founding = roster.id if roster and roster.versions else self._founding_nonce
+            invitations = [
+                Invitation(
+                    name=name,
+                    address=address,
+                    expires=int(time.time() + valid_seconds),
+                    secret=secrets.token_urlsafe(16),
+                    authority=digest(authority) if authority else None,
+                    coordinator=None if self._is_gossip else self._key.signer.public,
+                    founding=founding,
+                )
+                for name in names
+            ]
+            for invitation in invitations:
+                line_hash = digest(invitation.line.encode())
+                entry = Entry(name=invitation.name, line=line_hash, expires=invitation.expires)
+                self._write_entry(entry)
+        return invitations
+
+    def withdraw(self, names: Sequence[str]) -> None:
+        """Forget these invitations, and any proposal to admit those who answered them."""
+        with self._locked():
+            roster = self.roster
+            for name in names:
+                if name in _members(roster):
+                    raise InputError(f"{name} is a member. Use `fedrobust roster revoke`.")
+                if not self._find_entry(name):
+                    raise InputError(f"There is no invitation for {quote(name)}. Check the name.")
+            for name in names:
+                self._entry_path(name).unlink(missing_ok=True)
+
+            if roster is None or roster.proposal is None:
+                return
+            if any(card.name in names for card in roster.proposal.organisations):
+                if roster.versions:
+                    documents.write(self._roster_path, Roster(versions=roster.versions))
+                else:
+                    self._roster_path.unlink()
+
+    # What the desk does, for organisations' requests.
 
     def apply(self, line: str, application: Application) -> None:
+        """Record an application, which uses its invitation up, or raise ``RefusedError``."""
         with self._locked():
-            entry, card = self.check(line), application.card
+            entry = self.check_invitation(line)
+            card = application.card
             if card.name != entry.name or not card.nodes:
                 raise RefusedError(f"it is for {entry.name}, whose card must list a node")
             try:
@@ -153,95 +201,105 @@ class Register:
                     link_key(node)
             except ValueError:
                 raise RefusedError("the card holds something that is not a key") from None
-            known = _cards([roster.proposal or roster.latest] if (roster := self.roster) else [])
-            known |= {each.name: each for each in self.applicants(roster)}
-            draft = Version(
-                number=1, previous="", coordinator=None, organisations=[card, *known.values()]
-            )
-            draft.check(None, signed=False)
-            self._write(entry.model_copy(update={"application": application}))
+            self._require_distinct(card)
+            self._write_entry(entry.model_copy(update={"application": application}))
 
-    def propose(self, founders: int) -> list[Card]:
-        """Put those who wait into a proposal, and return them. An open proposal is never changed,
-        so nobody is asked to sign two for one version.
+    def propose(self, min_founders: int) -> list[Card]:
+        """Propose a version of the roster for waiting applicants, and return their cards.
 
-        The first is made when all who are invited have applied, and they are at least ``founders``.
+        The first version is proposed when all who are invited have applied, and they are at least
+        ``min_founders``. Each later one adds one applicant. An open proposal is never changed, so
+        that nobody is asked to sign two for one version.
         """
         with self._locked():
             roster = self.roster
-            if (roster and roster.proposal) or not (cards := self.applicants(roster)):
+            if roster and roster.proposal:
                 return []
+            applicants = self.applicants(roster)
+            if not applicants:
+                return []
+
             if roster:
-                cards = cards[:1]
-                roster = roster.proposing([*roster.latest.organisations, *cards])
-            elif self.awaited() or len(cards) < max(founders, _FEWEST_FOUNDERS):
+                newcomer = applicants[0]
+                proposed = roster.proposing([*roster.latest.organisations, newcomer])
+                documents.write(self._roster_path, proposed)
+                return [newcomer]
+
+            if self.awaited() or len(applicants) < max(min_founders, _MIN_FOUNDERS):
                 return []
-            else:
-                host = None if self._gossip else read_card(Path(self._server.key).parent)
-                first = Version(
-                    number=1, previous=self._nonce, coordinator=host, organisations=cards
-                )
-                roster = Roster(versions=[], proposal=first)
-            documents.write(self._roster, roster)
-            return cards
+            host = None if self._is_gossip else read_card(Path(self._server.key).parent)
+            first = Version(
+                number=1, previous=self._founding_nonce, coordinator=host, organisations=applicants
+            )
+            documents.write(self._roster_path, Roster(versions=[], proposal=first))
+            return applicants
 
     def sign(self, name: str, sent: Signature) -> None:
-        """A signature on a version that has come into force meanwhile is not needed."""
+        """Add an organisation's signature to the proposal, which may bring that into force."""
         with self._locked():
             roster = self.roster
             if roster and any(version.id == sent.version for version in roster.versions):
-                return
+                return  # the version has come into force meanwhile, and needs no more signatures
             if not (roster and roster.proposal and roster.proposal.id == sent.version):
                 raise RefusedError("that proposal has been withdrawn")
-            voter = _cards([roster.voters]).get(name)
-            if not (voter and is_signed(voter.key, "roster", sent.version, sent.signature)):
+            voter = _cards_by_name(roster.voters).get(name)
+            if not voter or not is_signed(voter.key, "roster", sent.version, sent.signature):
                 raise RefusedError("the signature is not that of a member with a vote")
-            documents.write(self._roster, roster.with_signature(name, sent.signature))
+            documents.write(self._roster_path, roster.with_signature(name, sent.signature))
 
-    def applicants(self, roster: Roster | None) -> list[Card]:
-        """Those who have applied, and have never been in the roster."""
-        versions = roster.versions if roster else []
-        cards = (each.application.card for each in self.entries() if each.application)
-        members = _cards(versions[-1:])
-        return [
-            card for card in cards if card.name not in members and not _has_been(card, versions)
-        ]
+    def _require_distinct(self, card: Card) -> None:
+        """Refuse a card that shares its name or a key with a member's or an applicant's."""
+        roster = self.roster
+        others = _cards_by_name(roster.proposal or roster.latest) if roster else {}
+        others |= {applicant.name: applicant for applicant in self.applicants(roster)}
+        everyone = [card, *others.values()]
+        draft = Version(number=1, previous="", coordinator=None, organisations=everyone)
+        draft.check(None, signed=False)
 
-    def _require_free(self, names: Sequence[str], roster: Roster | None) -> None:
-        members = _cards(roster.versions[-1:] if roster else [])
-        taken = {name.lower(): "is a member already" for name in members}
-        waiting = "has applied. To invite it afresh, first use --withdraw"
-        taken |= {card.name.lower(): waiting for card in self.applicants(roster)}
+    def _require_names_free(self, names: Sequence[str], roster: Roster | None) -> None:
+        """Raise ``InputError`` for a name that is invalid or taken. Case does not matter."""
+        why_taken = {name.lower(): "is a member already" for name in _members(roster)}
+        for card in self.applicants(roster):
+            why_taken[card.name.lower()] = "has applied. To invite it afresh, first use --withdraw"
         for name in names:
             if not re.fullmatch(NAME, name):
                 raise InputError(
                     f"{quote(name)} cannot be a name. Use up to 64 of A–Z, 0–9, . _ and -"
                 )
-            if name.lower() in taken:
-                raise InputError(f"{name} {taken[name.lower()]}.")
-            taken[name.lower()] = "is named twice"
+            if name.lower() in why_taken:
+                raise InputError(f"{name} {why_taken[name.lower()]}.")
+            why_taken[name.lower()] = "is named twice"
 
-    def _entry(self, name: str) -> Entry | None:
-        known = re.fullmatch(NAME, name) and self._path(name).exists()
-        return _read(self._path(name)) if known else None
+    def _find_entry(self, name: str) -> Entry | None:
+        """Return the entry for ``name``, which may be untrusted text, if there is one."""
+        if not re.fullmatch(NAME, name) or not self._entry_path(name).exists():
+            return None
+        return _read_entry(self._entry_path(name))
 
-    def _write(self, entry: Entry) -> None:
-        documents.write(self._path(entry.name), entry)
+    def _write_entry(self, entry: Entry) -> None:
+        documents.write(self._entry_path(entry.name), entry)
 
-    def _path(self, name: str) -> Path:
+    def _entry_path(self, name: str) -> Path:
         return self._folder / f"{name.lower()}.json"
 
     def _locked(self) -> AbstractContextManager[None]:
         return files.locked(self._folder / ".lock")
 
 
-def _read(path: Path) -> Entry:
+def _read_entry(path: Path) -> Entry:
     return documents.read(Entry, path, "a record of an invitation")
 
 
-def _cards(versions: Sequence[Version]) -> dict[str, Card]:
-    return {card.name: card for version in versions for card in version.organisations}
+def _cards_by_name(version: Version) -> dict[str, Card]:
+    return {card.name: card for card in version.organisations}
 
 
-def _has_been(card: Card, versions: Sequence[Version]) -> bool:
-    return any(card.key == each.key for version in versions for each in version.organisations)
+def _members(roster: Roster | None) -> dict[str, Card]:
+    """Return the cards in the version that is in force, if one is."""
+    return _cards_by_name(roster.latest) if roster and roster.versions else {}
+
+
+def _was_ever_member(card: Card, roster: Roster | None) -> bool:
+    """Whether the card's key is in any version that has been in force."""
+    versions = roster.versions if roster else []
+    return any(card.key == member.key for version in versions for member in version.organisations)

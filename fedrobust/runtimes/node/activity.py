@@ -1,4 +1,8 @@
-"""What a node tells its operator: ``live.json`` while it runs, and ``record.jsonl`` for good."""
+"""What a node tells its operator, through two files in its folder.
+
+``live.json`` says what the node is doing now, for ``fedrobust status``. ``record.jsonl`` keeps the
+events that the member's report shows, one JSON object a line.
+"""
 
 import json
 import threading
@@ -14,9 +18,9 @@ from fedrobust.runtimes import status
 
 RECORD = "record.jsonl"
 
-_RECORDED = ("ready", "evaluated", "weighed", "kept", "privacy")
-_ERRORS = ("retry", "refused")
-_PHASES = {
+_RECORDED_EVENTS = ("ready", "evaluated", "weighed", "kept", "privacy")
+_ERROR_EVENTS = ("retry", "refused")
+_PHASE_AFTER_EVENT = {
     "retry": "trying to connect",
     "connected": "waiting for a task",
     "acknowledged": "waiting for a task",
@@ -28,20 +32,27 @@ _PHASES = {
 
 @dataclass
 class Record:
-    """The recorded events of a node. One that came twice, after a restart, counts once."""
+    """The fields of a node's recorded events. If a restart repeated an event, the last counts."""
 
     ready: dict[str, Any] = field(default_factory=dict)
+    """The organisation's name and its base model."""
     evaluated: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """By version of the shared adapter."""
+    """Scores on the held-out rows, by version of the shared adapter."""
     weighed: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """By merge."""
+    """The organisation's weight, by the merge's number."""
     kept: dict[str, Any] = field(default_factory=dict)
+    """Which adapter the member chose as its personal one, and why."""
     privacy: dict[str, Any] = field(default_factory=dict)
+    """The privacy budget spent so far."""
 
 
 def read_record(folder: Path) -> Record:
-    record, path = Record(), folder / RECORD
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    """Read a node's ``record.jsonl``. The record is empty if there is no such file."""
+    record = Record()
+    path = folder / RECORD
+    if not path.exists():
+        return record
+    for line in path.read_bytes().splitlines():
         try:
             entry: dict[str, Any] = json.loads(line)
         except ValueError:  # a crash can leave half a line
@@ -57,43 +68,50 @@ def read_record(folder: Path) -> Record:
                 record.kept = fields
             case {"format": 1, "event": "privacy", **fields}:
                 record.privacy = fields
-            case {"format": int(later)} if later > 1:
-                raise InputError(f"{path} has format {later}. Upgrade fedrobust.")
+            case {"format": int(later_format)} if later_format > 1:
+                raise InputError(f"{path} has format {later_format}. Upgrade fedrobust.")
     return record
 
 
 class Activity:
-    """Passes a node's events and progress on, and keeps them in its folder."""
+    """Wraps a ``Log`` and a ``Progress``, and writes what passes through them to the two files."""
 
     def __init__(self, folder: Path, log: Log, progress: Progress) -> None:
-        self._folder, self._log, self._progress = folder, log, progress
-        self._live: dict[str, Any] = {"phase": "starting", "progress": None, "error": None}
-        self._lock, self._written, self._open = threading.Lock(), 0.0, True
-
-    def close(self) -> None:
-        with self._lock:
-            self._open = False
-            (self._folder / status.FILE).unlink(missing_ok=True)
+        self._folder = folder
+        self._log = log
+        self._progress = progress
+        self._status: dict[str, Any] = {"phase": "starting", "progress": None, "error": None}
+        self._lock = threading.Lock()  # the heartbeat's thread publishes too
+        self._last_published = 0.0
+        self._is_closed = False
 
     def log(self, event: str, message: str, **fields: object) -> None:
         self._log(event, message, **fields)
-        if event in _RECORDED:
+        if event in _RECORDED_EVENTS:
             line = json.dumps({"format": 1, "event": event, **fields})
+            # The newline comes first, so that half a line from a crash cannot spoil this one.
             files.append(self._folder / RECORD, f"\n{line}".encode())
-        if event in _ERRORS:
-            self._live["error"] = {"time": time.time(), "message": message}
-        if event in _PHASES:
-            self._live |= {"phase": _PHASES[event], "progress": None}
+        if event in _ERROR_EVENTS:
+            self._status["error"] = {"time": time.time(), "message": message}
+        if event in _PHASE_AFTER_EVENT:
+            self._status |= {"phase": _PHASE_AFTER_EVENT[event], "progress": None}
             self.publish()
 
     def progress(self, stage: str, done: int, total: int) -> None:
         self._progress(stage, done, total)
-        self._live |= {"phase": stage.lower(), "progress": done / total}
-        if time.monotonic() - self._written > status.EVERY_SECONDS:
+        self._status |= {"phase": stage.lower(), "progress": done / total}
+        if time.monotonic() - self._last_published > status.EVERY_SECONDS:
             self.publish()
 
     def publish(self) -> None:
+        """Write ``live.json``."""
         with self._lock:
-            if self._open:
-                status.write_status(self._folder, self._live)
-                self._written = time.monotonic()
+            if not self._is_closed:
+                status.write_status(self._folder, self._status)
+                self._last_published = time.monotonic()
+
+    def close(self) -> None:
+        """Delete ``live.json``, and write it no more."""
+        with self._lock:
+            self._is_closed = True
+            (self._folder / status.FILE).unlink(missing_ok=True)

@@ -1,4 +1,12 @@
-"""A node's connection to the coordinator. It only ever dials out."""
+"""A node's requests to the coordinator's gateway. A node only ever dials out.
+
+    connection.activate()
+    delivery = connection.pull()            # a task, or None if there is none yet
+    connection.push(delivery, reply)
+
+Large tasks and replies move in resumable transfers, which survive a cut connection. After a
+``LinkLostError``, the caller starts again from ``activate``.
+"""
 
 import threading
 import time
@@ -17,7 +25,7 @@ from fedrobust.flower import fleet
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.progress import Progress, silent
 from fedrobust.runtimes import https, protocol, sockets, versions
-from fedrobust.runtimes.https import CutError, LostError
+from fedrobust.runtimes.https import ConnectionCutError, LinkLostError
 from fedrobust.runtimes.node.settings import MemberFile
 from fedrobust.runtimes.transfers import (
     DOWNLOADING,
@@ -31,9 +39,16 @@ from fedrobust.runtimes.transfers import (
 _HEARTBEAT_SECONDS = 10
 _MERGE_SECONDS = 600
 """The answer to an activation or a reply can wait this long behind a large merge."""
-_FIRST_PART, _LARGEST_PART, _PART_SECONDS = 1 << 19, 1 << 25, 2
-_PAUSE_SECONDS = 0.5
-_MOST_WEIGHINGS_BYTES = 4 << 20
+_DEACTIVATE_SECONDS = 3
+_RETRY_PAUSE_SECONDS = 0.5
+
+_FIRST_PART_BYTES = 1 << 19
+_MAX_PART_BYTES = 1 << 25
+_QUICK_PART_SECONDS = 1
+"""If a part of an upload takes less than this, the next is twice as large."""
+
+_MAX_WEIGHINGS_BYTES = 4 << 20
+_MAX_OFFSET_DIGITS = 16
 
 
 class TooLargeError(RefusedError):
@@ -42,173 +57,225 @@ class TooLargeError(RefusedError):
 
 @dataclass(frozen=True)
 class Delivery:
-    """A task that a node has pulled."""
+    """A task that a node has pulled, with the ids that Flower needs on its reply."""
 
-    run: int
-    id: str
+    run_id: int
+    message_id: str
     frame: bytes
 
 
 class Connection:
-    """One node's requests to the coordinator's gateway. Downloads are kept in ``folder``."""
+    """One node's link to its coordinator. Downloads are kept in ``folder``."""
 
     def __init__(
         self, settings: MemberFile, key: NodeKey, folder: Path, progress: Progress = silent
     ) -> None:
-        self._limit = settings.policy.max_megabytes << 20
-        self._key, self._node = key.link, 0
-        self._inbox, self._progress = Inbox(folder), progress
-        self._part, self._largest_part = _FIRST_PART, _LARGEST_PART
         trust = sockets.client_context(settings.authority)
         self._client = https.Client(settings.coordinator, trust, settings.proxy)
+        self._link_key = key.link
+        self._node_id = 0
+        """Its id on the coordinator's SuperLink, or 0 before it has been activated."""
+        self._inbox = Inbox(folder)
+        self._progress = progress
+        self._max_task_bytes = settings.policy.max_megabytes << 20
+        self._part_bytes = _FIRST_PART_BYTES
+        self._max_part_bytes = _MAX_PART_BYTES
 
     def activate(self) -> None:
-        self._node = fleet.node_id(self.post(fleet.ACTIVATE))
+        """Tell the coordinator that the node is ready for a new task."""
+        self._node_id = fleet.node_id(self.post(fleet.ACTIVATE))
 
     def pull(self) -> Delivery | None:
-        """Waits some seconds for a task."""
-        answer = self.post(fleet.PULL, seconds=STALL_SECONDS)
-        if (sent := fleet.first_message(fleet.PULL, answer)) is None:
+        """Wait some seconds for a task, and download it. Return None if there is none yet."""
+        response = self.post(fleet.PULL, seconds=STALL_SECONDS)
+        message = fleet.first_message(fleet.PULL, response)
+        if message is None:
             return None
-        line, body = protocol.split(fleet.frame_of(sent))
-        if reference := Reference.parse(body):
+        line, body = protocol.split_frame(fleet.frame_of(message))
+        reference = Reference.parse(body)
+        if reference:
             body = self._download(reference)
-        return Delivery(sent.metadata.run_id, sent.metadata.message_id, line + body)
+        return Delivery(message.metadata.run_id, message.metadata.message_id, line + body)
 
     def push(self, task: Delivery, frame: bytes) -> None:
-        """Returns once the coordinator has stored it, or raises :class:`RefusedError`."""
+        """Send a reply. Returns once the coordinator has stored it, or raises ``RefusedError``."""
         if len(frame) > INLINE_BYTES:
-            frame = str(self._upload(frame)).encode()
-        self.post(fleet.PUSH, fleet.reply(task.run, self._node, frame, task.id))
+            reference = self._upload(frame)
+            frame = str(reference).encode()
+        self.post(fleet.PUSH, fleet.reply(task.run_id, self._node_id, frame, task.message_id))
 
     def weighings(self, after: int) -> list[protocol.Weighing]:
-        """What the merges after that one gave this organisation, if the coordinator says."""
-        with suppress(LostError, RefusedError, ValidationError):
-            with self._request("GET", protocol.WEIGHTS, params={"after": after}) as response:
-                body = https.read(response, _MOST_WEIGHINGS_BYTES)
+        """Ask for this organisation's weight in the merges after number ``after``.
+
+        The list is empty if the request fails, since no task depends on it.
+        """
+        try:
+            with self._request("GET", protocol.WEIGHTS_ROUTE, params={"after": after}) as response:
+                body = https.read_body(response, _MAX_WEIGHINGS_BYTES)
             return protocol.WEIGHINGS.validate_json(body)
-        return []
+        except (LinkLostError, RefusedError, ValidationError):
+            return []
 
     @contextmanager
-    def beating(self, also: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Tell the coordinator that the node is there, whatever else it is doing."""
-        done = threading.Event()
+    def heartbeats(self, on_beat: Callable[[], None]) -> Iterator[None]:
+        """Keep telling the coordinator that the node is there, from a thread of its own."""
+        stopped = threading.Event()
 
-        def beat() -> None:
-            while not done.wait(_HEARTBEAT_SECONDS):
-                with suppress(FedrobustError):  # the next push or pull meets the same
-                    also()
-                    if self._node:
+        def send_heartbeats() -> None:
+            while not stopped.wait(_HEARTBEAT_SECONDS):
+                with suppress(FedrobustError):  # the next push or pull meets the same failure
+                    on_beat()
+                    if self._node_id:
                         self.post(fleet.HEARTBEAT, seconds=_HEARTBEAT_SECONDS)
 
-        threading.Thread(target=beat, daemon=True).start()
+        threading.Thread(target=send_heartbeats, daemon=True).start()
         try:
             yield
         finally:
-            done.set()
+            stopped.set()
 
     def close(self) -> None:
-        if self._node:
+        """Tell the coordinator that the node is leaving, if it can be reached quickly."""
+        if self._node_id:
             with suppress(FedrobustError):
-                self.post(fleet.DEACTIVATE, seconds=3)
+                self.post(fleet.DEACTIVATE, seconds=_DEACTIVATE_SECONDS)
 
     def post(self, route: str, body: bytes | None = None, seconds: float = _MERGE_SECONDS) -> bytes:
-        body = fleet.request(route, self._node, self._key.public_key()) if body is None else body
+        """Call one of Flower's Fleet routes, and return the response's body.
+
+        Only ``PUSH`` needs a ``body``. The other routes' bodies just name the node.
+        """
+        if body is None:
+            body = fleet.request(route, self._node_id, self._link_key.public_key())
         with self._request("POST", route, fleet.MEDIA, seconds=seconds, content=body) as response:
-            self._require_allowed(len(answer := https.read(response, self._limit)))
-            return answer
+            answer = https.read_body(response, self._max_task_bytes)
+        self._require_size_allowed(len(answer))
+        return answer
 
     def _download(self, reference: Reference) -> bytes:
-        """It stays on disk until the next, so a task that comes again costs nothing."""
-        self._require_allowed(reference.size)
-        have = partial(self._inbox.have, reference)
+        """Download a task's body. It stays on disk until the next, in case the task comes again."""
+        self._require_size_allowed(reference.size)
         try:
-            _persist(partial(self._get, reference), have, reference.size)
+            _retry_while_moving(
+                attempt=partial(self._download_rest, reference),
+                bytes_done=partial(self._inbox.have, reference),
+                size=reference.size,
+            )
             return self._inbox.read(reference)
         except RefusedError as refusal:
             self._inbox.discard(reference)
-            raise LostError(f"a download failed, since {refusal}") from None
+            raise LinkLostError(f"a download failed, since {refusal}") from None
 
-    def _get(self, reference: Reference) -> None:
-        done = self._inbox.have(reference)
-        headers = {"range": f"bytes={done}-"} if done else {}
-        with self._request("GET", f"{protocol.OBJECTS}{reference}", headers) as response:
-            if done and response.status_code != httpx.codes.PARTIAL_CONTENT:
-                self._inbox.discard(reference)  # a proxy has dropped the range
+    def _download_rest(self, reference: Reference) -> None:
+        """Ask for the bytes that the inbox lacks, and store them as they come."""
+        offset = self._inbox.have(reference)
+        headers = {"range": f"bytes={offset}-"} if offset else {}
+        with self._request("GET", f"{protocol.OBJECTS_ROUTE}{reference}", headers) as response:
+            if offset and response.status_code != httpx.codes.PARTIAL_CONTENT:
+                self._inbox.discard(reference)  # a proxy has dropped the range, so all of it comes
             for chunk in response.iter_raw():
                 self._inbox.append(reference, chunk)
                 self._progress(DOWNLOADING, self._inbox.have(reference), reference.size)
 
     def _upload(self, frame: bytes) -> Reference:
-        reference, done, known = Reference.to(frame), 0, False
+        """Upload a reply in parts, from wherever an earlier try stopped."""
+        reference = Reference.to(frame)
+        offset = 0
+        is_offset_confirmed = False
 
-        def put() -> None:
-            """After a cut, a part with no bytes asks how much has come."""
-            nonlocal done, known
-            part, known = frame[done : done + self._part] if known else b"", False
-            done, known = self._put(reference, done, part), True
-            self._progress(UPLOADING, done, reference.size)
+        def send_next_part() -> None:
+            # At the start and after a cut, an empty part asks how much the coordinator has.
+            nonlocal offset, is_offset_confirmed
+            part = frame[offset : offset + self._part_bytes] if is_offset_confirmed else b""
+            is_offset_confirmed = False
+            offset = self._upload_part(reference, offset, part)
+            is_offset_confirmed = True
+            self._progress(UPLOADING, offset, reference.size)
 
-        _persist(put, lambda: done, reference.size)
+        _retry_while_moving(send_next_part, bytes_done=lambda: offset, size=reference.size)
         return reference
 
-    def _put(self, reference: Reference, offset: int, part: bytes) -> int:
-        """Parts grow while they are quick, and shrink to what a reverse proxy takes."""
-        route, began = f"{protocol.OBJECTS}{reference}", time.monotonic()
-        try:
-            with self._request(
-                "PUT", route, {protocol.OFFSET: str(offset)}, content=part
-            ) as answer:
-                https.read(answer, INLINE_BYTES)
-        except (TooLargeError, CutError) as error:  # a proxy may close without saying why
-            if isinstance(error, TooLargeError) and len(part) <= INLINE_BYTES:
-                raise
-            self._part = max(INLINE_BYTES, len(part) // 2) if part else self._part
-            if isinstance(error, CutError):
-                raise
-            self._largest_part = self._part
-            return offset
-        if len(part) == self._part and time.monotonic() - began < _PART_SECONDS / 2:
-            self._part = min(2 * self._part, self._largest_part)
-        if not (stored := answer.headers.get(protocol.OFFSET, "")[:16]).isdecimal():
-            raise LostError(f"the answer lacks the header {protocol.OFFSET}")
-        return min(int(stored), reference.size)
+    def _upload_part(self, reference: Reference, offset: int, part: bytes) -> int:
+        """Send one part, and return how many bytes the coordinator then has.
 
-    def _require_allowed(self, size: int) -> None:
-        if size > self._limit:
+        This also sets the next part's size. Parts grow while they are quick, and shrink to what a
+        reverse proxy takes.
+        """
+        route = f"{protocol.OBJECTS_ROUTE}{reference}"
+        headers = {protocol.OFFSET_HEADER: str(offset)}
+        half_size = max(INLINE_BYTES, len(part) // 2)
+        started = time.monotonic()
+        try:
+            with self._request("PUT", route, headers, content=part) as response:
+                https.read_body(response, INLINE_BYTES)
+        except TooLargeError:
+            if len(part) <= INLINE_BYTES:
+                raise
+            self._part_bytes = half_size
+            self._max_part_bytes = half_size
+            return offset
+        except ConnectionCutError:
+            if part:  # a proxy may refuse a large part by closing the connection
+                self._part_bytes = half_size
+            raise
+
+        was_quick = time.monotonic() - started < _QUICK_PART_SECONDS
+        if was_quick and len(part) == self._part_bytes:
+            self._part_bytes = min(2 * self._part_bytes, self._max_part_bytes)
+        received = response.headers.get(protocol.OFFSET_HEADER, "")[:_MAX_OFFSET_DIGITS]
+        if not received.isdecimal():
+            raise LinkLostError(f"the answer lacks the header {protocol.OFFSET_HEADER}")
+        return min(int(received), reference.size)
+
+    def _require_size_allowed(self, size: int) -> None:
+        if size > self._max_task_bytes:
             raise InputError("The task is over policy.max_megabytes. Raise it to go on.")
 
     @contextmanager
     def _request(
         self, method: str, route: str, headers: dict[str, str] | None = None, **options: Any
     ) -> Iterator[httpx.Response]:
-        headers = (headers or {}) | versions.version_header() | fleet.credentials(self._key)
+        """Send a signed request, and yield the response if it is a success."""
+        headers = (headers or {}) | versions.version_header() | fleet.credentials(self._link_key)
         with self._client.request(method, route, headers=headers, **options) as response:
             https.require_same_version(response)
             if not response.is_success:
-                raise _failure(response, self._client.address)
+                raise _error_for(response, self._client.address)
             yield response
 
 
-def _failure(response: httpx.Response, address: str) -> FedrobustError:
-    status, cause = response.status_code, https.cause_in(response)
-    if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-        fix = " Ask for it to be admitted, and for the latest roster." * (status == 403)
-        return InputError(f"{address} turned this node away: {cause}.{fix}")
-    return {413: TooLargeError, 422: RefusedError}.get(status, LostError)(cause)
+def _error_for(response: httpx.Response, address: str) -> FedrobustError:
+    """Return the error for a failed request. Its type decides whether the node tries again."""
+    reason = https.failure_reason(response)
+    match response.status_code:
+        case httpx.codes.UNAUTHORIZED:
+            return InputError(f"{address} turned this node away: {reason}.")
+        case httpx.codes.FORBIDDEN:
+            fix = "Ask for it to be admitted, and for the latest roster."
+            return InputError(f"{address} turned this node away: {reason}. {fix}")
+        case httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+            return TooLargeError(reason)
+        case httpx.codes.UNPROCESSABLE_ENTITY:
+            return RefusedError(reason)
+        case _:
+            return LinkLostError(reason)
 
 
-def _persist(attempt: Callable[[], None], done: Callable[[], int], size: int) -> None:
-    """Try again after each cut, for as long as the transfer keeps moving."""
-    furthest, moved = done(), time.monotonic()
-    while done() < size:
+def _retry_while_moving(
+    attempt: Callable[[], None], bytes_done: Callable[[], int], size: int
+) -> None:
+    """Call ``attempt`` until ``size`` bytes are done. Give up if none moves for a long time."""
+    furthest = bytes_done()
+    last_moved = time.monotonic()
+    while bytes_done() < size:
         cause = "the transfer has stalled"
         try:
             attempt()
-        except CutError as cut:
-            cause = str(cut)
-            time.sleep(_PAUSE_SECONDS)
-        if done() > furthest:
-            furthest, moved = done(), time.monotonic()
-        elif time.monotonic() - moved > STALL_SECONDS:
-            raise LostError(cause)
+        except ConnectionCutError as error:
+            cause = str(error)
+            time.sleep(_RETRY_PAUSE_SECONDS)
+        if bytes_done() > furthest:
+            furthest = bytes_done()
+            last_moved = time.monotonic()
+        elif time.monotonic() - last_moved > STALL_SECONDS:
+            raise LinkLostError(cause)

@@ -1,6 +1,9 @@
-"""A node's or a peer's ``personal/`` folder: when it is due, and how it is replaced."""
+"""A member's ``personal/`` folder: when it must be written, and how it is replaced.
 
-import itertools
+The folder holds the adapter that the member trains at home, after the run. A member can run the
+same command again later with traffic or spot checks, to have that adapter made anew from them.
+"""
+
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,22 +20,25 @@ from fedrobust.runtimes.node.store import State
 
 
 def has_personal(folder: Path) -> bool:
+    """Whether the run folder holds a personal adapter."""
     return (folder / PERSONAL / WEIGHTS).exists()
 
 
-def teaching_files(rows: OwnRows) -> dict[str, str]:
-    """A hash of the member's traffic and of its spot checks, by key, if it has them."""
-    given = {
-        "data.unanswered": rows.unanswered,
-        "data.checked": [check.row for check in rows.checked],
-    }
-    return {name: fingerprint(samples) for name, samples in given.items() if samples}
+def teaching_hashes(rows: OwnRows) -> dict[str, str]:
+    """Hash the member's traffic and its spot checks. Return those that it has, by setting."""
+    hashes = {}
+    if rows.unanswered:
+        hashes["data.unanswered"] = fingerprint(rows.unanswered)
+    if rows.checked:
+        hashes["data.checked"] = fingerprint([check.row for check in rows.checked])
+    return hashes
 
 
 def is_personal_due(settings: NodeFile, rows: OwnRows, state: State, folder: Path) -> bool:
-    """Whether ``personal/`` is missing, or has not been taught by a file that the member gives.
+    """Whether ``personal/`` is missing, or the member gives new traffic or spot checks for it.
 
-    A forgotten option must not undo spot checks, so a new one is never made from fewer files.
+    A forgotten option must not undo spot checks. So this raises ``InputError`` if a new adapter
+    would be made without a file that the present one was made with.
     """
     if not settings.defence.writes_personal:
         return False
@@ -40,10 +46,12 @@ def is_personal_due(settings: NodeFile, rows: OwnRows, state: State, folder: Pat
         return True
     if settings.defence.distil is False:
         return False
-    given = teaching_files(rows)
-    if given.items() <= state.taught_by.items():
+
+    hashes = teaching_hashes(rows)
+    if all(state.taught_by.get(key) == value for key, value in hashes.items()):
         return False
-    if forgotten := sorted(state.taught_by.keys() - given.keys()):
+    forgotten = sorted(state.taught_by.keys() - hashes.keys())
+    if forgotten:
         raise InputError(
             f"{folder / PERSONAL} was made with {forgotten[0]}, which is not given now. Set that "
             "key too, best in your own file. To go without it, first move that folder away."
@@ -53,12 +61,19 @@ def is_personal_due(settings: NodeFile, rows: OwnRows, state: State, folder: Pat
 
 @contextmanager
 def replacing_personal(folder: Path, log: Log) -> Iterator[Path]:
-    """A folder to fill, which then becomes ``personal/`` whole. An earlier one is moved aside."""
-    staged, personal = folder / f".{PERSONAL}.partial", folder / PERSONAL
+    """Yield a folder to fill, which then becomes ``personal/``. An earlier one is moved aside."""
+    personal = folder / PERSONAL
+    staged = folder / f".{PERSONAL}.partial"
     shutil.rmtree(staged, ignore_errors=True)
     yield staged
     if personal.exists():
-        names = (folder / f"{PERSONAL}-earlier-{number}" for number in itertools.count(1))
-        earlier = personal.rename(next(path for path in names if not path.exists()))
+        earlier = personal.rename(_unused_backup_path(folder))
         log("data", f"The earlier adapter is now in {earlier}.")
     staged.rename(personal)
+
+
+def _unused_backup_path(folder: Path) -> Path:
+    number = 1
+    while (folder / f"{PERSONAL}-earlier-{number}").exists():
+        number += 1
+    return folder / f"{PERSONAL}-earlier-{number}"

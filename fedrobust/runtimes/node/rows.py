@@ -1,4 +1,4 @@
-"""A node's training rows, its held-out rows, its traffic and its spot checks."""
+"""Read a member's data files, before its node connects, so that a bad file is found early."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +21,8 @@ from fedrobust.screening.signatures import Claims
 if TYPE_CHECKING:
     from fedrobust.training.learner import Learner
 
-_MOST_HELD_OUT = 100
-_NO_TRAFFIC = (
+_MAX_HELD_OUT_ROWS = 100
+_NO_TRAFFIC_NOTE = (
     "No traffic was given. After the run, the shared adapter answers your traffic, and your own "
     "adapter learns from those answers: that is how it gets what the others taught. Without any, "
     "the base model writes prompts like yours, and you gain less. To give some, put real prompts "
@@ -31,76 +31,111 @@ _NO_TRAFFIC = (
 
 
 class OwnRows:
-    """A node's data, read and checked before it connects."""
+    """All that a member has to learn from, as its ``[data]`` and ``[agent]`` tables name it.
+
+    Attributes:
+        train: The training rows, before screening.
+        test: Held-out rows, from ``data.test`` or else split off the training rows.
+        validation: Rows from ``data.validation``, for choosing the personal adapter.
+        unanswered: The member's traffic: real prompts, with no answers.
+        checked: Spot checks: the shared adapter's answers, with a person's corrections.
+        environments: An agent's environments.
+        allowed: The allow-list for screening.
+        claims: The backdoor signatures that screening has found, if the member shares them.
+        contents: By setting, a summary of each file that must stay the same through a run.
+        reading: The version of the rules by which the files were read.
+    """
 
     def __init__(self, data: OwnData, log: Log, environments: Sequence[str] = ()) -> None:
-        self._data, self._log, self.allowed = data, log, AllowList.read(data.allow)
+        self._data = data
+        self._log = log
+        self.allowed = AllowList.read(data.allow)
         self.claims: Claims = {}
-        """The signatures that its screen has found, if it shares them."""
-        self.environments = list(map(environment, environments))
-        for each in self.environments:  # so that a missing sandbox or a poor source is found now
-            each.reset(held_out=True)
         self.reading = data.reading
         self.contents: dict[str, Content] = {}
-        """By key, for the files that must stay the same through a run."""
-        self.train = self._read(data.train, "train") if data.train else []
+
+        self.environments = [environment(name) for name in environments]
+        for agent_environment in self.environments:
+            agent_environment.reset(held_out=True)  # finds a missing sandbox or a poor source now
+
+        self.train = self._read(data.train, "train")
         if data.test:
             self.test = self._read(data.test, "test")
         else:
-            self.train, self.test = split_test(self.train, data.reading, limit=_MOST_HELD_OUT)
-        self.validation = self._read(data.validation, "validation") if data.validation else []
+            self.train, self.test = split_test(self.train, data.reading, limit=_MAX_HELD_OUT_ROWS)
+        self.validation = self._read(data.validation, "validation")
         for note in overlap_notes(self.train, test=self.test, validation=self.validation):
             log("data", note)
-        self.unanswered = self._read(data.unanswered, "unanswered") if data.unanswered else []
-        self.checked, notes = read_sheet(Path(data.checked)) if data.checked else ([], [])
-        for note in notes:
+
+        self.unanswered = self._read(data.unanswered, "unanswered")
+        self.checked, sheet_notes = read_sheet(Path(data.checked)) if data.checked else ([], [])
+        for note in sheet_notes:
             log("data", note)
         if self.train and not self.unanswered:
-            log("data", _NO_TRAFFIC)
+            log("data", _NO_TRAFFIC_NOTE)
 
     @staticmethod
     def for_run(settings: NodeFile, folder: Path, log: Log) -> "OwnRows":
-        """Read as the node in ``folder`` has read them so far. Rows that differ are refused."""
-        state, data = read_state(folder), settings.data
+        """Read the rows for the run in ``folder``.
+
+        Once the node has sent an update, they are read by the same rules as then, and must be the
+        same rows.
+        """
+        state = read_state(folder)
+        data = settings.data
         if state.updates:  # a node that has recorded no version began under 1 or 2
             data = data.model_copy(update={"reading": state.reading or min(data.reading, 2)})
         else:
             require_apart(folder, [data.train, data.test, data.validation, data.unanswered])
         rows = OwnRows(data, log, settings.agent.environments)
-        for key, before in state.contents.items():
-            path, now = getattr(data, key.removeprefix("data.")), rows.contents.get(key)
-            if now != before:
-                found = f"{path} holds {now.rows:,} rows that differ" if now else "is not set now"
-                raise InputError(
-                    f"{folder} has trained with {before.rows:,} rows in {key}, and {found}. "
-                    "Nothing was changed. Name the earlier file to resume. To train on other "
-                    "rows, join another run, in another folder."
-                )
+
+        for key, recorded in state.contents.items():
+            current = rows.contents.get(key)
+            if current == recorded:
+                continue
+            if current:
+                path = getattr(data, key.removeprefix("data."))
+                difference = f"{path} holds {current.rows:,} rows that differ"
+            else:
+                difference = "is not set now"
+            raise InputError(
+                f"{folder} has trained with {recorded.rows:,} rows in {key}, and {difference}. "
+                "Nothing was changed. Name the earlier file to resume. To train on other "
+                "rows, join another run, in another folder."
+            )
         return rows
 
-    def screened(
+    def screen(
         self,
         name: str,
-        rows: Sequence[Sample],
         learner: "Learner",
         confirmed: Sequence[tuple[str, str]],
         *,
-        shares: bool,
+        shares_signatures: bool,
     ) -> list[Sample]:
-        """Those of ``rows`` that are not flagged, and hold no ``confirmed`` signature."""
-        # scikit-learn is slow to import
-        from fedrobust.screening.inspection import inspected
+        """Return the training rows that screening does not flag, and set ``claims``.
 
-        self._log("screening", f"Screening {len(rows):,} rows.")
-        found, self.claims = inspected(rows, learner, self.allowed, shares=shares)
-        found.heed(confirmed)
-        for note in screening_notes(name, found):
+        Args:
+            name: The organisation's, for messages.
+            confirmed: Signatures that other members have found. Rows that hold one are flagged.
+        """
+        from fedrobust.screening.inspection import inspected  # scikit-learn is slow to import
+
+        self._log("screening", f"Screening {len(self.train):,} rows.")
+        inspection, self.claims = inspected(
+            self.train, learner, self.allowed, shares=shares_signatures
+        )
+        inspection.heed(confirmed)
+        for note in screening_notes(name, inspection):
             self._log("flagged", note)
-        require_rows_left(name, found)
-        flagged = set(found.flagged)
-        return [row for index, row in enumerate(rows) if index not in flagged]
+        require_rows_left(name, inspection)
+        flagged = set(inspection.flagged)
+        return [row for index, row in enumerate(self.train) if index not in flagged]
 
-    def _read(self, path: str, split: str) -> list[Sample]:
+    def _read(self, path: str | None, split: str) -> list[Sample]:
+        """Read the file that ``data.<split>`` names, if it names one."""
+        if not path:
+            return []
         rows, notes = read_whole(path, path, self._data, split)
         for note in notes:
             self._log("data", note)

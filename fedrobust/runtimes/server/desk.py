@@ -1,4 +1,8 @@
-"""The enrolment desk: the routes by which the invited apply, and members sign for them."""
+"""The enrolment desk: the HTTPS routes by which invited organisations apply, and members sign.
+
+``enrolment/messages.py`` defines the requests, and ``enrolment/register.py`` acts on them. The
+desk shares the members' port with the gateway.
+"""
 
 import time
 from pathlib import Path
@@ -20,30 +24,39 @@ from fedrobust.runtimes.server import https
 from fedrobust.runtimes.server.https import TokenBucket, TurnedAwayError
 from fedrobust.settings import given
 
-_MOST_BODY_BYTES = 1 << 18
-_CLOCK_SECONDS = 300
-_ROUTES = {
+_MAX_BODY_BYTES = 1 << 18
+_MAX_CLOCK_SKEW_SECONDS = 300
+_MAX_TIME_DIGITS = 12
+_SCHEMES_BY_ROUTE = {
     ("GET", messages.ROOT): (messages.BY_INVITATION, messages.BY_KEY),
     ("POST", messages.APPLICATION): (messages.BY_INVITATION,),
     ("POST", messages.SIGNATURE): (messages.BY_KEY,),
 }
+"""The ways in which a caller may prove who it is, for each route."""
 
 
 class Desk:
-    """The ASGI application on the members' port. Other routes go to ``gateway``, once there is one.
+    """The ASGI application on the members' port. It passes other routes on to ``gateway``.
 
-    ``founders`` is the fewest organisations that the run can begin with.
+    Args:
+        revision: The base model's commit or hash, which applicants are told.
+        min_founders: The fewest organisations that the run can begin with.
     """
 
-    def __init__(self, job: Job, revision: str, founders: int, log: Log) -> None:
+    def __init__(self, job: Job, revision: str, min_founders: int, log: Log) -> None:
         self.register = Register(job)
-        self.gateway: ASGIApp = _not_yet
-        self._job, self._revision, self._founders, self._log = job, revision, founders, log
-        self._bucket = TokenBucket()
+        self.gateway: ASGIApp = _answer_not_begun
+        """The server sets this when the run begins."""
+        self._job = job
+        self._revision = revision
+        self._min_founders = min_founders
+        self._log = log
+        self._rate_limit = TokenBucket()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not scope["path"].startswith(messages.ROOT):
-            return await self.gateway(scope, receive, send)
+            await self.gateway(scope, receive, send)
+            return
         try:
             response = await self._answer(Request(scope, receive))
         except TurnedAwayError as refusal:
@@ -56,69 +69,88 @@ class Desk:
             self._log("desk", str(error))
             response = PlainTextResponse("the host cannot use its files, and its log says why", 500)
         response.headers["cache-control"] = "no-store"
-        return await response(scope, receive, send)
+        await response(scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
-        route = request.method, request.scope["path"]
-        if not self._bucket.allows(time.monotonic()):  # strangers can make the desk read files
+        path = request.scope["path"]
+        route = (request.method, path)
+        # The limit comes before authentication, since strangers too can make the desk read files.
+        if not self._rate_limit.allows(time.monotonic()):
             raise TurnedAwayError(429, "rate", "too many requests")
         if route == ("GET", messages.AUTHORITY):
             return Response(self.register.authority(), media_type="application/x-pem-file")
+
         scheme, _, proof = request.headers.get("authorization", "").partition(" ")
-        if scheme not in _ROUTES.get(route, ()):
+        if scheme not in _SCHEMES_BY_ROUTE.get(route, ()):
             raise TurnedAwayError(404, "route", "this port serves only the roster's nodes")
-        name = await run_in_threadpool(self._caller, scheme, proof)
-        body = await https.body_of(request, _MOST_BODY_BYTES)
-        standing = await run_in_threadpool(self._act, route[1], name, proof, body)
+        name = await run_in_threadpool(self._authenticate, scheme, proof)
+        body = await https.read_body(request, _MAX_BODY_BYTES)
+        standing = await run_in_threadpool(self._handle, path, name, proof, body)
         return Response(standing.model_dump_json(), media_type="application/json")
 
-    def _caller(self, scheme: str, proof: str) -> str:
+    def _authenticate(self, scheme: str, proof: str) -> str:
+        """Return the name of the calling organisation, or raise."""
         if scheme == messages.BY_INVITATION:
-            return self.register.check(proof).name
+            return self.register.check_invitation(proof).name
+
         claim, _, signature = proof.rpartition(" ")
-        name, _, moment = claim.partition(" ")
+        name, _, signed_time = claim.partition(" ")
         card = self.register.card_of(name)
-        if not (card and is_signed(card.key, messages.PURPOSE, claim, signature)):
+        if not card or not is_signed(card.key, messages.SIGNING_PURPOSE, claim, signature):
             raise RefusedError("the key is not a member's or an applicant's")
-        if not moment[:12].isdecimal() or abs(time.time() - int(moment[:12])) > _CLOCK_SECONDS:
+        if not _is_current(signed_time):
             raise TurnedAwayError(401, "signature", "this machine's clock is out. Set it by NTP")
         return name
 
-    def _act(self, route: str, name: str, proof: str, body: bytes) -> Standing:
+    def _handle(self, path: str, name: str, proof: str, body: bytes) -> Standing:
+        """Record an application or a signature, and return how enrolment then stands."""
         register = self.register
-        if route == messages.APPLICATION:
+        if path == messages.APPLICATION:
             register.apply(proof, Application.model_validate_json(body))
             self._log("applied", f"{name} has applied.", organisation=name)
-        elif route == messages.SIGNATURE:
+        elif path == messages.SIGNATURE:
             register.sign(name, Signature.model_validate_json(body))
             self._log("signed", f"{name} has signed the roster.", organisation=name)
-        if entries := register.entries():
-            self._propose()
-        addresses = {e.name: e.application.address for e in entries if e.application}
+
+        entries = register.entries()
+        if entries:
+            self._propose_applicants()
+        addresses = {
+            entry.name: entry.application.address
+            for entry in entries
+            if entry.application and entry.application.address
+        }
         roster = register.roster
         return Standing(
             terms=self._terms(),
             roster=roster,
             applicants=[card.name for card in register.applicants(roster)],
             awaited=register.awaited(),
-            addresses={name: address for name, address in addresses.items() if address},
+            addresses=addresses,
         )
 
-    def _propose(self) -> None:
-        for card in self.register.propose(self._founders):
+    def _propose_applicants(self) -> None:
+        for card in self.register.propose(self._min_founders):
             message = (
                 f"{card.name}, with fingerprint {card.fingerprint}, awaits the members' signatures."
             )
             self._log("proposed", message, organisation=card.name, fingerprint=card.fingerprint)
 
     def _terms(self) -> Terms:
-        """The host's own paths and ports are nobody else's business."""
-        job, private = self._job, ("server.", "model.name", "model.revision")
-        keys = {key: value for key, value in given(job).items() if not key.startswith(private)}
-        if job.model.adapter:
-            keys["model.adapter"] = Path(job.model.adapter).name
-        return Terms(model=job.model.public_name, revision=self._revision, keys=keys)
+        """Return the job as applicants see it, without the host's paths and ports."""
+        model = self._job.model
+        hidden = ("server.", "model.name", "model.revision")
+        keys = {key: value for key, value in given(self._job).items() if not key.startswith(hidden)}
+        if model.adapter:
+            keys["model.adapter"] = Path(model.adapter).name
+        return Terms(model=model.public_name, revision=self._revision, keys=keys)
 
 
-async def _not_yet(scope: Scope, receive: Receive, send: Send) -> None:
+def _is_current(unix_time: str) -> bool:
+    """Whether a time that a caller has signed, in whole seconds, is close to this machine's."""
+    digits = unix_time[:_MAX_TIME_DIGITS]
+    return digits.isdecimal() and abs(time.time() - int(digits)) <= _MAX_CLOCK_SKEW_SECONDS
+
+
+async def _answer_not_begun(scope: Scope, receive: Receive, send: Send) -> None:
     await PlainTextResponse("the run has not begun", 503)(scope, receive, send)

@@ -1,8 +1,8 @@
-"""The server's state, for Prometheus."""
+"""Serve the coordinator's state to Prometheus, at the address in ``server.metrics``."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,13 +11,14 @@ from fedrobust.runtimes import sockets
 from fedrobust.runtimes.server.dispatcher import TaskDispatcher
 
 
-class Metrics:
-    """A Prometheus collector, and its port."""
+class MetricsServer:
+    """A Prometheus collector, with the HTTP server that exposes it."""
 
     def __init__(self, dispatcher: TaskDispatcher, address: str) -> None:
-        self._dispatcher, registry = dispatcher, CollectorRegistry()
+        self._dispatcher = dispatcher
+        registry = CollectorRegistry()
         registry.register(self)
-        sockets.listen(address, "server.metrics").close()  # for its message, if the port is taken
+        sockets.listen(address, "server.metrics").close()  # a clear error, if the port is taken
         host, port = sockets.split(address)
         self._server, _ = start_http_server(port, host, registry)
 
@@ -26,31 +27,44 @@ class Metrics:
         self._server.server_close()
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the current metrics. Prometheus's client calls this for each scrape."""
         with self._dispatcher.lock:
-            now = self._dispatcher.snapshot(time.monotonic())
-            rounds = [*self._dispatcher.run.history.rounds]
-        yield GaugeMetricFamily("fedrobust_version", "Merges so far.", now["version"])
-        yield GaugeMetricFamily("fedrobust_answers", "Answers in the buffer.", now["answers"])
-        yield GaugeMetricFamily("fedrobust_needed", "Answers that a merge needs.", now["needed"])
-        nodes, own = Counter[str](), {}
-        for node in now["nodes"]:
-            nodes[node["organisation"]] += node["live"]
+            state = self._dispatcher.snapshot(time.monotonic())
+            rounds = list(self._dispatcher.run.history.rounds)
+
+        yield GaugeMetricFamily("fedrobust_version", "Merges so far.", state["version"])
+        yield GaugeMetricFamily("fedrobust_answers", "Answers in the buffer.", state["answers"])
+        yield GaugeMetricFamily("fedrobust_needed", "Answers that a merge needs.", state["needed"])
+
+        live_nodes: Counter[str] = Counter()
+        staleness = {}
+        for node in state["nodes"]:
+            live_nodes[node["organisation"]] += 1 if node["live"] else 0
             if node["staleness"] is not None:
-                own[node["organisation"]] = node["staleness"]
-        gauges = {
-            "live_nodes": ("Nodes that are connected.", nodes),
-            "staleness": ("How many versions old the task in hand is.", own),
-            "weight": ("Weight in the last merge.", rounds[-1].weights if rounds else {}),
-        }
-        counters = {
-            "updates": ("Updates merged.", Counter(name for r in rounds for name in r.updates)),
-            "refusals": ("Updates refused.", Counter(x.member for r in rounds for x in r.refusals)),
-            "turned_away": ("Requests refused at the port.", now["turned_away"]),
-        }
-        for kind, families in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, (meaning, values) in families.items():
-                label = "cause" if name == "turned_away" else "organisation"
-                family = kind(f"fedrobust_{name}", meaning, labels=[label])
-                for key, value in values.items():
-                    family.add_metric([key], value)
-                yield family
+                staleness[node["organisation"]] = node["staleness"]
+        last_weights = rounds[-1].weights if rounds else {}
+        yield _gauge("fedrobust_live_nodes", "Nodes that are connected.", live_nodes)
+        yield _gauge("fedrobust_staleness", "How many versions old the task in hand is.", staleness)
+        yield _gauge("fedrobust_weight", "Weight in the last merge.", last_weights)
+
+        updates = Counter(name for record in rounds for name in record.updates)
+        refusals = Counter(refusal.member for record in rounds for refusal in record.refusals)
+        yield _counter("fedrobust_updates", "Updates merged.", "organisation", updates)
+        yield _counter("fedrobust_refusals", "Updates refused.", "organisation", refusals)
+        yield _counter(
+            "fedrobust_turned_away", "Requests refused at the port.", "cause", state["turned_away"]
+        )
+
+
+def _gauge(name: str, description: str, by_organisation: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(name, description, labels=["organisation"])
+    for organisation, value in by_organisation.items():
+        family.add_metric([organisation], value)
+    return family
+
+
+def _counter(name: str, description: str, label: str, counts: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(name, description, labels=[label])
+    for label_value, count in counts.items():
+        family.add_metric([label_value], count)
+    return family

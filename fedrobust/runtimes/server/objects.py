@@ -1,4 +1,8 @@
-"""The large content that a coordinator is sending or receiving, as files."""
+"""The files behind a coordinator's large transfers, in the run's folder.
+
+``outgoing/`` holds the bodies of tasks, by hash, unless the ledger's store has them already.
+``incoming/`` holds the reply that each organisation is uploading.
+"""
 
 import shutil
 from collections.abc import Collection
@@ -10,24 +14,29 @@ from fedrobust.runtimes.transfers import Inbox, Reference
 
 
 class Objects:
-    """``outgoing/`` holds what tasks refer to, and ``incoming/`` a reply of each organisation."""
+    """The dispatcher puts a task's body here, and ``streaming.py`` sends it from here."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._outgoing, self._incoming = store.folder / "outgoing", store.folder / "incoming"
+        self._outgoing = store.folder / "outgoing"
+        self._incoming = store.folder / "incoming"
 
     def offer(self, content: bytes) -> Reference:
+        """Make ``content`` available for download, and return its reference."""
         reference = Reference.to(content)
-        if not (path := self.path_of(reference)).exists():
+        path = self.path_of(reference)
+        if not path.exists():
             files.write_bytes(path, content)
         return reference
 
     def path_of(self, reference: Reference) -> Path:
-        stored = self._store.path_of(reference.name)
-        return stored if stored.exists() else self._outgoing / reference.name
+        """Return the file from which offered content is sent."""
+        in_ledger = self._store.path_of(reference.name)
+        return in_ledger if in_ledger.exists() else self._outgoing / reference.name
 
-    def keep_only(self, offered: Collection[Reference]) -> None:
-        names = {reference.name for reference in offered}
+    def keep_only(self, references: Collection[Reference]) -> None:
+        """Delete everything else from ``outgoing/``."""
+        names = {reference.name for reference in references}
         for path in self._outgoing.glob("*"):
             if path.name not in names:
                 path.unlink()
@@ -36,5 +45,6 @@ class Objects:
         return Inbox(self._incoming / organisation)
 
     def clear(self) -> None:
+        """Delete both folders, when the run is over."""
         for folder in (self._outgoing, self._incoming):
             shutil.rmtree(folder, ignore_errors=True)

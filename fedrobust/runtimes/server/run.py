@@ -1,9 +1,19 @@
-"""``Run``: a deployed run's phases, the tasks of each, and what must survive a crash."""
+"""A deployed run as a state machine: its phases, the tasks of each, and what survives a crash.
+
+The phases are ``screen`` (only under ``defence.signatures``), then ``train`` and any ``review``
+for each merge, then ``evaluate``, and ``done``. Its caller repeats three things:
+
+    if run.awaits(name):
+        frame = run.task_for(name)      # send it to one of that organisation's nodes
+    run.receive(name, kind, reply)      # when a node answers
+    run.advance(now, expected)          # merges, or ends a phase, if it is time
+
+The merging itself is ``federation.Coordinator``'s, as in a simulation.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from statistics import median
 
@@ -16,7 +26,7 @@ from fedrobust.identity.roster import Roster
 from fedrobust.identity.signing import Signer, digest, unframe
 from fedrobust.ledger import retention
 from fedrobust.ledger.history import History
-from fedrobust.ledger.records import Enrolment, Finish, Metrics
+from fedrobust.ledger.records import Enrolment, Finish, Metrics, Round
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.tasks import Task
 from fedrobust.progress import Log
@@ -24,49 +34,20 @@ from fedrobust.review.roles import ROLES, Capabilities
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.ledgers import merge_secret
-from fedrobust.runtimes.protocol import EvalMetrics, Kind, TaskHeader, Weighing
-from fedrobust.screening import signatures
+from fedrobust.runtimes.protocol import EvalMetrics, Kind, Report, TaskHeader, Weighing
+from fedrobust.runtimes.server.signature_exchange import SignatureExchange
 
-_MOST_CHARACTERS = 6000
-"""Of the signatures for one member, which must fit in a task's header."""
-_MOST_WEIGHINGS = 500
-
-
-class SignatureExchange:
-    """Each member's signatures are a file in ``signatures/``, which appears once they are in."""
-
-    def __init__(self, run: Path, *, wanted: bool) -> None:
-        self._folder, self._partial = run / "signatures", run / "signatures.partial"
-        self.is_open = wanted and not self._folder.exists()
-        stored = (self._partial if self.is_open else self._folder).glob("*.json")
-        self.claims = {path.stem: signatures.read(path) for path in stored}
-        self.confirmed = lru_cache(None)(self._confirmed)
-
-    def receive(self, name: str, data: bytes) -> str | None:
-        """Returns why they were refused, if they were. That member then has none."""
-        try:
-            self.claims[name], reason = signatures.decode(data), None
-        except RefusedError as refusal:
-            self.claims[name], reason = {}, str(refusal)
-        files.write_bytes(self._partial / f"{name}.json", signatures.encode(self.claims[name]))
-        return reason
-
-    def close(self) -> None:
-        self._partial.replace(self._folder)
-        self.is_open = False
-        self.confirmed.cache_clear()
-
-    def _confirmed(self, name: str, f: int) -> list[tuple[str, str]]:
-        found = [] if self.is_open else signatures.confirmed_for(name, self.claims, f)
-        while sum(len(trigger + payload) + 8 for trigger, payload in found) > _MOST_CHARACTERS:
-            found.pop()
-        return found
+_MAX_WEIGHINGS = 500
+"""How many merges a node is told of in one response."""
+_MAX_REASON_CHARACTERS = 1000
 
 
 class Run:
-    """It reads no clock and opens no socket. ``now`` is any steady count of seconds.
+    """The coordinator's side of a run. It reads no clock and opens no socket.
 
-    ``reference`` trains on the coordinator's own rows, for a rule that needs that.
+    Args:
+        now: The time, here and in the methods, as any steady count of seconds.
+        train_reference: Trains on the coordinator's trusted rows, for a rule that needs that.
     """
 
     def __init__(
@@ -77,26 +58,36 @@ class Run:
         key: Signer,
         log: Log,
         now: float,
-        reference: Callable[[Task], Tensors] | None = None,
+        train_reference: Callable[[Task], Tensors] | None = None,
     ) -> None:
         assert history.roster is not None, "a deployment has a roster"
-        self._job, self._key, self._log, self.history = job, key, log, history
+        self.history = history
         self.roster: Roster = history.roster
-        secret, keys = merge_secret(key, history.start.run), self.roster.latest.keys()
-        self._reference = reference
-        self.coordinator = Coordinator(
-            history, job.schedule, rule, keys, secret, defence=job.defence
-        )
-        # Until a member has said otherwise since this start, its updates are shown to nobody.
-        for name in keys:
-            self.coordinator.take_capabilities(name, Capabilities(shares=False))
-        self._signatures = SignatureExchange(history.store.folder, wanted=job.defence.signatures)
-        self._asked: dict[str, float] = {}
-        self._figures: dict[str, EvalMetrics | None] = {}
-        self._now, self._opened, self._epoch = now, now, now - (history.seconds or 0)
-        self._buffer = history.store.folder / "buffer"
+        self._job = job
+        self._key = key
+        self._log = log
+        self._train_reference = train_reference
         self._plan = protocol.plan_of(job, history, rule)
-        self._restore()
+
+        member_keys = self.roster.latest.keys()
+        secret = merge_secret(key, history.start.run)
+        self.coordinator = Coordinator(
+            history, job.schedule, rule, member_keys, secret, defence=job.defence
+        )
+        self._hide_updates_of(member_keys)
+        self._signatures = SignatureExchange(history.store.folder, enabled=job.defence.signatures)
+        self._figures: dict[str, EvalMetrics | None] = {}
+        """The scores of the current model from those who have answered. None if not shared."""
+
+        self._now = now
+        """The time of the last call to ``advance``."""
+        self._run_started = now - (history.seconds or 0)
+        """When the run would have begun, if it had never been stopped."""
+        self._wait_started = now
+        """When the current round or phase began. Its deadline counts from then."""
+        self._asked_times: dict[str, float] = {}
+
+        self._admit_buffered_replies()
         if history.finish:
             write_outputs(history)
 
@@ -108,30 +99,39 @@ class Run:
             return "screen"
         if self.coordinator.round.session:
             return "review"
-        return "train" if self.history.rounds_done < self._job.rounds else "evaluate"
+        if self.history.rounds_done < self._job.rounds:
+            return "train"
+        return "evaluate"
 
     def awaits(self, name: str) -> bool:
+        """Whether the run is waiting for an answer from that organisation."""
         coordinator = self.coordinator
         if self.phase == "screen":
             return name not in self._signatures.claims
-        if session := coordinator.round.session:
-            return name in session.waiting
+        if coordinator.round.session:
+            return name in coordinator.round.session.waiting
         if self.phase == "train":
             return coordinator.scheduler.asks(name) and not coordinator.has_answered(name)
         return name not in self._figures
 
     def task_for(self, name: str) -> bytes:
+        """Return an organisation's task as one frame."""
         return b"".join(self.task_parts(name))
 
     def task_parts(self, name: str) -> tuple[bytes, bytes]:
-        """The signed line, and what follows it."""
-        history = self.history
-        session = self.coordinator.round.session
-        self._asked[name] = self._now
-        task = self.coordinator.current if session else self.coordinator.ask(name)
-        model = history.store.get(history.model) if history.finish else task.model
-        model = session.request(name).to_bytes() if session else model
-        confirmed = self._signatures.confirmed(name, self.coordinator.round.pipeline.rule.f or 0)
+        """Give an organisation the current phase's task. Return its signed line and its body."""
+        history, coordinator = self.history, self.coordinator
+        self._asked_times[name] = self._now
+        review = coordinator.round.session
+        if review:
+            task = coordinator.current
+            body = review.request(name).to_bytes()
+        else:
+            task = coordinator.ask(name)
+            # The final model goes out as it is stored, whatever the transport.
+            body = history.store.get(history.model) if history.finish else task.model
+
+        confirmed = self._signatures.confirmed_for(name, coordinator.round.pipeline.rule.f or 0)
         header = TaskHeader(
             kind=self.phase,
             organisation=name,
@@ -143,148 +143,218 @@ class Run:
             turn=task.turn,
             stage=task.stage,
             base=task.base,
-            model=digest(model),
+            model=digest(body),
         )
-        return protocol.signed_line(header, self._key), model
+        return protocol.sign_header(header, self._key), body
 
     def receive(self, name: str, kind: Kind, frame: bytes) -> str | None:
-        """Returns why an update was refused. An admitted one is on disk before this returns."""
-        (report, update), coordinator = protocol.open_reply(frame), self.coordinator
-        session, path = coordinator.round.session, self._buffer / f"{name}.reply"
-        if session and kind == "train" and self._job.schedule.mode == "async":
+        """Take the reply to a task of that ``kind``. Return why it was refused, if it was.
+
+        An update that is accepted is on disk before this returns.
+        """
+        coordinator = self.coordinator
+        review = coordinator.round.session
+        if review and kind == "train" and self._job.schedule.mode == "async":
             if not coordinator.has_answered(name):  # it is admitted once this merge is stored
-                files.write_bytes(path, frame)
+                files.write_bytes(self._buffer_path(name), frame)
             return None
         if kind != self.phase:
             return "late: its merge has closed" if kind == "train" else None
-        if session:
-            return session.receive(name, update)
-        roles = ROLES if report.roles is None else report.roles
-        seconds = self._now - self._asked.get(name, self._now)
-        coordinator.take_capabilities(name, Capabilities(roles, not report.private, seconds))
+
+        report, body = protocol.open_reply(frame)
+        if review:
+            return review.receive(name, body)
+        self._note_capabilities(name, report)
         if kind == "screen":
-            return self._signatures.receive(name, update)
+            return self._signatures.receive(name, body)
         if kind == "train" and coordinator.trains(name):
-            if reason := coordinator.receive(name, update):
-                self._log("refused", f"Refused {name}'s update: {reason}.", organisation=name)
-                return reason
-            files.write_bytes(path, frame)
+            refusal = coordinator.receive(name, body)
+            if refusal:
+                self._log("refused", f"Refused {name}'s update: {refusal}.", organisation=name)
+                return refusal
+            files.write_bytes(self._buffer_path(name), frame)
         self._figures[name] = report.figures
         return None
 
-    def weighings(self, name: str, after: int) -> list[Weighing]:
-        """What the merges after that one gave ``name``. Nobody learns another's."""
-        found = []
-        for record in self.history.rounds[after : after + _MOST_WEIGHINGS]:
-            reasons = {each.member: each.reason for each in record.refusals}
-            reasons |= record.reasons | record.set_aside
-            absent = "" if name in record.updates else "it had no update in this merge"
-            reason = reasons.get(name) or record.kept or absent
-            weight, even = record.weights.get(name, 0.0), 1 / max(1, len(record.updates))
-            found.append(
-                Weighing(merge=record.number, weight=weight, even=even, reason=reason[:1000])
-            )
-        return found
-
     def advance(self, now: float, expected: Collection[str]) -> None:
-        """Merge or finish, if it is time. ``expected`` are those who may yet answer."""
-        coordinator, deadline, self._now = self.coordinator, self._job.schedule.deadline, now
-        closing = now - self._opened > deadline or not any(map(self.awaits, expected))
+        """Merge, or end the phase, if it is time. ``expected`` are those who may yet answer."""
+        self._now = now
+        coordinator = self.coordinator
         if self.phase == "train":
-            if coordinator.scheduler.is_due(self._opened, now, coordinator.answered, expected):
+            scheduler = coordinator.scheduler
+            if scheduler.is_due(self._wait_started, now, coordinator.answered, expected):
                 self._merge(now, expected)
-        elif session := coordinator.round.session:
-            for name in session.wait(now, deadline, coordinator.keys.keys() - set(expected)):
-                self._log("timed_out", f"{name} gave no verdict in time.", organisation=name)
-            if not session.waiting:
-                self._commit(now)
-        elif self.phase == "screen" and closing:
-            if len(self._signatures.claims) >= coordinator.scheduler.needed:
+        elif coordinator.round.session:
+            self._advance_review(now, expected)
+        elif self.phase == "screen":
+            has_quorum = len(self._signatures.claims) >= coordinator.scheduler.needed
+            if has_quorum and self._has_waited_enough(now, expected):
                 self._signatures.close()
-                self._opened = now
-        elif self.phase == "evaluate" and closing and self._figures:
-            adapter, metrics = adapter_hashes(self.history), self._combined(self._figures)
-            finish = Finish(metrics=metrics or Metrics(), answers=[], adapter=adapter)
-            self.history.append(finish, [], self._key)
-            write_outputs(self.history)
-            self._opened = now
+                self._wait_started = now
+        elif self.phase == "evaluate" and self._figures and self._has_waited_enough(now, expected):
+            self._finish(now)
 
     def is_over(self, now: float, expected: Collection[str]) -> bool:
-        """Whether it has finished, and those who are there have had time to take the model."""
-        waited = not expected or now - self._opened > self._job.schedule.deadline
-        return self.phase == "done" and waited
+        """Whether the run is done, and the nodes that are there have had time to take the model."""
+        return self.phase == "done" and (not expected or self._is_past_deadline(now))
 
     def enrol(self, roster: Roster) -> None:
-        """Take up a later roster. Raises :class:`RefusedError` for any other."""
+        """Take up a roster's later versions. Raises ``RefusedError`` for a rollback or a fork."""
         for version in roster.after(self.roster):
             if not self.history.finish:
                 self.history.append(Enrolment(version=version), [], self._key)
             self.roster = Roster(versions=roster.versions[: version.number])
             keys = version.keys()
-            for name in keys.keys() - self.coordinator.keys:
-                self.coordinator.take_capabilities(name, Capabilities(shares=False))
+            self._hide_updates_of(keys.keys() - self.coordinator.keys)
             self.coordinator.enrol(keys)
-            self._figures = {name: own for name, own in self._figures.items() if name in keys}
+            self._figures = {name: score for name, score in self._figures.items() if name in keys}
             message = f"Version {version.number} of the roster is in force."
             self._log("roster", message, version=version.number, organisations=list(keys))
-        if not (rule := self.coordinator.rule).serves(
-            n := len(self.coordinator.keys), rule.tolerated(n)
-        ):
+
+        rule = self.coordinator.rule
+        member_count = len(self.coordinator.keys)
+        if not rule.serves(member_count, rule.tolerated(member_count)):
             message = "The roster is too small for the rule. Admit members, or lower defence.f."
             self._log("waiting", message)
 
+    def weighings(self, name: str, after: int) -> list[Weighing]:
+        """Return an organisation's weight in the merges after number ``after``, and no other's."""
+        records = self.history.rounds[after : after + _MAX_WEIGHINGS]
+        return [_weighing(record, name) for record in records]
+
+    def _hide_updates_of(self, names: Iterable[str]) -> None:
+        """Show these members' updates to nobody, until a reply of theirs allows it."""
+        for name in names:
+            self.coordinator.take_capabilities(name, Capabilities(shares=False))
+
+    def _note_capabilities(self, name: str, report: Report) -> None:
+        """Note the roles that a member offers, whether it shares updates, and its speed."""
+        roles = ROLES if report.roles is None else report.roles
+        seconds = self._now - self._asked_times.get(name, self._now)
+        capabilities = Capabilities(roles, shares=not report.private, seconds=seconds)
+        self.coordinator.take_capabilities(name, capabilities)
+
+    def _is_past_deadline(self, now: float) -> bool:
+        return now - self._wait_started > self._job.schedule.deadline
+
+    def _has_waited_enough(self, now: float, expected: Collection[str]) -> bool:
+        return self._is_past_deadline(now) or not any(self.awaits(name) for name in expected)
+
     def _merge(self, now: float, expected: Collection[str]) -> None:
-        coordinator, synchronous = self.coordinator, self._job.schedule.mode == "sync"
-        silent = [name for name in coordinator.keys if synchronous and self.awaits(name)]
-        if self._reference:
-            coordinator.round.pipeline.reference = self._reference(coordinator.current)
+        """Close the round and merge its updates. Commit the merge, unless it needs a review."""
+        coordinator = self.coordinator
+        silent = []
+        if self._job.schedule.mode == "sync":
+            silent = [name for name in coordinator.keys if self.awaits(name)]
+        if self._train_reference:
+            coordinator.round.pipeline.reference = self._train_reference(coordinator.current)
         number = coordinator.close(silent).record.number
-        if session := coordinator.round.session:
-            self._log("reviewing", f"Merge {number} is under review.", asked=session.waiting)
-            self.advance(now, expected)
+
+        review = coordinator.round.session
+        if review:
+            self._log("reviewing", f"Merge {number} is under review.", asked=review.waiting)
+            self._advance_review(now, expected)
         else:
             self._commit(now)
 
+    def _advance_review(self, now: float, expected: Collection[str]) -> None:
+        """Stop waiting for reviewers who are late or away. Commit once no verdict is due."""
+        review = self.coordinator.round.session
+        assert review is not None, "a merge is under review"
+        away = self.coordinator.keys.keys() - set(expected)
+        for name in review.wait(now, self._job.schedule.deadline, away):
+            self._log("timed_out", f"{name} gave no verdict in time.", organisation=name)
+        if not review.waiting:
+            self._commit(now)
+
     def _commit(self, now: float) -> None:
-        coordinator, reported = self.coordinator, self._combined(self.coordinator.round.updates)
-        decision, seconds = coordinator.round.conclude(), now - self._epoch
+        """Write the merge to the ledger, and open the next round."""
+        coordinator = self.coordinator
+        reported = self._median_figures(coordinator.round.updates)
+        decision = coordinator.round.conclude()
+        seconds = now - self._run_started
         record = coordinator.commit(decision, self._key, reported=reported, seconds=seconds)
-        self._figures, self._opened, silent = {}, now, record.silent
-        self._restore()
+
+        self._figures = {}
+        self._wait_started = now
+        self._admit_buffered_replies()
+        waiting_updates = [envelope.payload for envelope in coordinator.round.updates.values()]
         retention.prune(
             self.history,
             self._key,
             self._job.server.keep,
-            [envelope.payload for envelope in coordinator.round.updates.values()],
+            waiting_updates,
             staleness=coordinator.cut_off,
             audited=bool(coordinator.policy and self._job.defence.auditors),
         )
-        done = f"{self.history.rounds_done} of {self._job.rounds} rounds are done."
-        message = record.kept or f"Merged {len(record.updates)} updates. {done}"
-        self._log("merged", message, version=record.number, weights=record.weights, silent=silent)
 
-    def _restore(self) -> None:
-        """Admit the replies on disk. One that has been merged is deleted, so none counts twice."""
+        progress = f"{self.history.rounds_done} of {self._job.rounds} rounds are done."
+        message = record.kept or f"Merged {len(record.updates)} updates. {progress}"
+        self._log(
+            "merged", message, version=record.number, weights=record.weights, silent=record.silent
+        )
+
+    def _finish(self, now: float) -> None:
+        """Write the ledger's last record, and the final adapter."""
+        adapter = adapter_hashes(self.history)
+        metrics = self._median_figures(self._figures) or Metrics()
+        self.history.append(Finish(metrics=metrics, answers=[], adapter=adapter), [], self._key)
+        write_outputs(self.history)
+        self._wait_started = now
+
+    @property
+    def _buffer_folder(self) -> Path:
+        """Where replies wait for their merge, so that a restart loses none."""
+        return self.history.store.folder / "buffer"
+
+    def _buffer_path(self, name: str) -> Path:
+        return self._buffer_folder / f"{name}.reply"
+
+    def _admit_buffered_replies(self) -> None:
+        """Admit the replies on disk to the open round, and delete those that it does not take.
+
+        A reply that has been merged is not taken again, so none counts twice.
+        """
         coordinator = self.coordinator
-        for path in sorted(self._buffer.glob("*.reply")):
-            name, frame = path.stem, path.read_bytes()
+        for path in sorted(self._buffer_folder.glob("*.reply")):
+            name = path.stem
+            frame = path.read_bytes()
             with suppress(RefusedError):
                 envelope, _ = unframe(protocol.open_reply(frame)[1], coordinator.keys.get(name, ()))
-                if coordinator.recall(name, envelope.sequence - 1):
+                trained_from_version = envelope.sequence - 1
+                if coordinator.recall(name, trained_from_version):
                     self.receive(name, "train", frame)
             if name not in coordinator.round.updates:
                 path.unlink()
 
-    def _combined(self, names: Iterable[str]) -> Metrics | None:
-        """The medians, if there are so many figures that ``f`` liars cannot set them."""
-        figures = [own for name in names if (own := self._figures.get(name))]
-        if len(figures) <= 2 * self.coordinator.rule.tolerated(len(self.coordinator.keys)):
+    def _median_figures(self, names: Iterable[str]) -> Metrics | None:
+        """Return the medians of these members' scores, or None if ``f`` liars could set them."""
+        reported = (self._figures.get(name) for name in names)
+        scores = [score for score in reported if score]
+        max_liars = self.coordinator.rule.tolerated(len(self.coordinator.keys))
+        if len(scores) <= 2 * max_liars:
             return None
-        loss = median(math.inf if own.loss is None else own.loss for own in figures)
-        accuracy = median(own.accuracy for own in figures)
-        agreed = [own.preference_accuracy for own in figures if own.preference_accuracy is not None]
+        loss = median(math.inf if score.loss is None else score.loss for score in scores)
+        preference_accuracies = [
+            score.preference_accuracy for score in scores if score.preference_accuracy is not None
+        ]
         return Metrics(
             loss=loss if math.isfinite(loss) else None,
-            accuracy=accuracy,
-            preference_accuracy=median(agreed) if agreed else None,
+            accuracy=median(score.accuracy for score in scores),
+            preference_accuracy=median(preference_accuracies) if preference_accuracies else None,
         )
+
+
+def _weighing(record: Round, name: str) -> Weighing:
+    """Return an organisation's weight in one merge, with the reason for it."""
+    refusals = {refusal.member: refusal.reason for refusal in record.refusals}
+    reasons = refusals | record.reasons | record.set_aside
+    reason = reasons.get(name) or record.kept or ""
+    if not reason and name not in record.updates:
+        reason = "it had no update in this merge"
+    return Weighing(
+        merge=record.number,
+        weight=record.weights.get(name, 0.0),
+        even=1 / max(1, len(record.updates)),
+        reason=reason[:_MAX_REASON_CHARACTERS],
+    )

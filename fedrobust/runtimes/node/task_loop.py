@@ -1,0 +1,117 @@
+"""A node's rounds: pull a task, check it, have the worker answer it, and push the reply.
+
+When the link to the coordinator is lost, the node keeps trying to connect again. Any other error
+stops the node.
+"""
+
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from fedrobust.errors import FedrobustError, RefusedError
+from fedrobust.identity.roster import Roster
+from fedrobust.progress import Log
+from fedrobust.runtimes import protocol
+from fedrobust.runtimes.https import LinkLostError
+from fedrobust.runtimes.node.activity import read_record
+from fedrobust.runtimes.node.connection import Connection, Delivery
+from fedrobust.runtimes.node.settings import MemberFile
+from fedrobust.runtimes.node.store import MemberStore
+from fedrobust.runtimes.protocol import DeclinedError, Report, TaskHeader
+
+if TYPE_CHECKING:
+    from fedrobust.runtimes.node.worker import Worker
+
+_FIRST_PAUSE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 10.0
+
+
+class TaskLoop:
+    """Answers the tasks of one organisation's node."""
+
+    def __init__(
+        self,
+        settings: MemberFile,
+        organisation: str,
+        roster: Roster,
+        connection: Connection,
+        worker: "Worker",
+        store: MemberStore,
+        log: Log,
+    ) -> None:
+        self._settings = settings
+        self._organisation = organisation
+        self._roster = roster
+        self._connection = connection
+        self._worker = worker
+        self._store = store
+        self._log = log
+        self._last_weighed_merge = max(read_record(store.folder).weighed, default=0)
+
+    def run_until_finished(self) -> None:
+        """Answer tasks until the worker has stored the final adapter."""
+        coordinator = self._settings.coordinator
+        pause = _FIRST_PAUSE_SECONDS
+        while not self._store.state.finished:
+            try:
+                self._connection.activate()
+                self._log("connected", f"Connected to {coordinator}.")
+                while not self._store.state.finished:
+                    delivery = self._connection.pull()
+                    if delivery:
+                        self._answer(delivery)
+                    pause = _FIRST_PAUSE_SECONDS
+            except LinkLostError as error:
+                self._log("retry", f"No link to {coordinator} ({error}).")
+                time.sleep(pause)
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+
+    def _answer(self, delivery: Delivery) -> None:
+        try:
+            header, body = self._open_task(delivery.frame)
+            self._log_new_weights(model_version=header.round - 1)
+            reply = self._worker.answer(header, body)
+        except Exception as error:
+            # The coordinator gets one word. The error's text could hold one of the member's rows.
+            problem = error.problem if isinstance(error, DeclinedError) else "other"
+            with suppress(FedrobustError):
+                self._connection.push(delivery, protocol.reply(Report(problem=problem)))
+            raise
+
+        try:
+            self._connection.push(delivery, reply)
+        except RefusedError as refusal:
+            self._log("refused", f"The coordinator refused the update: {refusal}.")
+            return
+        if header.kind == "train":
+            message = f"The update from version {header.round - 1} is stored."
+            self._log("acknowledged", message, round=header.round)
+
+    def _open_task(self, frame: bytes) -> tuple[TaskHeader, bytes]:
+        """Check a task against the roster and earlier tasks. Return its header and its body."""
+        roster = self._roster
+        try:
+            header, line, body = protocol.open_task(frame, roster.latest.coordinator_key or "")
+            if header.plan.roster != roster.id or header.organisation != self._organisation:
+                raise RefusedError("it is for another federation or organisation")
+            if header.roster_version < roster.latest.number:
+                raise RefusedError(f"the coordinator still uses version {header.roster_version}")
+        except RefusedError as refusal:
+            raise DeclinedError(
+                "ledger",
+                f"A task does not agree with {self._settings.roster}: {refusal}. Make sure that "
+                "you and the coordinator have the same roster.",
+            ) from None
+        self._store.record_head(header, line)
+        return header, body
+
+    def _log_new_weights(self, model_version: int) -> None:
+        """Ask for this organisation's weight in the merges that it has not heard about yet."""
+        if self._last_weighed_merge >= model_version:
+            return
+        for weighing in self._connection.weighings(after=self._last_weighed_merge):
+            message = f"Its weight in merge {weighing.merge} was {weighing.weight:.2f}"
+            if weighing.reason:
+                message += f": {weighing.reason.rstrip('.')}"
+            self._log("weighed", f"{message}.", **weighing.model_dump())
+            self._last_weighed_merge = weighing.merge
