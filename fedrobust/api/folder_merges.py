@@ -1,10 +1,16 @@
-"""A robust merge of PEFT folders. No model is loaded or downloaded."""
+"""A robust merge of PEFT folders, for ``fedrobust merge``. No model is loaded or downloaded.
+
+The folders come from different people, so they may differ in rank, scale, dtype, the spelling of
+their keys and the name of their base model. ``merge_folders`` brings them to one form, refuses
+those that do not belong, runs one ``RoundPipeline``, and writes a PEFT folder.
+
+Before that, ``check_paths`` and ``check_overwrite`` make sure that writing will destroy nothing.
+"""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,17 +32,19 @@ from fedrobust.lora.publishing import folder_files, plain_config, renamed
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.outputs import require_writable
 
-_CARRIED = {
+_CARRIED_KEYS = {
     "task_type": None,
     "fan_in_fan_out": False,
     "bias": "none",
     "modules_to_save": None,
     "ensure_weight_tying": False,
 }
-"""The config keys that a merge keeps, with PEFT's defaults. Others could name code to import."""
+"""The config keys that a merge copies, with PEFT's defaults. Others could name code to import."""
 
-_RECORD = "merge.json"
-_WIDENED = (torch.float16, torch.bfloat16, torch.float64)
+_MERGE_RECORD = "merge.json"
+"""Written beside the adapter, to say how it was merged. It holds the hash of the weights."""
+
+_CONVERTED_TO_FLOAT32 = (torch.float16, torch.bfloat16, torch.float64)
 
 
 def merge_folders(
@@ -48,45 +56,56 @@ def merge_folders(
     out: Path,
     device: torch.device | None = None,
 ) -> Result:
-    """Write the merge to ``out``, in float32 and at scale 1. Refusals are keyed by path."""
-    folders, rejected = {}, {}
-    for path in paths:
-        try:
-            folders[path] = _read(path, flat=rule.flat)
-        except RefusedError as refusal:
-            rejected[path] = str(refusal)
-    if not folders:
-        raise InputError(f"No folder can be merged.{list_refusals(rejected)}")
-    start = None if base is None else _read_base(base, flat=rule.flat)
-    model = _base_model(folders, start, rejected)
-    folders = {path: folder for path, folder in folders.items() if path not in rejected}
-    modules = _usual_modules([start] if start else [*folders.values()])
-    folders = {path: _spelt_as(folder, modules) for path, folder in folders.items()}
+    """Merge the folders at ``paths``, and write the result to ``out`` in float32 and at scale 1.
 
-    tensors = [folder.tensors for folder in folders.values()]
-    origin = None if start is None else _at_unit_scale(start).tensors
-    layout = Layout.expected(tensors, origin, flat=rule.flat)
-    centre = {} if origin else _centre(tensors, layout)
-    members = [path for path in paths if os.path.isdir(path)]  # noqa: PTH112 (a README is no member)
+    ``base`` is the path of the adapter that they all started from, if any. The result has a weight
+    for each path, and its refusals are keyed by path.
+    """
+    folders, rejected = _read_folders(paths, flat=rule.flat)
+    base_folder = None if base is None else _read_base(base, flat=rule.flat)
+
+    # Keep the folders that were made for one base model, and spell their keys alike.
+    base_model, mismatched = _choose_base_model(folders, base_folder)
+    rejected |= mismatched
+    folders = {path: folder for path, folder in folders.items() if path not in rejected}
+    _require_any(folders, rejected)
+    modules = _commonest_module_names([base_folder] if base_folder else list(folders.values()))
+    folders = {path: _rename_modules(folder, modules) for path, folder in folders.items()}
+
+    updates = [folder.tensors for folder in folders.values()]
+    base_tensors = None if base_folder is None else _at_unit_scale(base_folder).tensors
+    layout = Layout.expected(updates, base_tensors, flat=rule.flat)
+    medians = {} if base_tensors else _saved_module_medians(updates, layout)
+
+    # A path that is no folder, such as a README that a wildcard caught, does not count towards n.
+    members = [path for path in paths if os.path.isdir(path)]  # noqa: PTH112
     pipeline = RoundPipeline(
-        rule, layout, origin, members=members, collected=True, rank=rank, device=device
+        rule, layout, base_tensors, members=members, collected=True, rank=rank, device=device
     )
     pipeline.rejected |= {path: rejected[path] for path in members if path in rejected}
     for path, folder in folders.items():
-        pipeline.admit(path, _shifted(folder.tensors, centre, -1), folder.scales)
+        pipeline.admit(path, _add_offsets(folder.tensors, medians, sign=-1), folder.scales)
     try:
         result = pipeline.merge(seed)
     except TooFewError as error:
         raise TooFewError(f"{error}{list_refusals(rejected | pipeline.rejected)}") from None
-    merged = _shifted(result.merged, centre, 1)
+    merged = _add_offsets(result.merged, medians, sign=1)
+
     admitted = [folder for path, folder in folders.items() if path in pipeline.admitted]
-    named = [folder.parameters for folder in admitted]
-    config = plain_config(merged, 1.0, model, max(named, key=named.count), **_carried(admitted))
-    contents = folder_files(config, merged)
+    contents = folder_files(_merged_config(merged, base_model, admitted), merged)
     files.write_all(out, contents)
-    how = {"rule": str(rule), "filters": list(rule.filters), "f": result.f, "seed": seed}
-    files.write_json(out / _RECORD, {"format": 1, **how, "weights": digest(contents[WEIGHTS])})
-    weights, rejected = dict(zip(members, result.weights, strict=True)), rejected | result.rejected
+    record = {
+        "format": 1,
+        "rule": str(rule),
+        "filters": list(rule.filters),
+        "f": result.f,
+        "seed": seed,
+        "weights": digest(contents[WEIGHTS]),
+    }
+    files.write_json(out / _MERGE_RECORD, record)
+
+    weights = dict(zip(members, result.weights, strict=True))
+    rejected |= result.rejected
     return replace(
         result,
         merged=restacked(merged),
@@ -95,29 +114,18 @@ def merge_folders(
     )
 
 
-def holds_adapter(out: Path, *, overwrite: bool) -> bool:
-    """Without ``overwrite``, one that is there must be an earlier merge, as that was written."""
-    if not (found := [*out.glob("adapter_*")] if os.path.isdir(out) else []):  # noqa: PTH112
-        return False
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        overwrite |= json.loads((out / _RECORD).read_bytes())["weights"] == digest(
-            (out / WEIGHTS).read_bytes()
-        )
-    if not overwrite:
-        raise InputError(
-            f"--out {out} holds {min(found).name}, which is not from an earlier merge. Name "
-            "another folder, or give --overwrite."
-        )
-    return True
-
-
 def check_paths(paths: Sequence[str], base: str | None, out: Path) -> None:
-    seen = {Path(base).resolve()} if base else set()
-    places = [Path(path).resolve() for path in paths]
-    for index, place in enumerate(places):
-        if place in places[:index]:
-            raise InputError(f"{paths[index]} is named twice, and would count twice. Name it once.")
-    if out.resolve() in {*places, *seen}:
+    """Raise ``InputError`` if an input is named twice, or if ``out`` is no place for the result."""
+    inputs = set()
+    for path in paths:
+        resolved = Path(path).resolve()
+        if resolved in inputs:
+            raise InputError(f"{path} is named twice, and would count twice. Name it once.")
+        inputs.add(resolved)
+    if base:
+        inputs.add(Path(base).resolve())
+
+    if out.resolve() in inputs:
         raise InputError(
             f"--out {out} is one of the inputs, which it would overwrite. Name another."
         )
@@ -128,97 +136,175 @@ def check_paths(paths: Sequence[str], base: str | None, out: Path) -> None:
     require_writable(out / WEIGHTS)
 
 
-def _read(path: str, *, flat: bool) -> Folder:
-    folder = read_folder(Path(path))
-    saved = folder.config.get("modules_to_save") or []
-    if not isinstance(saved, list) or not all(isinstance(name, str) for name in saved):
-        raise RefusedError(f"modules_to_save in {CONFIG} is not a list of names")
-    tensors = {key: t.float() if t.dtype in _WIDENED else t for key, t in folder.tensors.items()}
-    folder = replace(folder, tensors=tensors)
-    return _at_unit_scale(folder) if flat else folder
+def check_overwrite(out: Path, *, overwrite: bool) -> bool:
+    """Return whether writing to ``out`` will replace an adapter.
+
+    Without ``overwrite``, only an earlier merge may be replaced, and any other adapter raises
+    ``InputError``.
+    """
+    adapter_files = list(out.glob("adapter_*")) if os.path.isdir(out) else []  # noqa: PTH112
+    if not adapter_files:
+        return False
+    if not overwrite and not _is_unchanged_merge(out):
+        raise InputError(
+            f"--out {out} holds {min(adapter_files).name}, which is not from an earlier merge. "
+            "Name another folder, or give --overwrite."
+        )
+    return True
+
+
+def _is_unchanged_merge(folder: Path) -> bool:
+    """Whether the folder's weights are still those that a merge wrote there."""
+    try:
+        record = json.loads((folder / _MERGE_RECORD).read_bytes())
+        return record["weights"] == digest((folder / WEIGHTS).read_bytes())
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _read_folders(paths: Sequence[str], *, flat: bool) -> tuple[dict[str, Folder], dict[str, str]]:
+    """Return each readable folder, and the reason for each unreadable one, by path."""
+    folders, unreadable = {}, {}
+    for path in paths:
+        try:
+            folders[path] = _read_as_float32(path, flat=flat)
+        except RefusedError as refusal:
+            unreadable[path] = str(refusal)
+    _require_any(folders, unreadable)
+    return folders, unreadable
+
+
+def _require_any(folders: Mapping[str, Folder], rejected: Mapping[str, str]) -> None:
+    if not folders:
+        raise InputError(f"No folder can be merged.{list_refusals(rejected)}")
 
 
 def _read_base(path: str, *, flat: bool) -> Folder:
     try:
-        return _read(path, flat=flat)
+        return _read_as_float32(path, flat=flat)
     except RefusedError as refusal:
         raise InputError(f"--base {path} cannot be used: {refusal}.") from None
 
 
+def _read_as_float32(path: str, *, flat: bool) -> Folder:
+    folder = read_folder(Path(path))
+    saved_modules = folder.config.get("modules_to_save") or []
+    if not isinstance(saved_modules, list) or not all(isinstance(n, str) for n in saved_modules):
+        raise RefusedError(f"modules_to_save in {CONFIG} is not a list of names")
+    tensors = {
+        key: tensor.float() if tensor.dtype in _CONVERTED_TO_FLOAT32 else tensor
+        for key, tensor in folder.tensors.items()
+    }
+    folder = replace(folder, tensors=tensors)
+    return _at_unit_scale(folder) if flat else folder  # the flat space knows nothing of scales
+
+
 def _at_unit_scale(folder: Folder) -> Folder:
+    """The same adapter, with each module's scale multiplied into its ``B``."""
     tensors = dict(folder.tensors)
-    for a, b in factor_pairs(tensors).items():
-        if tensors[b].dtype == torch.float32:  # admission refuses any other
-            tensors[b] = tensors[b] * folder.scales[a]
+    for a_key, b_key in factor_pairs(tensors).items():
+        if tensors[b_key].dtype == torch.float32:  # admission refuses any other
+            tensors[b_key] = tensors[b_key] * folder.scales[a_key]
     return replace(folder, tensors=tensors, scales=dict.fromkeys(folder.scales, 1.0))
 
 
-def _base_model(
-    folders: dict[str, Folder], start: Folder | None, rejected: dict[str, str]
-) -> str | None:
-    """The base model of ``start``, or of the majority. Folders made for another are rejected."""
-    names = {path: folder.base_model for path, folder in folders.items() if folder.base_model}
-    chosen = start.base_model if start else None
-    known = {*names.values(), *filter(None, [chosen])}
-    same = {name: base_models.identity(name, known) for name in known}
-    if not chosen and names:
-        usual = majority(map(same.get, names.values()), f"base models, {_listed(names)}")
-        chosen = base_models.best_name([name for name in names.values() if same[name] == usual])
-    for path, name in names.items():
-        if chosen and same[name] != same[chosen]:
-            rejected[path] = f"its base model is {quote(name)}, not {quote(chosen)}"
-    if len(rejected.keys() & folders.keys()) == len(folders):
-        raise InputError(f"No folder can be merged.{list_refusals(rejected)}")
-    return chosen or None
+def _choose_base_model(
+    folders: Mapping[str, Folder], base_folder: Folder | None
+) -> tuple[str | None, dict[str, str]]:
+    """Name the base model: that of ``base_folder``, or else the commonest among ``folders``.
 
-
-def _usual_modules(folders: list[Folder]) -> tuple[str, ...]:
-    """A tie goes to the longer names, which are those of a multimodal checkpoint's own class."""
-    spellings = Counter(tuple(map(module_name, folder.scales)) for folder in folders)
-    return max(spellings, key=lambda names: (spellings[names], len("".join(names))))
-
-
-def _spelt_as(folder: Folder, modules: Sequence[str]) -> Folder:
-    tensors, scales = renamed(folder.tensors, modules), renamed(folder.scales, modules)
-    return replace(folder, tensors=tensors, scales=scales)
-
-
-def _listed(names: dict[str, str]) -> str:
-    return " and ".join(map(quote, sorted(set(names.values()))[:5]))
-
-
-def _centre(updates: list[dict[str, Tensor]], layout: Layout) -> dict[str, Tensor]:
-    """A stand-in for the base of each fully saved module: the members' median.
-
-    Measured from zero, such a module's size would swamp the factors, and clipping would shrink it.
+    Also returns the reason to refuse each folder that was made for another model. A folder that
+    names no base model is accepted.
     """
-    factors = {key for pair in factor_pairs(layout.template).items() for key in pair}
-    centre = {}
-    for key, like in layout.template.items():
-        if key not in factors and like.dtype == torch.float32:
-            own = (update[key] for update in updates if key in update)
-            alike = [t for t in own if (t.shape, t.dtype) == (like.shape, like.dtype)]
-            centre[key] = torch.stack(alike).nanmedian(dim=0).values.nan_to_num(0, 0, 0)
-    return centre
+    name_by_path = {
+        path: folder.base_model for path, folder in folders.items() if folder.base_model
+    }
+    names = list(name_by_path.values())
+    chosen = base_folder.base_model if base_folder else None
+    all_names = {*names, chosen} if chosen else set(names)
+    identities = {name: base_models.identity(name, all_names) for name in all_names}
+
+    if chosen is None:
+        if not names:
+            return None, {}
+        examples = " and ".join(map(quote, sorted(all_names)[:5]))
+        commonest = majority((identities[name] for name in names), f"base models, {examples}")
+        chosen = base_models.best_name([name for name in names if identities[name] == commonest])
+
+    mismatched = {
+        path: f"its base model is {quote(name)}, not {quote(chosen)}"
+        for path, name in name_by_path.items()
+        if identities[name] != identities[chosen]
+    }
+    return chosen, mismatched
 
 
-def _shifted(tensors: dict[str, Tensor], by: dict[str, Tensor], sign: int) -> dict[str, Tensor]:
-    fits = {key for key, t in tensors.items() if key in by and _kind(t) == _kind(by[key])}
-    return {key: t.add(by[key], alpha=sign) if key in fits else t for key, t in tensors.items()}
+def _commonest_module_names(folders: list[Folder]) -> tuple[str, ...]:
+    """The module names that most folders use.
+
+    A tie goes to the longer names, which are those of a multimodal checkpoint's own class.
+    """
+    votes = Counter(tuple(map(module_name, folder.scales)) for folder in folders)
+    return max(votes, key=lambda names: (votes[names], len("".join(names))))
 
 
-def _kind(tensor: Tensor) -> tuple[torch.Size, torch.dtype]:
-    return tensor.shape, tensor.dtype
+def _rename_modules(folder: Folder, modules: Sequence[str]) -> Folder:
+    tensors = renamed(folder.tensors, modules)
+    return replace(folder, tensors=tensors, scales=renamed(folder.scales, modules))
 
 
-def _carried(folders: list[Folder]) -> dict[str, Any]:
-    """Each carried key's commonest value. Saved modules that have no tensors are left out."""
+def _saved_module_medians(updates: list[dict[str, Tensor]], layout: Layout) -> dict[str, Tensor]:
+    """The members' median of each tensor that is no LoRA factor, to stand in for a missing base.
+
+    Such a tensor is a whole saved module, such as a classifier's head. Measured from zero, its size
+    would swamp the factors, and clipping would shrink it. So the median is subtracted before the
+    merge, and added back afterwards.
+    """
+    pairs = factor_pairs(layout.template)
+    factor_keys = {*pairs, *pairs.values()}
+    medians = {}
+    for key, expected in layout.template.items():
+        if key in factor_keys or expected.dtype != torch.float32:
+            continue
+        sent = [update[key] for update in updates if key in update]
+        well_formed = [tensor for tensor in sent if _same_shape_and_dtype(tensor, expected)]
+        medians[key] = torch.stack(well_formed).nanmedian(dim=0).values.nan_to_num(0, 0, 0)
+    return medians
+
+
+def _add_offsets(
+    tensors: dict[str, Tensor], offsets: dict[str, Tensor], *, sign: int
+) -> dict[str, Tensor]:
+    """Add ``sign`` times each offset. A misshapen tensor is left for admission to refuse."""
+    shifted = dict(tensors)
+    for key, offset in offsets.items():
+        if key in tensors and _same_shape_and_dtype(tensors[key], offset):
+            shifted[key] = tensors[key].add(offset, alpha=sign)
+    return shifted
+
+
+def _same_shape_and_dtype(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype
+
+
+def _merged_config(
+    merged: dict[str, Tensor], base_model: str | None, folders: list[Folder]
+) -> dict[str, Any]:
+    """The result's PEFT config. Each carried key gets its commonest value among ``folders``."""
     carried = {}
-    for key, default in _CARRIED.items():
+    for key, default in _CARRIED_KEYS.items():
+        # Sorting makes a tie independent of the folders' order.
         values = sorted((folder.config.get(key, default) for folder in folders), key=repr)
         carried[key] = max(values, key=values.count)
-    keys = [f".{key.removeprefix(PREFIX)}" for key in folders[0].tensors]
-    saved = [
-        name for name in carried["modules_to_save"] or () if any(f"{name}." in k for k in keys)
-    ]
-    return carried | {"modules_to_save": saved or None}
+
+    tensor_paths = [f".{key.removeprefix(PREFIX)}" for key in folders[0].tensors]
+
+    def has_tensors(module: str) -> bool:
+        return any(f"{module}." in path for path in tensor_paths)
+
+    saved_modules = [name for name in carried["modules_to_save"] or () if has_tensors(name)]
+    carried["modules_to_save"] = saved_modules or None
+
+    all_parameters = [folder.parameters for folder in folders]
+    parameters = max(all_parameters, key=all_parameters.count)
+    return plain_config(merged, 1.0, base_model, parameters, **carried)

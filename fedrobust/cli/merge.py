@@ -1,14 +1,20 @@
-"""``fedrobust merge``."""
+"""``fedrobust merge``: merge PEFT folders robustly, and print each folder's weight.
+
+The work is done in ``api/folder_merges.py``. This file reads the options and prints the result.
+"""
 
 import secrets
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedrobust import plug_ins
 from fedrobust.cli.options import Json
 from fedrobust.cli.output import emit, say, table
+
+if TYPE_CHECKING:
+    from fedrobust.federation.pipeline import Result
 
 
 def merge(
@@ -42,39 +48,52 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Merge LoRA adapters robustly, without loading a model."""
+    # These load torch, which `--help` and the other commands should not wait for.
     from fedrobust.aggregation import chain
-    from fedrobust.api.folder_merges import check_paths, holds_adapter, merge_folders
+    from fedrobust.api.folder_merges import check_overwrite, check_paths, merge_folders
     from fedrobust.federation.defence import Defence
     from fedrobust.settings import validate
     from fedrobust.training.devices import merging_on
     from fedrobust.training.settings import Hardware
 
-    plug_ins.search_in(Path())
+    plug_ins.search_in(Path())  # so that `mylab:Rule` finds mylab.py in the working folder
     steps = chain.rule(chain.DEFAULT_RULE if rule is None else rule, f=f, filters=filters or ())
-    steps = Defence().for_roster(steps, len(folders)).rule if rule is None else steps
+    if rule is None:  # the default rule comes with the default filters
+        steps = Defence().for_roster(steps, len(folders)).rule
     check_paths(folders, base, out)
-    replaced = holds_adapter(out, overwrite=overwrite)
-    card = merging_on(validate(Hardware, {"device": device}, "--device").device)
-    seed = secrets.randbits(63) if seed is None else seed
-    result = merge_folders(folders, steps, base, rank, seed, out, card)
+    replaces_adapter = check_overwrite(out, overwrite=overwrite)
+    hardware = validate(Hardware, {"device": device}, "--device")
+    merge_device = merging_on(hardware.device)
+    if seed is None:
+        seed = secrets.randbits(63)
+
+    result = merge_folders(folders, steps, base, rank, seed, out, merge_device)
+
     if as_json:
-        evidence = {
-            "weights": result.weights,
-            "rejected": result.rejected,
-            "reasons": result.reasons,
-            "filters": list(steps.filters),
-            "replaced": replaced,
-        }
-        emit({"rule": str(steps), "f": result.f, **evidence, "out": str(out)})
+        emit(
+            {
+                "rule": str(steps),
+                "f": result.f,
+                "weights": result.weights,
+                "rejected": result.rejected,
+                "reasons": result.reasons,
+                "filters": list(steps.filters),
+                "replaced": replaces_adapter,
+                "out": str(out),
+            }
+        )
         return
-    table(
-        ["Folder", "Weight", "Refused, or lowered, because"],
-        (
-            [folder, f"{weight:.3f}", (result.reasons | result.rejected).get(folder, "")]
-            for folder, weight in zip(folders, result.weights, strict=True)
-        ),
-    )
-    count = len(folders) - len(result.rejected)
-    say(f"\nMerged {count} of {len(folders)} with {steps} and f = {result.f}, into {out}")
-    if replaced:
+    _print_weights(folders, result)
+    merged_count = len(folders) - len(result.rejected)
+    say(f"\nMerged {merged_count} of {len(folders)} with {steps} and f = {result.f}, into {out}")
+    if replaces_adapter:
         say("It replaced the adapter that was there.")
+
+
+def _print_weights(folders: list[str], result: "Result") -> None:
+    reasons = result.reasons | result.rejected
+    rows = [
+        [folder, f"{weight:.3f}", reasons.get(folder, "")]
+        for folder, weight in zip(folders, result.weights, strict=True)
+    ]
+    table(["Folder", "Weight", "Refused, or lowered, because"], rows)

@@ -1,11 +1,16 @@
-"""fedrobust on Flower. Importing this switches off Flower's telemetry and update check.
+"""Everything that touches Flower. Importing this switches off Flower's telemetry and update check.
 
-Start at ``strategy.py``.
+``RobustStrategy`` replaces ``FedAvg`` in a user's own Flower app. Start at ``strategy.py``, which
+uses ``records.py`` and ``sampled.py``.
+
+The rest carries fedrobust's own messages over Flower: ``messages.py`` for simulations, and
+``superlink.py`` with ``fleet.py`` for a server and its nodes. Whatever Flower does not promise to
+keep stable is confined to ``internals.py``.
 """
 
 import os
 
-# Flower reads these once, as it is imported. A value that the user set stands.
+# Flower reads these once, as it is imported. A value that the user has set is kept.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", "1")

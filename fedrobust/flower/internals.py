@@ -1,7 +1,11 @@
-"""Every use of a part of Flower that it does not promise to keep, but for its wire messages."""
+"""Every use of Flower's internals, which Flower does not promise to keep stable.
+
+They are gathered here so that a new version of Flower means checking one file. The only exception
+is Flower's protobuf messages, which ``fleet.py`` and ``superlink.py`` use directly.
+"""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from flwr.app import Message, Metadata, RecordDict
 from flwr.cli.build import build_fab_from_files
@@ -13,20 +17,20 @@ from flwr.supercore.task_identity import TaskIdentity
 
 __all__ = ["Run", "build_fab_from_files"]
 
-_IDENTITY = ("run_id", "node_id", "task_id")
+_IDENTITY_FIELDS = ("run_id", "node_id", "task_id")
 
 _UNDECODABLE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+"""What Flower may raise as it decodes a malformed reply."""
 
 
 @contextmanager
 def outside_runtime() -> Iterator[None]:
-    """Let ``Message(...)`` work in a process that no Flower runtime started."""
-    unset = []
-    for name in _IDENTITY:
-        with suppress(RuntimeError):
-            getattr(TaskIdentity, name)
-            continue
-        unset.append(name)
+    """Let ``Message(...)`` work in a process that no Flower runtime started.
+
+    A new message reads the ids that a runtime sets. Any that are missing get a placeholder.
+    """
+    unset = [name for name in _IDENTITY_FIELDS if not _is_identity_set(name)]
+    for name in unset:
         setattr(TaskIdentity, name, 1)
     try:
         yield
@@ -35,13 +39,21 @@ def outside_runtime() -> Iterator[None]:
             setattr(TaskIdentity, name, None)
 
 
+def _is_identity_set(name: str) -> bool:
+    try:
+        getattr(TaskIdentity, name)
+    except RuntimeError:
+        return False
+    return True
+
+
 def identify(message: Message, message_id: str) -> None:
     """Give a message its id, as a SuperLink does."""
     vars(message.metadata)["_message_id"] = message_id
 
 
 def empty_reply(message_id: str, node: int) -> Message:
-    """A reply from ``node`` that holds nothing, to stand for one that cannot be decoded."""
+    """Build an empty reply from ``node``, to replace a reply that cannot be decoded."""
     metadata = Metadata(
         run_id=0,
         message_id="",
@@ -57,6 +69,7 @@ def empty_reply(message_id: str, node: int) -> Message:
 
 
 def serialise(message: Message) -> bytes:
+    """Convert a message to the bytes that Flower would send."""
     return message_to_proto(message).SerializeToString()
 
 
@@ -68,35 +81,38 @@ def deserialise(data: bytes) -> Message:
 def pulling_singly(grid: Grid) -> Iterator[None]:
     """Make ``grid`` pull one reply at a time, and turn an undecodable one into an empty one.
 
-    ``pull_messages`` raises at the first bad reply and loses the rest of that call. The grid's two
-    methods are replaced, rather than the grid wrapped, so its own waiting and clock still rule.
+    Flower's ``pull_messages`` raises at the first bad reply, and loses the other replies of that
+    call. This replaces two methods on the grid itself. A wrapper around the grid would not do,
+    because the grid's own ``send_and_receive`` must still do the waiting, by the grid's own clock.
     """
-    push, pull = grid.push_messages, grid.pull_messages
-    nodes: dict[str, int] = {}
+    original_push, original_pull = grid.push_messages, grid.pull_messages
+    node_by_message_id: dict[str, int] = {}
 
     def push_messages(messages: Iterable[Message]) -> list[str]:
-        listed = list(messages)
-        ids = list(push(listed))
-        nodes.clear()
-        if len(ids) == len(listed):  # otherwise some were not sent, and ids cannot be matched up
-            nodes.update(zip(ids, (m.metadata.dst_node_id for m in listed), strict=True))
-        return ids
+        messages = list(messages)
+        message_ids = list(original_push(messages))
+        node_by_message_id.clear()
+        if len(message_ids) == len(messages):  # if some were not sent, ids cannot be matched up
+            for message_id, message in zip(message_ids, messages, strict=True):
+                node_by_message_id[message_id] = message.metadata.dst_node_id
+        return message_ids
 
     def pull_messages(message_ids: Iterable[str]) -> list[Message]:
         replies: list[Message] = []
         for message_id in list(message_ids):
             try:
-                replies += pull([message_id])
+                replies += original_pull([message_id])
             except _UNDECODABLE:
-                replies.append(empty_reply(message_id, nodes.get(message_id, 0)))
+                replies.append(empty_reply(message_id, node_by_message_id.get(message_id, 0)))
         return replies
 
     replacements = {"push_messages": push_messages, "pull_messages": pull_messages}
-    own = {name: method for name, method in vars(grid).items() if name in replacements}
+    # The instance may already override these methods, and must get its overrides back.
+    overrides = {name: method for name, method in vars(grid).items() if name in replacements}
     vars(grid).update(replacements)
     try:
         yield
     finally:
         for name in replacements:
             del vars(grid)[name]
-        vars(grid).update(own)
+        vars(grid).update(overrides)

@@ -1,4 +1,7 @@
-"""Tasks and signed updates as Flower messages."""
+"""Carry a round's tasks and signed updates as Flower messages, over a Flower ``Grid``.
+
+The coordinator calls ``ask``. A member's node answers each message with ``reply_to``.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,7 +13,7 @@ from fedrobust.flower.internals import outside_runtime, pulling_singly
 from fedrobust.member.tasks import Memory, Task
 
 Responder = Callable[[str, Task, Memory | None], bytes | None]
-"""Takes a member's name and its task. Returns its signed update, or None for silence."""
+"""Takes a member's name, task and memory. Returns its signed update, or None for silence."""
 
 
 def ask(
@@ -20,27 +23,32 @@ def ask(
     memories: Mapping[str, Memory],
     timeout: float | None,
 ) -> Iterator[tuple[str, bytes]]:
-    """Send ``task`` to each member's node, and yield what comes back in time, with its sender."""
+    """Send ``task`` to each member's node, and yield the name and update of each that answers.
+
+    ``nodes`` gives each member's node id. A reply that holds no update yields empty bytes.
+    """
     with outside_runtime(), pulling_singly(grid):
         messages = [
             Message(_task_content(name, task, memories.get(name)), node, "train")
             for name, node in nodes.items()
         ]
         replies = list(grid.send_and_receive(messages, timeout=timeout))
-    names = {node: name for name, node in nodes.items()}
+    name_by_node = {node: name for name, node in nodes.items()}
     for reply in replies:
-        if reply.has_content() and reply.metadata.src_node_id in names:
-            data = reply.content.config_records.get("update", ConfigRecord()).get("frame")
-            yield names[reply.metadata.src_node_id], data if isinstance(data, bytes) else b""
+        sender = reply.metadata.src_node_id
+        if reply.has_content() and sender in name_by_node:
+            frame = reply.content.config_records.get("update", ConfigRecord()).get("frame")
+            yield name_by_node[sender], frame if isinstance(frame, bytes) else b""
 
 
 def reply_to(message: Message, respond: Responder) -> Message | None:
+    """Answer a message from :func:`ask`. Returns None if the member stays silent."""
     records: Any = message.content.config_records
     memory = Memory(**records["memory"]) if "memory" in records else None
-    data = respond(records["member"]["name"], Task(**records["task"]), memory)
-    if data is None:
+    frame = respond(records["member"]["name"], Task(**records["task"]), memory)
+    if frame is None:
         return None
-    return Message(RecordDict({"update": ConfigRecord({"frame": data})}), reply_to=message)
+    return Message(RecordDict({"update": ConfigRecord({"frame": frame})}), reply_to=message)
 
 
 def _task_content(name: str, task: Task, memory: Memory | None) -> RecordDict:

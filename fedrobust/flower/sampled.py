@@ -1,4 +1,8 @@
-"""A defence for rounds that hear a few of many nodes, of which all may be hostile."""
+"""A defence for Flower rounds that sample only a few of many nodes.
+
+All the nodes in a small sample may be hostile, so comparing their updates with each other protects
+nothing. This mixer compares each update's length with those that all nodes sent in earlier rounds.
+"""
 
 from dataclasses import dataclass
 from itertools import count
@@ -10,42 +14,51 @@ from fedrobust.aggregation.geometry import clipping
 from fedrobust.aggregation.sampling import most_hostile
 from fedrobust.aggregation.steps import Array, Mixer, Updates
 
-_LONGEST = 2.0
+_CLIP_LENGTH = 2.0
 """An update is clipped to this many times the usual length."""
-_OUTSIZED = 8.0
+_DROP_LENGTH = 8.0
 """An update of over this many times the usual length is left out."""
 
 
 @dataclass(frozen=True)
 class RememberedLengths(Mixer):
-    """Bound each update by the usual length of all nodes' latest ones, from any round.
+    """Clip or drop updates that are long, compared with the latest update of every node so far.
 
-    A node counts once, however often it is drawn. ``f`` of the ``nodes`` may be hostile.
+    The state holds one length for each node, however often that node is sampled. There are
+    ``nodes`` in the federation, and ``f`` of them may be hostile.
     """
 
     nodes: int
     f: int
 
     def __call__(self, updates: Updates) -> Array:
-        for place, length in enumerate(updates.norms.tolist()):
+        for index, length in enumerate(updates.norms.tolist()):
             if length > 0:  # an empty update says nothing of what is usual
-                updates.state.update(dict.fromkeys(updates.senders(place), torch.tensor(length)))
-        usual = self._usual(sorted(float(length) for length in updates.state.values()))
-        kept = updates.norms <= _OUTSIZED * usual
-        factors = clipping(updates.norms, _LONGEST * usual) * kept
-        updates.explain(factors < 1, f"it was clipped to {_LONGEST} times the usual length")
-        updates.explain(~kept, f"it is over {_OUTSIZED} times as long as nodes' usual updates")
+                for node in updates.senders(index):
+                    updates.state[node] = torch.tensor(length)
+        usual_length = self._usual_length([float(length) for length in updates.state.values()])
+
+        is_kept = updates.norms <= _DROP_LENGTH * usual_length
+        factors = np.where(is_kept, clipping(updates.norms, _CLIP_LENGTH * usual_length), 0.0)
+        updates.explain(factors < 1, f"it was clipped to {_CLIP_LENGTH} times the usual length")
+        updates.explain(
+            ~is_kept, f"it is over {_DROP_LENGTH} times as long as nodes' usual updates"
+        )
+
+        # A dropped update is replaced by the mean of the kept ones, so that their number stays.
         mixture = np.diag(factors)
-        mixture[~kept] = factors / max(1, kept.sum())  # the others' mean takes its place
+        mixture[~is_kept] = factors / max(1, is_kept.sum())
         return mixture
 
-    def first_sample(self) -> int:
-        """How many nodes must be heard before some length is known to be honest."""
+    def first_sample_size(self) -> int:
+        """How many nodes the first round must ask, so that at least one is almost surely honest."""
         return next(size for size in count(1) if most_hostile(self.nodes, self.f, size) < size)
 
-    def _usual(self, lengths: list[float]) -> float:
-        """The median, or a shorter one while hostile nodes may be half of those heard."""
+    def _usual_length(self, lengths: list[float]) -> float:
+        """The median length, or a shorter one while most of ``lengths`` may be hostile."""
         if not lengths:
             return 0.0
         hostile = most_hostile(self.nodes, self.f, min(len(lengths), self.nodes))
-        return lengths[max(0, min((len(lengths) - 1) // 2, len(lengths) - 1 - hostile))]
+        median_index = (len(lengths) - 1) // 2
+        last_safe_index = len(lengths) - 1 - hostile  # even if the hostile ones are the longest
+        return sorted(lengths)[max(0, min(median_index, last_safe_index))]

@@ -1,4 +1,12 @@
-"""A robust drop-in for Flower's FedAvg."""
+"""``RobustStrategy``: a Byzantine-robust replacement for Flower's ``FedAvg``.
+
+Flower samples the nodes and carries the messages as usual, and clients do not change. Each round's
+replies then go through the same ``RoundPipeline`` as in fedrobust's own runtimes::
+
+    strategy = RobustStrategy("nnm+geomedian", f=2)
+    result = strategy.start(grid=grid, initial_arrays=arrays, num_rounds=10)
+    strategy.evidence[10].weights
+"""
 
 import inspect
 import logging
@@ -19,7 +27,13 @@ from fedrobust.federation.defence import Defence
 from fedrobust.federation.pipeline import RoundPipeline
 from fedrobust.federation.server_step import server_step
 from fedrobust.flower.internals import outside_runtime, pulling_singly
-from fedrobust.flower.records import is_idle, is_sound, median_metrics, sole_arrays, tensors_of
+from fedrobust.flower.records import (
+    has_valid_metrics,
+    median_metrics,
+    record_tensors,
+    reply_tensors,
+    reports_no_examples,
+)
 from fedrobust.flower.sampled import RememberedLengths
 from fedrobust.lora.experts import check_expert_count, unstack_all
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
@@ -33,25 +47,29 @@ class Evidence:
 
     weights: dict[int, float]
     rejected: dict[int, str]
+    """The reason for each reply that was refused as malformed."""
     kept: str | None = None
-    """Why the model was left as it was, if it was."""
+    """If the round could not merge, the reason why it kept the previous model."""
     reasons: dict[int, str] = field(default_factory=dict)
-    """Why each admitted node with under an even share has so little."""
+    """The reason for each admitted node that has under an even share."""
 
 
 class RobustStrategy(FedAvg):
     """FedAvg's sampling and messages, with admission and a robust rule in place of its mean.
 
     Arrays named as PEFT names them are merged as LoRA products, and any others as they are.
-    A node that reports no examples has no weight. Other counts set none, and metrics are medians.
+    A node that reports no examples gets no weight. Apart from that, the reported numbers of
+    examples are ignored, since a node can lie. Metrics are merged by their medians.
+
+    After each round, ``evidence[round]`` holds that round's :class:`Evidence`.
 
     Args:
         rule: What :func:`fedrobust.rule` takes or returns. Assign to ``rule`` to swap it. If None,
-            the default rule, behind the filters that a run has by default. Where nodes are
-            sampled, it also bounds updates by earlier ones, and the first round asks up to 7.
-        f: How many nodes may be hostile. By default the most below a third.
+            the default rule runs behind the default filters. Where nodes are sampled, the default
+            also bounds updates by earlier ones, and its first round asks up to 7 nodes.
+        f: How many nodes may be hostile. By default, the largest number below a third.
         filters: Update filters to run before the rule.
-        seed: Makes a rule's random draws repeat. Keep it from the nodes.
+        seed: Makes a rule's random draws repeat. Keep it secret from the nodes.
         reference_fn: For ``fltrust``: trains the round's arrays on data that the server trusts.
         experts: With LoRA on a mixture's experts, how many a layer has, as for ``aggregate``.
         options: Any of FedAvg's arguments.
@@ -72,32 +90,43 @@ class RobustStrategy(FedAvg):
         for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
             options[name] = options.get(name) or median_metrics
         super().__init__(**options)
-        self._usual, self._seed = chain.rule(f=f, filters=filters), seed
+        self._default_rule = chain.rule(f=f, filters=filters)
+        """Also holds the ``f`` and the filters for any rule that is assigned."""
+        self._seed = seed
+        self._reference_fn = reference_fn
+        self._experts = experts
         self.rule = rule
         self.evidence: dict[int, Evidence] = {}
-        self._reference_fn, self._experts = reference_fn, experts
-        self._arrays = ArrayRecord()
-        self._asked: list[int] | None = None
-        self._nodes = 0
-        self._steps: list[float] = []
+        self._server_steps: list[float] = []
+        """The server step of each round that has merged."""
+
+        # Set by ``configure_train`` for the round in progress.
+        self._base_arrays = ArrayRecord()
+        self._asked_nodes: list[int] | None = None
+        self._node_count = 0
 
     @property
     def rule(self) -> chain.Chain:
+        """The rule in use. Assigning another one discards the previous rule's history."""
         return self._rule
 
     @rule.setter
     def rule(self, rule: chain.RuleLike) -> None:
-        usual, self._is_default = self._usual, rule is None
-        self._rule = chain.rule(usual if rule is None else rule, f=usual.f, filters=usual.filters)
-        self._state: Tensors = {}
+        default = self._default_rule
+        self._uses_default_rule = rule is None
+        chosen = default if rule is None else rule
+        self._rule = chain.rule(chosen, f=default.f, filters=default.filters)
+        self._rule_state: Tensors = {}
 
     def summary(self) -> None:
         _LOG.info("\t├──> Rule: %r", self._rule)
         super().summary()
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **options: Any) -> Result:
-        """As FedAvg's. If no round could merge, the result holds the initial arrays."""
-        self._state, self.evidence, self._steps = {}, {}, []
+        """Run the rounds as FedAvg does. If none merges, the result holds the initial arrays."""
+        self._rule_state = {}
+        self._server_steps = []
+        self.evidence = {}
         with outside_runtime(), pulling_singly(grid):
             result = super().start(grid, initial_arrays, *args, **options)
         result.arrays = result.arrays or initial_arrays
@@ -106,119 +135,165 @@ class RobustStrategy(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Sample nodes as FedAvg does, and remember who was asked to train from which arrays."""
         _refuse_central_noise()
         messages = list(super().configure_train(server_round, arrays, config, grid))
-        self._nodes = len(list(grid.get_node_ids()))
-        bound = self._bound(len(messages))
-        if bound and not self._steps and 0 < len(messages) < bound.first_sample():
-            usual, self.min_train_nodes = self.min_train_nodes, bound.first_sample()
+        self._node_count = len(list(grid.get_node_ids()))
+
+        # The length bound needs an honest length to start from. So until a round has merged, a
+        # sample that is too small is drawn again, larger.
+        bound = self._length_bound(len(messages))
+        if bound and not self._server_steps and 0 < len(messages) < bound.first_sample_size():
+            configured_minimum = self.min_train_nodes
+            self.min_train_nodes = bound.first_sample_size()
             try:
                 messages = list(super().configure_train(server_round, arrays, config, grid))
             finally:
-                self.min_train_nodes = usual
-        self._arrays, self._asked = arrays, [message.metadata.dst_node_id for message in messages]
+                self.min_train_nodes = configured_minimum
+
+        self._base_arrays = arrays
+        self._asked_nodes = [message.metadata.dst_node_id for message in messages]
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Merge the replies. If that is impossible, return None, so Flower keeps the model."""
         contents = _first_replies(replies)
-        members = sorted(contents if self._asked is None else self._asked)
-        if not members:
+        asked = sorted(contents if self._asked_nodes is None else self._asked_nodes)
+        if not asked:
             return None, None
-        idle = [n for n in members if n in contents and is_idle(contents[n], self.weighted_by_key)]
-        members = [node for node in members if node not in idle]
-        parsed, rejected = {}, {}
-        for node in contents.keys() & members:
-            try:
-                parsed[node] = unstack_all(sole_arrays(contents[node]), self._experts)
-            except RefusedError as refusal:
-                rejected[node] = str(refusal)
+        idle = [
+            node
+            for node in asked
+            if node in contents and reports_no_examples(contents[node], self.weighted_by_key)
+        ]
+        members = [node for node in asked if node not in idle]
+        updates, rejected = self._read_updates(contents, members)
+
         try:
-            pipeline = self._pipeline(server_round, members, parsed, rejected)
+            pipeline = self._build_pipeline(server_round, members, updates, rejected)
             rejected = {
                 node: pipeline.rejected[node] for node in members if node in pipeline.rejected
             }
             secret = secrets.randbits(128) if self._seed is None else self._seed
             result = pipeline.merge(seeds.derive(secret, server_round))
-            merged = pipeline.state_dict(result, parsed)
+            merged = pipeline.state_dict(result, updates)
         except TooFewError as error:
-            self._record(server_round, Evidence({}, rejected, str(error)))
+            self._record(server_round, Evidence({}, rejected, kept=str(error)))
             return None, None
         except RefusedError as refusal:
-            kept = f"The updates cannot be merged rightly: {refusal}."
-            self._record(server_round, Evidence({}, rejected, kept))
+            reason = f"The updates cannot be merged rightly: {refusal}."
+            self._record(server_round, Evidence({}, rejected, kept=reason))
             return None, None
-        self._state = result.state
-        self._steps.append(result.server_step)
+
+        self._rule_state = result.state
+        self._server_steps.append(result.server_step)
         weights = dict(zip(members, result.weights, strict=True)) | dict.fromkeys(idle, 0.0)
         reasons = result.reasons | dict.fromkeys(idle, "It reported no examples.")
         self._record(server_round, Evidence(weights, rejected, reasons=reasons))
-        admitted = pipeline.heard
-        order = self._arrays or sole_arrays(contents[admitted[0]])
-        arrays = ArrayRecord({key: Array(merged[key].numpy()) for key in order})
-        return arrays, self._metrics(self.train_metrics_aggr_fn, [contents[n] for n in admitted])
+
+        admitted = [contents[node] for node in pipeline.heard]
+        ordered_keys = self._base_arrays or reply_tensors(admitted[0])
+        arrays = ArrayRecord({key: Array(merged[key].numpy()) for key in ordered_keys})
+        return arrays, self._merge_metrics(self.train_metrics_aggr_fn, admitted)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        return self._metrics(self.evaluate_metrics_aggr_fn, _first_replies(replies).values())
+        contents = _first_replies(replies).values()
+        return self._merge_metrics(self.evaluate_metrics_aggr_fn, contents)
 
-    def _pipeline(
-        self, number: int, members: list[int], parsed: dict[int, Any], rejected: dict[int, str]
+    def _read_updates(
+        self, contents: dict[int, RecordDict], members: list[int]
+    ) -> tuple[dict[int, Tensors], dict[int, str]]:
+        """Return the tensors of each member's reply, and the reason for each unreadable reply."""
+        updates, unreadable = {}, {}
+        for node in contents.keys() & members:
+            try:
+                updates[node] = unstack_all(reply_tensors(contents[node]), self._experts)
+            except RefusedError as refusal:
+                unreadable[node] = str(refusal)
+        return updates, unreadable
+
+    def _build_pipeline(
+        self,
+        server_round: int,
+        members: list[int],
+        updates: dict[int, Tensors],
+        unreadable: dict[int, str],
     ) -> RoundPipeline:
-        base, flat = self._own(self._arrays) or None, self._rule.flat
-        if not parsed:
-            raise TooFewError("No node that has examples sent arrays that can be read.")
-        try:
-            layout = Layout.expected(list(parsed.values()), base, flat=flat)
-        except InputError as disagreement:
-            raise TooFewError(str(disagreement)) from None
-        if base is not None:
-            layout = replace(layout, max_rank=Layout.around(base, flat=flat).max_rank)
-        rule = self._defended(len(members))
-        pipeline = RoundPipeline(rule, layout, base, state=self._state, members=members)
-        if base is not None and factor_pairs(base):  # the step was measured on LoRA alone
-            pipeline.server_step = server_step(rule, self._steps)
-        pipeline.rejected |= rejected
-        for node, tensors in parsed.items():
+        """Set up the round's merge, and pass every update through admission."""
+        base = self._server_tensors(self._base_arrays) or None
+        layout = self._expected_layout(list(updates.values()), base)
+        rule = self._rule_for_round(len(members))
+        pipeline = RoundPipeline(rule, layout, base, state=self._rule_state, members=members)
+        if base is not None and factor_pairs(base):  # longer steps were measured only on LoRA
+            pipeline.server_step = server_step(rule, self._server_steps)
+        pipeline.rejected |= unreadable
+        for node, tensors in updates.items():
             pipeline.admit(node, tensors)
         if self._reference_fn and rule.needs_reference:
-            pipeline.reference = self._own(self._reference_fn(number, self._arrays))
+            reference = self._reference_fn(server_round, self._base_arrays)
+            pipeline.reference = self._server_tensors(reference)
         return pipeline
 
-    def _defended(self, asked: int) -> chain.Chain:
-        """The rule for a round that has ``asked`` so many nodes."""
-        if not self._is_default:
-            return self._rule
-        rule = Defence().for_roster(self._rule, asked).rule
-        bound = self._bound(asked)
-        return replace(rule, mixers=[("lengths", bound), *rule.mixers]) if bound else rule
-
-    def _bound(self, asked: int) -> RememberedLengths | None:
-        f = min(self._rule.tolerated(self._nodes), (self._nodes - 1) // 2)
-        is_needed = self._is_default and f > 0 and asked < self._nodes
-        return RememberedLengths(self._nodes, f) if is_needed else None
-
-    def _own(self, arrays: ArrayRecord) -> Tensors:
+    def _expected_layout(self, updates: list[Tensors], base: Tensors | None) -> Layout:
+        """The layout to admit. Raises ``TooFewError`` if there are no updates, or no majority."""
+        if not updates:
+            raise TooFewError("No node that has examples sent arrays that can be read.")
+        flat = self._rule.flat
         try:
-            return unstack_all(tensors_of(arrays), self._experts)
+            layout = Layout.expected(updates, base, flat=flat)
+        except InputError as disagreement:
+            raise TooFewError(str(disagreement)) from None
+        if base is None:
+            return layout
+        return replace(layout, max_rank=Layout.around(base, flat=flat).max_rank)
+
+    def _rule_for_round(self, sample_size: int) -> chain.Chain:
+        """A rule that the user chose runs alone. The default gets its filters and length bound."""
+        if not self._uses_default_rule:
+            return self._rule
+        rule = Defence().for_roster(self._rule, sample_size).rule
+        bound = self._length_bound(sample_size)
+        if bound is None:
+            return rule
+        return replace(rule, mixers=[("lengths", bound), *rule.mixers])
+
+    def _length_bound(self, sample_size: int) -> RememberedLengths | None:
+        """The mixer that the default rule needs in a round that asks only some of the nodes."""
+        node_count = self._node_count
+        f = min(self._rule.tolerated(node_count), (node_count - 1) // 2)
+        if self._uses_default_rule and f > 0 and sample_size < node_count:
+            return RememberedLengths(node_count, f)
+        return None
+
+    def _server_tensors(self, arrays: ArrayRecord) -> Tensors:
+        """Read the server's own arrays. A fault in them is the user's error, not a node's."""
+        try:
+            return unstack_all(record_tensors(arrays), self._experts)
         except RefusedError as refusal:
             raise InputError(f"The server's own arrays cannot be used: {refusal}.") from None
 
-    def _metrics(
+    def _merge_metrics(
         self,
         merge: Callable[[list[RecordDict], str], MetricRecord],
         contents: Iterable[RecordDict],
     ) -> MetricRecord | None:
-        sound = [content for content in contents if is_sound(content, self.weighted_by_key)]
+        """Apply ``merge`` to the replies with valid metrics. If that fails, only log it."""
+        count_key = self.weighted_by_key
+        valid = [content for content in contents if has_valid_metrics(content, count_key)]
+        if not valid:
+            return None
         try:
-            return merge(sound, self.weighted_by_key) if sound else None
+            return merge(valid, count_key)
         except (LookupError, TypeError, ValueError) as error:
             _LOG.warning("The replies' metrics could not be merged: %r", error)
             return None
 
     def _record(self, server_round: int, evidence: Evidence) -> None:
+        """Keep a round's evidence, and log it."""
         self.evidence[server_round] = evidence
         for node, reason in evidence.rejected.items():
             _LOG.warning("Refused node %d: %s", node, reason)
@@ -229,8 +304,10 @@ class RobustStrategy(FedAvg):
 
 
 def _refuse_central_noise() -> None:
-    """Flower's central-DP wrappers tell a strategy nothing of themselves, so it looks for one among
-    its callers."""
+    """Raise ``InputError`` if one of Flower's central-DP wrappers is calling this strategy.
+
+    A wrapper does not announce itself to the strategy that it wraps, so this searches the stack.
+    """
     for frame in inspect.stack(0):
         caller = frame.frame.f_locals.get("self")
         if isinstance(caller, Strategy) and vars(caller).get("noise_multiplier"):
@@ -242,13 +319,14 @@ def _refuse_central_noise() -> None:
 
 
 def _first_replies(replies: Iterable[Message]) -> dict[int, RecordDict]:
-    """Each node's first reply. An error's text is not logged, since it can quote a node's data."""
+    """The content of each node's first reply, by node id. Errors and repeats are only logged."""
     contents: dict[int, RecordDict] = {}
     for reply in replies:
-        if reply.has_error():
-            _LOG.warning(
-                "Node %d failed, with code %d", reply.metadata.src_node_id, reply.error.code
-            )
-        elif contents.setdefault(reply.metadata.src_node_id, reply.content) is not reply.content:
-            _LOG.warning("Refused a second reply from node %d", reply.metadata.src_node_id)
+        node = reply.metadata.src_node_id
+        if reply.has_error():  # its text is not logged, since that can quote the node's data
+            _LOG.warning("Node %d failed, with code %d", node, reply.error.code)
+        elif node in contents:
+            _LOG.warning("Refused a second reply from node %d", node)
+        else:
+            contents[node] = reply.content
     return contents

@@ -1,4 +1,8 @@
-"""Check a rule or an attack of your own, and try things on a model that needs no download."""
+"""Test helpers for people who write their own rules and attacks.
+
+``check_rule`` and ``check_attack``, in ``conformance.py``, test that a plug-in behaves as a run
+requires. ``tiny_model``, in ``tiny.py``, makes a model for experiments that needs no download.
+"""
 
 from fedrobust.testing.conformance import check_attack, check_rule
 from fedrobust.testing.tiny import tiny_model

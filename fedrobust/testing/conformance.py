@@ -1,7 +1,12 @@
-"""Conformance checks for rules and attacks."""
+"""Check that a rule or an attack has the properties that runs, resuming and replay depend on.
+
+Call ``check_rule`` or ``check_attack`` from a test. Each returns None if all is well, and otherwise
+raises ``AssertionError`` with what to mend.
+"""
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +18,7 @@ from fedrobust.aggregation import chain
 from fedrobust.api.merges import aggregate
 from fedrobust.attacks.named import AttackLike
 from fedrobust.errors import InputError
+from fedrobust.federation.pipeline import Result
 from fedrobust.lora.state_dicts import decode, encode
 from fedrobust.progress import silent
 from fedrobust.simulation.run_folder import Learners, RunFolder
@@ -20,8 +26,11 @@ from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
 from fedrobust.testing.tiny import tiny_model
 
-_A, _B = "layer.lora_A.weight", "layer.lora_B.weight"
-_MEMBERS, _HOSTILE, _RANK = 11, 2, 3
+_A_KEY = "layer.lora_A.weight"
+_B_KEY = "layer.lora_B.weight"
+_RANK = 3
+_MEMBER_COUNT = 11
+_HOSTILE_COUNT = 2
 
 Adapter = dict[str, Tensor]
 
@@ -29,92 +38,138 @@ Adapter = dict[str, Tensor]
 def check_rule(rule: chain.RuleLike, *, robust: bool = True) -> None:
     """Raise ``AssertionError`` with every way in which ``rule`` falls short.
 
-    In both spaces, a rule must repeat itself for a seed, ignore the members' order, leave its
-    inputs alone, survive identical updates, and keep its history as tensors. It must not care how a
-    product is factored. If it is ``robust``, ``f`` huge updates must not drag the result away.
+    In both spaces, a rule must give the same result for the same seed, ignore the members' order,
+    leave its inputs unchanged, survive identical updates, and keep its history as tensors. It must
+    not depend on how a product is factored. If it is ``robust``, ``f`` huge updates must not drag
+    the result away.
     """
-    steps = chain.rule(rule, f=_HOSTILE)
-    if problems := [*_rule_problems(steps, False, robust), *_rule_problems(steps, True, robust)]:
+    steps = chain.rule(rule, f=_HOSTILE_COUNT)
+    problems = []
+    for space in ("product", "flat"):
+        trial = _RuleTrial(replace(steps, flat=space == "flat"))
+        problems += [f"in the {space} space, {problem}" for problem in trial.problems(robust)]
+    if problems:
         raise AssertionError(f"The rule {steps} fails:\n- " + "\n- ".join(problems))
 
 
 def check_attack(attack: AttackLike) -> None:
     """Raise ``AssertionError`` unless ``attack`` sends valid adapters, the same in every run.
 
-    It runs two rounds on a tiny model, in both spaces.
+    In each space, this simulates two rounds on a tiny model, twice.
     """
     with tempfile.TemporaryDirectory() as temporary:
-        folder, learners = Path(temporary), Learners()
-        keys = {"model.name": tiny_model(folder / "model"), "rounds": 2, "members.count": 5}
-        context = {"evaluation.every": 0, "data.test_rows": 16, "train.steps": 1}
-        scenario = load_scenario({**keys, **context, "attack.count": 2})
+        folder = Path(temporary)
+        scenario = load_scenario(
+            {
+                "model.name": tiny_model(folder / "model"),
+                "rounds": 2,
+                "members.count": 5,
+                "evaluation.every": 0,
+                "data.test_rows": 16,
+                "train.steps": 1,
+                "attack.count": 2,
+            }
+        )
+        learners = Learners()  # shared, so that the model is loaded once
+
+        def simulate(rule: str, name: str) -> list[Any]:
+            """Run the scenario, and return each round's record."""
+            setup = prepare(scenario, rule=rule, attack=attack)
+            with closing(RunFolder(setup, folder / name, silent, learners)) as run:
+                return [run.step(setup.rule) for _ in range(scenario.rounds)]
+
         for space, rule in (("product", "mean"), ("flat", "flat:mean")):
-            records = []
-            for attempt in range(2):
-                setup = prepare(scenario, rule=rule, attack=attack)
-                run = RunFolder(setup, folder / f"{space}-{attempt}", silent, learners)
-                records.append([run.step(setup.rule) for _ in range(scenario.rounds)])
-                run.close()
-            for refusal in (each for record in records[0] for each in record.refusals):
+            first_run = simulate(rule, f"{space}-0")
+            second_run = simulate(rule, f"{space}-1")
+            refusals = [refusal for record in first_run for refusal in record.refusals]
+            if refusals:
                 raise AssertionError(
-                    f"In the {space} space, an update is refused: {refusal.reason}"
+                    f"In the {space} space, an update is refused: {refusals[0].reason}"
                 )
-            if records[0] != records[1]:
+            if first_run != second_run:
                 raise AssertionError(
                     "Two runs differ. Keep no state, and draw from view.rng alone."
                 )
 
 
-def _rule_problems(steps: chain.Chain, flat: bool, robust: bool) -> Iterator[str]:
-    stream = torch.Generator().manual_seed(0)
+class _RuleTrial:
+    """A made-up round for a rule: members start at ``base``, and honest ones end near ``goal``."""
 
-    def near(centre: Adapter, spread: float) -> Adapter:
-        return {
-            key: tensor + spread * torch.randn(tensor.shape, generator=stream, dtype=tensor.dtype)
-            for key, tensor in centre.items()
+    def __init__(self, steps: chain.Chain) -> None:
+        self.steps = steps
+        self.generator = torch.Generator().manual_seed(0)
+        zeros = {
+            _A_KEY: torch.zeros(_RANK, 12, dtype=torch.float64),
+            _B_KEY: torch.zeros(10, _RANK, dtype=torch.float64),
         }
+        self.base = self._add_noise(zeros, 1)
+        self.goal = self._add_noise(self.base, 0.1)
+        self.honest = [
+            self._add_noise(self.goal, 0.02 + 0.003 * member) for member in range(_MEMBER_COUNT)
+        ]
+        self.step_length = _distance(self.goal, self.base)
 
-    shapes = {_A: (_RANK, 12), _B: (10, _RANK)}
-    base = near({key: torch.zeros(shape, dtype=torch.float64) for key, shape in shapes.items()}, 1)
-    goal = near(base, 0.1)
-    honest = [near(goal, 0.02 + 0.003 * member) for member in range(_MEMBERS)]
-    steps = replace(steps, flat=flat)
-    where = f"in the {'flat' if flat else 'product'} space, "
-
-    def run(updates: list[Adapter], **options: Any) -> Any:
-        return aggregate(updates, steps, base=base, reference=goal, **options)
-
-    def gap(left: Adapter, right: Adapter) -> float:
-        return float((left[_B] @ left[_A] - right[_B] @ right[_A]).norm())
-
-    before = [encode(update) for update in honest]
-    try:
-        first = run(honest)
-    except InputError as error:
-        yield where + str(error)
-        return
-    close = 1e-4 * gap(goal, base)
-    if [encode(update) for update in honest] != before:
-        yield where + "it changes its inputs"
-    if not gap(run(honest).merged, first.merged) <= close:
-        yield where + "two runs differ; keep history in updates.state, and draw from updates.rng"
-    if not gap(run(honest[::-1], ids=range(_MEMBERS)[::-1]).merged, first.merged) <= close:
-        yield where + "the result depends on the members' order"
-    if not all(isinstance(value, Tensor) for value in first.state.values()):
-        yield where + "its state must hold tensors only, or the ledger cannot store it"
-    else:
-        run(honest, state=decode(encode(first.state)))
-    for same in (goal, base):
+    def problems(self, robust: bool) -> Iterator[str]:
+        """Describe each check that the rule fails."""
+        honest = self.honest
+        bytes_before = [encode(update) for update in honest]
         try:
-            run([same] * _MEMBERS)
+            first = self._merge(honest)
+        except InputError as error:
+            yield str(error)
+            return
+
+        def matches_first(result: Result) -> bool:
+            return _distance(result.merged, first.merged) <= 1e-4 * self.step_length
+
+        if [encode(update) for update in honest] != bytes_before:
+            yield "it changes its inputs"
+        if not matches_first(self._merge(honest)):
+            yield "two runs differ; keep history in updates.state, and draw from updates.rng"
+        if not matches_first(self._merge(honest[::-1], ids=range(_MEMBER_COUNT)[::-1])):
+            yield "the result depends on the members' order"
+        if all(isinstance(value, Tensor) for value in first.state.values()):
+            self._merge(honest, state=decode(encode(first.state)))  # a stored state must be usable
+        else:
+            yield "its state must hold tensors only, or the ledger cannot store it"
+        if not self._survives_identical_updates():
+            yield "identical updates give NaN, as from a division by a zero distance"
+        if not self.steps.flat:
+            refactored = [self._refactor(honest[0]), *honest[1:]]
+            if not matches_first(self._merge(refactored)):
+                yield "the result depends on how a member factors B·A"
+        if robust and not self._resists_huge_updates():
+            yield f"{_HOSTILE_COUNT} huge updates among {_MEMBER_COUNT} drag the result away"
+
+    def _survives_identical_updates(self) -> bool:
+        try:
+            self._merge([self.goal] * _MEMBER_COUNT)
+            self._merge([self.base] * _MEMBER_COUNT)  # these are zero steps as well
         except InputError:
-            yield where + "identical updates give NaN, as from a division by a zero distance"
-            break
-    if not flat:
-        twist = torch.randn(_RANK, _RANK, generator=stream, dtype=torch.float64)
-        twisted = {_A: twist.inverse() @ honest[0][_A], _B: honest[0][_B] @ twist}
-        if not gap(run([twisted, *honest[1:]]).merged, first.merged) <= close:
-            yield where + "the result depends on how a member factors B·A"
-    hostile = [near(base, 1000) for _ in range(_HOSTILE)]
-    if robust and not gap(run(hostile + honest[_HOSTILE:]).merged, goal) <= 3 * gap(goal, base):
-        yield where + f"{_HOSTILE} huge updates among {_MEMBERS} drag the result away"
+            return False
+        return True
+
+    def _resists_huge_updates(self) -> bool:
+        hostile = [self._add_noise(self.base, 1000) for _ in range(_HOSTILE_COUNT)]
+        result = self._merge(hostile + self.honest[_HOSTILE_COUNT:])
+        return _distance(result.merged, self.goal) <= 3 * self.step_length
+
+    def _merge(self, updates: list[Adapter], **options: Any) -> Result:
+        return aggregate(updates, self.steps, base=self.base, reference=self.goal, **options)
+
+    def _add_noise(self, adapter: Adapter, deviation: float) -> Adapter:
+        noisy = {}
+        for key, tensor in adapter.items():
+            noise = torch.randn(tensor.shape, generator=self.generator, dtype=tensor.dtype)
+            noisy[key] = tensor + deviation * noise
+        return noisy
+
+    def _refactor(self, adapter: Adapter) -> Adapter:
+        """Other factors of the same product: ``(BR, R⁻¹A)`` for a random ``R``."""
+        change = torch.randn(_RANK, _RANK, generator=self.generator, dtype=torch.float64)
+        return {_A_KEY: change.inverse() @ adapter[_A_KEY], _B_KEY: adapter[_B_KEY] @ change}
+
+
+def _distance(left: Adapter, right: Adapter) -> float:
+    """The distance between two adapters' products."""
+    return float((left[_B_KEY] @ left[_A_KEY] - right[_B_KEY] @ right[_A_KEY]).norm())

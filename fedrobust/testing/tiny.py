@@ -1,4 +1,7 @@
-"""A real transformers model, small enough to run a federation in seconds."""
+"""Make a real transformers model that is small enough to run a federation in seconds.
+
+``tiny_model`` builds and pretrains it on the spot, from fixed seeds, so it needs no download.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +18,10 @@ from fedrobust.data.tokens import Encoder
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.batches import padded
 
-_TEMPLATE = (
+_PRETRAINING_STEPS = 90
+_PRETRAINING_BATCH_SIZE = 24
+
+_CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '<|start|>' + m.role + '\\n' + m.content + '<|end|>' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|start|>assistant\\n' }}{% endif %}"
 )
@@ -24,35 +30,40 @@ _TEMPLATE = (
 def tiny_model(folder: str | os.PathLike[str]) -> str:
     """Save a two-layer Llama in ``folder``, and return what to put in ``model.name``.
 
-    It is trained for a few seconds to give an aisle number for each of the demo task's goods, so
-    that it has knowledge for LoRA to draw on. It has never seen the task's answers.
+    The demo task is to name the department of a shop that sells some item. The model is pretrained
+    for a few seconds to answer with a number for that department, so that it has knowledge for LoRA
+    to draw on. It has never seen the task's own answers, which are the departments' names.
     """
-    for part in _tiny():
-        part.save_pretrained(folder)
+    model, tokenizer = _pretrained()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return os.fspath(folder)
 
 
 def small_tokenizer(texts: Iterable[str], size: int) -> Any:
-    """Byte-level BPE with a chat template."""
+    """Train a byte-level BPE tokenizer of at most ``size`` tokens, with a chat template."""
     import tokenizers
     import transformers
 
-    bytewise = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core = tokenizers.Tokenizer(tokenizers.models.BPE())
-    core.pre_tokenizer, core.decoder = bytewise, tokenizers.decoders.ByteLevel()
+    byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.pre_tokenizer = byte_level
+    bpe.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=["<|start|>", "<|end|>"],
-        initial_alphabet=bytewise.alphabet(),
+        initial_alphabet=byte_level.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator([*texts, *["user", "assistant"] * 1000], trainer)
+    role_names = ["user", "assistant"] * 1000  # repeated, so that each becomes one token
+    bpe.train_from_iterator([*texts, *role_names], trainer)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|end|>", chat_template=_TEMPLATE
+        tokenizer_object=bpe, eos_token="<|end|>", chat_template=_CHAT_TEMPLATE
     )
 
 
 def small_llama(tokenizer: Any, width: int, layers: int) -> Any:
+    """Build an untrained Llama. Its weights are the same on every call."""
     import transformers
 
     config = transformers.LlamaConfig(
@@ -70,34 +81,47 @@ def small_llama(tokenizer: Any, width: int, layers: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.LlamaForCausalLM(config)
-        # LoRA leaves the output layer alone, so it must start wide enough to be confident.
+        # LoRA does not train the output layer, so its weights must start large enough for the
+        # model to give confident answers.
         torch.nn.init.normal_(model.lm_head.weight, std=0.2)
         torch.nn.init.normal_(model.model.embed_tokens.weight, std=1.0)
     return model
 
 
 @cache
-def _tiny() -> tuple[Any, Any]:
-    rows = demo_task()[0]
-    tokenizer = small_tokenizer((m["content"] for row in rows for m in row.messages), size=700)
+def _pretrained() -> tuple[Any, Any]:
+    """The tiny model and its tokenizer, made once in a process."""
+    rows, _ = demo_task()
+    texts = (message["content"] for row in rows for message in row.messages)
+    tokenizer = small_tokenizer(texts, size=700)
     model = small_llama(tokenizer, width=64, layers=2)
-    model.model.embed_tokens.weight.data *= 0.1  # so that a few steps can reshape them
-    model.lm_head.requires_grad_(False)  # or it would learn never to say the unseen answers
+    model.model.embed_tokens.weight.data *= 0.1  # so that a few steps can reshape the embeddings
+    # A trained output layer would learn never to give the task's answers, which it does not see.
+    model.lm_head.requires_grad_(False)
+
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
-    lessons = map(Encoder(tokenizer).encode, _lessons(rows))
-    for _ in range(90):
-        pack = padded(tuple(islice(lessons, 24)))
-        logits = model(**pack.inputs).logits.flatten(0, 1)[pack.sources]
-        torch.nn.functional.cross_entropy(logits, pack.targets).backward()
+    examples = map(Encoder(tokenizer).encode, _pretraining_rows(rows))
+    for _ in range(_PRETRAINING_STEPS):
+        batch = padded(tuple(islice(examples, _PRETRAINING_BATCH_SIZE)))
+        logits = model(**batch.inputs).logits.flatten(0, 1)[batch.sources]
+        torch.nn.functional.cross_entropy(logits, batch.targets).backward()
         optimiser.step()
         optimiser.zero_grad()
     return model, tokenizer
 
 
-def _lessons(rows: Sequence[Sample]) -> Iterator[Sample]:
-    """Stray letters around each prompt teach it to pass over wordings that it does not know."""
-    aisles, rng = sorted({row.answer for row in rows}), seeds.generator("tiny")
+def _pretraining_rows(rows: Sequence[Sample]) -> Iterator[Sample]:
+    """Draw from ``rows`` without end, with each answer replaced by its department's number.
+
+    Random letters around each prompt teach the model to ignore wordings that it does not know.
+    """
+    departments = sorted({row.answer for row in rows})
+    rng = seeds.generator("tiny")
+
+    def random_letters(limit: int) -> str:
+        return "".join(rng.choice(list(ascii_letters), rng.integers(limit)))
+
     while True:
         row = rows[int(rng.integers(len(rows)))]
-        before, after = ("".join(rng.choice([*ascii_letters], rng.integers(n))) for n in (12, 4))
-        yield Sample.of(f"{before} {row.prompt} {after}".strip(), str(aisles.index(row.answer)))
+        prompt = f"{random_letters(12)} {row.prompt} {random_letters(4)}".strip()
+        yield Sample.of(prompt, str(departments.index(row.answer)))

@@ -1,4 +1,4 @@
-"""An update filter of one's own."""
+"""An example update filter. It runs before the rule, and gives each update a share from 0 to 1."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,6 @@ class DoubtLongest(UpdateFilter):
     share: float = 0.5
 
     def __call__(self, updates: Updates) -> NDArray[np.float64]:
-        longest = np.arange(updates.n) == updates.norms.argmax()
-        updates.explain(longest, "it is the longest")
-        return np.where(longest, self.share, 1.0)
+        is_longest = np.arange(updates.n) == updates.norms.argmax()
+        updates.explain(is_longest, "it is the longest")
+        return np.where(is_longest, self.share, 1.0)

@@ -1,4 +1,8 @@
-"""An environment of one's own."""
+"""An example environment, in which an agent guesses a number with one tool.
+
+``begin`` sets a task, the agent calls the ``@tool`` method, and ``verify`` gives the reward.
+``expert`` solves the task, to make episodes to train on. See docs/writing-an-environment.md.
+"""
 
 from collections.abc import Generator
 
@@ -11,12 +15,13 @@ from fedrobust import Call, Environment, ToolError, tool
 
 @dataclass(kw_only=True)
 class Guessing(Environment):
-    """Find a number by halving."""
+    """Find a secret number from 1 to ``top`` by binary search."""
 
     top: PositiveInt = 16
 
     def begin(self, rng: np.random.Generator) -> str:
-        self.secret = self.structure(lambda shapes: int(shapes.integers(1, self.top + 1)))
+        # Drawing through ``structure`` keeps some numbers for held-out tasks alone.
+        self.secret = self.structure(lambda generator: int(generator.integers(1, self.top + 1)))
         return f"Guess my number, from 1 to {self.top}."
 
     @tool
@@ -24,8 +29,12 @@ class Guessing(Environment):
         """Try a number."""
         if not 1 <= number <= self.top:
             raise ToolError(f"it lies between 1 and {self.top}.")
-        self.done = self.state["found"] = number == self.secret
-        return "Right." if self.done else "Higher." if number < self.secret else "Lower."
+        is_right = number == self.secret
+        self.state["found"] = is_right
+        self.done = is_right
+        if is_right:
+            return "Right."
+        return "Higher." if number < self.secret else "Lower."
 
     def verify(self) -> dict[str, float]:
         return {"found": self.state.get("found", 0)}
@@ -35,4 +44,7 @@ class Guessing(Environment):
         while True:
             middle = (low + high) // 2
             result = yield Call("guess", {"number": middle})
-            low, high = (middle + 1, high) if result == "Higher." else (low, middle - 1)
+            if result == "Higher.":
+                low = middle + 1
+            else:
+                high = middle - 1

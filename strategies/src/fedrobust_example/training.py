@@ -1,4 +1,7 @@
-"""An objective and a metric of one's own."""
+"""An example training objective, and an example metric.
+
+An objective returns a loss for each trained token. A metric scores an answer from 0 to 1.
+"""
 
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -10,12 +13,14 @@ from fedrobust import Objective, Predictions
 
 @dataclass(frozen=True)
 class Focal(Objective):
-    """Spend less on tokens that are already learnt: Lin et al., 2017, arxiv.org/abs/1708.02002."""
+    """Focal loss, which down-weights easy tokens: Lin et al., 2017, arxiv.org/abs/1708.02002."""
 
     gamma: float = 2.0
 
     def __call__(self, predictions: Predictions) -> Tensor:
-        return -((1 - predictions.log_probs.exp()) ** self.gamma) * predictions.log_probs
+        probabilities = predictions.log_probs.exp()
+        weights = (1 - probabilities) ** self.gamma
+        return -weights * predictions.log_probs
 
 
 def shared_characters(answer: str, expected: str) -> float:
