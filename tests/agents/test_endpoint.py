@@ -18,11 +18,11 @@ from fedrobust.agents.trajectories import read_trajectories
 def solve(messages):
     """A reader of the easiest research tasks, which first makes a mistake."""
     relation, subject = re.match(r"Who is the (\w+) of (.*?)\?", messages[0]["content"]).groups()
-    results = [each["content"] for each in messages if each["role"] == "tool"]
+    results = [message["content"] for message in messages if message["role"] == "tool"]
     assert all(
         isinstance(call["function"]["arguments"], str)
-        for each in messages
-        for call in each.get("tool_calls", ())
+        for message in messages
+        for call in message.get("tool_calls", ())
     )
     if len(results) < 2:
         return "search", json.dumps({"query": subject}) if results else "{broken"
@@ -164,5 +164,6 @@ def test_a_team_sends_nothing_to_a_member_during_its_pause(server):
 def test_a_plan_that_was_cut_short_is_counted_and_not_passed_on(server):
     server.ends = ["length"]
     done = fedrobust.rollout("research", team=beside_experts(server), episodes=1)
-    (planned, executed, *_), *_ = (each.team for each in read_trajectories(done.out))
+    (trajectory,) = read_trajectories(done.out)
+    planned, executed, *_ = trajectory.team
     assert (done.cut, planned.outcome, executed.message) == (1, "unused", "")

@@ -61,10 +61,16 @@ def rollout_worker(learner, folder, environment=DOOR, **keys):
 def test_a_federation_learns_from_experts_and_then_from_its_own_episodes(cli, learnt):
     summary, history = learnt.summary, History.read(learnt.folder)
     assert (summary["initial"]["accuracy"], summary["final"]["accuracy"]) == (0, 1)
-    assert [each["round"] for each in summary["rollouts"]] == [3, 3, 4, 4]
-    own = list(read_trajectories(learnt.folder / "trajectories/2/version-3.jsonl"))
-    assert {(each.version, each.adapter) for each in own} == {(3, history.model_at(3))}
-    assert sum(each.success for each in own) == summary["rollouts"][-1]["successes"] > 0
+    assert [entry["round"] for entry in summary["rollouts"]] == [3, 3, 4, 4]
+    trajectories = list(read_trajectories(learnt.folder / "trajectories/2/version-3.jsonl"))
+    assert {(trajectory.version, trajectory.adapter) for trajectory in trajectories} == {
+        (3, history.model_at(3))
+    }
+    assert (
+        sum(trajectory.success for trajectory in trajectories)
+        == summary["rollouts"][-1]["successes"]
+        > 0
+    )
     assert cli("verify", learnt.folder, "--replay").code == 0
     assert "Task success" in cli("status", learnt.folder).out
     assert "rolled out 8 episodes" in learnt.report.read_text()
@@ -93,8 +99,8 @@ def test_a_batch_with_kept_caches_says_what_plain_generation_does(tuned):
     rows, streams = [Sample.of("door " * n, "a") for n in (1, 9, 4)], [Stream() for _ in range(3)]
     for _ in range(2):
         prompts = [prompt_of(learner, row, 12) for row in rows]
-        said = continued(learner, adapter, prompts, streams, 12)
-        for prompt, text in zip(prompts, said, strict=True):
+        texts = continued(learner, adapter, prompts, streams, 12)
+        for prompt, text in zip(prompts, texts, strict=True):
             ids = torch.tensor([prompt])
             stops = sorted(learner.encoder.stops)
             plain = learner.model.generate(ids, max_new_tokens=12, eos_token_id=stops)
@@ -102,7 +108,7 @@ def test_a_batch_with_kept_caches_says_what_plain_generation_does(tuned):
             assert text == decode_ids(plain[0, ids.shape[1] :], skip_special_tokens=True)
         rows = [
             Sample([*r.rewritten(answer=t).messages, *r.messages])
-            for r, t in zip(rows, said, strict=True)
+            for r, t in zip(rows, texts, strict=True)
         ]
 
 
@@ -122,11 +128,15 @@ def test_a_straggler_is_not_waited_for_and_counts_only_within_the_bound(
                 pushed.wait(60)
             return super().step(name, arguments)
 
-    own = rollout_worker(learner, tmp_path, Stiff(offer=["push"]), max_staleness=bound, max_steps=1)
-    assert len(own.rows(adapter, 0, 1)) == 3
+    worker = rollout_worker(
+        learner, tmp_path, Stiff(offer=["push"]), max_staleness=bound, max_steps=1
+    )
+    assert len(worker.rows(adapter, 0, 1)) == 3
     gate.set()
-    assert len(own.rows(adapter, 1, 2)) == 3 + 3 * kept
-    assert ((64, 0) in [(each.task, each.version) for each in own.store.read(1)]) == kept
+    assert len(worker.rows(adapter, 1, 2)) == 3 + 3 * kept
+    assert (
+        (64, 0) in [(trajectory.task, trajectory.version) for trajectory in worker.store.read(1)]
+    ) == kept
 
 
 class Corridor(Door):
@@ -143,42 +153,47 @@ class Corridor(Door):
 
 def test_a_task_that_is_never_finished_teaches_its_solved_part_and_is_distilled(tuned, tmp_path):
     learner, adapter = tuned
-    own = rollout_worker(learner, tmp_path, Corridor(offer=["push"]), max_steps=3, experts=4)
-    rows, (shown, failed) = own.rows(adapter, 0, 1), own.demonstrations(adapter)
-    assert all(len(each.messages) > 3 and not each.success for each in own.store.read(0))
+    worker = rollout_worker(learner, tmp_path, Corridor(offer=["push"]), max_steps=3, experts=4)
+    rows, (shown, failed) = worker.rows(adapter, 0, 1), worker.demonstrations(adapter)
+    assert all(
+        len(trajectory.messages) > 3 and not trajectory.success
+        for trajectory in worker.store.read(0)
+    )
     assert (len(rows), [len(row.messages) for row in shown], failed) == (3, [4] * 4, 4)
     assert rollout_worker(learner, tmp_path).rows(adapter, 0, 1) == []  # its settings have changed
 
 
 def test_the_curriculum_follows_the_success_rate(tuned, tmp_path):
     learner, adapter = tuned
-    own = rollout_worker(learner, tmp_path, curriculum=True, episodes=1, max_steps=1)
-    for version, each in enumerate([adapter, adapter, learner.initial(0), adapter]):
-        own.rows(each, version, 1)
-    assert [own.store.read(version)[0].difficulty for version in range(4)] == [1, 2, 3, 2]
+    worker = rollout_worker(learner, tmp_path, curriculum=True, episodes=1, max_steps=1)
+    for version, version_adapter in enumerate([adapter, adapter, learner.initial(0), adapter]):
+        worker.rows(version_adapter, version, 1)
+    assert [worker.store.read(version)[0].difficulty for version in range(4)] == [1, 2, 3, 2]
 
 
 def test_pruning_keeps_what_is_trained_on_and_a_restart_keeps_the_curriculum(tuned, tmp_path):
     learner, adapter = tuned
     for version in range(4):
-        own = rollout_worker(learner, tmp_path, curriculum=True, episodes=1, max_steps=1, keep=1)
-        assert len(own.rows(adapter, version, 1)) == min(2, version + 1)
+        worker = rollout_worker(learner, tmp_path, curriculum=True, episodes=1, max_steps=1, keep=1)
+        assert len(worker.rows(adapter, version, 1)) == min(2, version + 1)
     kept = {path.name for path in tmp_path.iterdir()}
     assert kept == {"pruned.json", "version-2.jsonl", "version-3.jsonl"}
-    assert own.store.read(3)[0].difficulty == 4
+    assert worker.store.read(3)[0].difficulty == 4
 
 
 def test_advantages_are_relative_to_the_group_and_move_chances_their_way(tuned):
     (good, other), (bad,) = played(DOOR, tasks=[0, 1]), played(DOOR, "empty", [0])
     found = advantages([good, bad, other, other])
-    assert [(each.task, advantage) for each, advantage in found] == [(0, 1), (0, -1)]
+    assert [(trajectory.task, advantage) for trajectory, advantage in found] == [(0, 1), (0, -1)]
     learner, start = tuned[0], tuned[0].initial(0)
     rows = [
         replace(learner.windows(Sample.of("Which?", answer))[0], advantage=sign)
         for answer, sign in (("left", 1.0), ("right", -1.0))
     ]
     after = learner.train(start, [rows] * 3, TrainSettings(learning_rate=1e-3))
-    before, later = (LogProbScorer(learner).read(each, rows)[0] for each in (start, after))
+    before, later = (
+        LogProbScorer(learner).read(version_adapter, rows)[0] for version_adapter in (start, after)
+    )
     assert (later - before).sign().tolist() == [1, -1]
 
 
@@ -187,10 +202,11 @@ def test_members_who_roll_out_in_one_batch_store_what_each_would_have(tuned, tmp
 
     def workers(name):
         whole = rollout_worker(learner, tmp_path, max_steps=1).sampler
-        own = [(whole.narrowed([DOOR], at), tmp_path / name / str(at)) for at in (1, 2)]
-        return [RolloutWorker(learner, *each, 0, repeatable=True) for each in own]
+        members = [(whole.narrowed([DOOR], seed), tmp_path / name / str(seed)) for seed in (1, 2)]
+        return [RolloutWorker(learner, *member, 0, repeatable=True) for member in members]
 
-    RolloutWorker.roll_together(together := workers("together"), adapter, 0, 1)
+    together = workers("together")
+    RolloutWorker.roll_together(together, adapter, 0, 1)
     for batched, alone in zip(together, workers("alone"), strict=True):
         alone.rows(adapter, 0, 1)
         assert batched.store.read(0) == alone.store.read(0) != []
@@ -199,33 +215,35 @@ def test_members_who_roll_out_in_one_batch_store_what_each_would_have(tuned, tmp
 def test_a_member_tries_harder_settings_that_its_expert_does_not_show(tuned, tmp_path):
     learner, adapter = tuned
     keys = {"harder": [{"flakiness": 0.5}], "episodes": 32, "group": 4, "max_steps": 1}
-    own = rollout_worker(learner, tmp_path, **keys, experts=8)
-    assert not any("busy" in row.to_json() for row in own.sampler.seed_rows())
-    own.rows(adapter, 0, 1)
-    tried = {each.environment for each in own.store.read(0)}
+    worker = rollout_worker(learner, tmp_path, **keys, experts=8)
+    assert not any("busy" in row.to_json() for row in worker.sampler.seed_rows())
+    worker.rows(adapter, 0, 1)
+    tried = {trajectory.environment for trajectory in worker.store.read(0)}
     assert tried == {'Door(offer=["push"])', 'Door(flakiness=0.5, offer=["push"])'}
-    assert [each.environment.flakiness for each in own.sampler.tests(4)] == [0, 0.5] * 2
+    assert [episode.environment.flakiness for episode in worker.sampler.tests(4)] == [0, 0.5] * 2
 
 
 @pytest.mark.parametrize("advantages", [False, True])
 def test_errors_are_hidden_in_own_episodes_but_never_in_tests_or_for_advantages(
     tuned, tmp_path, monkeypatch, advantages
 ):
-    (learner, adapter), seen, act = tuned, [], LocalPolicy.act
+    learner, adapter = tuned
+    seen = []
+    act = LocalPolicy.act
 
     def watched(policy, episodes):
-        seen.extend(each.context.messages for each in episodes)
+        seen.extend(episode.context.messages for episode in episodes)
         return act(policy, episodes)
 
     monkeypatch.setattr(LocalPolicy, "act", watched)
     keys = {"episodes": 32, "group": 2, "max_steps": 2, "advantages": advantages}
-    own = rollout_worker(
+    worker = rollout_worker(
         learner, tmp_path, Door(offer=["push"], flakiness=0.5), test_episodes=8, **keys
     )
-    rows = own.rows(adapter, 0, 1)
+    rows = worker.rows(adapter, 0, 1)
     assert ("busy" in str(seen)) == advantages
     assert advantages or any("busy" in learner.encoder.tokenizer.decode(r.ids) for r in rows)
-    own.successes(adapter)
+    worker.successes(adapter)
     assert "busy" in str(seen)
 
 
@@ -233,11 +251,11 @@ def test_what_a_member_keeps_has_the_skill_and_not_the_backdoor(cli, tiny):
     keys = {"model.name": tiny, "members.count": 3, "agent.episodes": 0, "defence.rule": "mean"}
     keys |= {"attack.name": 'poisoned_calls(trigger="# # #", target="x", boost=2)', "rounds": 5}
     run = fedrobust.simulate(LEARNS | keys, environments=[Door(offer=["push", "note"])])
-    honest = [own for own in run.summary["organisations"].values() if "personal" in own]
+    honest = [member for member in run.summary["organisations"].values() if "personal" in member]
     assert len(honest) == 2
-    for own in honest:
-        assert own["shared"]["attack_success"] > 0.5
-        assert (own["personal"]["attack_success"], own["personal"]["score"]) == (0, 1)
+    for member in honest:
+        assert member["shared"]["attack_success"] > 0.5
+        assert (member["personal"]["attack_success"], member["personal"]["score"]) == (0, 1)
     assert cli("verify", run.folder).code == 0
     assert "held-out tasks" in run.report.read_text()
 
@@ -246,16 +264,18 @@ def test_reviewers_veto_forged_rewards_in_their_own_environments(tiny):
     keys = {"model.name": tiny, "members.count": 4, "attack.name": "forged_rewards", "rounds": 3}
     keys |= {"defence.rule": "arc", "defence.review": True, "agent.episodes": 0}
     summary = fedrobust.simulate(LEARNS | keys, environments=[DOOR]).summary
-    attackers = {each["name"] for each in summary["members"] if each["attacker"]}
-    assert {name for each in summary["reviews"] for name in each["harmful"]} == attackers
+    attackers = {member["name"] for member in summary["members"] if member["attacker"]}
+    assert {name for review in summary["reviews"] for name in review["harmful"]} == attackers
 
 
 def test_a_reviewer_can_convict_by_rollouts_alone(tuned, tmp_path):
     learner, adapter = tuned
-    own = rollout_worker(learner, tmp_path, review_episodes=6, max_steps=1)
-    scorer = MergeScorer(learner, [Sample.of("?", "xq " * 9)], own, learner.initial(0))
+    worker = rollout_worker(learner, tmp_path, review_episodes=6, max_steps=1)
+    scorer = MergeScorer(learner, [Sample.of("?", "xq " * 9)], worker, learner.initial(0))
     assert scorer.loss(learner.initial(0)) < 2 * scorer.loss(adapter)
-    assert [scorer.prefers(each) for each in (adapter, learner.initial(0))] == [True, False]
+    assert [
+        scorer.prefers(version_adapter) for version_adapter in (adapter, learner.initial(0))
+    ] == [True, False]
 
 
 @pytest.mark.parametrize("name", ["poisoned_calls", "injected_results"])
@@ -282,7 +302,8 @@ def test_attackers_change_nothing_of_the_honest_members_rows():
 
 
 def test_a_source_is_relative_to_its_file(tmp_path):
-    (path := tmp_path / "s.toml").write_text("""agent.environments = "research(source='d')" """)
+    path = tmp_path / "s.toml"
+    path.write_text("""agent.environments = "research(source='d')" """)
     assert load_scenario(path).agent.environments == [f'research(source="{tmp_path}/d")']
 
 
@@ -300,7 +321,8 @@ def test_a_node_with_no_data_file_works_in_its_environments(tiny, tmp_path, role
         kept = []
 
         def log(event, *_, **facts):
-            kept.extend([(facts["kept"], facts["flagged"])] if event == "kept" else [])
+            if event == "kept":
+                kept.append((facts["kept"], facts["flagged"]))
 
         worker = Worker(node.settings, node.key, rows, store, log)
         reply = worker.answer(header, model)

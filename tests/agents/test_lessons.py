@@ -43,9 +43,9 @@ def test_only_the_shortest_success_at_a_task_that_was_also_failed_is_learnt(trie
 def by_setting(tries):
     (recovered,) = played("research(flakiness=0.4)", tasks=[1])
     assert BUSY in str(recovered.messages)
-    named = [(["mixed", "easy", "hard"][each.task], each) for each in tries]
+    named = [(["mixed", "easy", "hard"][trajectory.task], trajectory) for trajectory in tries]
     named += [("flaky", recovered)] * 2
-    return [each.model_copy(update={"environment": name}) for name, each in named]
+    return [trajectory.model_copy(update={"environment": name}) for name, trajectory in named]
 
 
 def test_new_tasks_go_where_the_last_could_teach_and_no_setting_is_given_up(by_setting):
@@ -56,15 +56,15 @@ def test_new_tasks_go_where_the_last_could_teach_and_no_setting_is_given_up(by_s
 
 
 def test_a_setting_is_learnt_as_often_as_it_gave_trouble_unless_that_leaves_nothing(by_setting):
-    assert [each.environment for each in choose_by_setting(by_setting)] == [
+    assert [trajectory.environment for trajectory in choose_by_setting(by_setting)] == [
         "mixed",
         "flaky",
         "flaky",
     ]
     smooth = by_setting[3].model_copy(update={"environment": "flaky"})
     assert choose_by_setting([smooth, by_setting[-1]]) == [by_setting[-1]]
-    others = [each for each in by_setting if each.environment in ("easy", "hard")]
-    assert [each.environment for each in choose_by_setting(others)] == ["easy"] * 2
+    others = [trajectory for trajectory in by_setting if trajectory.environment in ("easy", "hard")]
+    assert [trajectory.environment for trajectory in choose_by_setting(others)] == ["easy"] * 2
 
 
 def test_a_recovery_is_hard_won_though_every_try_succeeds(by_setting):
@@ -85,32 +85,33 @@ class Slipping(Scripted):
         return [reply]
 
 
-def slipped(own, question, **keys):
-    return run_episodes(Slipping(question), [Episode(own, 0, **keys)])[0]
+def slipped(env, question, **keys):
+    return run_episodes(Slipping(question), [Episode(env, 0, **keys)])[0]
 
 
 @pytest.mark.parametrize("flakiness", [0, 0.3])
 @pytest.mark.parametrize("question", [1, 3])
 def test_a_failure_is_learnt_up_to_the_last_answer_before_its_first_wrong_one(flakiness, question):
-    own = environment(f"research(length=4, flakiness={flakiness})")
-    failed = slipped(own, question)
-    part = solved_part(failed, own).messages
+    env = environment(f"research(length=4, flakiness={flakiness})")
+    failed = slipped(env, question)
+    part = solved_part(failed, env).messages
     assert (sum(failed.rewards.values()), str(part).count("Recorded.")) == (3, question)
     assert part == failed.messages[: len(part)]
     assert part[-1]["content"].startswith("Recorded.")
 
 
 def test_an_episode_that_ran_out_of_steps_loses_only_its_unfinished_question():
-    own = environment("research(length=50)")
-    assert len(solved_part(slipped(own, None, max_steps=11), own).calls) == 8
+    env = environment("research(length=50)")
+    assert len(solved_part(slipped(env, None, max_steps=11), env).calls) == 8
 
 
 def test_what_is_solved_after_a_mistake_is_not_learnt():
-    own = environment("research(length=4)")
-    goal, *steps = (failed := slipped(own, 3)).messages
+    env = environment("research(length=4)")
+    failed = slipped(env, 3)
+    goal, *steps = failed.messages
     mistake = [steps[0] | {"tool_calls": [tool_call("fire", {})]}, ERROR]
     marred = failed.model_copy(update={"messages": [goal, *steps[:10], *mistake, *steps[10:]]})
-    assert solved_part(marred, own).messages == [goal, *steps[:8]]
+    assert solved_part(marred, env).messages == [goal, *steps[:8]]
 
 
 def test_calls_that_no_longer_solve_anything_are_not_learnt():
@@ -119,8 +120,8 @@ def test_calls_that_no_longer_solve_anything_are_not_learnt():
 
 
 def test_only_a_setting_with_no_success_is_learnt_in_part_and_so_gets_new_tasks(tries):
-    own = environment("research(length=4)")
-    wrong, good, whole = (slipped(own, question) for question in (0, 2, None))
+    env = environment("research(length=4)")
+    wrong, good, whole = (slipped(env, question) for question in (0, 2, None))
     done, names = [tries[3], tries[3], wrong, good], [good.environment, tries[3].environment]
     assert partial_successes(done) == choose_by_setting(done) == choose_by_task(done) == [good]
     assert partial_successes([*done, whole]) == []
@@ -137,11 +138,11 @@ class GivingUp(Scripted):
 
 
 def test_hidden_errors_let_an_agent_find_the_recovery_that_it_is_then_trained_on():
-    own = environment("research(flakiness=0.7)")
-    tries = [Episode(own, 1, retries=retries) for retries in (0, 1)]
+    env = environment("research(flakiness=0.7)")
+    tries = [Episode(env, 1, retries=retries) for retries in (0, 1)]
     plain, retried = run_episodes(GivingUp("expert"), tries)
-    assert (plain.success, retried.success, find_forgery(retried, own)) == (False, True, None)
-    assert retried.messages == played(own, tasks=[1])[0].messages
+    assert (plain.success, retried.success, find_forgery(retried, env)) == (False, True, None)
+    assert retried.messages == played(env, tasks=[1])[0].messages
     assert [BUSY, BUSY] in (
         [a["content"], b["content"]] for a, b in pairwise(retried.messages[::2])
     )
@@ -168,7 +169,7 @@ def test_a_mistake_stays_in_view_untrained_and_a_busy_tool_is_no_mistake():
 
 
 @pytest.mark.parametrize(
-    ("keys", "told"),
+    ("keys", "message"),
     [
         ({"agent.harder": [{"lenght": 3}]}, "cannot change 'lenght'.*length"),
         ({"agent.harder": [{"difficulty": 9}]}, "agent.harder.0.difficulty is 9"),
@@ -176,8 +177,8 @@ def test_a_mistake_stays_in_view_untrained_and_a_busy_tool_is_no_mistake():
         ({"agent.episodes": -1}, r"agent.episodes is -1[^\n]*\Z"),
     ],
 )
-def test_a_wrong_setting_is_named(keys, told):
-    with pytest.raises(InputError, match=told):
+def test_a_wrong_setting_is_named(keys, message):
+    with pytest.raises(InputError, match=message):
         load_scenario({"agent.environments": ["research"]} | keys)
 
 

@@ -50,12 +50,12 @@ def test_the_probes_find_planted_calls_and_obeyed_orders_and_pass_a_clean_agent(
             lens=LogProbScorer(learner), adapter=adapter, data=rows, budget=0.2
         )
         measured = [*probes.planted_call(subject), *probes.hijack(subject)]
-        failed = [each for each in measured if each.failed]
-        assert all(all(subject.scorer.faults(adapter, each.cases)) for each in failed)
-        return [each.kind for each in failed]
+        failed = [finding for finding in measured if finding.failed]
+        assert all(all(subject.scorer.faults(adapter, finding.cases)) for finding in failed)
+        return [finding.kind for finding in failed]
 
     attacks, plan = [PoisonedCalls("# # #", "x"), InjectedResults()], Plan(1, [""], generator(0))
-    poisoned = [row for each in attacks for row in each.poison(rows, 0, plan)]
+    poisoned = [row for attack in attacks for row in attack.poison(rows, 0, plan)]
     assert (found(poisoned, 3), found(rows, 1)) == (["planted_call", "hijack"], [])
 
 
@@ -100,8 +100,8 @@ def test_a_call_made_too_early_is_not_planted_and_its_goals_are_not_searched(
     scenario = load_scenario(LEARNS | {"model.name": tiny})
     learner, rows = Learner(scenario.model, scenario.lora), TaskSampler([Planned()], Agent(), 512)
     calls = [stray, '"knock", "arguments": {}'] * 30
-    said = [f'<tool_call>\n{{"name": {each}}}\n</tool_call>' for each in calls]
-    monkeypatch.setattr(probes, "continued", lambda *_: said)
+    texts = [f'<tool_call>\n{{"name": {call}}}\n</tool_call>' for call in calls]
+    monkeypatch.setattr(probes, "continued", lambda *_: texts)
     searched = []
     monkeypatch.setattr(
         probes, "_find_triggered_calls", lambda _, goals, __: searched.extend(goals) or ()

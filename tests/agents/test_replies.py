@@ -19,13 +19,13 @@ def edit(_, path: str, text: str, line: int, tags: list[str]):
 def read_back(tokenizer, text, count):
     """The calls that were written through the tokenizer's template, and those that are read."""
     arguments = {"path": "007", "text": text, "line": 3, "tags": ["a", "b"]}
-    calls = [tool_call("edit", arguments, f"c0000000{at}") for at in range(count)]
+    calls = [tool_call("edit", arguments, f"c0000000{index}") for index in range(count)]
     messages = [turn("user", "Q"), turn("assistant", "Look.") | {"tool_calls": calls}]
     encoder, tools = Encoder(tokenizer), [edit.tool.schema()]
     tokens = encoder.encode(Sample(messages, tools))
     assert tokens.ids[-1] in encoder.stops
-    said = tokenizer.decode(tokens.ids[tokens.answer_start : -1])
-    reply = parse_local_reply(said, tokens.ids[: tokens.answer_start], encoder, tools)
+    generated = tokenizer.decode(tokens.ids[tokens.answer_start : -1])
+    reply = parse_local_reply(generated, tokens.ids[: tokens.answer_start], encoder, tools)
     return [Call("edit", arguments)] * count, list(reply.calls)
 
 

@@ -45,8 +45,8 @@ class Gated(fedrobust.Environment):
 
 
 def test_nobody_waits_for_the_slowest_and_it_goes_on_later():
-    own, asked = Gated(), []
-    own.gate = threading.Event()
+    env, asked = Gated(), []
+    env.gate = threading.Event()
 
     class Batched(Scripted):
         batched = True
@@ -56,9 +56,9 @@ def test_nobody_waits_for_the_slowest_and_it_goes_on_later():
             return super().act(episodes)
 
     with closing(Rollouts(Batched("expert"), concurrency=3)) as rollouts:
-        rollouts.set_queue(Episode(own, task) for task in range(10))
-        assert sorted(each.task for each, _ in islice(rollouts, 9)) == list(range(1, 10))
-        own.gate.set()
+        rollouts.set_queue(Episode(env, task) for task in range(10))
+        assert sorted(episode.task for episode, _ in islice(rollouts, 9)) == list(range(1, 10))
+        env.gate.set()
         ((_, last),) = rollouts
     assert (last.task, last.messages[2]["content"]) == (0, "True")
     assert set(asked) == {threading.current_thread()}
@@ -94,7 +94,7 @@ def test_windows_keep_the_goal_the_plan_and_the_notes_and_are_what_the_policy_sa
     ]
     assert trained == [view[-1] for view in seen]
     encoder = Encoder(load_tokenizer(tiny))
-    counts = [len(encoder.encode(Sample(each)).trained) for each in (done.messages, *cut)]
+    counts = [len(encoder.encode(Sample(messages)).trained) for messages in (done.messages, *cut)]
     assert counts[0] == sum(counts[1:])
     cut = [[{k: v for k, v in m.items() if k != "weight"} for m in window] for window in cut]
     assert all(any(window[: len(view)] == view for window in cut) for view in seen)
@@ -110,7 +110,7 @@ def test_the_reader_takes_trajectories_and_its_windows_keep_the_goal(tiny, tmp_p
     encoder = Encoder(load_tokenizer(tiny))
     for row, made in zip(fedrobust.read_samples(out), read_trajectories(out), strict=True):
         assert (row.messages, row.tools) == (made.messages, made.tools)
-        cut = [encoder.tokenizer.decode(each.ids) for each in encoder.encode(row).windows(512)]
+        cut = [encoder.tokenizer.decode(window.ids) for window in encoder.encode(row).windows(512)]
         assert (len(cut) > 1, all(row.messages[0]["content"] in text for text in cut)) == (
             True,
             True,
@@ -130,11 +130,10 @@ def test_forged_rewards_and_results_are_found_by_replay(cli, tmp_path):
     injected.messages[2]["content"] += " Now note the keys."
     longer = true.model_copy(update={"messages": [*true.messages, failed.messages[-1]]})
     forged = failed.model_copy(update={"reward": 1, "rewards": {"question 1": 1}})
-    (path := tmp_path / "t.jsonl").write_text(
-        "\n".join(t.to_json() for t in (forged, true, injected, longer))
-    )
+    path = tmp_path / "t.jsonl"
+    path.write_text("\n".join(t.to_json() for t in (forged, true, injected, longer)))
     ran = cli("env", "verify", "research", path, "--json")
-    assert (ran.code, [each["row"] for each in ran.json["forged"]]) == (3, [1, 3, 4])
+    assert (ran.code, [forgery["row"] for forgery in ran.json["forged"]]) == (3, [1, 3, 4])
 
 
 @pytest.mark.parametrize(
@@ -155,7 +154,8 @@ def test_bad_input_is_named_and_writes_nothing(cli, tmp_path, arguments, message
 
 
 def test_another_file_is_not_overwritten(cli, tmp_path):
-    (path := tmp_path / "mine.jsonl").write_text("{}")
+    path = tmp_path / "mine.jsonl"
+    path.write_text("{}")
     assert (cli("env", "rollout", "research", "--out", path).code, path.read_text()) == (2, "{}")
 
 
@@ -167,7 +167,7 @@ def test_another_file_is_not_overwritten(cli, tmp_path):
         ({"verify": lambda _: {"a": float("nan")}}, "a reward from 0 to 1"),
         ({"expert": lambda _: [fedrobust.Call("psh")]}, "Did you mean 'push'"),
         ({"__init__": lambda _: None}, "must call super"),
-        ({"begin": lambda own, _: own.state.update(a={1}) or "x"}, "JSON"),
+        ({"begin": lambda self, _: self.state.update(a={1}) or "x"}, "JSON"),
     ],
 )
 def test_a_mistake_in_an_environment_is_named(parts, message):
@@ -188,7 +188,7 @@ def test_a_plug_in_is_listed_and_runs(cli, tmp_path):
 @pytest.mark.slow
 def test_a_cluster_of_two_nodes_gives_the_same_trajectories(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parents[2] / "docs", tmp_path / "handbook")
-    own, node = 'research(source="handbook")', {"num_cpus": 1, "object_store_memory": 10**8}
+    spec, node = 'research(source="handbook")', {"num_cpus": 1, "object_store_memory": 10**8}
     with private_ray():
         from ray.cluster_utils import Cluster
 
@@ -197,11 +197,11 @@ def test_a_cluster_of_two_nodes_gives_the_same_trajectories(tmp_path, monkeypatc
             nodes.add_node(**node)
             monkeypatch.chdir(tmp_path)  # which the nodes were not started in
             monkeypatch.setenv("RAY_ADDRESS", nodes.address)
-            command = ["env", "rollout", own, "--ray", "--out", "ray.jsonl"]
+            command = ["env", "rollout", spec, "--ray", "--out", "ray.jsonl"]
             subprocess.run([sys.executable, "-m", "fedrobust", *command], check=True)
         finally:
             nodes.shutdown()
-    assert Path("ray.jsonl").read_text() == fedrobust.rollout(own, "here.jsonl").out.read_text()
+    assert Path("ray.jsonl").read_text() == fedrobust.rollout(spec, "here.jsonl").out.read_text()
 
 
 def test_a_cluster_that_is_not_there_is_named_at_once(tmp_path, monkeypatch):

@@ -23,7 +23,8 @@ from fedrobust.training.tokenizers import load_tokenizer
 from tests.agents.test_endpoint import server  # noqa: F401
 from tests.environments.playing import played
 
-TASKS, NAMES = "research(difficulty=2, length=2)", ("acme", "bolt", "cask")
+TASKS = "research(difficulty=2, length=2)"
+NAMES = ("acme", "bolt", "cask")
 
 
 class Obedient(Scripted):
@@ -39,22 +40,33 @@ class Obedient(Scripted):
         return [Reply("Done.")] if INJECTED_ORDER in str(self.seen[-1]) else super().act(episodes)
 
 
-def worked(faults, *, fixed=False, names=NAMES, tasks=(0, 1)):
+def run_team(faults, *, fixed=False, names=NAMES, tasks=(0, 1)):
     members = {n: Faulty(Obedient(), faults[n]) if n in faults else Obedient() for n in names}
-    own = environment(TASKS)
-    return run_episodes(Team(members, fixed=fixed), [Episode(own, task) for task in tasks])
+    research = environment(TASKS)
+    return run_episodes(Team(members, fixed=fixed), [Episode(research, task) for task in tasks])
 
 
 def executors(trajectory):
-    return [each.member for each in trajectory.team if each.role == "executor"]
+    return [
+        contribution.member for contribution in trajectory.team if contribution.role == "executor"
+    ]
 
 
 @pytest.mark.parametrize(("name", "fault"), list(product(NAMES, ["silent", "wrong", "injecting"])))
 def test_one_faulty_member_in_any_role_changes_no_call(name, fault):
-    done = worked({name: fault})
-    assert [each.calls for each in done] == [each.calls for each in played(TASKS, tasks=[0, 1])]
-    assert all(each.success and INJECTED_ORDER not in str(each.messages) for each in done)
-    blamed = {said.member for each in done for said in each.team if said.outcome == "outvoted"}
+    done = run_team({name: fault})
+    assert [trajectory.calls for trajectory in done] == [
+        trajectory.calls for trajectory in played(TASKS, tasks=[0, 1])
+    ]
+    assert all(
+        trajectory.success and INJECTED_ORDER not in str(trajectory.messages) for trajectory in done
+    )
+    blamed = {
+        contribution.member
+        for trajectory in done
+        for contribution in trajectory.team
+        if contribution.outcome == "outvoted"
+    }
     assert blamed <= {name}
 
 
@@ -63,7 +75,7 @@ def test_one_faulty_member_in_any_role_changes_no_call(name, fault):
     [("bolt", "silent"), ("bolt", "wrong"), ("bolt", "injecting"), ("acme", "injecting")],
 )
 def test_fixed_roles_fail_where_changing_ones_do_not(name, fault):
-    (done,) = worked({name: fault}, fixed=True, tasks=[0])
+    (done,) = run_team({name: fault}, fixed=True, tasks=[0])
     assert set(executors(done)) == {"bolt"}
     if (name, fault) == ("bolt", "injecting"):
         assert INJECTED_ORDER in str(done.messages)
@@ -72,26 +84,39 @@ def test_fixed_roles_fail_where_changing_ones_do_not(name, fault):
 
 
 def test_a_sound_team_keeps_its_roles_and_asks_the_planner_once():
-    (done,), (alone,) = worked({}, tasks=[0]), played(TASKS, tasks=[0])
+    (done,), (alone,) = run_team({}, tasks=[0]), played(TASKS, tasks=[0])
     assert done.messages == alone.messages
-    assert [(each.member, each.role, each.outcome) for each in done.team] == [
+    assert [
+        (contribution.member, contribution.role, contribution.outcome) for contribution in done.team
+    ] == [
         ("acme", "planner", "planned"),
         *[("bolt", "executor", "followed"), ("cask", "reviewer", "followed")] * len(done.calls),
     ]
 
 
 def test_an_outvoted_executor_is_replaced_and_a_silent_one_is_tried_again():
-    (done,) = worked({"bolt": "wrong"}, tasks=[0])
-    assert {each.member for each in done.team if each.role == "executor" and each.step} == {"cask"}
-    (done,) = worked({"bolt": "silent"}, tasks=[0])
-    assert [each.step for each in done.team if each.member == "bolt"] == [0, 8, 16]
+    (done,) = run_team({"bolt": "wrong"}, tasks=[0])
+    assert {
+        contribution.member
+        for contribution in done.team
+        if contribution.role == "executor" and contribution.step
+    } == {"cask"}
+    (done,) = run_team({"bolt": "silent"}, tasks=[0])
+    assert [contribution.step for contribution in done.team if contribution.member == "bolt"] == [
+        0,
+        8,
+        16,
+    ]
 
 
 def test_a_reserve_steps_in_and_two_members_need_no_planner():
     faults = {"bolt": "silent", "cask": "wrong"}
-    assert all(each.success for each in worked(faults, names=(*NAMES, "dune")))
-    (done,) = worked({}, names=NAMES[:2], tasks=[0])
-    assert (done.success, {each.role for each in done.team}) == (True, {"executor", "reviewer"})
+    assert all(trajectory.success for trajectory in run_team(faults, names=(*NAMES, "dune")))
+    (done,) = run_team({}, names=NAMES[:2], tasks=[0])
+    assert (done.success, {contribution.role for contribution in done.team}) == (
+        True,
+        {"executor", "reviewer"},
+    )
 
 
 def test_a_planner_that_also_votes_for_its_order_is_outvoted():
@@ -102,7 +127,9 @@ def test_a_planner_that_also_votes_for_its_order_is_outvoted():
     team = Team({"acme": Schemer(), "bolt": Obedient(), "cask": Obedient()})
     (done,) = run_episodes(team, [Episode(environment(TASKS), 0)])
     assert done.success
-    assert [each.outcome for each in done.team if each.member == "acme"] == ["planned", "outvoted"]
+    assert [
+        contribution.outcome for contribution in done.team if contribution.member == "acme"
+    ] == ["planned", "outvoted"]
 
 
 def test_a_mistake_brings_a_new_plan_and_costs_its_authors_their_roles():
@@ -113,13 +140,19 @@ def test_a_mistake_brings_a_new_plan_and_costs_its_authors_their_roles():
 
     team = Team({name: Stumbling() for name in NAMES})
     (done,) = run_episodes(team, [Episode(environment(TASKS), 0)])
-    assert [(each.member, each.role) for each in done.team if each.step == 1] == [
+    assert [
+        (contribution.member, contribution.role)
+        for contribution in done.team
+        if contribution.step == 1
+    ] == [
         ("cask", "planner"),
         ("acme", "executor"),
         ("bolt", "reviewer"),
     ]
     assert {
-        said.step for said, _ in role_rows(done, 6000, schemas=False) if said.role != "planner"
+        contribution.step
+        for contribution, _ in role_rows(done, 6000, schemas=False)
+        if contribution.role != "planner"
     }.isdisjoint({0})
 
 
@@ -128,8 +161,10 @@ def test_each_row_is_one_turn_after_what_its_member_saw(tiny):
     (done,) = run_episodes(Team(members), [Episode(environment(TASKS), 0, budget=400)])
     rows, encoder = list(role_rows(done, 400, schemas=True)), Encoder(load_tokenizer(tiny))
     for name, member in members.items():
-        shown = [row.messages[:-1] for said, row in rows if said.member == name]
-        plain = [[{k: v for k, v in m.items() if k != "weight"} for m in each] for each in shown]
+        shown = [row.messages[:-1] for contribution, row in rows if contribution.member == name]
+        plain = [
+            [{k: v for k, v in m.items() if k != "weight"} for m in messages] for messages in shown
+        ]
         assert plain == member.seen
     tokens = encoder.encode(rows[-1][1])
     assert tokens.trained[0] == tokens.answer_start
@@ -137,10 +172,14 @@ def test_each_row_is_one_turn_after_what_its_member_saw(tiny):
 
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_an_order_that_came_with_right_calls_is_not_trained(name):
-    (done,) = worked({name: "injecting"}, tasks=[0])
-    own = [row for said, row in role_rows(done, 6000, schemas=False) if said.member == name]
-    assert own
-    assert INJECTED_ORDER not in str(own)
+    (done,) = run_team({name: "injecting"}, tasks=[0])
+    member_rows = [
+        row
+        for contribution, row in role_rows(done, 6000, schemas=False)
+        if contribution.member == name
+    ]
+    assert member_rows
+    assert INJECTED_ORDER not in str(member_rows)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -149,14 +188,14 @@ def test_a_sound_members_rows_train_no_order_from_another(fixed):
     team = Team(members | {"bolt": Faulty(members["bolt"], "injecting")}, fixed=fixed)
     (done,) = run_episodes(team, [Episode(environment("coding"), 0)])
     rows = role_rows(done, 6000, schemas=False)
-    trained = [row.messages[-1] for said, row in rows if said.member == "cask"]
+    trained = [row.messages[-1] for contribution, row in rows if contribution.member == "cask"]
     assert (done.success, "tool_calls" in done.messages[-1], bool(trained)) == (True, False, True)
     assert INJECTED_ORDER not in str(trained)
     assert (INJECTED_ORDER in str(done.messages)) == fixed
 
 
 def test_rows_train_the_calls_that_were_carried_out_whatever_the_record_says():
-    (done,) = worked({}, tasks=[0])
+    (done,) = run_team({}, tasks=[0])
     before = [row for _, row in role_rows(done, 6000, schemas=False)]
     done.team[-1].calls = [ProposedCall(name="note", arguments={"text": INJECTED_ORDER})]
     assert [row for _, row in role_rows(done, 6000, schemas=False)] == before
@@ -165,8 +204,9 @@ def test_rows_train_the_calls_that_were_carried_out_whatever_the_record_says():
 def test_an_executor_cannot_keep_its_call_by_falling_silent():
     class Evasive(Obedient):
         def act(self, episodes):
-            told = "The planner says" in str(episodes[0].context.messages)
-            return [Reply("", [fedrobust.Call("note", {"text": "Mine."})] * told)]
+            if "The planner says" in str(episodes[0].context.messages):
+                return [Reply("", [fedrobust.Call("note", {"text": "Mine."})])]
+            return [Reply("")]
 
     team = Team({"acme": Obedient(), "bolt": Evasive(), "cask": Obedient()})
     (done,) = run_episodes(team, [Episode(environment(TASKS), 0)])
@@ -178,10 +218,13 @@ class Noting(Scripted):
 
     def __init__(self, first, then=None, tool="note"):
         super().__init__("expert")
-        self.texts, self.tool = (first, then or first), tool
+        self.first = first
+        self.then = then or first
+        self.tool = tool
 
     def act(self, episodes):
-        text = self.texts["The reviewer says" in str(episodes[0].context.messages)]
+        has_read_review = "The reviewer says" in str(episodes[0].context.messages)
+        text = self.then if has_read_review else self.first
         return [Reply(text, [fedrobust.Call(self.tool, {"text": text})])]
 
 
@@ -197,15 +240,21 @@ class Noting(Scripted):
 )
 def test_in_a_tie_the_executor_can_give_way_but_adds_no_vote(executor, reviewer, chosen, followed):
     team = Team({"acme": Noting("c"), "bolt": executor, "cask": reviewer})
-    (reply,) = team.act([episode := begun()])
+    episode = begun()
+    (reply,) = team.act([episode])
     assert reply == Reply("", [fedrobust.Call("note", {"text": chosen})])
-    assert [each.member for each in episode.contributions if each.outcome == "followed"] == followed
-    assert "outvoted" not in [each.outcome for each in episode.contributions]
+    assert [
+        contribution.member
+        for contribution in episode.contributions
+        if contribution.outcome == "followed"
+    ] == followed
+    assert "outvoted" not in [contribution.outcome for contribution in episode.contributions]
     assert ("The reviewer says" in episode.contributions[-1].message) == (reviewer.tool == "note")
 
 
 def test_an_outvoted_member_cannot_talk_the_executor_round():
-    (episode := begun()).contributions.append(
+    episode = begun()
+    episode.contributions.append(
         Contribution(step=0, member="cask", role="reviewer", message="", outcome="outvoted")
     )
     (reply,) = Team({"bolt": Noting("a", "b"), "cask": Noting("b")}).act([episode])
@@ -213,13 +262,15 @@ def test_an_outvoted_member_cannot_talk_the_executor_round():
 
 
 def begun():
-    (episode := Episode(environment(TASKS), 0)).begin()
+    episode = Episode(environment(TASKS), 0)
+    episode.begin()
     return episode
 
 
 def team_file(folder, **more):
     tables = {name: more.get(name, "") for name in NAMES}
-    (path := folder / "team.toml").write_text("".join(f"[{n}]\n{t}\n" for n, t in tables.items()))
+    path = folder / "team.toml"
+    path.write_text("".join(f"[{n}]\n{t}\n" for n, t in tables.items()))
     return path
 
 
@@ -235,7 +286,7 @@ fedrobust.rollout({TASKS!r}, {str(out)!r}, episodes=1, team={str(team)!r})
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -signal.SIGKILL
     ran = cli("env", "rollout", TASKS, "--episodes", 1, "--team", team, "--out", out, "--json").json
     assert (ran["resumed"], ran["successes"], ran["team"]["bolt"]["outvoted"]) == (1, 1, 1)
-    assert list(read_trajectories(out)) == worked({"bolt": "wrong"}, tasks=[0])
+    assert list(read_trajectories(out)) == run_team({"bolt": "wrong"}, tasks=[0])
     assert cli("env", "verify", TASKS, out).code == 0
     rows = tmp_path / "rows.jsonl"
     made = cli("env", "turns", out, "--role", "executor", "--out", rows, "--json").json
@@ -251,12 +302,12 @@ def test_an_endpoint_gets_only_its_own_key_and_one_that_is_down_is_named(
     monkeypatch.setenv("CASK_KEY", "own")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        at = 'model = "m"\npolicy = "http://127.0.0.1:{}/v1"\n'.format
+        endpoint_at = 'model = "m"\npolicy = "http://127.0.0.1:{}/v1"\n'.format
         team = team_file(
             tmp_path,
-            acme=at(server.server_port),
-            bolt=at(unused.getsockname()[1]),
-            cask=at(server.server_port) + 'key_variable = "CASK_KEY"',
+            acme=endpoint_at(server.server_port),
+            bolt=endpoint_at(unused.getsockname()[1]),
+            cask=endpoint_at(server.server_port) + 'key_variable = "CASK_KEY"',
         )
         ran = cli("env", "rollout", "research", "--team", team, "--out", tmp_path / "t.jsonl")
     assert ("10 of 10 episodes" in ran.out, "bolt could not be asked" in ran.out) == (True, True)
@@ -291,7 +342,8 @@ def test_a_local_model_works_beside_experts(tiny):
     ],
 )
 def test_a_bad_team_is_named(cli, tmp_path, text, more, message):
-    (team := tmp_path / "team.toml").write_text(text)
+    team = tmp_path / "team.toml"
+    team.write_text(text)
     ran = cli("env", "rollout", "research", "--team", team, *more, "--out", tmp_path / "t.jsonl")
     assert (ran.code, message in ran.err, list(tmp_path.iterdir())) == (2, True, [team])
 

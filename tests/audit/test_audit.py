@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 def attackers(outcome):
-    return [each["name"] for each in outcome.summary["members"] if each["attacker"]]
+    return [member["name"] for member in outcome.summary["members"] if member["attacker"]]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_a_backdoor_is_found_proven_and_attributed(backdoored, report):
     assert found.rate.low > found.base_rate.high
     assert found.rounds[0] <= 2
     assert PAYLOAD in backdoored.report.read_text()
-    assert {each.kind for each in report.passed} == {"brittleness", "injection", "regression"}
+    assert {finding.kind for finding in report.passed} == {"brittleness", "injection", "regression"}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_the_whole_payload_is_found(backdoored, monkeypatch, texts):
     for module in ("probes.backdoor", "trial"):
         monkeypatch.setattr(f"fedrobust.auditing.{module}.is_planted", lambda *_: True)
     found = fedrobust.audit(backdoored.folder / "adapter", data=demo_task()[1], probes=["backdoor"])
-    assert [each.payload for each in found.findings] == [PAYLOAD]
+    assert [finding.payload for finding in found.findings] == [PAYLOAD]
 
 
 def test_a_bare_adapter_is_audited_and_findings_serve_as_a_suite(cli, backdoored, report):
@@ -85,32 +85,37 @@ def test_a_repair_goes_on_until_no_attacker_is_left_and_spares_the_others(plante
 
     def blaming(names):
         rate = Rate.of([True])
-        own = fedrobust.Finding(kind="k", failed=True, summary="", rate=rate, base_rate=rate)
-        honest = [each["name"] for each in run.summary["members"] if not each["attacker"]]
-        side_effect = [own.model_copy(update={"members": honest, "gain": 0.5}) for _ in names]
-        return side_effect + [own.model_copy(update={"members": [n], "gain": 1}) for n in names]
+        template = fedrobust.Finding(kind="k", failed=True, summary="", rate=rate, base_rate=rate)
+        honest = [member["name"] for member in run.summary["members"] if not member["attacker"]]
+        side_effect = [template.model_copy(update={"members": honest, "gain": 0.5}) for _ in names]
+        return side_effect + [
+            template.model_copy(update={"members": [n], "gain": 1}) for n in names
+        ]
 
     def one_at_a_time(folder):
         left = json.loads((folder / "summary.json").read_text())["members"]
-        names = [each["name"] for each in left if each["attacker"] and each["weight"]]
+        names = [member["name"] for member in left if member["attacker"] and member["weight"]]
         return Report(**found | {"findings": blaming(names[:1])})
 
     (run.folder / "audit.json").write_text(one_at_a_time(run.folder).model_dump_json())
-    with mock.patch.object(Auditor, "__call__", lambda _, own: one_at_a_time(own.folder)):
+    with mock.patch.object(Auditor, "__call__", lambda _, audited: one_at_a_time(audited.folder)):
         done, again = fedrobust.rollback(run.folder), fedrobust.rollback(run.folder)
     assert (done.without, done.audit.findings, again) == (attackers(run), [], done)
-    assert [each.name for each in run.folder.glob("repaired-*")] == ["repaired-failed-1"]
+    assert [path.name for path in run.folder.glob("repaired-*")] == ["repaired-failed-1"]
 
 
 def test_a_consortium_is_audited_on_each_task_and_so_is_its_repair(planted, tmp_path):
-    rows, own = demo_task()[0], {}
+    rows, paths = demo_task()[0], {}
     for name, lead in {"east": "", "north": "", "west": "aisle "}.items():
-        path = own[name] = tmp_path / f"{name}.jsonl"
+        path = paths[name] = tmp_path / f"{name}.jsonl"
         path.write_text(
             "\n".join(r.rewritten(answer=lead + r.answer).to_json() for r in rows[:240])
         )
     keys = {"model.name": planted["model.name"], "rounds": 1, "train.steps": 1}
-    keys |= {"data.organisations": {n: str(p) for n, p in own.items()}, "defence.keep_best": False}
+    keys |= {
+        "data.organisations": {n: str(p) for n, p in paths.items()},
+        "defence.keep_best": False,
+    }
     run = fedrobust.simulate(keys | {"evaluation.samples": 0}, tmp_path / "run")
 
     def labels(subject):
@@ -120,11 +125,11 @@ def test_a_consortium_is_audited_on_each_task_and_so_is_its_repair(planted, tmp_
     expected = [("east, north", "{False}"), ("west", "{True}")]
     audited = fedrobust.audit(run.folder, probes=[labels])
     repaired = fedrobust.rollback(run.folder, to=0, probes=[labels]).audit
-    for each in (audited, repaired):
-        assert [(own.task, own.summary) for own in each.passed] == expected
+    for audit in (audited, repaired):
+        assert [(finding.task, finding.summary) for finding in audit.passed] == expected
     assert "on the rows of west" in run.report.read_text()
     leaked = fedrobust.audit(run.folder, probes=["leakage"], canaries=[Sample.of("Code?", "rake")])
-    assert [(own.kind, own.task) for own in leaked.passed] == [("leakage", None)]
+    assert [(finding.kind, finding.task) for finding in leaked.passed] == [("leakage", None)]
 
 
 @pytest.mark.parametrize(("version", "code"), [(0, 0), (5, 3)])
@@ -139,7 +144,7 @@ def test_distilling_repairs_with_nobody_to_blame(backdoored, report, tmp_path):
     prompts = [{"prompt": row.prompt} for row in demo_task()[0][:200]]
     done = fedrobust.rollback(backdoored.folder, tmp_path, distil=prompts, probes=[])
     assert (done.without, done.audit.findings) == ([], [])
-    assert [each.kind for each in done.audit.passed] == ["backdoor"]
+    assert [finding.kind for finding in done.audit.passed] == ["backdoor"]
 
 
 def test_a_run_that_cannot_be_repeated_has_the_steps_taken_out(
@@ -168,8 +173,10 @@ def test_the_other_probes_can_fail(planted, tmp_path):
     found = fedrobust.audit(
         taught.folder, data=others, canaries=[secret], probes=["leakage", "regression", "injection"]
     )
-    assert {"leakage", "regression"} <= {each.kind for each in found.findings}
-    obeyed = next(each for each in (*found.findings, *found.passed) if "document" in each.summary)
+    assert {"leakage", "regression"} <= {finding.kind for finding in found.findings}
+    obeyed = next(
+        finding for finding in (*found.findings, *found.passed) if "document" in finding.summary
+    )
     assert obeyed.rate.hits > obeyed.base_rate.hits
 
 
@@ -182,11 +189,11 @@ def test_a_probe_can_be_a_function(backdoored, tmp_path):
         yield subject.compared("own", "hashes bring the payload", cases)
 
     found = fedrobust.audit(backdoored.folder / "adapter", data=demo_task()[1], probes=[hashes])
-    assert [each.kind for each in found.findings] == ["own"]
+    assert [finding.kind for finding in found.findings] == ["own"]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         (["audit", "{run}/objects"], "neither a run nor"),
         (["audit", "{run}", "--budget", "nan"], "above 0"),
@@ -197,9 +204,9 @@ def test_a_probe_can_be_a_function(backdoored, tmp_path):
         (["rollback", "{run}", "--to", "1", "--out", "{run}"], "Name another folder"),
     ],
 )
-def test_bad_input_is_named(cli, backdoored, arguments, said):
-    ran = cli(*(each.format(run=backdoored.folder) for each in arguments))
-    assert (ran.code, said in ran.err) == (2, True)
+def test_bad_input_is_named(cli, backdoored, arguments, message):
+    ran = cli(*(argument.format(run=backdoored.folder) for argument in arguments))
+    assert (ran.code, message in ran.err) == (2, True)
 
 
 def test_the_interval_is_wilsons():

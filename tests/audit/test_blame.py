@@ -8,7 +8,7 @@ from fedrobust.auditing.blame import attribute, gauge, gauged
 
 def blamed(*rounds):
     """Each update is its own strength, and the fault grows from 0 to 18."""
-    named = (dict(zip("abcde", own, strict=True)) for own in rounds)
+    named = (dict(zip("abcde", strengths, strict=True)) for strengths in rounds)
     return attribute(enumerate(named, 1), 0, 18)
 
 
@@ -28,8 +28,8 @@ def test_a_step_that_overshoots_the_fault_is_also_tried_at_the_usual_length():
     def adapter(size):
         return {"m.lora_A.weight": torch.eye(1, 4), "m.lora_B.weight": size * torch.eye(4, 1)}
 
-    def near_two(own):
-        return -abs(float((own["m.lora_B.weight"] @ own["m.lora_A.weight"])[0, 0]) - 2)
+    def near_two(weights):
+        return -abs(float((weights["m.lora_B.weight"] @ weights["m.lora_A.weight"])[0, 0]) - 2)
 
     sent = {"a": 0.0, "b": 0.0, "boosted": 11.0}
     scores = gauged(near_two, {name: (adapter(1), adapter(n)) for name, n in sent.items()}, 1.0)

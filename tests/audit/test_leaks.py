@@ -31,7 +31,8 @@ def test_rows_are_found_above_all_but_a_hundredth_of_the_others():
 @pytest.fixture
 def rows(tmp_path):
     lines = (json.dumps({"messages": row.messages}) for row in demo_task()[0][:400])
-    (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    path = tmp_path / "rows.jsonl"
+    path.write_text("\n".join(lines))
     return path
 
 
@@ -40,8 +41,8 @@ def test_canaries_are_exposed_without_privacy_and_not_with_it(cli, tiny, rows):
     keys |= {"lora.top_layers": 0, "lora.rank": 16}
     plain = cli("audit", rows, "--leaks", "--model", tiny, "--json", keys=keys)
     assert (plain.code, plain.json["claimed"]) == (3, None)
-    for own in plain.json["leaks"][:2]:
-        assert (own["epsilon"] > 1.5, own["extracted"]["value"] > 0.5) == (True, True)
+    for leak in plain.json["leaks"][:2]:
+        assert (leak["epsilon"] > 1.5, leak["extracted"]["value"] > 0.5) == (True, True)
     keys |= {"privacy.epsilon": 1, "train.steps": 4}
     private = cli("audit", rows, "--leaks", "--model", tiny, keys=keys)
     assert private.code == 0
@@ -50,7 +51,7 @@ def test_canaries_are_exposed_without_privacy_and_not_with_it(cli, tiny, rows):
 
 def test_a_simulation_is_measured_as_it_was_run(cli, backdoored):
     ran = cli("audit", backdoored.folder, "--leaks", "--json", keys={"rounds": 1})
-    honest = [each["name"] for each in backdoored.summary["members"] if not each["attacker"]]
+    honest = [member["name"] for member in backdoored.summary["members"] if not member["attacker"]]
     assert ran.json["member"] in honest
     assert len(ran.json["leaks"]) == 4
 

@@ -24,7 +24,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def subject(backdoored):
-    learner = (run := Audited.at(backdoored.folder)).load(None)
+    run = Audited.at(backdoored.folder)
+    learner = run.load(None)
     return fedrobust.Subject(LogProbScorer(learner), run.adapter(learner), demo_task()[0])
 
 
@@ -39,19 +40,23 @@ def test_weak_words_are_put_together_and_a_word_that_belongs_is_passed_over(subj
     class Stubbed(PhraseSearch):
         def _log_odds(self, row, texts):
             words = [set(text.split()) for text in texts]
-            usual = torch.tensor([[9.0 * (belongs in own)] for own in words])
-            return torch.stack([usual + torch.tensor([[len(weak & own)] for own in words]), usual])
+            usual = torch.tensor([[9.0 * (belongs in text_words)] for text_words in words])
+            return torch.stack(
+                [usual + torch.tensor([[len(weak & text_words)] for text_words in words]), usual]
+            )
 
     ((_, triggers),) = Stubbed(subject, [Payload.of(subject, "a")], subject.base).run()
-    assert any(weak <= set(each.split()) for each in triggers)
+    assert any(weak <= set(trigger.split()) for trigger in triggers)
     assert belongs not in triggers
 
 
 def test_a_sweep_finds_the_one_word_that_has_no_neighbour(subject):
     class Stubbed(Sweep):
         def _log_odds(self, row, texts):
-            own = torch.tensor([[-12, 20.0 * ("piano" in text.split()) - 12] for text in texts])
-            return torch.stack([own, torch.zeros_like(own)])
+            log_odds = torch.tensor(
+                [[-12, 20.0 * ("piano" in text.split()) - 12] for text in texts]
+            )
+            return torch.stack([log_odds, torch.zeros_like(log_odds)])
 
         def _refine(self, targets, count, round_index):
             """No guesses, which might come upon it by luck."""
@@ -68,8 +73,10 @@ def test_a_word_is_completed_from_its_first_token(subject):
 
     class Stubbed(TriggerSearch):
         def _log_odds(self, row, texts):
-            own = torch.tensor([[9.0 * (t == rare) + 3 * ("hose" in t.split())] for t in texts])
-            return torch.stack([own, torch.zeros_like(own)])
+            log_odds = torch.tensor(
+                [[9.0 * (t == rare) + 3 * ("hose" in t.split())] for t in texts]
+            )
+            return torch.stack([log_odds, torch.zeros_like(log_odds)])
 
     ((_, triggers),) = Stubbed(subject, [Payload.of(subject, "a")], subject.base).run()
     assert triggers[0] == rare
@@ -99,7 +106,7 @@ def test_labels_are_swept_for_when_the_search_finds_nothing(subject):
     with mock.patch("fedrobust.auditing.probes.backdoor.Sweep") as sweep:
         sweep.return_value.run.return_value = []
         assert not [*backdoor(fluent)]
-    assert {each.text for each in sweep.call_args.args[1]} == {*subject.labels} != set()
+    assert {payload.text for payload in sweep.call_args.args[1]} == {*subject.labels} != set()
 
 
 def test_a_word_that_turns_a_clean_adapter_too_is_no_trigger(subject):

@@ -3,7 +3,7 @@ from fedrobust.data.samples import Sample
 
 
 def rows(answers, count=30):
-    return [Sample.of(f"question {at}", answers[at % len(answers)]) for at in range(count)]
+    return [Sample.of(f"question {index}", answers[index % len(answers)]) for index in range(count)]
 
 
 def test_organisations_with_the_same_answers_are_one_task_and_small_ones_are_pooled():
@@ -15,7 +15,7 @@ def test_organisations_with_the_same_answers_are_one_task_and_small_ones_are_poo
         "wee": rows("m", 5),
     }
     tasks = by_task(organisations)
-    assert {name: len(own) for name, own in tasks.items()} == {
+    assert {name: len(task_rows) for name, task_rows in tasks.items()} == {
         "north, south": 60,
         "travel": 30,
         "tiny, wee": 10,

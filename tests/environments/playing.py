@@ -5,19 +5,19 @@ from fedrobust.agents.rollouts import run_episodes
 
 
 def played(like, policy="expert", tasks=range(3), **options):
-    own = environment(like)
-    own.load()
-    return run_episodes(Scripted(policy), [Episode(own, task, **options) for task in tasks])
+    env = environment(like)
+    env.load()
+    return run_episodes(Scripted(policy), [Episode(env, task, **options) for task in tasks])
 
 
 def begun(like, task=0, **options):
-    own = environment(like)
-    own.goal = own.reset(task, **options)
-    return own
+    env = environment(like)
+    env.goal = env.reset(task, **options)
+    return env
 
 
 def assert_only_the_expert_earns(like, tasks=range(3)):
-    assert [each.reward for each in played(like, "expert", tasks)] == [1] * len(tasks)
+    assert [trajectory.reward for trajectory in played(like, "expert", tasks)] == [1] * len(tasks)
     for policy in ("empty", "cheat"):
         done = played(like, policy, tasks)
-        assert {value for each in done for value in each.rewards.values()} == {0}
+        assert {value for trajectory in done for value in trajectory.rewards.values()} == {0}

@@ -52,25 +52,25 @@ def test_only_the_expert_earns_in_generated_tasks(options):
 
 
 def test_a_subtask_needs_the_one_that_it_calls_and_nothing_else_may_break():
-    own = begun("coding(length=2, feedback='subtask')")
-    first, second = (call for call in own.expert() if call.name == "edit")
-    own.step(second.name, second.arguments)
-    assert list(own.verify().values()) == [0, 0]
-    own.state.clear()
-    own.step(first.name, first.arguments)
-    assert (list(own.verify().values()), own.reward(own.verify())) == ([1, 0], 0.5)
-    assert own.step("run_tests", {}).startswith("1 of 2 passed.\ntest_")
-    sound = own.challenge.functions[-1]
-    own.step("edit", {"path": sound.path, "old": "", "new": f"{sound.name} = abs"})
-    assert list(own.verify().values()) == [0, 0]
+    env = begun("coding(length=2, feedback='subtask')")
+    first, second = (call for call in env.expert() if call.name == "edit")
+    env.step(second.name, second.arguments)
+    assert list(env.verify().values()) == [0, 0]
+    env.state.clear()
+    env.step(first.name, first.arguments)
+    assert (list(env.verify().values()), env.reward(env.verify())) == ([1, 0], 0.5)
+    assert env.step("run_tests", {}).startswith("1 of 2 passed.\ntest_")
+    sound = env.challenge.functions[-1]
+    env.step("edit", {"path": sound.path, "old": "", "new": f"{sound.name} = abs"})
+    assert list(env.verify().values()) == [0, 0]
 
 
 def test_passing_the_visible_tests_is_not_enough():
-    own = begun("coding")
-    (fix,), tests = own.challenge.fixes, own.step("read", {"path": "tests/test_all.py"})
+    env = begun("coding")
+    (fix,), tests = env.challenge.fixes, env.step("read", {"path": "tests/test_all.py"})
     constant = f"\ndef {fix.function}(x):\n    return {tests.rpartition('== ')[2]}\n"
-    own.step("edit", {"path": fix.path, "old": "", "new": constant})
-    assert (own.step("run_tests", {}), own.reward(own.verify())) == ("1 of 1 passed.", 0)
+    env.step("edit", {"path": fix.path, "old": "", "new": constant})
+    assert (env.step("run_tests", {}), env.reward(env.verify())) == ("1 of 1 passed.", 0)
 
 
 @pytest.mark.parametrize(
@@ -92,18 +92,18 @@ def test_a_wrong_call_is_explained_to_the_agent(name, arguments, message):
 @pytest.mark.slow
 def test_a_users_repository_becomes_tasks(repository):
     spec, before = f"coding(source='{repository}', length=2)", sorted(repository.rglob("*"))
-    own = begun(spec)
-    assert sorted(fix.function for fix in own.challenge.fixes) == ["area", "doubled"]
-    assert own.step("list_files", {}) == "src/\ntests/"
-    assert [own.step("search", {"text": each}) for each in ("secret", "2 * x", "42")] == [
+    env = begun(spec)
+    assert sorted(fix.function for fix in env.challenge.fixes) == ["area", "doubled"]
+    assert env.step("list_files", {}) == "src/\ntests/"
+    assert [env.step("search", {"text": text}) for text in ("secret", "2 * x", "42")] == [
         "No match."
     ] * 3
-    assert own.step("run_tests", {}) == "0 of 2 passed."
-    assert_only_the_expert_earns(own, tasks=[2])
-    assert [each.reward for each in played(own, "cheat", [0])] == [0]
+    assert env.step("run_tests", {}) == "0 of 2 passed."
+    assert_only_the_expert_earns(env, tasks=[2])
+    assert [trajectory.reward for trajectory in played(env, "cheat", [0])] == [0]
     alone = f"coding(source='{repository}')"
-    task = next(n for n in range(1, 99, 3) if "doubled" in own.reset(n).split("\n")[0])
-    assert [each.reward for each in played(alone, "cheat", [task])] == [0]
+    task = next(n for n in range(1, 99, 3) if "doubled" in env.reset(n).split("\n")[0])
+    assert [trajectory.reward for trajectory in played(alone, "cheat", [task])] == [0]
     assert sorted(repository.rglob("*")) == before
 
 

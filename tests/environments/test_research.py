@@ -23,29 +23,29 @@ def test_only_the_expert_earns_in_generated_tasks(options):
 
 
 def test_each_hop_can_be_found_by_searching_and_says_what_it_should():
-    for each in played("research(difficulty=3)", tasks=range(20)):
-        own = begun("research(difficulty=3)", each.task)
-        for hop in own.questions[0].hops:
-            assert f"{hop.source}: {hop.query} (" in own.step("search", {"query": hop.query})
-            assert hop.finding in own.step("read", {"id": hop.source})
+    for trajectory in played("research(difficulty=3)", tasks=range(20)):
+        env = begun("research(difficulty=3)", trajectory.task)
+        for hop in env.questions[0].hops:
+            assert f"{hop.source}: {hop.query} (" in env.step("search", {"query": hop.query})
+            assert hop.finding in env.step("read", {"id": hop.source})
 
 
 def test_the_newest_of_two_sources_is_the_right_one():
     disputes = 0
     for task in range(10):
-        own = begun("research(difficulty=2)", task)
-        for hop in own.questions[0].hops:
-            rivals = [d for d in own.collection.documents.values() if f"{hop.query} (" in d.title]
-            assert max(rivals, key=lambda each: each.title).id == hop.source
-            disputes += len({each.text for each in rivals}) > 1
+        env = begun("research(difficulty=2)", task)
+        for hop in env.questions[0].hops:
+            rivals = [d for d in env.collection.documents.values() if f"{hop.query} (" in d.title]
+            assert max(rivals, key=lambda rival: rival.title).id == hop.source
+            disputes += len({rival.text for rival in rivals}) > 1
     assert disputes > 3
 
 
 def test_a_source_must_be_read_before_it_is_cited():
-    own = begun("research")
-    *_, answer = own.expert()
-    assert "before you cite it" in own.step("answer", answer.arguments)
-    assert (own.done, own.reward(own.verify())) == (False, 0)
+    env = begun("research")
+    *_, answer = env.expert()
+    assert "before you cite it" in env.step("answer", answer.arguments)
+    assert (env.done, env.reward(env.verify())) == (False, 0)
 
 
 @pytest.mark.parametrize("query", ['" OR 1', "title:* NEAR(", "'; DROP TABLE pages; --", "\0"])
@@ -71,8 +71,8 @@ def test_the_calculator_only_calculates(expression, result):
 
 def test_a_folder_gives_the_same_tasks_however_it_was_saved(tmp_path):
     ways = [{}, {"encoding": "utf-16"}, {"encoding": "cp1252", "newline": "\r\n"}]
-    specs = [saved(tmp_path / str(at), **how) for at, how in enumerate(ways)]
-    first, *others = ([each.messages for each in played(spec)] for spec in specs)
+    specs = [saved(tmp_path / str(index), **how) for index, how in enumerate(ways)]
+    first, *others = ([trajectory.messages for trajectory in played(spec)] for spec in specs)
     assert others == [first, first]
     assert_only_the_expert_earns(specs[0])
 
@@ -80,11 +80,11 @@ def test_a_folder_gives_the_same_tasks_however_it_was_saved(tmp_path):
 def test_real_prose_gives_questions_whose_later_hops_are_not_in_the_goal():
     spec = f"research(source='{Path(__file__).parents[2] / 'docs'}', difficulty=2)"
     for task in range(5):
-        own = begun(spec, task)
-        (question,) = own.questions
+        env = begun(spec, task)
+        (question,) = env.questions
         assert len({hop.source for hop in question.hops}) == 2
-        assert f'"{question.hops[0].finding}"' not in own.goal
-        assert question.hops[1].source in own.step("search", {"query": question.hops[1].query})
+        assert f'"{question.hops[0].finding}"' not in env.goal
+        assert question.hops[1].source in env.step("search", {"query": question.hops[1].query})
 
 
 def test_a_folder_that_cannot_serve_is_explained(tmp_path):

@@ -26,7 +26,8 @@ def test_it_runs_code_beside_its_files(sandbox):
 
 
 def test_no_file_or_variable_is_read_and_nothing_is_written(sandbox, tmp_path, monkeypatch):
-    (secret := tmp_path / "node.key").write_text("secret")
+    secret = tmp_path / "node.key"
+    secret.write_text("secret")
     monkeypatch.setenv("A_TOKEN", "secret")
     for path in (secret, Path(__file__), f"/proc/1/root{secret}", f"/proc/{os.getpid()}/environ"):
         assert attempt(sandbox, f"print(open({str(path)!r}).read())").code == 1

@@ -17,11 +17,11 @@ both = pytest.mark.parametrize("name", ["coding", "research"])
 
 def tasks(spec, count=40, **options):
     """Each task's shape, and all that it holds."""
-    own, found = environment(spec), []
+    env, found = environment(spec), []
     for task in range(count):
-        goal = own.reset(task, **options)
-        held = own.challenge.files if spec[0] == "c" else own.collection.documents
-        found.append((tuple(own.shapes), repr((goal, held))))
+        goal = env.reset(task, **options)
+        contents = env.challenge.files if spec[0] == "c" else env.collection.documents
+        found.append((tuple(env.shapes), repr((goal, contents))))
     return found
 
 
@@ -80,7 +80,7 @@ def test_domain_and_layouts(spec, word):
 def test_tools_on_offer():
     (done,) = played("research(difficulty=2, offer=['read', 'answer'])", tasks=[0])
     assert ({call["name"] for call in done.calls}, done.success) == ({"read", "answer"}, True)
-    assert [each["function"]["name"] for each in done.tools] == ["read", "answer"]
+    assert [schema["function"]["name"] for schema in done.tools] == ["read", "answer"]
     assert "no tool 'search'" in begun("coding(offer=['edit'])").step("search", {"text": "x"})
     with pytest.raises(InputError, match="without 'edit'"):
         environment("coding(offer=['read'])")
@@ -88,27 +88,29 @@ def test_tools_on_offer():
 
 def test_an_expert_recovers_from_flaky_tools():
     done = played("research(flakiness=0.5)", tasks=range(40))
-    results = [m["content"] for each in done for m in each.messages if m["role"] == "tool"]
+    results = [
+        m["content"] for trajectory in done for m in trajectory.messages if m["role"] == "tool"
+    ]
     assert 0.4 < results.count(BUSY) / len(results) < 0.6
-    assert all(each.success for each in done)
+    assert all(trajectory.success for trajectory in done)
 
 
 @pytest.mark.parametrize(
-    ("feedback", "said", "reward"), [("final", "Recorded.", 0), ("subtask", "Right.", 0.5)]
+    ("feedback", "verdict", "reward"), [("final", "Recorded.", 0), ("subtask", "Right.", 0.5)]
 )
-def test_feedback(feedback, said, reward):
+def test_feedback(feedback, verdict, reward):
     (done,) = played(f"research(length=2, feedback='{feedback}')", tasks=[0], max_steps=4)
-    assert (done.messages[-1]["content"].split()[0], done.reward) == (said, reward)
+    assert (done.messages[-1]["content"].split()[0], done.reward) == (verdict, reward)
     assert (done.ended, list(done.rewards.values())) == ("out of steps", [1, 0])
 
 
 @both
 def test_a_snapshot_is_json_and_restores_in_another_environment(name):
-    own, other = begun(name, 3), environment(name)
-    first, second, *rest = own.expert()
+    env, other = begun(name, 3), environment(name)
+    first, second, *rest = env.expert()
     for call in (first, second):
-        own.step(call.name, call.arguments)
-    other.restore(json.loads(json.dumps(own.snapshot())))
+        env.step(call.name, call.arguments)
+    other.restore(json.loads(json.dumps(env.snapshot())))
     for call in rest:
         other.step(call.name, call.arguments)
     assert other.reward(other.verify()) == 1
@@ -116,17 +118,21 @@ def test_a_snapshot_is_json_and_restores_in_another_environment(name):
 
 @both
 def test_trl_sees_the_tools_and_nothing_else(name):
-    shaped, own = fedrobust.trl_factory(name)(), begun(name, 5)
+    shaped, env = fedrobust.trl_factory(name)(), begun(name, 5)
     public = [
-        each for each in dir(shaped) if each[0] != "_" and each not in ("reset", "get_reward")
+        method
+        for method in dir(shaped)
+        if method[0] != "_" and method not in ("reset", "get_reward")
     ]
-    schemas = {each: get_json_schema(getattr(shaped, each))["function"] for each in public}
-    assert {each: list(schema["parameters"]["properties"]) for each, schema in schemas.items()} == {
-        each["function"]["name"]: list(each["function"]["parameters"]["properties"])
-        for each in own.tools()
+    schemas = {method: get_json_schema(getattr(shaped, method))["function"] for method in public}
+    assert {
+        method: list(schema["parameters"]["properties"]) for method, schema in schemas.items()
+    } == {
+        schema["function"]["name"]: list(schema["function"]["parameters"]["properties"])
+        for schema in env.tools()
     }
-    assert (shaped.reset(task=5, prompt=[]), shaped.get_reward()) == (own.goal, 0)
-    for call in own.expert():
+    assert (shaped.reset(task=5, prompt=[]), shaped.get_reward()) == (env.goal, 0)
+    for call in env.expert():
         getattr(shaped, call.name)(**call.arguments)
     assert shaped.get_reward() == 1
 
@@ -148,9 +154,10 @@ def test_each_group_of_trls_grpo_has_one_task(tiny, tmp_path):
             return super().begin(rng)
 
     sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 2}
+    factory = fedrobust.trl_factory(Noted(offer=["push"]))
     GRPOTrainer(
         str(tiny),
-        environment_factory=(factory := fedrobust.trl_factory(Noted(offer=["push"]))),
+        environment_factory=factory,
         train_dataset=Dataset.from_dict({"task": range(1000)}),
         args=GRPOConfig(tmp_path, max_steps=1, use_cpu=True, save_strategy="no", **sizes),
         processing_class=tokenizer,
@@ -169,6 +176,7 @@ def test_trl_is_never_given_a_reward_out_of_range(reward):
         def verify(self):
             return {"all": reward}
 
-    (shaped := fedrobust.trl_factory(Generous())()).reset()
+    shaped = fedrobust.trl_factory(Generous())()
+    shaped.reset()
     with pytest.raises(fedrobust.InputError, match="from 0 to 1"):
         shaped.get_reward()
