@@ -1,34 +1,54 @@
-"""Rows from JSON Lines or from JSON documents. The content decides which, not the file's name."""
+"""Read rows from JSON Lines, or from JSON documents such as one large array.
+
+The content decides which of the two a file is, and its name does not. A broken line of JSON Lines
+costs one row. A broken document cannot be read any further.
+"""
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
-from fedrobust.data.json_values import DECODER, Repeated, parse
-from fedrobust.data.rows import MAX_ROW, TOO_DEEP, TOO_LONG, BadRowError, Row
+from fedrobust.data.json_values import DECODER, ObjectWithRepeatedKey, parse
+from fedrobust.data.rows import (
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LONG,
+    BadRowError,
+    Recogniser,
+    Row,
+)
 from fedrobust.data.text_files import TextFile
 from fedrobust.errors import InputError, quote
 
-Recogniser = Callable[[Collection[str]], bool]
-"""Whether these column names make a sample."""
+_BLOCK_CHARACTERS = 1 << 20
+_BLANKS = " \t\n\ufeff\x1a"
+"""White space, a byte-order mark, and DOS's end-of-file mark."""
+_NOT_BLANK = re.compile(f"[^{_BLANKS}]")
+_NEAR_END_CHARACTERS = 16
+"""A syntax error this near the end of the buffer may only mean that a value is cut off there."""
 
-_PEEK = 1 << 20
-_BLANK = " \t\n\ufeff\x1a"
-_NOT_BLANK = re.compile(f"[^{_BLANK}]")
 
-
-def json_rows(file: TextFile, known: Recogniser) -> Iterator[Row]:
+def json_rows(file: TextFile, recognises: Recogniser) -> Iterator[Row]:
+    """Yield each row. ``recognises`` tells an object that is a row from one that wraps rows."""
     if _is_json_lines(file):
         for number, line in enumerate(file.lines(), 1):
-            if text := line.strip(_BLANK):
-                yield Row(f"line {number}", _attempt(text.removesuffix(",")))
-    else:
-        with file.open() as text_file:
-            yield from _Documents(file, text_file).rows(known)
+            text = line.strip(_BLANKS)
+            if text:
+                yield Row(f"line {number}", _value_or_error(text.removesuffix(",")))
+        return
+
+    with file.open() as stream:
+        parser = _StreamingParser(file.path, stream)
+        while character := parser.peek():
+            if character == "[":
+                yield from parser.read_array_items()
+            else:
+                yield from _rows_in_document(file.path, parser.read_value(), recognises)
 
 
-def _attempt(text: str) -> Any:
+def _value_or_error(text: str) -> Any:
     try:
         return parse(text)
     except BadRowError as problem:
@@ -36,121 +56,148 @@ def _attempt(text: str) -> Any:
 
 
 def _is_json_lines(file: TextFile) -> bool:
-    """Whether there are several lines and an early one is a whole value, in no enclosing array."""
+    """Whether a file has a whole value on each line, as opposed to values that span lines."""
     with file.open() as text:
-        head = text.read(_PEEK).lstrip(_BLANK)
-    lines = [line for line in head.split("\n") if line.strip(_BLANK)][:20]
-    if not lines or head[0] not in "[{":
+        start = text.read(_BLOCK_CHARACTERS).lstrip(_BLANKS)
+    lines = [line for line in start.split("\n") if line.strip(_BLANKS)][:20]
+    if not lines or start[0] not in "[{":
         return True
-    if head[0] == "[":
-        return len(lines) > 1 and isinstance(_attempt(lines[0]), list)
-    if lines[0].rstrip()[-1] in "[{":
+    if len(lines) == 1:
         return False
+    if start[0] == "[":
+        return isinstance(_value_or_error(lines[0]), list)
+    if lines[0].rstrip()[-1] in "[{":  # the first line of an indented document
+        return False
+    # The first row may be broken, so any early line that is a whole object counts.
     unindented = (line.rstrip().removesuffix(",") for line in lines if line.startswith("{"))
-    return len(lines) > 1 and any(isinstance(_attempt(line), dict) for line in unindented)
+    return any(isinstance(_value_or_error(line), dict) for line in unindented)
 
 
-class _Documents:
-    """Streams the items of top-level arrays, holding about one item at a time."""
+def _rows_in_document(path: Path, document: Row, recognises: Recogniser) -> Iterator[Row]:
+    """Yield the rows of a top-level value that is not an array.
 
-    def __init__(self, file: TextFile, text: TextIO) -> None:
-        self._path, self._text = file.path, text
-        self._buffer, self._at, self._line = "", 0, 1
+    The value is itself one row, unless it holds a table by column, or wraps a list of rows as
+    ``{"data": [...]}`` does.
+    """
+    value = document.value
+    if not isinstance(value, dict) or not value or isinstance(value, ObjectWithRepeatedKey):
+        yield document
+        return
+    if _is_table_by_column(value):
+        first_column = next(iter(value.values()))
+        for index in first_column:
+            yield Row(f"row {index}", {name: cells[index] for name, cells in value.items()})
+        return
 
-    def rows(self, known: Recogniser) -> Iterator[Row]:
-        while mark := self._peek():
-            if mark == "[":
-                yield from self._items()
-            else:
-                yield from self._unwrapped(self._value(), known)
-
-    def _items(self) -> Iterator[Row]:
-        self._advance(self._at + 1)
-        count = 0
-        while self._peek() != "]":
-            place, value = self._value()
-            yield Row(f"{place} (item {(count := count + 1)})", value)
-            if (mark := self._peek()) == ",":
-                self._advance(self._at + 1)
-            elif mark != "]":
-                raise self._broken("a comma is missing" if mark else "the file is cut short")
-        self._advance(self._at + 1)
-
-    def _unwrapped(self, row: Row, known: Recogniser) -> Iterator[Row]:
-        """An object is a row, unless it wraps a list of rows or holds a table by column."""
-        value = row.value
-        if not isinstance(value, dict) or not value or isinstance(value, Repeated):
-            yield row
-        elif _by_column(value):
-            for index in next(iter(value.values())):
-                yield Row(f"row {index}", {name: cells[index] for name, cells in value.items()})
-        elif known(value) or not (lists := [key for key in value if _holds_rows(value[key])]):
-            yield row
-        elif len(lists) > 1:
-            raise InputError(
-                f"{self._path} holds several lists of rows: {', '.join(map(quote, lists[:9]))}. "
-                "Save the one that you want as a file of its own."
-            )
-        else:
-            for count, item in enumerate(value[lists[0]], 1):
-                yield Row(f"item {count} of {quote(lists[0])}", item)
-
-    def _value(self) -> Row:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self._buffer, self._at)
-            except RecursionError:
-                raise self._broken(TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                unfinished = error.msg.startswith("Unterm") or error.pos > len(self._buffer) - 16
-                if unfinished and self._fill():
-                    continue
-                self._advance(error.pos)
-                raise self._broken(f"it is not valid JSON ({error.msg})") from None
-            except ValueError:
-                raise self._broken("a number has thousands of digits") from None
-            if end < len(self._buffer) or not self._fill():
-                row = Row(f"line {self._line}", value)
-                self._advance(end)
-                return row
-
-    def _peek(self) -> str:
-        """The next character that is not blank, or nothing at the end of the file."""
-        while not (found := _NOT_BLANK.search(self._buffer, self._at)):
-            self._advance(len(self._buffer))
-            if not self._fill():
-                return ""
-        self._advance(found.start())
-        return found[0]
-
-    def _fill(self) -> bool:
-        """Double what is held, so that a long item is parsed only a few times."""
-        if (held := len(self._buffer) - self._at) > MAX_ROW:
-            raise self._broken(TOO_LONG)
-        if more := self._text.read(min(max(_PEEK, held), MAX_ROW + 1 - held)):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _broken(self, cause: str) -> InputError:
-        return InputError(
-            f"{self._path}, line {self._line}: {cause}. Nothing after this point of a JSON "
-            "document can be read. Mend it, or save one row on each line (JSON Lines)."
+    list_keys = [key for key in value if _is_list_of_rows(value[key])]
+    if recognises(value) or not list_keys:
+        yield document
+        return
+    if len(list_keys) > 1:
+        raise InputError(
+            f"{path} holds several lists of rows: {', '.join(map(quote, list_keys[:9]))}. "
+            "Save the one that you want as a file of its own."
         )
+    (key,) = list_keys
+    for number, item in enumerate(value[key], 1):
+        yield Row(f"item {number} of {quote(key)}", item)
 
 
-def _holds_rows(value: object) -> bool:
+def _is_list_of_rows(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _by_column(table: dict[str, Any]) -> bool:
+def _is_table_by_column(table: dict[str, Any]) -> bool:
     """Whether this is how pandas saves by default: ``{"column": {"0": cell, …}, …}``."""
-    first = next(iter(table.values()))
-    return (
-        all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in table.values())
-        and bool(first)
-        and all(index.isdigit() for index in first)
-    )
+    columns = list(table.values())
+    if not all(isinstance(cells, dict) for cells in columns):
+        return False
+    indices = columns[0].keys()
+    if not indices or not all(index.isdigit() for index in indices):
+        return False
+    return all(cells.keys() == indices for cells in columns)
+
+
+class _StreamingParser:
+    """Parses JSON values from a stream, and holds about one array item in memory at a time."""
+
+    def __init__(self, path: Path, stream: TextIO) -> None:
+        self._path = path
+        self._stream = stream
+        self._buffer = ""
+        self._position = 0  # in the buffer, of the next character to parse
+        self._line_number = 1  # in the file, of that character
+
+    def peek(self) -> str:
+        """Skip blanks, and return the next character, or "" at the end of the file."""
+        while True:
+            match = _NOT_BLANK.search(self._buffer, self._position)
+            if match:
+                self._advance_to(match.start())
+                return match[0]
+            self._advance_to(len(self._buffer))
+            if not self._read_more():
+                return ""
+
+    def read_array_items(self) -> Iterator[Row]:
+        """Yield the items of the array whose ``[`` is the next character."""
+        self._advance_to(self._position + 1)
+        count = 0
+        while self.peek() != "]":
+            place, value = self.read_value()
+            count += 1
+            yield Row(f"{place} (item {count})", value)
+            character = self.peek()
+            if character == ",":
+                self._advance_to(self._position + 1)
+            elif character != "]":
+                raise self._error("a comma is missing" if character else "the file is cut short")
+        self._advance_to(self._position + 1)
+
+    def read_value(self) -> Row:
+        """Parse the next value. If the buffer ends inside it, read more and parse it again."""
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._buffer, self._position)
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                is_near_end = error.pos > len(self._buffer) - _NEAR_END_CHARACTERS
+                may_be_cut_off = is_near_end or error.msg.startswith("Unterminated")
+                if may_be_cut_off and self._read_more():
+                    continue
+                self._advance_to(error.pos)
+                raise self._error(f"it is not valid JSON ({error.msg})") from None
+            except ValueError:
+                raise self._error("a number has thousands of digits") from None
+            if end == len(self._buffer) and self._read_more():
+                continue  # a number may have more digits
+            row = Row(f"line {self._line_number}", value)
+            self._advance_to(end)
+            return row
+
+    def _read_more(self) -> bool:
+        """Add text to the buffer, and return whether there was any.
+
+        The unparsed text is doubled, so that a long item is parsed only a few times.
+        """
+        unparsed = len(self._buffer) - self._position
+        if unparsed > MAX_ROW_CHARACTERS:
+            raise self._error(TOO_LONG)
+        size = min(max(_BLOCK_CHARACTERS, unparsed), MAX_ROW_CHARACTERS + 1 - unparsed)
+        text = self._stream.read(size)
+        if not text:
+            return False
+        self._buffer = self._buffer[self._position :] + text
+        self._position = 0
+        return True
+
+    def _advance_to(self, position: int) -> None:
+        self._line_number += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _error(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._path}, line {self._line_number}: {cause}. Nothing after this point of a JSON "
+            "document can be read. Mend it, or save one row on each line (JSON Lines)."
+        )

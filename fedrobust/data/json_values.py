@@ -1,4 +1,9 @@
-"""JSON parsing that loses nothing: numbers keep their spelling, and a repeated key is an error."""
+"""Parse JSON without losing anything: numbers keep their spelling, and a repeated key is an error.
+
+    value = checked(parse(text))  # either step may raise BadRowError
+
+These are two steps so that a bad item of a large array costs one row, and not the whole array.
+"""
 
 import json
 import math
@@ -8,8 +13,8 @@ from fedrobust.data.rows import MAX_DEPTH, TOO_DEEP, BadRowError
 from fedrobust.errors import quote
 
 
-class Spelled(float):
-    """A number that is ``1.50``, not ``1.5``, when it is used as text."""
+class SpelledFloat(float):
+    """A float that remembers how it was written. As text, ``1.50`` stays ``1.50``."""
 
     spelling: str
 
@@ -17,34 +22,40 @@ class Spelled(float):
         return self.spelling
 
 
-class Repeated(dict[str, Any]):
-    """An object in which ``key`` has two different values."""
+class ObjectWithRepeatedKey(dict[str, Any]):
+    """A JSON object that gives two different values for ``key``. :func:`checked` refuses it."""
 
     key: str
 
 
-def _number(spelling: str) -> Spelled | str:
-    number = Spelled(spelling)
+def _parse_float(spelling: str) -> SpelledFloat | str:
+    """A number that is too large for a float stays text."""
+    number = SpelledFloat(spelling)
     number.spelling = spelling
     return number if math.isfinite(number) else spelling
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs) and (keys := [k for k, value in pairs if found[k] != value]):
-        repeated = Repeated(found)
-        repeated.key = keys[0]
-        return repeated
-    return found
+def _make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value:
+                marked = ObjectWithRepeatedKey(fields)
+                marked.key = key
+                return marked
+    return fields
 
 
 DECODER = json.JSONDecoder(
-    object_pairs_hook=_object, parse_float=_number, parse_constant=lambda _: None, strict=False
+    object_pairs_hook=_make_object,
+    parse_float=_parse_float,
+    parse_constant=lambda _: None,  # NaN and Infinity become null
+    strict=False,  # a string may hold raw control characters, such as tabs
 )
 
 
 def parse(text: str) -> Any:
-    """One JSON value, not yet :func:`checked`."""
+    """Parse one JSON value. Pass the result to :func:`checked` before using it."""
     try:
         return DECODER.decode(text)
     except RecursionError:
@@ -56,15 +67,18 @@ def parse(text: str) -> Any:
 
 
 def checked(value: Any) -> Any:
-    """``value``, if it is within the nesting limit and repeats no key."""
+    """Return ``value``, or raise ``BadRowError`` if it repeats a key or is nested too deeply."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        inner: list[Any] = []
+        children: list[Any] = []
         for item in level:
-            if isinstance(item, Repeated):
+            if isinstance(item, ObjectWithRepeatedKey):
                 raise BadRowError(f"the key {quote(item.key)} appears twice, with different values")
-            if isinstance(item, dict | list):
-                inner.extend(item.values() if isinstance(item, dict) else item)
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            if isinstance(item, dict):
+                children.extend(item.values())
+            elif isinstance(item, list):
+                children.extend(item)
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
             return value
     raise BadRowError(TOO_DEEP)

@@ -1,4 +1,9 @@
-"""Labels that call a row's answer good or bad, and how to tell them from classes."""
+"""Find and read the column that marks each row's answer as good or bad, as KTO's data has.
+
+The difficulty is that a column named ``label`` often holds a class instead, such as a sentiment.
+Taking a class for a verdict would drop good rows, and missing a verdict would train on bad
+answers. So ``find_label_column`` looks at many rows of a file before it decides.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,121 +14,159 @@ from fedrobust.errors import quote
 Rows = Sequence[Mapping[str, Any]]
 
 COLUMNS = ("label", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up")
-"""Only the first of these is also used for classes."""
-POSSIBLE_COLUMNS = ("feedback", "rating", "labels", "vote", "thumbs", "verdict", "quality")
-"""These are labels only where they hold words for good and bad."""
+"""The usual names of a column of verdicts. Of these, only ``label`` is also used for classes."""
+_VAGUE_COLUMNS = ("feedback", "rating", "labels", "vote", "thumbs", "verdict", "quality")
+"""These count only if they mostly hold words for good and bad."""
+ALL_COLUMNS = (*COLUMNS, *_VAGUE_COLUMNS)
 
 
-def _truths(pairs: str) -> dict[str, bool]:
-    truths: dict[str, bool] = {}
+def _verdicts(pairs: str) -> dict[str, bool]:
+    """Turn text such as ``"yes/no up/down"`` into whether each word means good."""
+    verdicts = {}
     for pair in pairs.split():
         good, bad = pair.split("/")
-        truths |= {good: True, bad: False}
-    return truths
+        verdicts[good] = True
+        verdicts[bad] = False
+    return verdicts
 
 
-SPREADSHEET_TRUTHS = _truths("""
+SPREADSHEET_BOOLEANS = _verdicts("""
     true/false wahr/falsch vrai/faux verdadero/falso verdadeiro/falso vero/falso waar/onwaar
     prawda/fałsz sant/falskt sand/falsk sann/usann tosi/epätosi pravda/nepravda igaz/hamis
     doğru/yanlış истина/ложь
 """)
-"""How spreadsheets in other languages save true and false."""
+"""How spreadsheets in each language save true and false."""
 
-_ENGLISH = _truths("true/false good/bad desirable/undesirable chosen/rejected")
-_OTHERS = _truths("""
+_BASIC_WORDS = _verdicts("true/false good/bad desirable/undesirable chosen/rejected")
+_OTHER_WORDS = _verdicts("""
     y/n t/f yes/no ja/nein ja/nee ja/nej oui/non sí/no si/no sim/não да/нет
     up/down thumbs_up/thumbs_down 👍/👎 like/dislike liked/disliked upvote/downvote
     correct/incorrect pass/fail accepted/rejected accept/reject helpful/unhelpful
 """)
-_WORDS = _ENGLISH | SPREADSHEET_TRUTHS | _OTHERS
-_NUMBERS = _truths("1/0 1.0/0.0")
-_CLASSES = ("yes", "no", "true", "false", "positive", "negative")
+_VERDICT_WORDS = _BASIC_WORDS | SPREADSHEET_BOOLEANS | _OTHER_WORDS
+_VERDICT_NUMBERS = _verdicts("1/0 1.0/0.0")
+_CLASS_WORDS = ("yes", "no", "true", "false", "positive", "negative")
+"""Answers that show a row to be a classification task."""
 
 
-def label_column(rows: Rows, prompt: str, answer: str | None, rules: int) -> str | None:
-    """The column that calls the answers of a file's first ``rows`` good or bad, if one does.
-
-    A ``label`` is often a class instead. It is one if it merely restates the answer, or has over
-    two values of which most cannot be read. 1 and 0 are read only beside ``completion``, as TRL
-    has them.
+def find_label_column(
+    rows: Rows, prompt_column: str, answer_column: str | None, rules_version: int
+) -> str | None:
+    """Return the column that marks the answers of a file's first rows as good or bad, if any.
 
     Raises:
-        BadRowError: A label has two values, and nothing shows what they mean.
+        BadRowError: A column has two values, and nothing shows what they mean.
     """
     for column in COLUMNS:
-        labelled = [row for row in rows if _text(row.get(column))]
-        if column == answer or not labelled:
+        labelled = _rows_with(rows, column)
+        if column == answer_column or not labelled:
             continue
-        may_be_class = column == "label"
-        if (
-            may_be_class
-            and answer is not None
-            and _restates_answer(labelled, column, prompt, answer)
-        ):
+        if column == "label" and _restates_answer(labelled, column, prompt_column, answer_column):
             continue
-        known = _WORDS if rules > 2 else _ENGLISH
-        if not may_be_class or answer == "completion":
-            known = known | _NUMBERS
-        values = sorted({_text(row[column]) for row in labelled})
-        if all(value in known for value in values):
+        if _holds_verdicts(labelled, column, answer_column, rules_version):
             return column
-        if rules > 2 and len(values) == 2:
-            raise BadRowError(
-                f"the column {column!r} holds {quote(values[0])} and {quote(values[1])}, which may "
-                "mark good and bad answers. If it does, write true and false there. If it holds "
-                "classes, rename it, such as to 'class'"
-            )
-        if rules > 2 and (not may_be_class or _mostly_judges(labelled, column)):
-            return column  # each row whose label cannot be read is then refused
-    for column in POSSIBLE_COLUMNS if rules > 2 else ():
-        labelled = [row for row in rows if _text(row.get(column))]
-        if column == answer or not _mostly_judges(labelled, column):
+
+    if rules_version < 3:
+        return None
+    for column in _VAGUE_COLUMNS:
+        labelled = _rows_with(rows, column)
+        if column == answer_column or not _mostly_verdict_words(labelled, column):
             continue
-        if answer is None or not _restates_answer(labelled, column, prompt, answer):
+        if not _restates_answer(labelled, column, prompt_column, answer_column):
             return column
     return None
 
 
 def may_be_sorted(rows: Rows) -> bool:
-    """Whether a label has had at most one value so far, so that later rows must be seen too."""
-    columns = [column for column in (*COLUMNS, *POSSIBLE_COLUMNS) if column in rows[0]]
-    return any(len({_text(row.get(column)) for row in rows} - {""}) < 2 for column in columns)
+    """Whether a label column has had at most one value so far, so that more rows must be seen."""
+    for column in ALL_COLUMNS:
+        if column in rows[0]:
+            values = {_normalised(row.get(column)) for row in rows} - {""}
+            if len(values) < 2:
+                return True
+    return False
 
 
 def is_good(row: Mapping[str, Any], column: str) -> bool | None:
-    """None if the row has no label."""
-    text = _text(row.get(column))
-    if not text:
+    """Whether ``column`` marks the row's answer as good. None if that cell is empty."""
+    label = _normalised(row.get(column))
+    if not label:
         return None
-    good = _WORDS.get(text, _NUMBERS.get(text))
-    if good is None:
-        raise BadRowError(
-            f"the column {column!r} calls answers good or bad, and here it is "
-            f"{quote(row[column])}. Write true or false, or rename the column"
-        )
-    return good
+    if label in _VERDICT_WORDS:
+        return _VERDICT_WORDS[label]
+    if label in _VERDICT_NUMBERS:
+        return _VERDICT_NUMBERS[label]
+    raise BadRowError(
+        f"the column {column!r} calls answers good or bad, and here it is "
+        f"{quote(row[column])}. Write true or false, or rename the column"
+    )
 
 
 def looks_bad(cell: object) -> bool:
-    """Whether a label that is not read might have marked a bad answer."""
-    return _text(cell) in ("0", "-1", "negative") or _WORDS.get(_text(cell)) is False
+    """Whether a label that was taken for a class might have marked a bad answer."""
+    label = _normalised(cell)
+    return label in ("0", "-1", "negative") or _VERDICT_WORDS.get(label) is False
 
 
-def _mostly_judges(rows: Rows, column: str) -> bool:
-    """Whether most of these labels are words for good or bad, and some are for bad."""
-    judged = [_WORDS.get(_text(row[column])) for row in rows]
-    return False in judged and 2 * judged.count(None) < len(judged)
+def _holds_verdicts(rows: Rows, column: str, answer_column: str | None, rules_version: int) -> bool:
+    """Whether the values in one of ``COLUMNS`` are verdicts, and not classes."""
+    may_be_class = column == "label"
+    readable = _VERDICT_WORDS if rules_version >= 3 else _BASIC_WORDS
+    # In "label", 1 and 0 are verdicts only beside "completion", as TRL has them.
+    if not may_be_class or answer_column == "completion":
+        readable = readable | _VERDICT_NUMBERS
+    values = sorted({_normalised(row[column]) for row in rows})
+    if all(value in readable for value in values):
+        return True
 
-
-def _restates_answer(rows: Rows, column: str, prompt: str, answer: str) -> bool:
-    prompts = {(_text(row.get(prompt)), _text(row[column])) for row in rows}
-    answers = {(_text(row.get(answer)), _text(row[column])) for row in rows}
-    if len(dict(prompts)) < len(prompts):  # one prompt has both labels
+    if rules_version < 3:
         return False
-    follows_answer = len(dict(answers)) == len(answers) <= 2 < len(rows)
-    names_class = all(text in (label, *_CLASSES) for text, label in answers)
-    return follows_answer or names_class or answer == "label_text"
+    if len(values) == 2:
+        raise BadRowError(
+            f"the column {column!r} holds {quote(values[0])} and {quote(values[1])}, which may "
+            "mark good and bad answers. If it does, write true and false there. If it holds "
+            "classes, rename it, such as to 'class'"
+        )
+    # If this is true, is_good later refuses each row whose label cannot be read.
+    return not may_be_class or _mostly_verdict_words(rows, column)
 
 
-def _text(cell: object) -> str:
+def _mostly_verdict_words(rows: Rows, column: str) -> bool:
+    """Whether most of the labels are words for good or bad, and at least one is for bad."""
+    verdicts = [_VERDICT_WORDS.get(_normalised(row[column])) for row in rows]
+    unreadable_count = verdicts.count(None)
+    return False in verdicts and 2 * unreadable_count < len(verdicts)
+
+
+def _restates_answer(
+    rows: Rows, column: str, prompt_column: str, answer_column: str | None
+) -> bool:
+    """Whether the label only says again what the answer says, which makes it a class."""
+    if answer_column is None:
+        return False
+    if not _one_label_for_each_text(_texts_with_labels(rows, prompt_column, column)):
+        return False  # a prompt with two labels has a good and a bad answer
+    if answer_column == "label_text":
+        return True
+
+    answers = _texts_with_labels(rows, answer_column, column)
+    if len(rows) > 2 and len(answers) <= 2 and _one_label_for_each_text(answers):
+        return True  # the rows share at most two answers, and the label follows from the answer
+    return all(answer == label or answer in _CLASS_WORDS for answer, label in answers)
+
+
+def _texts_with_labels(rows: Rows, text_column: str, label_column: str) -> set[tuple[str, str]]:
+    return {(_normalised(row.get(text_column)), _normalised(row[label_column])) for row in rows}
+
+
+def _one_label_for_each_text(texts_with_labels: set[tuple[str, str]]) -> bool:
+    texts = {text for text, _ in texts_with_labels}
+    return len(texts) == len(texts_with_labels)
+
+
+def _rows_with(rows: Rows, column: str) -> Rows:
+    return [row for row in rows if _normalised(row.get(column))]
+
+
+def _normalised(cell: object) -> str:
     return "" if cell is None else str(cell).strip().lower()

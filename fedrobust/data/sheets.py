@@ -6,8 +6,9 @@
 A spreadsheet runs a cell that looks like a formula, and rewrites one that looks like a number or a
 date. Such a cell is written with an apostrophe in front, which reading takes off.
 
-Two cells cannot hold every row: it may have a system prompt, earlier turns or tools, or text that
-spreadsheets alter. Such a row is also stored whole, as JSON, in the column ``conversation``.
+Two cells cannot hold every sample: it may have a system prompt, earlier turns or tools, or text
+that spreadsheets alter. Such a sample is also stored whole, as JSON, in the column
+``conversation``. Long JSON goes on in ``conversation_2`` and so on.
 """
 
 import csv
@@ -16,32 +17,36 @@ import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedrobust import files
-from fedrobust.data.conversations import messages_of, text_of
+from fedrobust.data.cells import text_of
+from fedrobust.data.conversations import messages_of
+from fedrobust.data.formats import file_rows
 from fedrobust.data.json_values import checked, parse
-from fedrobust.data.labels import SPREADSHEET_TRUTHS
-from fedrobust.data.reader import file_rows
+from fedrobust.data.labels import SPREADSHEET_BOOLEANS
 from fedrobust.data.rows import BadRowError, Reading
 from fedrobust.data.samples import Sample
-from fedrobust.data.shapes import Shapes, tidy
-from fedrobust.errors import InputError, quote
+from fedrobust.data.shapes import MAX_NAME_CHARACTERS, Shapes, list_columns, tidy
+from fedrobust.errors import InputError
 
 _COLUMNS = ("prompt", "answer", "correction")
 _CONVERSATION = "conversation"
 
-_CELL_CHARACTERS = 16_000
+_MAX_CELL_CHARACTERS = 16_000
 """Excel cuts a cell at 32,767 UTF-16 units, and one character can take two."""
-_ALTERED = re.compile(
+_UNSAFE_TEXT = re.compile(
     r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]|_x[0-9A-Fa-f]{4}_"
 )
 """What some spreadsheet drops or changes: control characters, and xlsx's escapes for them."""
 _SPECIAL_START = re.compile(r"[\s'#=+\-@\uff1d\uff0b\uff0d\uff20]")
-"""A formula's first character, also at full width, an error value's, or one that may be lost."""
-_TRUTH_VALUE = re.compile("|".join(SPREADSHEET_TRUTHS), re.IGNORECASE)
-_DATE_WORDS = 4
+"""A first character that may be lost (white space, ``'``), that begins an error value (``#``), or
+that begins a formula (``=+-@``, also at full width)."""
+_BOOLEAN = re.compile("|".join(SPREADSHEET_BOOLEANS), re.IGNORECASE)
+_NEVER_IN_NUMBER_OR_DATE = re.compile(r'[\n"_{}\[\]]')
+_MAX_DATE_WORDS = 4
 """The most words in a value that a spreadsheet parses, as in "lunes, 5 de marzo de 2029"."""
 _FORMULA_ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|DIV/0!|NUM!)|Err:\d{3}")
 
@@ -57,11 +62,12 @@ class Checked:
 
     @property
     def corrected(self) -> bool:
+        """Whether the person changed the model's answer."""
         return self.row.answer != self.given
 
 
 def require_sheet_name(path: Path) -> None:
-    """Call this before the work of answering, which a bad name would waste."""
+    """Refuse a name that is not a sheet's. Call this before the slow work of answering."""
     if path.suffix.lower() not in (".csv", ".xlsx"):
         raise InputError(f"{path} would hold a spreadsheet. End its name in .csv or .xlsx.")
 
@@ -70,54 +76,46 @@ def write_sheet(path: Path, rows: Sequence[Sample]) -> None:
     """Write one line for each of ``rows``, whose answers are the model's, as CSV or xlsx."""
     require_sheet_name(path)
     lines = [
-        [_shown(row.prompt), _shown(row.answer), "", *_conversation_cells(row)] for row in rows
+        [_cell_text(row.prompt), _cell_text(row.answer), "", *_conversation_cells(row)]
+        for row in rows
     ]
     width = max(map(len, lines), default=len(_COLUMNS))
-    header = [*_COLUMNS, *map(_conversation_column, range(width - len(_COLUMNS)))]
-    table = [header]
+    extra_columns = [_conversation_column(index) for index in range(width - len(_COLUMNS))]
+    table = [[*_COLUMNS, *extra_columns]]
     for cells in lines:
-        table.append([_escaped(cell) for cell in cells] + [""] * (width - len(cells)))
-    files.write_bytes(path, _xlsx(table) if path.suffix.lower() == ".xlsx" else _csv(table))
+        padding = [""] * (width - len(cells))
+        table.append([_escape(cell) for cell in cells] + padding)
+    content = _to_xlsx(table) if path.suffix.lower() == ".xlsx" else _to_csv(table)
+    files.write_bytes(path, content)
 
 
 def read_sheet(path: Path) -> tuple[list[Checked], list[str]]:
-    """The rows of a sheet, and notes for people, such as a guessed encoding."""
+    """Return the rows of a sheet, and notes for the user, such as a guessed encoding."""
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         raise InputError(f"{path} is a folder. Name the sheet that `fedrobust spot-check` wrote.")
-    found, reading = [], Reading()
-    for place, value in file_rows(path, _SheetHeader(), reading):
+    rows = []
+    reading = Reading()
+    for place, value in file_rows(path, _SheetColumns(), reading):
         try:
-            cells = _cells(value)
+            cells = _sheet_cells(value)
             if any(cells[name].strip() for name in _COLUMNS) or cells.get(_CONVERSATION):
-                found.append(_checked(cells))
+                rows.append(_checked_row(cells))
         except BadRowError as problem:
             raise InputError(f"{path}, {place}: {problem}. Mend the row, or delete it.") from None
-    if not found:
+    if not rows:
         raise InputError(f"{path} has no rows. Name a sheet that `fedrobust spot-check` wrote.")
-    return found, reading.notes
+    return rows, reading.notes
 
 
-def _shown(text: str) -> str:
-    """As much of ``text`` as a cell is sure to keep."""
-    text = _ALTERED.sub(" ", text.replace("\r\n", "\n").expandtabs(4)).rstrip()
-    return text if len(text) <= _CELL_CHARACTERS else f"{text[:_CELL_CHARACTERS]}..."
+# What writing and reading share
 
 
-def _conversation_cells(row: Sample) -> list[str]:
-    """``row`` as JSON, in as many cells as that takes. None if its prompt and answer say it all."""
-    prompt, answer = _shown(row.prompt), _shown(row.answer)
-    if (
-        prompt
-        and answer
-        and not row.tools
-        and [*row.messages] == Sample.of(prompt, answer).messages
-    ):
-        return []
-    # Plain ASCII survives any encoding that the sheet is saved in.
-    text = json.dumps({"messages": row.messages, "tools": row.tools})
-    text = text.replace("_x", "\\u005fx")  # or xlsx would take _x000D_ for an escape
-    starts = range(0, len(text), _CELL_CHARACTERS)
-    return [text[start : start + _CELL_CHARACTERS] for start in starts]
+def _cell_text(text: str) -> str:
+    """Return as much of ``text`` as a cell is sure to keep."""
+    text = _UNSAFE_TEXT.sub(" ", text.replace("\r\n", "\n").expandtabs(4)).rstrip()
+    if len(text) > _MAX_CELL_CHARACTERS:
+        return f"{text[:_MAX_CELL_CHARACTERS]}..."
+    return text
 
 
 def _conversation_column(index: int) -> str:
@@ -125,144 +123,174 @@ def _conversation_column(index: int) -> str:
 
 
 def _needs_apostrophe(text: str) -> bool:
-    """Whether a spreadsheet, in any language, might take ``text`` for something else."""
-    if _SPECIAL_START.match(text) or _TRUTH_VALUE.fullmatch(text.strip()):
+    """Whether a spreadsheet, in any language, might take ``text`` for something other than text."""
+    if _SPECIAL_START.match(text) or _BOOLEAN.fullmatch(text.strip()):
         return True
-    if re.search(r'[\n"_{}\[\]]', text) or not re.search(r"\d", text):
+    # Otherwise only a number or a date is rewritten, and those have digits and few words.
+    if _NEVER_IN_NUMBER_OR_DATE.search(text) or not re.search(r"\d", text):
         return False
-    return len(re.findall(r"[^\W\d]+", text)) <= _DATE_WORDS
+    words = re.findall(r"[^\W\d]+", text)
+    return len(words) <= _MAX_DATE_WORDS
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     return f"'{text}" if _needs_apostrophe(text) else text
 
 
-def _unescaped(cell: str) -> str:
+def _unescape(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _needs_apostrophe(cell[1:]) else cell
 
 
-def _csv(table: Sequence[Sequence[str]]) -> bytes:
+# Writing
+
+
+def _conversation_cells(row: Sample) -> list[str]:
+    """Return ``row`` as JSON in as many cells as it takes, or no cells if two plain ones do."""
+    prompt = _cell_text(row.prompt)
+    answer = _cell_text(row.answer)
+    is_one_exchange = not row.tools and list(row.messages) == Sample.of(prompt, answer).messages
+    if prompt and answer and is_one_exchange:
+        return []
+    # This JSON is plain ASCII, which survives any encoding that the sheet is saved in.
+    text = json.dumps({"messages": row.messages, "tools": row.tools})
+    text = text.replace("_x", "\\u005fx")  # or xlsx would take _x000D_ for an escape
+    starts = range(0, len(text), _MAX_CELL_CHARACTERS)
+    return [text[start : start + _MAX_CELL_CHARACTERS] for start in starts]
+
+
+def _to_csv(table: Sequence[Sequence[str]]) -> bytes:
     text = io.StringIO()
     # All cells are quoted, since a spreadsheet may also split at semicolons and spaces.
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows(table)
-    return text.getvalue().encode("utf-8-sig")  # Excel reads UTF-8 only after this mark
+    return text.getvalue().encode("utf-8-sig")  # Excel reads UTF-8 only after a byte-order mark
 
 
-def _xlsx(table: Sequence[Sequence[str]]) -> bytes:
-    """Every cell has the format Text, so a correction such as 007 stays as it is typed."""
+def _to_xlsx(table: Sequence[Sequence[str]]) -> bytes:
     import openpyxl  # it is slow to import
 
-    book, content = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
     sheet = book.active
     for cells in table:
         sheet.append(cells)
     for line in sheet.iter_rows():
         for cell in line:
-            cell.number_format = "@"
+            cell.number_format = "@"  # Text, so that a correction such as 007 stays as it is typed
         for cell in line[: len(_COLUMNS)]:
             cell.alignment = openpyxl.styles.Alignment(wrap_text=True, vertical="top")
     for letter in "ABC":
         sheet.column_dimensions[letter].width = 60
     sheet.freeze_panes = "A2"
+    content = io.BytesIO()
     book.save(content)
     return content.getvalue()
 
 
-class _SheetHeader(Shapes):
-    """Tells the table readers which line is a sheet's header."""
+# Reading
 
-    def known(self, names: Collection[str]) -> bool:
-        return set(_COLUMNS) <= {tidy(name[:200]) for name in names}
 
-    def unknown(self, source: object, names: Collection[str]) -> InputError:
-        return InputError(f"{source}: {_missing_columns(names)}.")
+class _SheetColumns(Shapes):
+    """Makes the table readers look for a sheet's header, and not for that of a data file."""
+
+    def recognises(self, names: Collection[str]) -> bool:
+        return set(_COLUMNS) <= {tidy(name[:MAX_NAME_CHARACTERS]) for name in names}
+
+    def unknown_columns_error(self, source: object, names: Collection[str]) -> InputError:
+        return InputError(f"{source}: {_explain_missing_columns(names)}.")
 
     def check_header(self, source: object, names: Collection[str]) -> None:
-        tidied = [tidy(name) for name in names]
+        normalised = [tidy(name) for name in names]
         for column in (*_COLUMNS, _CONVERSATION):
-            if tidied.count(column) > 1:
+            if normalised.count(column) > 1:
                 raise InputError(f"{source}: two columns are named {column!r}. Rename one.")
 
 
-def _missing_columns(names: Collection[str]) -> str:
-    seen = ", ".join(quote(name, 40) for name in list(names)[:30]) or "none"
+def _explain_missing_columns(names: Collection[str]) -> str:
     return (
-        f"a spot-check sheet has the columns prompt, answer and correction, and these are {seen}. "
-        "Put its header back, or write a new sheet with `fedrobust spot-check`"
+        "a spot-check sheet has the columns prompt, answer and correction, and these are "
+        f"{list_columns(names)}. Put its header back, or write a new sheet with "
+        "`fedrobust spot-check`"
     )
 
 
-def _cells(value: object) -> dict[str, str]:
-    """The cells of the columns that ``write_sheet`` makes."""
-    if isinstance(value, BadRowError):
-        raise value
-    if not isinstance(value, dict) or not value.keys() >= set(_COLUMNS):
-        raise BadRowError(_missing_columns(value if isinstance(value, dict) else ()))
-    names = [name for name in value if name in _COLUMNS or name.startswith(_CONVERSATION)]
-    cells = {name: text_of(value[name], f"the {name}") for name in names}
+def _sheet_cells(row: object) -> dict[str, str]:
+    """Return the unescaped text of the columns that ``write_sheet`` makes. Others are ignored."""
+    if isinstance(row, BadRowError):
+        raise row
+    if not isinstance(row, dict):
+        raise BadRowError(_explain_missing_columns(()))
+    if not row.keys() >= set(_COLUMNS):
+        raise BadRowError(_explain_missing_columns(row))
+
+    names = [name for name in row if name in _COLUMNS or name.startswith(_CONVERSATION)]
+    cells = {name: text_of(row[name], f"the {name}") for name in names}
     for name, cell in cells.items():
-        if re.search(r"[\ud800-\udfff]", cell):
+        if re.search(r"[\ud800-\udfff]", cell):  # what TextFile makes of undecodable bytes
             raise BadRowError(f"the {name} has bytes that are not text; save the sheet as UTF-8")
         if _FORMULA_ERROR.fullmatch(cell):
             raise BadRowError(
                 f"the {name} is the formula error {cell}; type an apostrophe before text that "
                 "begins with =, + or -"
             )
-    return {name: _unescaped(cell) for name, cell in cells.items()}
+    return {name: _unescape(cell) for name, cell in cells.items()}
 
 
-def _checked(cells: Mapping[str, str]) -> Checked:
+def _checked_row(cells: Mapping[str, str]) -> Checked:
+    """Rebuild one row's sample, and apply the person's edits and correction."""
     prompt, answer, correction = (cells[name].rstrip() for name in _COLUMNS)
-    row = _stored_conversation(cells)
-    if row is None:
+    sample = _stored_conversation(cells)
+    if sample is None:
         if not prompt:
             raise BadRowError("the prompt is empty")
         if not answer and not correction:
             raise BadRowError("the answer and the correction are both empty")
-        row = Sample.of(prompt, answer)
-    # A cell that a person has edited counts, whether or not the row is also stored whole.
-    if prompt.split() != _shown(row.prompt).split():
-        row = row.rewritten(prompt=prompt)
-    if answer.split() != _shown(row.answer).split():
-        row = row.rewritten(answer=answer)
-    correction = _as_typed(correction, answer)
-    if correction.strip() in ("", answer.strip(), row.answer.strip()):
-        return Checked(row, row.answer)
-    return Checked(row.rewritten(answer=correction), row.answer)
+        sample = Sample.of(prompt, answer)
+
+    # A prompt or an answer that the person has edited wins over the stored conversation.
+    if prompt.split() != _cell_text(sample.prompt).split():
+        sample = sample.rewritten(prompt=prompt)
+    if answer.split() != _cell_text(sample.answer).split():
+        sample = sample.rewritten(answer=answer)
+
+    correction = _clean_correction(correction, answer)
+    if correction.strip() in ("", answer.strip(), sample.answer.strip()):
+        return Checked(sample, sample.answer)
+    return Checked(sample.rewritten(answer=correction), sample.answer)
 
 
-def _as_typed(correction: str, answer: str) -> str:
+def _clean_correction(correction: str, answer: str) -> str:
     """Drop stray spaces, and undo the capitals that a spreadsheet gives to true and false."""
     if correction in ("TRUE", "FALSE") and answer in ("true", "false"):
         return correction.lower()
     if correction in ("TRUE", "FALSE") and answer in ("True", "False"):
         return correction.capitalize()
-    return correction if "\n" in correction else correction.strip()  # code may be indented
+    if "\n" in correction:  # several lines may be code, whose indentation matters
+        return correction
+    return correction.strip()
 
 
 def _stored_conversation(cells: Mapping[str, str]) -> Sample | None:
+    """Return the sample that the ``conversation`` columns hold, or None if they are empty."""
     parts: list[str] = []
     while _conversation_column(len(parts)) in cells:
         parts.append(cells[_conversation_column(len(parts))])
-    if not "".join(parts).strip():
+    text = "".join(parts)
+    if not text.strip():
         return None
-    try:
-        match checked(parse("".join(parts))):
-            case {"messages": list(messages), "tools": list(tools)} if _is_answered(messages):
+    with suppress(BadRowError):
+        match checked(parse(text)):
+            case {"messages": list(messages), "tools": list(tools)} if _is_intact(messages):
                 return Sample(messages, tools or ())
-    except BadRowError:
-        pass
     raise BadRowError(f"its cell in the column {_CONVERSATION!r} was changed or cut short")
 
 
-def _is_answered(messages: list[object]) -> bool:
-    """Whether these are turns as a sample holds them, with an answer after the first."""
-    sound = messages_of(messages, _CONVERSATION, set(), may_be_empty=True)
-    if len(sound) != len(messages):
+def _is_intact(messages: list[object]) -> bool:
+    """Whether stored turns are still in a sample's form, with an answer after the first turn."""
+    converted = messages_of(messages, _CONVERSATION, set(), allow_empty_answer=True)
+    if len(converted) != len(messages):
         return False
-    for stored, read in zip(messages, sound, strict=True):
+    for stored, message in zip(messages, converted, strict=True):
         if not isinstance(stored, dict):
             return False
-        if (stored.get("role"), stored.get("content")) != (read["role"], read["content"]):
+        if stored.get("role") != message["role"] or stored.get("content") != message["content"]:
             return False
-    return any(message["role"] == "assistant" for message in sound[1:])
+    return any(message["role"] == "assistant" for message in converted[1:])

@@ -262,7 +262,7 @@ def test_a_frame_reads_as_its_rows():
 
 @pytest.mark.parametrize("separator", ",\t")
 def test_a_cell_of_too_many_lines_is_named_as_that(tmp_path, monkeypatch, separator):
-    monkeypatch.setattr(csv_files, "MAX_LINES", 50)
+    monkeypatch.setattr(csv_files, "MAX_ROW_LINES", 50)
     text = 'prompt,response\n"' + 'a,""b""\n' * 60 + '",x\nQ,A\n'
     (path := tmp_path / "rows.csv").write_text(text.replace(",", separator))
     with pytest.raises(InputError, match="line 2: a quoted cell is over the limit of 50 lines"):

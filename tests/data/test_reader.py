@@ -122,7 +122,7 @@ def test_damage_gives_samples_or_an_input_error(tmp_path_factory, name, at, junk
 
 def test_an_array_streams_across_buffer_ends(read, monkeypatch):
     for size in range(8, 60):
-        monkeypatch.setattr(json_files, "_PEEK", size)
+        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", size)
         assert read(json.dumps(RECORDS, indent=1), "a.json") == PAIRS
 
 
@@ -235,11 +235,11 @@ def test_named_columns(read):
 
 
 def test_limits(read, monkeypatch):
-    monkeypatch.setattr(rows, "FREE_EXPANSION", 1 << 20)
+    monkeypatch.setattr(rows, "FREE_EXPANSION_BYTES", 1 << 20)
     with pytest.raises(InputError, match="expands"):
         read(gzip.compress(b" " * (1 << 22)), "a.jsonl.gz")
     for module in (text_files, json_files):
-        monkeypatch.setattr(module, "MAX_ROW", 1000)
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
     long = json.dumps({"prompt": "p" * 5000, "response": "r"})
     for name, content in [("a.jsonl", GOOD + long), ("a.json", f"[\n{long}]")]:
         with pytest.raises(InputError, match="line 2: the row is over the limit"):
@@ -284,6 +284,6 @@ def test_rows_swallowed_by_a_stray_quote_are_noted(read):
 
 def test_a_quote_is_not_followed_past_the_limit_on_lines(read, monkeypatch):
     text = 'prompt,response\n"a,b\n' + "a,b\n" * 20
-    monkeypatch.setattr("fedrobust.data.csv_files.MAX_LINES", 10)
+    monkeypatch.setattr("fedrobust.data.csv_files.MAX_ROW_LINES", 10)
     with pytest.raises(InputError, match="line 2: a quote is not closed"):
         read(text)

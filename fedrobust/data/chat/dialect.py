@@ -1,252 +1,257 @@
-"""The form in which a template wants a conversation. Templates do not say, so each is tried."""
+"""``Dialect``: the form in which one chat template must be given a conversation.
+
+Templates differ: one has no system role, another has no format for tool calls, and a third reads
+reasoning from a field named ``thinking``. ``trials.py`` detects a template's dialect. The dialect
+then rewrites a sample in two steps:
+
+    turns, tools = dialect.arrange(sample.messages, sample.tools)  # which turns there are
+    messages = dialect.spelt(turns)  # the names and types of each turn's fields
+"""
 
 import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from fedrobust.data.chat.template import TemplateError, render
-from fedrobust.data.samples import REASONING, Message, tool_call, turn
+from fedrobust.data.samples import REASONING, Message, turn
 
-OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
+OPEN_THOUGHT = "<think>"
+CLOSE_THOUGHT = "</think>"
+
+REASONING_FIELDS = (REASONING, "thinking", "reasoning", "thought")
+"""The fields of a turn from which templates read its reasoning."""
 INLINE = "inline"
+"""In place of a field's name: the reasoning goes between ``<think>`` tags in the turn's text."""
 
-QUESTION, ANSWER = turn("user", "TrialQuestion"), turn("assistant", "TrialAnswer")
-CALL = turn("assistant", "") | {"tool_calls": [tool_call("probe", {"key": "TrialArgument"})]}
-RESULT = turn("tool", "TrialResult")
-TOOL = {
-    "name": "probe",
-    "description": "TrialDescribed",
-    "parameters": {
-        "type": "object",
-        "properties": {"key": {"type": "string", "description": "A key"}},
-        "required": ["key"],
-    },
-}
-"""The conversation with which templates are tried. Its words are in no template's own text."""
-
-_REASONING_FIELDS = (REASONING, "thinking", "reasoning", "thought")
 _INLINE_THOUGHT = re.compile(
     rf"(?:\s*{OPEN_THOUGHT}|(?=.*?\n{CLOSE_THOUGHT}))(.*?){CLOSE_THOUGHT}(.*)", re.DOTALL
 )
-"""The opening tag may have been in the prompt. The closing one then begins a line."""
+"""Captures the reasoning, and the answer after it.
+
+The opening tag may be missing, because it was in the prompt. The closing tag must then begin a
+line.
+"""
 
 
 @dataclass(frozen=True)
 class Dialect:
     """What one template can render, and how it must be given each thing."""
 
-    parts: bool = False
-    """Content must be a list of parts."""
-    system: bool = True
-    reasoning: str | None = None
-    """The field that holds a turn's reasoning, or ``INLINE`` for ``<think>`` tags in its text."""
+    needs_content_parts: bool = False
+    """A turn's content must be a list of typed parts, and not a text."""
+    has_system_role: bool = True
+    reasoning_field: str | None = None
+    """One of ``REASONING_FIELDS``, or ``INLINE``, or None if the template renders no reasoning."""
     calls: bool = False
-    """It has its own format for calls and results. The rest applies only if so."""
-    text_arguments: bool = False
-    any_ids: bool = False
-    bare_tools: bool = False
-    """It takes a schema that is not wrapped in ``{"type": "function"}``."""
+    """The template has its own format for tool calls and results. Only then do the rest apply."""
+    needs_text_arguments: bool = False
+    """A call's arguments must be JSON text, and not an object."""
+    accepts_any_call_id: bool = False
+    accepts_bare_schemas: bool = False
+    """A tool's schema need not be wrapped in ``{"type": "function", "function": ...}``."""
     lists_tools: bool = True
-    call_text: bool = True
-    """It renders a turn's text before that turn's calls."""
-    parallel: bool = True
+    """The template writes the tools' schemas into the prompt."""
+    renders_text_with_calls: bool = True
+    """The template renders a turn's text before that turn's calls."""
+    allows_parallel_calls: bool = True
+    """One turn may have several calls."""
 
-    @staticmethod
-    def of(tokenizer: Any) -> "Dialect":
-        def shows(dialect: Dialect, turns: list[Any], *words: str, tools: Any = ()) -> bool:
-            """Whether ``words`` come out, in this order."""
-            messages, listed = dialect.arranged([QUESTION, *turns], tools)
-            try:
-                text = render(tokenizer, dialect.spelt(messages), listed, thinking=True)
-            except TemplateError:
-                return False
-            return bool(re.search(".*".join(words), text, re.DOTALL))
-
-        def first(options: list[Dialect], turns: list[Any], *words: str) -> Dialect | None:
-            found = (each for each in options if shows(each, turns, *words, tools=[TOOL]))
-            return next(found, None)
-
-        own = Dialect(parts=not shows(Dialect(), [ANSWER], "TrialQuestion", "TrialAnswer"))
-        own = replace(own, parts=own.parts and shows(own, [ANSWER], "TrialQuestion", "TrialAnswer"))
-        own = replace(own, system=_shows_system(tokenizer, own))
-        forms = [replace(own, calls=True, text_arguments=text) for text in (False, True)]
-        used, words = (
-            [CALL, RESULT, ANSWER],
-            ("TrialQuestion", "TrialArgument", "TrialResult", "TrialAnswer"),
-        )
-        if found := first(forms, used, *words):
-            second = [*CALL["tool_calls"], tool_call("probe", {"key": "TrialSecond"}, "c00000001")]
-            both = [CALL | {"tool_calls": second}, RESULT, RESULT, ANSWER]
-            short = CALL | {"tool_calls": [CALL["tool_calls"][0] | {"id": "1"}]}
-            lists = shows(found, used, "TrialDescribed", tools=[TOOL])
-            bare = replace(found, bare_tools=True)
-            own = replace(
-                found,
-                any_ids=shows(replace(found, any_ids=True), [short, RESULT, ANSWER], *words),
-                bare_tools=not lists or shows(bare, used, "TrialDescribed", tools=[TOOL]),
-                lists_tools=lists,
-                call_text=shows(
-                    found, [CALL | {"content": "TrialSaid"}], "TrialSaid", "TrialArgument"
-                ),
-                parallel=shows(found, both, "TrialArgument", "TrialSecond", "TrialResult"),
-            )
-        fields = [replace(own, reasoning=field) for field in _REASONING_FIELDS]
-        thought = {REASONING: "TrialReason"}
-        reasons = first(fields, [ANSWER | thought], "TrialReason", "TrialAnswer")
-        reasons = reasons or first(fields, [CALL | thought], "TrialReason", "TrialArgument")
-        knows_tags = re.search("</?think>", str(tokenizer.chat_template))
-        return reasons or replace(own, reasoning=INLINE if knows_tags else None)
-
-    def arranged(
+    def arrange(
         self, messages: Sequence[Message], tools: Sequence[Any]
     ) -> tuple[list[Message], list[Any]]:
-        """The turns and tools that the template can render, with reasoning set apart."""
+        """Rewrite a conversation into turns and tools that the template can render."""
         turns = [self.with_reasoning_apart(message) for message in messages]
         if tools and not (self.calls and self.lists_tools):
-            turns, tools = _with_listing(turns, tools), ()
+            turns = _list_tools_in_system_turn(turns, tools)
+            tools = ()
+
         if not self.calls:
-            turns = list(_tagged_calls(turns))
-        elif any("tool_calls" in each for each in turns):
-            turns = list(_identified(turns, keep=self.any_ids))
-            turns = turns if self.parallel else list(_one_call_a_turn(turns))
-        return turns if self.system else _system_as_user(turns), list(map(self._schema, tools))
+            turns = list(_calls_as_tagged_text(turns))
+        elif any("tool_calls" in message for message in turns):
+            turns = list(_with_call_ids(turns, keep_ids=self.accepts_any_call_id))
+            if not self.allows_parallel_calls:
+                turns = list(_one_call_per_turn(turns))
+
+        if not self.has_system_role:
+            turns = _fold_system_into_user(turns)
+        return turns, [self._wrap_schema(tool) for tool in tools]
 
     def spelt(self, messages: Sequence[Message]) -> list[Message]:
-        """Arranged turns, with each field as the template reads it."""
-        return [self._spelt(dict(message)) for message in messages]
+        """Return copies of arranged turns, with each field as the template reads it."""
+        return [self._convert_fields(dict(message)) for message in messages]
 
-    def _spelt(self, message: dict[str, Any]) -> Message:
-        thought, calls = message.pop(REASONING, None), message.get("tool_calls", ())
-        if calls and not self.call_text:
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """Return an answer with its reasoning in the ``REASONING`` field, and not in its text.
+
+        For ``INLINE``, the reasoning and the text keep the white space that goes beside the tags.
+        """
+        if message["role"] != "assistant" or self.reasoning_field is None:
+            return message
+        reasoning = message.get(REASONING)
+        text = message["content"]
+        if reasoning:
+            reasoning = f"\n{reasoning.strip()}\n"
+            text = "\n\n" + text
+        else:
+            match = _INLINE_THOUGHT.fullmatch(text) if CLOSE_THOUGHT in text else None
+            if not match:
+                return message
+            reasoning, text = match.groups()
+        if self.reasoning_field != INLINE:
+            reasoning = reasoning.strip()
+            text = text.lstrip("\n")
+        return {**message, REASONING: reasoning, "content": text}
+
+    def _convert_fields(self, message: dict[str, Any]) -> Message:
+        reasoning = message.pop(REASONING, None)
+        calls = message.get("tool_calls", ())
+        drops_text = calls and not self.renders_text_with_calls
+        if drops_text:
             message["content"] = ""
-        if thought and self.reasoning == INLINE and (self.call_text or not calls):
-            message["content"] = OPEN_THOUGHT + thought + CLOSE_THOUGHT + message["content"]
-        elif thought and self.reasoning in _REASONING_FIELDS:
-            # gpt-oss refuses a call that has both, and writes either as reasoning.
-            if calls and self.reasoning == "thinking" and message["content"]:
-                thought, message["content"] = f"{thought}\n\n{message['content']}", ""
-            message[self.reasoning] = thought
-        if calls and self.text_arguments:
-            message["tool_calls"] = list(map(_with_text_arguments, calls))
-        if self.parts:
+
+        if reasoning and self.reasoning_field == INLINE and not drops_text:
+            message["content"] = OPEN_THOUGHT + reasoning + CLOSE_THOUGHT + message["content"]
+        elif reasoning and self.reasoning_field in REASONING_FIELDS:
+            # gpt-oss refuses a call with both reasoning and text, and writes either as reasoning.
+            if calls and self.reasoning_field == "thinking" and message["content"]:
+                reasoning = f"{reasoning}\n\n{message['content']}"
+                message["content"] = ""
+            message[self.reasoning_field] = reasoning
+
+        if calls and self.needs_text_arguments:
+            message["tool_calls"] = [_with_text_arguments(call) for call in calls]
+        if self.needs_content_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
-    def with_reasoning_apart(self, message: Message) -> Message:
-        """For ``INLINE``, both keep the white space that they have beside the tags."""
-        if message["role"] != "assistant" or self.reasoning is None:
-            return message
-        thought, text = message.get(REASONING), message["content"]
-        if thought:
-            thought, text = f"\n{thought.strip()}\n", "\n\n" + text
-        elif CLOSE_THOUGHT in text and (found := _INLINE_THOUGHT.fullmatch(text)):
-            thought, text = found.groups()
-        else:
-            return message
-        if self.reasoning != INLINE:
-            thought, text = thought.strip(), text.lstrip("\n")
-        return {**message, REASONING: thought, "content": text}
-
-    def _schema(self, tool: Any) -> Any:
-        bare = isinstance(tool, dict) and "function" not in tool
-        return {"type": "function", "function": tool} if bare and not self.bare_tools else tool
+    def _wrap_schema(self, tool: Any) -> Any:
+        is_bare = isinstance(tool, dict) and "function" not in tool
+        if is_bare and not self.accepts_bare_schemas:
+            return {"type": "function", "function": tool}
+        return tool
 
 
-def _shows_system(tokenizer: Any, dialect: Dialect) -> bool:
-    try:
-        turns = dialect.spelt([turn("system", "TrialRules"), QUESTION])
-        return "TrialRules" in render(tokenizer, turns, prompt=True)
-    except TemplateError:
-        return False
-
-
-def _with_listing(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
-    listing = _tagged("tools", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-    if messages[0]["role"] == "system":
-        listing, messages = f"{messages[0]['content']}\n\n{listing}", messages[1:]
+def _list_tools_in_system_turn(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
+    """Add the tools' schemas to the system turn, which is made if there is none."""
+    listing = _in_tags("tools", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
+    first, *rest = messages
+    if first["role"] == "system":
+        return [turn("system", f"{first['content']}\n\n{listing}"), *rest]
     return [turn("system", listing), *messages]
 
 
-def _tagged_calls(messages: Sequence[Message]) -> Iterator[Message]:
-    """Calls and results in the tagged form that Hermes and Qwen models use."""
+def _calls_as_tagged_text(messages: Sequence[Message]) -> Iterator[Message]:
+    """Write calls and results as text, in the tags that Hermes and Qwen models use.
+
+    Calls go into their assistant turn's text. Each run of results becomes one user turn.
+    """
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            yield turn("user", "\n".join(_tagged("tool_response", m["content"]) for m in group))
+            results = [_in_tags("tool_response", message["content"]) for message in group]
+            yield turn("user", "\n".join(results))
             continue
         for message in group:
-            calls = [
-                _tagged("tool_call", json.dumps(call["function"], ensure_ascii=False))
-                for call in message.get("tool_calls", ())
-            ]
-            text = "\n".join(filter(None, [message["content"], *calls]))
-            kept = {key: message[key] for key in (REASONING, "weight") if key in message}
-            yield turn(message["role"], text) | kept
+            texts = [message["content"]] if message["content"] else []
+            for call in message.get("tool_calls", ()):
+                call_json = json.dumps(call["function"], ensure_ascii=False)
+                texts.append(_in_tags("tool_call", call_json))
+            kept_fields = {key: message[key] for key in (REASONING, "weight") if key in message}
+            yield turn(message["role"], "\n".join(texts)) | kept_fields
 
 
-def _identified(messages: Sequence[Message], *, keep: bool) -> Iterator[Message]:
-    """Every call with an id, and every result with the id and name of its call."""
-    numbers, waiting = itertools.count(), dict[str, dict[str, Any]]()
+def _with_call_ids(messages: Sequence[Message], *, keep_ids: bool) -> Iterator[Message]:
+    """Give every call an id, and every result the id and the name of its call.
+
+    Made-up ids have nine characters, as Mistral's template requires. A result that names no known
+    call is taken to answer the first call that has no result yet.
+    """
+    numbers = itertools.count()
+    unanswered: dict[str, dict[str, Any]] = {}  # the latest turn's calls, by their id in the sample
     for message in messages:
-        if calls := message.get("tool_calls"):
-            fresh = [call | {"id": f"c{next(numbers):08}"} for call in calls]
-            own = [new | old if keep else new for old, new in zip(calls, fresh, strict=True)]
-            waiting = {old.get("id", new["id"]): new for old, new in zip(calls, own, strict=True)}
-            message = {**message, "tool_calls": own}
-        elif message["role"] == "tool" and waiting:
-            given = message.get("tool_call_id", "")
-            call = waiting.pop(given if given in waiting else next(iter(waiting)))
-            message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
-        yield message
-
-
-def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    """Each call of a turn becomes a turn of its own, which follows the last one's result."""
-    later: list[Message] = []
-    results: list[Message] = []
-    for message in (*messages, None):
-        if message and message["role"] == "tool":
-            results.append(message)
-            continue
-        answering = {result.get("tool_call_id"): result for result in results}
-        for each in later:
-            yield each
-            if result := answering.pop(each["tool_calls"][0]["id"], None):
-                yield result
-                results.remove(result)
-        yield from results
-        later, results = [], []
-        if message and (calls := message.get("tool_calls")):
-            rest = turn("assistant", "") | {"weight": message.get("weight")}
-            turns = [message, *[rest] * (len(calls) - 1)]
-            later = [{**own, "tool_calls": [c]} for own, c in zip(turns, calls, strict=True)]
-        elif message:
+        if message.get("tool_calls"):
+            calls = []
+            unanswered = {}
+            for original in message["tool_calls"]:
+                made_up_id = f"c{next(numbers):08}"
+                original_id = original.get("id", made_up_id)
+                call = original | {"id": original_id if keep_ids else made_up_id}
+                calls.append(call)
+                unanswered[original_id] = call
+            yield {**message, "tool_calls": calls}
+        elif message["role"] == "tool" and unanswered:
+            original_id = message.get("tool_call_id", "")
+            if original_id not in unanswered:
+                original_id = next(iter(unanswered))
+            call = unanswered.pop(original_id)
+            yield {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
+        else:
             yield message
 
 
-def _system_as_user(messages: Sequence[Message]) -> list[Message]:
+def _one_call_per_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Give each call a turn of its own, followed by that call's result."""
+    call_turns: list[Message] = []
+    results: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool":
+            results.append(message)
+            continue
+        yield from _interleave(call_turns, results)
+        call_turns = []
+        results = []
+        if message.get("tool_calls"):
+            call_turns = _split_calls(message)
+        else:
+            yield message
+    yield from _interleave(call_turns, results)
+
+
+def _split_calls(message: Message) -> list[Message]:
+    """Make one turn for each of a turn's calls. The first keeps the text and the reasoning."""
+    first_call, *later_calls = message["tool_calls"]
+    empty_turn = turn("assistant", "") | {"weight": message.get("weight")}
+    later_turns = [empty_turn | {"tool_calls": [call]} for call in later_calls]
+    return [{**message, "tool_calls": [first_call]}, *later_turns]
+
+
+def _interleave(call_turns: list[Message], results: list[Message]) -> Iterator[Message]:
+    """Yield each call and then its result. Results that match no call come last."""
+    results_by_id = {result.get("tool_call_id"): result for result in results}
+    unmatched = list(results)
+    for call_turn in call_turns:
+        yield call_turn
+        result = results_by_id.pop(call_turn["tool_calls"][0]["id"], None)
+        if result is not None:
+            yield result
+            unmatched.remove(result)
+    yield from unmatched
+
+
+def _fold_system_into_user(messages: Sequence[Message]) -> list[Message]:
+    """Put system text at the start of the user turn that follows it, or into a new user turn."""
     folded: list[Message] = []
-    waiting = ""
+    system_text = ""
     for message in messages:
         if message["role"] == "system":
-            waiting += f"{message['content']}\n\n"
+            system_text += f"{message['content']}\n\n"
             continue
-        if waiting and message["role"] != "user":
-            folded.append(turn("user", waiting.removesuffix("\n\n")))
-        elif waiting:
-            message = {**message, "content": waiting + message["content"]}
+        if system_text and message["role"] == "user":
+            message = {**message, "content": system_text + message["content"]}
+        elif system_text:
+            folded.append(turn("user", system_text.removesuffix("\n\n")))
         folded.append(message)
-        waiting = ""
+        system_text = ""
     return folded
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    given = call["function"]["arguments"]
-    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": text}}
+    arguments = call["function"]["arguments"]
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _tagged(tag: str, text: str) -> str:
+def _in_tags(tag: str, text: str) -> str:
     return f"<{tag}>\n{text}\n</{tag}>"

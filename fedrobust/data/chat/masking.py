@@ -1,34 +1,35 @@
-"""Render a conversation with the model's chat template, and find the answers in it.
+"""Render a sample with the model's chat template, and split the text into answers and context.
 
-Everything before the last answer is the generation prompt that the model gets in use. The last
-answer comes from a second rendering, in which it is the final turn. Templates seldom mark turns,
-so each turn's text gets a marker at its end, which is taken out again.
+    pieces, left_out = Chat(tokenizer).render(sample)
+
+A sample is rendered twice. All turns before the last answer are rendered with a generation prompt,
+which gives exactly the text that the model gets at inference. The last answer comes from a second
+rendering, in which it is the final turn. In both, ``markers.py`` shows where each turn ends, and
+``framing.py`` finds each answer's start and end token near there.
 """
 
-import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fedrobust.data.chat.dialect import (
+from fedrobust.data.chat.dialect import CLOSE_THOUGHT, INLINE, OPEN_THOUGHT, Dialect
+from fedrobust.data.chat.framing import Framing, pattern_for_any
+from fedrobust.data.chat.markers import TrackedText, add_markers, remove_markers, unused_characters
+from fedrobust.data.chat.template import TemplateError, render
+from fedrobust.data.chat.trials import (
     ANSWER,
     CALL,
-    CLOSE_THOUGHT,
-    INLINE,
-    OPEN_THOUGHT,
     QUESTION,
     RESULT,
     TOOL,
-    Dialect,
+    TOOL_NAME,
+    detect_dialect,
 )
-from fedrobust.data.chat.framing import Framing
-from fedrobust.data.chat.template import TemplateError, render
 from fedrobust.data.samples import REASONING, Message, Sample, turn
 from fedrobust.errors import InputError, quote
 
-_FIRST_MARKER = 0xF0000  # a private-use plane
+_THOUGHT_TAGS = {OPEN_THOUGHT, CLOSE_THOUGHT}
 
 
 @dataclass(frozen=True)
@@ -44,36 +45,51 @@ class Rendering(NamedTuple):
 
     pieces: list[Piece]
     left_out: frozenset[str]
-    """What of the sample the template did not render."""
+    """The parts of the sample that the template did not render, such as "the reasoning"."""
 
 
-class _Marked(NamedTuple):
-    """A template's output without its markers, and by turn, where they were."""
+class _AnswerSpan(NamedTuple):
+    """Where one assistant turn lies in a template's output."""
 
-    text: str
-    ends: dict[int, int]
-    thoughts: set[int]
+    start: int
+    stop: int
+    missing_end: str
+    """The end token to add, if the template wrote none. Otherwise empty."""
+
+    def text_in(self, rendered: TrackedText) -> str:
+        return rendered.text[self.start : self.stop] + self.missing_end
 
 
 class Chat:
-    """A tokenizer's template. One whose answers cannot be told from the rest is refused."""
+    """A tokenizer's chat template, ready to render samples.
+
+    Raises:
+        InputError: The template fails a self-check, in which its answers must be told from the
+            rest of trial conversations.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.fallback = not tokenizer.chat_template
+        """Whether the model has no template, so that ``FALLBACK_TEMPLATE`` is used."""
         if not tokenizer.eos_token:
             raise InputError("The tokenizer has no end-of-text token, so answers could not stop.")
-        added = tokenizer.added_tokens_decoder.values()
-        special = {*(each.content for each in added if each.special), *tokenizer.all_special_tokens}
-        dialect, thought = Dialect.of(tokenizer), {OPEN_THOUGHT, CLOSE_THOUGHT}
-        self._reserved = _any_of(special | thought if dialect.reasoning else special)
-        tags = {each.content for each in added if re.fullmatch("<.+>", each.content)}
-        control = _any_of((special | tags) - thought)  # not every end token is marked as special
+        dialect = detect_dialect(tokenizer)
+
+        added_tokens = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added_tokens if token.special}
+        special.update(tokenizer.all_special_tokens)
+        reserved = special | _THOUGHT_TAGS if dialect.reasoning_field else special
+        self._reserved_token = pattern_for_any(reserved)
+        # Not every end token is marked as special, so any added token like <this> counts too.
+        tags = {token.content for token in added_tokens if re.fullmatch("<.+>", token.content)}
+        control_token = pattern_for_any((special | tags) - _THOUGHT_TAGS)
+
         try:
-            self._adopt(dialect, control)
+            self._use_dialect(dialect, control_token)
         except TemplateError:
-            try:
-                self._adopt(replace(dialect, calls=False), control)
+            try:  # the fault may lie only in the template's format for tool calls
+                self._use_dialect(replace(dialect, calls=False), control_token)
             except TemplateError as problem:
                 raise InputError(
                     f"The model's chat template fails its self-check: {problem}. Training with it "
@@ -82,6 +98,7 @@ class Chat:
                 ) from None
 
     def render(self, sample: Sample) -> Rendering:
+        """Render a sample up to its last answer, as pieces that are trained or not."""
         try:
             return self._render(sample)
         except TemplateError as problem:
@@ -91,168 +108,219 @@ class Chat:
             ) from None
 
     def answer_in(self, said: str) -> str:
-        """A generated turn without its reasoning, or the framing that the template gives it."""
-        for separator in (each for each in self._separators if each in said):
-            return said.partition(separator)[2].lstrip("\n").removesuffix(self._closing)
-        return said.removesuffix(self._closing)
+        """Return the answer in a generated turn, without reasoning or the template's framing."""
+        answer = said
+        for opening in self._answer_openings:
+            if opening in answer:
+                answer = answer.partition(opening)[2].lstrip("\n")
+                break
+        return answer.removesuffix(self._answer_closing)
 
-    def _adopt(self, dialect: Dialect, control: re.Pattern[str]) -> None:
-        self.dialect, self.framing = dialect, Framing(self._tokenizer, dialect, control)
-        again = [turn("user", "TrialAgain"), turn("assistant", "TrialSecond")]
-        self._check(
-            Sample([QUESTION, ANSWER, *again]),
-            ["TrialQuestion", "TrialAgain"],
-            ["TrialAnswer", "TrialSecond"],
+    # Setting up
+
+    def _use_dialect(self, dialect: Dialect, control_token: re.Pattern[str]) -> None:
+        """Set up for ``dialect``, and raise ``TemplateError`` if the self-check then fails."""
+        self.dialect = dialect
+        self.framing = Framing(self._tokenizer, dialect, control_token)
+
+        second_exchange = [turn("user", "TrialAgain"), turn("assistant", "TrialSecond")]
+        self._check_mask(
+            Sample([QUESTION, ANSWER, *second_exchange]),
+            context_words=["TrialQuestion", "TrialAgain"],
+            answer_words=["TrialAnswer", "TrialSecond"],
         )
-        used = Sample([QUESTION, CALL, RESULT, ANSWER], [TOOL])
-        self._check(
-            used,
-            ["TrialDescribed", "TrialQuestion", "TrialResult"],
-            ["TrialArgument", "TrialAnswer"],
+        self._check_mask(
+            Sample([QUESTION, CALL, RESULT, ANSWER], [TOOL]),
+            context_words=["TrialDescribed", "TrialQuestion", "TrialResult"],
+            answer_words=["TrialArgument", "TrialAnswer"],
         )
-        plain, reasoned, call = (
-            self._render(Sample([QUESTION, last])).pieces[-1].text
-            for last in (ANSWER, ANSWER | {REASONING: "TrialReason"}, CALL)
-        )
-        before, _, after = plain.rpartition("TrialAnswer")
-        between = reasoned.partition("TrialReason")[2].rpartition("TrialAnswer")[0]
-        self._separators = [each.strip() for each in (between, before) if each.strip()]
-        self._closing = after.removesuffix(self.framing.text_end)
-        self.call_opening = call.partition("probe")[0]
+
+        # Learn what the model writes around an answer's text, which answer_in removes.
+        before_answer, _, after_answer = self._trained_text(ANSWER).rpartition("TrialAnswer")
+        with_reasoning = self._trained_text(ANSWER | {REASONING: "TrialReason"})
+        after_reasoning = with_reasoning.partition("TrialReason")[2].rpartition("TrialAnswer")[0]
+        openings = [after_reasoning.strip(), before_answer.strip()]
+        self._answer_openings = [opening for opening in openings if opening]
+        self._answer_closing = after_answer.removesuffix(self.framing.text_end)
+        self.call_opening = self._trained_text(CALL).partition(TOOL_NAME)[0]
         """What the model writes before a tool's name."""
 
-    def _check(self, sample: Sample, read: list[str], said: list[str]) -> None:
-        """Each word of ``said`` must be in one answer of its own, and ``read`` in none."""
+    def _trained_text(self, answer: Message) -> str:
+        """Return the text that is trained for ``answer``, after the trial question."""
+        return self._render(Sample([QUESTION, answer])).pieces[-1].text
+
+    def _check_mask(
+        self, sample: Sample, *, context_words: list[str], answer_words: list[str]
+    ) -> None:
+        """Require one answer for each answer word, and every other word only in the context."""
         pieces = self._render(sample).pieces
-        context = "".join(piece.text for piece in pieces if not piece.trained)
         answers = [piece.text for piece in pieces if piece.trained]
-        if [[word for word in (*read, *said) if word in each] for each in answers] != [
-            [word] for word in said
-        ]:
+        context = "".join(piece.text for piece in pieces if not piece.trained)
+
+        def trial_words_in(text: str) -> list[str]:
+            return [word for word in (*context_words, *answer_words) if word in text]
+
+        if [trial_words_in(answer) for answer in answers] != [[word] for word in answer_words]:
             raise TemplateError(f"of a trial conversation, it would train {quote(answers, 160)}")
-        if any(word not in context for word in read) or any(word in context for word in said):
+        if trial_words_in(context) != context_words:
             raise TemplateError(f"it renders a trial conversation's prompts as {quote(context)}")
 
+    # Rendering
+
     def _render(self, sample: Sample) -> Rendering:
-        turns, tools = self.dialect.arranged(
-            sample.messages[: sample.answer_index + 1], sample.tools
-        )
-        used = set(json.dumps([turns, tools], ensure_ascii=False))
-        free = (mark for mark in map(chr, itertools.count(_FIRST_MARKER)) if mark not in used)
-        marker, cut = itertools.islice(free, 2)
-        marked = (_marked(self._defused(each, cut), at, marker) for at, each in enumerate(turns))
-        spelt, last = self.dialect.spelt(list(marked)), len(turns) - 1
-        tools, thinking = self._defused(tools, cut), REASONING in turns[last]
-        prompt, whole = (
-            _unmarked(render(self._tokenizer, own, tools, prompt=ask, thinking=thinking), marker)
-            for own, ask in ((spelt[:last], True), (spelt, False))
-        )
-        if any(at not in prompt.ends for at in range(last) if turns[at]["role"] != "system"):
-            raise TemplateError("it leaves out a turn")
+        up_to_answer = sample.messages[: sample.answer_index + 1]
+        turns, tools = self.dialect.arrange(up_to_answer, sample.tools)
+        delimiter, splitter = unused_characters([turns, tools], 2)
+        defused_turns = self._defuse(turns, splitter)
+        prompt, whole = self._render_twice(defused_turns, self._defuse(tools, splitter), delimiter)
+        for index, message in enumerate(turns[:-1]):
+            if message["role"] != "system" and index not in prompt.turn_ends:
+                raise TemplateError("it leaves out a turn")
 
-        pieces, done = [], 0
-        for at, (start, stop, end) in self._answers(prompt, turns):
-            said = Piece(prompt.text[start:stop] + end, turns[at].get("weight") != 0)
-            pieces += [Piece(prompt.text[done:start], False), said]
-            done = stop
-        lead = prompt.text[max(done, *prompt.ends.values(), 0) :]
-        found = dict(self._answers(whole, turns, lead))
-        if last not in found:
-            raise TemplateError("it leaves out the last answer")
-        start, stop, end = found[last]
-        answer, kept = whole.text[start:stop] + end, prompt.thoughts | (whole.thoughts & {last})
-        thought = self._defused(turns[last].get(REASONING, ""), cut)
-        if last not in kept and (reasoned := self._reasoned(thought, answer, lead)):
-            answer, kept = reasoned, kept | {last}
-        pieces += [Piece(prompt.text[done:], False), Piece(answer, True)]
-        apart = [Piece(part, each.trained) for each in pieces for part in each.text.split(cut)]
-        left_out = frozenset(self._left_out(turns, prompt, kept))
-        return Rendering([piece for piece in apart if piece.text], left_out)
+        pieces = []
+        position = 0
+        for index, span in self._find_answers(prompt, turns).items():
+            is_trained = turns[index].get("weight") != 0
+            pieces.append(Piece(prompt.text[position : span.start], trained=False))
+            pieces.append(Piece(span.text_in(prompt), trained=is_trained))
+            position = span.stop
+        pieces.append(Piece(prompt.text[position:], trained=False))
 
-    def _answers(
-        self, found: _Marked, turns: Sequence[Message], last_lead: str = ""
-    ) -> Iterator[tuple[int, tuple[int, int, str]]]:
-        """Each assistant turn's place, its span, and any end token that the text lacks.
+        last_lead = prompt.text[max([position, *prompt.turn_ends.values()]) :]
+        last_reasoning = defused_turns[-1].get(REASONING, "")
+        last_answer, has_reasoning = self._last_answer(whole, turns, last_lead, last_reasoning)
+        pieces.append(Piece(last_answer, trained=True))
+
+        turns_with_reasoning = set(prompt.turns_with_reasoning)
+        if has_reasoning:
+            turns_with_reasoning.add(len(turns) - 1)
+        left_out = frozenset(self._left_out(turns, prompt, turns_with_reasoning))
+        return Rendering(_split_pieces(pieces, splitter), left_out)
+
+    def _defuse(self, value: Any, splitter: str) -> Any:
+        """Put ``splitter`` inside each control token that the sample's own text spells out.
+
+        Pieces are later split there. So ``<|im_end|>`` in a row is tokenised as plain text, and
+        cannot end a turn.
+        """
+        if isinstance(value, str):
+            return self._reserved_token.sub(
+                lambda match: match[0][0] + splitter + match[0][1:], value
+            )
+        if isinstance(value, dict):
+            return {
+                self._defuse(key, splitter): self._defuse(item, splitter)
+                for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return [self._defuse(item, splitter) for item in value]
+        return value
+
+    def _render_twice(
+        self, turns: Sequence[Message], tools: Sequence[Any], delimiter: str
+    ) -> tuple[TrackedText, TrackedText]:
+        """Render the prompt of the last turn, and then the whole conversation."""
+        marked = [add_markers(message, index, delimiter) for index, message in enumerate(turns)]
+        messages = self.dialect.spelt(marked)
+        thinking = REASONING in turns[-1]
+        prompt_text = render(
+            self._tokenizer, messages[:-1], tools, generation_prompt=True, thinking=thinking
+        )
+        prompt = remove_markers(prompt_text, delimiter)
+        whole_text = render(self._tokenizer, messages, tools, thinking=thinking)
+        return prompt, remove_markers(whole_text, delimiter)
+
+    def _find_answers(
+        self, rendered: TrackedText, turns: Sequence[Message], last_lead: str = ""
+    ) -> dict[int, _AnswerSpan]:
+        """Return the span of each rendered assistant turn, by the turn's index.
 
         A span lies between the markers of the turns around it, so it holds none of their text.
+        ``last_lead`` is the lead of the last of ``turns``, if that turn was rendered.
         """
-        text, framing, after, role = found.text, self.framing, 0, ""
-        for (at, marker), (_, limit) in itertools.pairwise([*found.ends.items(), (-1, len(text))]):
-            if turns[at]["role"] != "assistant":
-                after, role = marker, turns[at]["role"]
-                continue
-            lead = last_lead if at == len(turns) - 1 else framing.leads.get(role, framing.leads[""])
-            start, end = framing.start(text, lead, after, marker), ""
-            if (stop := framing.stop(text, marker, limit)) is None:
-                if calls := "tool_calls" in turns[at]:
-                    if limit < len(text):
-                        raise TemplateError("it does not end a turn that calls a tool")
-                    marker = len(text.rstrip())
-                stop, end = marker, framing.call_end if calls else framing.text_end
-            yield at, (start, stop, end)
-            after, role = stop, ""
+        text = rendered.text
+        next_turn_ends = [*rendered.turn_ends.values(), len(text)][1:]
+        spans = {}
+        previous_end = 0
+        previous_role = None
+        for (index, end), next_end in zip(rendered.turn_ends.items(), next_turn_ends, strict=True):
+            message = turns[index]
+            if message["role"] == "assistant":
+                is_last = index == len(turns) - 1
+                lead = last_lead if is_last else self.framing.lead_after(previous_role)
+                start = self.framing.find_answer_start(text, lead, previous_end, end)
+                stop, missing_end = self._find_answer_stop(text, message, end, next_end)
+                spans[index] = _AnswerSpan(start, stop, missing_end)
+                previous_end = stop
+            else:
+                previous_end = end
+            previous_role = message["role"]
+        return spans
 
-    def _reasoned(self, thought: str, answer: str, lead: str) -> str | None:
-        """``answer`` as the model writes it after ``lead``, where the template has cut its thought.
+    def _find_answer_stop(
+        self, text: str, answer: Message, marker_position: int, limit: int
+    ) -> tuple[int, str]:
+        """Return where an answer stops, and the end token to add if the template wrote none."""
+        stop = self.framing.find_answer_stop(text, marker_position, limit)
+        if stop is not None:
+            return stop, ""
+        if "tool_calls" not in answer:
+            return marker_position, self.framing.text_end
+        # A call goes on past its marker, so without an end token only the end of the text ends it.
+        if limit < len(text):
+            raise TemplateError("it does not end a turn that calls a tool")
+        return len(text.rstrip()), self.framing.call_end
 
-        A block that the generation prompt opens must be closed, even if the row has no reasoning.
-        """
-        if lead.rfind(OPEN_THOUGHT) <= lead.rfind(CLOSE_THOUGHT):
-            opens = thought and self.dialect.reasoning == INLINE and CLOSE_THOUGHT not in lead
-            return OPEN_THOUGHT + thought + CLOSE_THOUGHT + answer if opens else None
-        thought = thought.removeprefix("\n") if lead.endswith("\n") else thought
-        if CLOSE_THOUGHT in answer:
-            return thought + answer
-        return thought + CLOSE_THOUGHT + answer if thought else f"\n{CLOSE_THOUGHT}\n\n{answer}"
+    def _last_answer(
+        self, whole: TrackedText, turns: Sequence[Message], lead: str, reasoning: str
+    ) -> tuple[str, bool]:
+        """Return the text that the model writes after ``lead``, and whether that has reasoning."""
+        last_index = len(turns) - 1
+        spans = self._find_answers(whole, turns, lead)
+        if last_index not in spans:
+            raise TemplateError("it leaves out the last answer")
+        answer = spans[last_index].text_in(whole)
+        if last_index in whole.turns_with_reasoning:
+            return answer, True
 
-    def _left_out(self, turns: Sequence[Message], prompt: _Marked, kept: set[int]) -> Iterator[str]:
-        for at, each in enumerate(turns):
-            if each["role"] == "system" and each["content"].strip() and at not in prompt.ends:
+        # Either the row has no reasoning, or the template has dropped it and it is put back here.
+        lead_opens_block = lead.rfind(OPEN_THOUGHT) > lead.rfind(CLOSE_THOUGHT)
+        if lead_opens_block:
+            return _finish_reasoning_block(lead, reasoning, answer), True
+        if reasoning and self.dialect.reasoning_field == INLINE and CLOSE_THOUGHT not in lead:
+            return OPEN_THOUGHT + reasoning + CLOSE_THOUGHT + answer, True
+        return answer, False
+
+    def _left_out(
+        self, turns: Sequence[Message], prompt: TrackedText, turns_with_reasoning: set[int]
+    ) -> Iterator[str]:
+        """Name each part of the conversation that the template did not render."""
+        for index, message in enumerate(turns):
+            has_text = message["content"].strip()
+            if has_text and message["role"] == "system" and index not in prompt.turn_ends:
                 yield "a system turn"
-            if "tool_calls" in each and each["content"].strip() and not self.dialect.call_text:
+            if has_text and "tool_calls" in message and not self.dialect.renders_text_with_calls:
                 yield "the text beside a tool call"
-            if each.get(REASONING, "").strip() and at not in kept and each.get("weight") != 0:
-                yield "an earlier turn's reasoning" if at < len(turns) - 1 else "the reasoning"
-
-    def _defused(self, value: Any, cut: str) -> Any:
-        """``value`` with a cut inside each control token's text, so that it tokenises as text."""
-        if isinstance(value, str):
-            return self._reserved.sub(lambda found: found[0][0] + cut + found[0][1:], value)
-        if isinstance(value, dict):
-            return {self._defused(k, cut): self._defused(v, cut) for k, v in value.items()}
-        return [self._defused(item, cut) for item in value] if isinstance(value, list) else value
+            has_reasoning = message.get(REASONING, "").strip()
+            is_trained = message.get("weight") != 0
+            if has_reasoning and is_trained and index not in turns_with_reasoning:
+                yield "an earlier turn's reasoning" if index < len(turns) - 1 else "the reasoning"
 
 
-def _marked(message: Message, at: int, marker: str) -> Message:
-    """Markers go before trailing white space, which a template may trim."""
-
-    def marking(text: str, name: str) -> str:
-        body = text.rstrip()
-        return f"{body}{marker}{name}{marker}{text[len(body) :]}"
-
-    if message.get(REASONING):
-        message = {**message, REASONING: marking(message[REASONING], f"r{at}")}
-    if calls := message.get("tool_calls"):
-        function = calls[-1]["function"] | {"name": marking(calls[-1]["function"]["name"], f"{at}")}
-        return {**message, "tool_calls": [*calls[:-1], calls[-1] | {"function": function}]}
-    if message["role"] == "system" and not message["content"]:
-        return message
-    return {**message, "content": marking(message["content"], f"{at}")}
+def _finish_reasoning_block(lead: str, reasoning: str, answer: str) -> str:
+    """Fill and close the block that the generation prompt opens, even with no reasoning."""
+    if lead.endswith("\n"):
+        reasoning = reasoning.removeprefix("\n")
+    if CLOSE_THOUGHT in answer:
+        return reasoning + answer
+    if reasoning:
+        return reasoning + CLOSE_THOUGHT + answer
+    return f"\n{CLOSE_THOUGHT}\n\n{answer}"
 
 
-def _unmarked(text: str, marker: str) -> _Marked:
-    """A template may repeat a tool's name above its result, so a marker's first place counts."""
-    parts = text.split(marker)
-    found = _Marked("".join(parts[::2]), {}, set())
-    for name, place in zip(parts[1::2], itertools.accumulate(map(len, parts[::2])), strict=False):
-        if not re.fullmatch("r?[0-9]{1,9}", name):
-            raise TemplateError("it cuts or rewrites a turn's text")
-        if name.startswith("r"):
-            found.thoughts.add(int(name[1:]))
-        else:
-            found.ends.setdefault(int(name), place)
-    return found
-
-
-def _any_of(texts: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+def _split_pieces(pieces: list[Piece], splitter: str) -> list[Piece]:
+    """Split pieces wherever ``Chat._defuse`` put ``splitter``, and drop the empty ones."""
+    split = []
+    for piece in pieces:
+        split += [Piece(text, piece.trained) for text in piece.text.split(splitter) if text]
+    return split

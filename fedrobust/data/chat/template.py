@@ -12,10 +12,10 @@ FALLBACK_TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
-"""For models that have no template."""
+"""For models that have no template. It heads each turn with a line such as ``### User:``."""
 
-_THINKING = {"enable_thinking": True, "thinking": True}
-"""The variables with which hybrid models' templates are asked for reasoning."""
+_THINKING_VARIABLES = {"enable_thinking": True, "thinking": True}
+"""The variables that turn reasoning on, in the templates of models that have both modes."""
 
 
 class TemplateError(Exception):
@@ -27,18 +27,19 @@ def render(
     messages: Sequence[Message],
     tools: Sequence[Any] = (),
     *,
-    prompt: bool = False,
+    generation_prompt: bool = False,
     thinking: bool = False,
 ) -> str:
-    """With ``prompt``, the text ends where generation would begin."""
+    """Render messages as text. With ``generation_prompt``, it ends where the model would begin."""
+    variables = _THINKING_VARIABLES if thinking else {}
     try:
         return tokenizer.apply_chat_template(
             messages,
             tools=list(tools) or None,
             chat_template=None if tokenizer.chat_template else FALLBACK_TEMPLATE,
-            add_generation_prompt=prompt,
+            add_generation_prompt=generation_prompt,
             tokenize=False,
-            **(_THINKING if thinking else {}),
+            **variables,
         )
     except Exception as error:  # a template is a program, and may raise anything
         raise TemplateError(f"it raises {first_line(error)!r}") from error
