@@ -2,7 +2,10 @@
 
 The names in ``__all__``, with ``fedrobust.flower.RobustStrategy``, ``fedrobust.testing`` and the
 classes in ``fedrobust.aggregation.rules`` and ``fedrobust.attacks``, are the public interface.
-Each loads on first use, so importing the package costs nothing.
+
+Each name is imported on first use, so ``import fedrobust`` does not wait for torch or transformers.
+To add a public name, list it twice below: under ``TYPE_CHECKING``, for editors and type checkers,
+and in ``_NAMES_BY_MODULE``, for Python. To find your way in the code, start at ``api/``.
 """
 
 from importlib import import_module
@@ -51,7 +54,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_PUBLIC = {
+_NAMES_BY_MODULE = {
     "agents.environments.base": ["Environment"],
     "agents.environments.named": ["environment"],
     "agents.environments.tools": ["Call", "ToolError", "tool"],
@@ -75,14 +78,16 @@ _PUBLIC = {
     "training.metrics": ["Metric"],
     "training.objectives.base": ["Objective", "Predictions"],
 }
-_HOMES = {name: home for home, names in _PUBLIC.items() for name in names}
-__all__ = sorted(_HOMES)
+_MODULE_OF_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_MODULE_OF_NAME)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a public name when it is used (PEP 562)."""
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'fedrobust' has no attribute {name!r}")
-    return getattr(import_module(f"fedrobust.{_HOMES[name]}"), name)
+    module = import_module(f"fedrobust.{_MODULE_OF_NAME[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""``python -m fedrobust``."""
+"""Run the command line as ``python -m fedrobust``."""
 
 from fedrobust.cli import main
 

@@ -1,11 +1,15 @@
-"""Errors meant for people: each names the thing that is wrong and the fix."""
+"""The errors that users see, and helpers for wording them.
+
+An error's message names the thing that is wrong, and says how to fix it. The command line prints
+the message with no traceback. It exits with 2 for an ``InputError``, and with 1 for the others.
+"""
 
 import difflib
 from collections.abc import Iterable
 
 
 class FedrobustError(Exception):
-    """A failure that the command line prints without a traceback."""
+    """The base of all errors whose message is meant for the user."""
 
 
 class InputError(FedrobustError, ValueError):
@@ -13,7 +17,7 @@ class InputError(FedrobustError, ValueError):
 
 
 class TooFewError(InputError):
-    """A rule's condition on ``n`` and ``f`` does not hold."""
+    """An aggregation rule has too few updates (``n``) for the attackers it must allow (``f``)."""
 
 
 class StorageError(FedrobustError):
@@ -25,20 +29,25 @@ class RefusedError(FedrobustError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else lists them all."""
+    """Return a sentence that offers the known word nearest to ``word``, or else lists them all."""
     choices = sorted(known)
-    if near := difflib.get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean {near[0]!r}?"
-    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+    if not choices:
+        return "There are none to choose from."
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 def quote(value: object, limit: int = 80) -> str:
-    """Untrusted text made short and inert enough for a message."""
+    """Quote an untrusted value for a message: escape control characters, and cut a long middle."""
     text = repr(value)
-    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}…{text[-limit // 2 :]}"
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, without its pages of advice."""
+    """Return the first line of an exception's message. Libraries often add pages of advice."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -1,7 +1,8 @@
-"""Users' own code: ``module:Name`` from a file that is in no package, and a hash of its source.
+"""Load a user's own code, such as a rule, by the name ``module:Name``, and hash its source.
 
-A name may come from another member or from a stored run. So it can reach only what is defined in a
-file on ``PYTHONPATH`` or ``FEDROBUST_PLUGINS``, and nothing in Python or in an installed library.
+A name may come from another member or from a stored run, so it is not trusted. It can reach only
+what is defined in a file on ``PYTHONPATH`` or ``FEDROBUST_PLUGINS``, and nothing in Python itself
+or in an installed library. Installed plug-ins have entry points instead: see ``registry.py``.
 """
 
 import ast
@@ -13,8 +14,6 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -22,81 +21,134 @@ from typing import Any
 from fedrobust.errors import InputError, first_line, quote
 
 FOLDERS = "FEDROBUST_PLUGINS"
+"""The environment variable that lists more folders to search, in the form of ``PATH``."""
 
 
 def search_in(*folders: Path) -> None:
-    """For this process and those that it starts. Only a command, never the library, calls it."""
-    known = [*filter(None, os.environ.get(FOLDERS, "").split(os.pathsep))]
-    os.environ[FOLDERS] = os.pathsep.join(dict.fromkeys([*map(os.path.abspath, folders), *known]))
+    """Search these folders for plug-ins first, in this process and in those that it starts.
+
+    This changes the environment, so only the command line calls it, and never the library.
+    """
+    all_folders = [*map(os.path.abspath, folders), *_plug_in_folders()]
+    os.environ[FOLDERS] = os.pathsep.join(dict.fromkeys(all_folders))
 
 
 def load(name: str) -> Any:
-    """``module:Name``. Raises ``InputError``."""
-    module, _, attribute = name.partition(":")
-    top, more = module.partition(".")[0], os.environ.get(FOLDERS, "").split(os.pathsep)
-    importlib.invalidate_caches()
-    found = PathFinder.find_spec(top, [*sys.path, *filter(None, more)])
-    places = found and ([found.origin] if found.origin else found.submodule_search_locations)
-    if not places:
-        raise InputError(
-            f"Cannot find {top}.py for {quote(name)}. Put it in the working folder or beside the "
-            f"scenario, or name its folder in {FOLDERS}."
-        )
-    if top in ("fedrobust", *sys.stdlib_module_names) or any(map(_is_installed, places)):
-        raise InputError(
-            f"{quote(name)} is in an installed library. Give its entry point's name, or rename "
-            f"your own {top}.py."
-        )
-    if not PathFinder.find_spec(top):
-        sys.path.append(next(folder for folder in more if PathFinder.find_spec(top, [folder])))
+    """Import and return the object that ``module:Name`` names, or raise ``InputError``."""
+    module, _, attributes = name.partition(":")
+    top_module = _top_level(module)
+    _require_users_own(top_module, name)
+    if not PathFinder.find_spec(top_module):
+        for folder in _plug_in_folders():
+            if PathFinder.find_spec(top_module, [folder]):
+                sys.path.append(folder)
+                break
+
     try:
-        thing = reduce(getattr, attribute.split("."), importlib.import_module(module))
+        plug_in = importlib.import_module(module)
+        for attribute in attributes.split("."):
+            plug_in = getattr(plug_in, attribute)
     except Exception as error:
         raise InputError(f"{quote(name)} failed to load: {first_line(error)}. Mend it.") from error
-    if _home(thing).partition(".")[0] != top:
-        raise InputError(f"{quote(name)} is not defined in {top}. Name something that is.")
-    return thing
+    # Otherwise "mine:os.system" would reach whatever the user's module has imported.
+    if _defining_module(plug_in) != top_module:
+        raise InputError(f"{quote(name)} is not defined in {top_module}. Name something that is.")
+    return plug_in
 
 
 def source_hash(thing: object) -> str:
-    """Of the package or file that defines ``thing``, and of the files beside it that it imports.
+    """Hash the file or package that defines ``thing``, and the files beside it that it imports.
 
-    Loaded code counts too, since a file may have been edited after it was imported.
+    The constants in the loaded code are hashed too, since a file may have been edited after it was
+    imported.
     """
     digest = hashlib.sha256()
-    module = sys.modules.get(_home(thing).partition(".")[0])
-    for place in getattr(module, "__path__", None) or [getattr(module, "__file__", None) or ""]:
-        for path in _sources(Path(place), set()):
+    module = sys.modules.get(_defining_module(thing))
+    package_folders = getattr(module, "__path__", None)
+    module_file = getattr(module, "__file__", None) or ""
+    for location in package_folders or [module_file]:
+        for path in _source_files(Path(location), seen=set()):
             digest.update(path.read_bytes())
-    code = thing if inspect.isfunction(thing) else type(thing).__call__
-    constants = code.__code__.co_consts if inspect.isfunction(code) else ()
-    digest.update(repr([own for own in constants if isinstance(own, int | float | str)]).encode())
+
+    function = thing if inspect.isfunction(thing) else type(thing).__call__
+    constants = function.__code__.co_consts if inspect.isfunction(function) else ()
+    literals = [constant for constant in constants if isinstance(constant, int | float | str)]
+    digest.update(repr(literals).encode())
     return digest.hexdigest()
 
 
-def _sources(place: Path, seen: set[Path]) -> Iterator[Path]:
-    paths = sorted(place.rglob("*.py")) if place.name and place.is_dir() else [place]
-    for path in (path for path in paths if path.is_file() and path not in seen):
+def _plug_in_folders() -> list[str]:
+    return [folder for folder in os.environ.get(FOLDERS, "").split(os.pathsep) if folder]
+
+
+def _require_users_own(top_module: str, name: str) -> None:
+    """Without importing it, refuse a module that is missing, or is not the user's own."""
+    importlib.invalidate_caches()
+    spec = PathFinder.find_spec(top_module, [*sys.path, *_plug_in_folders()])
+    if spec is None:
+        locations = []
+    elif spec.origin:
+        locations = [spec.origin]
+    else:  # a package with no __init__.py
+        locations = list(spec.submodule_search_locations or ())
+    if not locations:
+        raise InputError(
+            f"Cannot find {top_module}.py for {quote(name)}. Put it in the working folder or "
+            f"beside the scenario, or name its folder in {FOLDERS}."
+        )
+    is_reserved = top_module == "fedrobust" or top_module in sys.stdlib_module_names
+    if is_reserved or any(_is_installed(Path(location)) for location in locations):
+        raise InputError(
+            f"{quote(name)} is in an installed library. Give its entry point's name, or rename "
+            f"your own {top_module}.py."
+        )
+
+
+def _source_files(location: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yield each file of a module or package, followed by the neighbours that the file imports.
+
+    The imports of an installed library are not followed.
+    """
+    is_package = location.name and location.is_dir()
+    paths = sorted(location.rglob("*.py")) if is_package else [location]
+    for path in paths:
+        if path in seen or not path.is_file():
+            continue
         seen.add(path)
         yield path
-        for name in () if _is_installed(str(path)) else _imported(path):
-            for end in ("", ".py") * (name != "fedrobust"):
-                yield from _sources(place.with_name(name + end), seen)
+        if _is_installed(path):
+            continue
+        for name in _imported_modules(path):
+            if name != "fedrobust":
+                yield from _source_files(location.with_name(name), seen)
+                yield from _source_files(location.with_name(f"{name}.py"), seen)
 
 
-def _imported(path: Path) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):  # a package may hold a file that is never imported
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (each.name.partition(".")[0] for each in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module:
-                yield node.module.partition(".")[0]
+def _imported_modules(path: Path) -> Iterator[str]:
+    """Yield the top-level name of each module that a file imports."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # a package may hold a broken file that is never imported
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield _top_level(alias.name)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield _top_level(node.module)
 
 
-def _home(thing: object) -> str:
-    return str(getattr(thing, "__module__", None) or type(thing).__module__)
+def _defining_module(thing: object) -> str:
+    """Return the top-level module that defines a function, a class, or an object's class."""
+    module = getattr(thing, "__module__", None) or type(thing).__module__
+    return _top_level(str(module))
 
 
-def _is_installed(path: str) -> bool:
+def _top_level(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _is_installed(path: Path) -> bool:
+    """Whether a path is in Python's standard library or in a site-packages folder."""
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(Path(path).resolve().is_relative_to(Path(own).resolve()) for own in libraries)
+    return any(path.resolve().is_relative_to(Path(library).resolve()) for library in libraries)

@@ -1,4 +1,13 @@
-"""``Registry``: find a rule, a metric or the like by name, among built-ins and plug-ins."""
+"""``Registry``: build a rule, a filter, an attack, a metric or the like from its name.
+
+    RULES = Registry("rule", {"krum": Krum, "bucketing": Bucketing})
+    RULES.parse("bucketing(size=3)+krum")
+    # [("bucketing(size=3)", Bucketing(size=3)), ("krum", Krum())]
+
+A name is looked up among the built-ins, then as ``module:Name`` in the user's own files, and then
+among installed packages' entry points. An object's *spelling* is its name and options in one
+canonical form.
+"""
 
 import dataclasses
 import inspect
@@ -14,9 +23,14 @@ from pydantic import ValidationError
 from fedrobust import plug_ins
 from fedrobust.errors import InputError, first_line, quote, suggest
 
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
-_CALL = re.compile(
-    rf"""\s*([\w.-]+(?::[\w.]+)?)\s*(?:\(((?:{_QUOTED}|[^()"'])*)\))?\s*(\+(?!\s*\Z)|\Z)"""
+_QUOTED_TEXT = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
+_PART = re.compile(
+    rf"""
+    \s* (?P<name> [\w.-]+ (?: :[\w.]+ )? ) \s*                     # name, or module:Name
+    (?: \( (?P<options> (?: {_QUOTED_TEXT} | [^()"'] )* ) \) )? \s*  # perhaps (options)
+    (?: \+ (?! \s*\Z ) | \Z )                                      # + and more, or the end
+    """,
+    re.VERBOSE,
 )
 
 
@@ -25,9 +39,11 @@ class Registry:
     """Builds objects from text such as ``arc+bucketing(size=3)+krum``. Options are TOML values."""
 
     kind: str
+    """What the objects are, in the singular, such as "rule"."""
     builtins: Mapping[str, Any]
+    """Classes or functions by name. A class is called with the options. A function takes none."""
     from_files: bool = False
-    """Whether ``module:Name`` is a name. It never is for what another member may choose."""
+    """Whether to allow ``module:Name``. Leave it off for anything that another member chooses."""
 
     @property
     def group(self) -> str:
@@ -35,68 +51,107 @@ class Registry:
         return f"fedrobust.{self.kind}s"
 
     def names(self) -> list[str]:
+        """Return the names of the built-ins and of the installed plug-ins."""
         return sorted({*self.builtins, *entry_points(group=self.group).names})
 
+    def find(self, name: str) -> Any:
+        """Return the class or the function with this name."""
+        if name in self.builtins:
+            return self.builtins[name]
+        if ":" in name and self.from_files:
+            return plug_ins.load(name)
+        entry_point = next(iter(entry_points(group=self.group, name=name)), None)
+        if entry_point is None:
+            raise InputError(f"Unknown {self.kind} {quote(name)}. {suggest(name, self.names())}")
+        try:
+            return entry_point.load()
+        except Exception as error:
+            raise InputError(
+                f"The {self.kind} plug-in {name!r} ({entry_point.value}) failed to load: "
+                f"{first_line(error)}. Mend or reinstall it."
+            ) from error
+
     def parse(self, text: str) -> list[tuple[str, Any]]:
-        """Each ``+``-separated part of ``text``, as its tidied spelling and its object."""
-        parts: list[tuple[str, Any]] = []
+        """Build each ``+``-separated part of ``text``. Return each one's spelling and object."""
+        parts = []
         position = 0
-        while position < len(text) or not parts:
-            call = _CALL.match(text, position)
-            if call is None:
+        while True:
+            match = _PART.match(text, position)
+            if match is None:
                 raise InputError(
                     f"Cannot read the {self.kind} {quote(text)}. Write name or name(option=value)."
                 )
-            name, options = call[1], self._options(call[1], call[2] or "")
+            name, options = self._name_and_options(match)
             parts.append((_spell(name, options), self._build(name, options)))
-            position = call.end()
-        return parts
+            position = match.end()
+            if position == len(text):
+                return parts
 
     def resolve(self, like: object) -> list[tuple[str, Any]]:
-        """As ``parse``, for text, a class or an object."""
-        like = like() if isinstance(like, type) else like
-        return self.parse(like) if isinstance(like, str) else [(self.describe(like), like)]
+        """Like ``parse``, but also accept an object, or a class to call with no options."""
+        value = like() if isinstance(like, type) else like
+        if isinstance(value, str):
+            return self.parse(value)
+        return [(self.describe(value), value)]
 
     def function(self, like: object) -> tuple[str, Any]:
-        """The spelling of one thing that can be called, and that thing."""
-        (name, found), *others = self.resolve(like)
-        if others or not callable(found):
-            raise InputError(f"{quote(like)} is not one {self.kind}. {suggest(name, self.names())}")
-        return name, found
+        """Like ``resolve``, but require exactly one callable. Return its spelling, and it."""
+        parts = self.resolve(like)
+        spelling, function = parts[0]
+        if len(parts) > 1 or not callable(function):
+            hint = suggest(spelling, self.names())
+            raise InputError(f"{quote(like)} is not one {self.kind}. {hint}")
+        return spelling, function
 
     def describe(self, thing: object) -> str:
-        """The spelling of an object that was passed in rather than named."""
-        names = (name for name, kind in self.builtins.items() if type(thing) is kind)
-        name = next(names, getattr(thing, "__name__", type(thing).__name__))
-        fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-        chosen = [field for field in fields if getattr(thing, field.name) != field.default]
-        return _spell(name, {field.name: getattr(thing, field.name) for field in chosen})
+        """Return the spelling of an object, with the dataclass fields that are not at default."""
+        builtin_names = [name for name, builtin in self.builtins.items() if type(thing) is builtin]
+        if builtin_names:
+            name = builtin_names[0]
+        else:
+            name = getattr(thing, "__name__", type(thing).__name__)
+
+        options = {}
+        if dataclasses.is_dataclass(thing):
+            for field in dataclasses.fields(thing):
+                value = getattr(thing, field.name)
+                if value != field.default:
+                    options[field.name] = value
+        return _spell(name, options)
 
     def respelled(self, text: str, **changes: Any) -> str:
-        """``text``, which names one thing, with other values for some options."""
-        call = _CALL.match(text)
-        assert call is not None, "it has been parsed"
-        return _spell(call[1], self._options(call[1], call[2] or "") | changes)
+        """Return the spelling of ``text``, which names one object, with some options changed."""
+        match = _PART.match(text)
+        assert match is not None, "the caller has already parsed the text"
+        name, options = self._name_and_options(match)
+        return _spell(name, options | changes)
 
-    def _options(self, name: str, text: str) -> dict[str, Any]:
+    def _name_and_options(self, part: re.Match[str]) -> tuple[str, dict[str, Any]]:
+        name = part["name"]
+        text = part["options"] or ""
         try:
-            return tomllib.loads(f"options = {{{text}}}")["options"]
+            options = tomllib.loads("options = {" + text + "}")["options"]
         except (tomllib.TOMLDecodeError, RecursionError):
             raise InputError(
                 f"Cannot read the options of the {self.kind} {name!r}: {quote(text)}. "
                 f'Write them as {name}(number=2, text="in quotes").'
             ) from None
+        return name, options
 
     def _build(self, name: str, options: dict[str, Any]) -> Any:
-        found = self.find(name)
-        accepted = inspect.signature(found).parameters if isinstance(found, type) else {}
-        if unknown := sorted(set(options) - set(accepted)):
-            raise InputError(
-                f"The {self.kind} {name!r} has no option {quote(unknown[0])}. "
-                + suggest(unknown[0], accepted)
-            )
+        """Call the named class with ``options``, or return the named function."""
+        target = self.find(name)
+        is_class = isinstance(target, type)
+        accepted = set(inspect.signature(target).parameters) if is_class else set()
+        unknown = sorted(options.keys() - accepted)
+        if unknown:
+            hint = suggest(unknown[0], accepted)
+            raise InputError(f"The {self.kind} {name!r} has no option {quote(unknown[0])}. {hint}")
+        if not is_class:
+            return target
+
         try:
-            return found(**options) if isinstance(found, type) else found
+            return target(**options)
         except TypeError as error:
             raise InputError(
                 f"The {self.kind} {name!r} cannot be made: {first_line(error)}. "
@@ -104,33 +159,21 @@ class Registry:
             ) from error
         except ValidationError as error:
             problem = error.errors()[0]
-            if not problem["loc"]:  # the object's own check, which pydantic wraps
+            if not problem["loc"]:  # no one option: the class's own check, which pydantic wraps
                 raise InputError(str(problem["ctx"]["error"])) from None
             raise InputError(
                 f"The option {problem['loc'][0]!r} of the {self.kind} {name!r} is "
                 f"{quote(problem['input'])}: {problem['msg']}."
             ) from None
 
-    def find(self, name: str) -> Any:
-        """The class or function of that name."""
-        if name in self.builtins:
-            return self.builtins[name]
-        if ":" in name and self.from_files:
-            return plug_ins.load(name)
-        for point in entry_points(group=self.group, name=name):
-            try:
-                return point.load()
-            except Exception as error:
-                raise InputError(
-                    f"The {self.kind} plug-in {name!r} ({point.value}) failed to load: "
-                    f"{first_line(error)}. Mend or reinstall it."
-                ) from error
-        raise InputError(f"Unknown {self.kind} {quote(name)}. {suggest(name, self.names())}")
-
 
 def _spell(name: str, options: Mapping[str, Any]) -> str:
-    pairs = [
-        f"{key}={json.dumps(value, ensure_ascii=False, default=lambda o: type(o).__name__)}"
-        for key, value in sorted(options.items())
-    ]
-    return f"{name}({', '.join(pairs)})" if pairs else name
+    """Write ``name(key=value, ...)``, with sorted keys and values as JSON."""
+    if not options:
+        return name
+    pairs = []
+    for key, value in sorted(options.items()):
+        # A value that JSON cannot hold is shown as the name of its type.
+        text = json.dumps(value, ensure_ascii=False, default=lambda other: type(other).__name__)
+        pairs.append(f"{key}={text}")
+    return f"{name}({', '.join(pairs)})"
