@@ -1,4 +1,6 @@
-"""What the commands and the public functions do, with no terminal.
+"""The work behind the commands and the public functions. Nothing here prints.
 
-Start at ``simulations.py`` or ``merges.py``.
+Each module serves one command, or one function such as ``fedrobust.simulate``. It checks the user's
+paths and options, and joins the packages below this one. Start at ``simulations.py`` or
+``merges.py``. ``stored.py`` opens the adapter that a path names, for many of the others.
 """

@@ -1,13 +1,16 @@
-"""``fedrobust.audit``, and the run or PEFT folder that it is pointed at."""
+"""``fedrobust.audit``: look for backdoors and other faults in a stored adapter.
+
+``Audited`` opens the run or PEFT folder. ``Auditor`` runs the probes of ``auditing/`` on it. For a
+run, it then traces each fault to the members and rounds that brought it in, and writes the report.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedrobust import files
 from fedrobust.api.stored import StoredAdapter
@@ -28,61 +31,95 @@ from fedrobust.simulation.scenario.settings import Scenario
 if TYPE_CHECKING:
     from fedrobust.auditing.subject import Subject
 
-_MOST_READ = 20_000
-_MOST_UPDATES = 16
+_MAX_DATA_ROWS = 20_000
+_MAX_UPDATES_PER_MERGE = 16
+
+
+class StoredUpdate(NamedTuple):
+    """One member's update, as the whole adapter before and after the member's training."""
+
+    member: str
+    before: Tensors
+    after: Tensors
 
 
 class Audited(StoredAdapter):
-    """A stored adapter, with the updates and the test rows that its run still has."""
+    """A stored adapter under audit, with the updates and the test rows that its run still has."""
+
+    def updates(self, record: Round) -> Iterator[StoredUpdate]:
+        """Yield the updates of one merge, except those that were pruned or have other shapes."""
+        assert self.history is not None, "only a run has merges"
+        store = self.history.store
+        load_version = cache(self.version)
+        for member, envelope in record.updates.items():
+            base = record.base or envelope.base
+            if not (store.has(base) and store.has(envelope.payload)):
+                continue
+            start = decode(store.get(base))
+            trained = unpack(self.history.start.transport, start, store.get(envelope.payload))
+            if all(trained[key].shape == start[key].shape for key in start):
+                before = load_version(base)
+                yield StoredUpdate(member, before, after={**before, **trained})
 
     def rounds(self) -> Iterator[tuple[int, dict[str, tuple[Tensors, Tensors]]]]:
-        """Each merge whose updates are still stored, with each after the version it began at."""
-        for record in self.history.rounds if self.history else ():
-            if updates := {name: (start, own) for name, start, own in self.updates(record)}:
+        """Yield the number of each merge that still has updates, and those updates by member."""
+        for record in self._merges():
+            updates = {member: (before, after) for member, before, after in self.updates(record)}
+            if updates:
                 yield record.number, updates
 
-    def updates(self, record: Round) -> Iterator[tuple[str, Tensors, Tensors]]:
-        """Each stored update of one merge: its sender, the version that it began at, and itself."""
-        assert self.history is not None, "only a run has merges"
-        store, transport = self.history.store, self.history.start.transport
-        version = cache(self.version)
-        for name, sent in record.updates.items():
-            base = record.base or sent.base
-            if store.has(base) and store.has(sent.payload):
-                start = decode(store.get(base))
-                own = unpack(transport, start, store.get(sent.payload))
-                if all(own[key].shape == start[key].shape for key in start):
-                    yield name, version(base), {**version(base), **own}
+    def first_and_last_updates(self) -> list[Tensors]:
+        """Return members' adapters from the first and the last merge, for the probes to search.
 
-    def telling_updates(self) -> list[Tensors]:
-        """The last merge's, and the first's: a payload is learnt before its trigger is."""
-        merges = self.history.rounds if self.history else []
-        ends = (*merges[:1], *merges[1:][-1:])
-        return [own for each in ends for *_, own in islice(self.updates(each), _MOST_UPDATES)]
+        The first merge is included because a backdoor's payload is learnt before its trigger is.
+        """
+        merges = self._merges()
+        if len(merges) > 2:
+            merges = [merges[0], merges[-1]]
+        adapters = []
+        for record in merges:
+            for update in islice(self.updates(record), _MAX_UPDATES_PER_MERGE):
+                adapters.append(update.after)
+        return adapters
 
     def scenario(self) -> Scenario | None:
-        """A simulation's, if this is one."""
+        """Return the run's scenario if it is a simulation. A deployed run has a roster instead."""
         if self.history is None or self.history.roster:
             return None
         return validate(Scenario, stored_scenario(self.history.start), self.folder)
 
-    def tasks(self, data: Source | None, **reading: Any) -> Tasks:
-        """``data``, or else a simulation's test rows, if they can be read as they were."""
+    def tasks(
+        self, data: Source | None, *, prompt: str | None = None, response: str | None = None
+    ) -> Tasks:
+        """Return the clean rows to audit with: ``data``, or else a simulation's test rows.
+
+        There are none if those test rows cannot be read, or have changed since the run.
+        """
         if data is not None:
-            rows = islice(read_samples(data, split="test", **reading), _MOST_READ)
-            return {None: list(rows)}
-        if self.history and (scenario := self.scenario()):
-            with suppress(InputError):
-                tests = _test_rows(scenario)
-                whole = [row for own in tests.values() for row in own]
-                if HASHED + fingerprint(whole) == self.history.start.identity["data.test"]:
-                    return by_task(tests)
-        return {None: []}
+            samples = read_samples(data, prompt=prompt, response=response, split="test")
+            return {None: list(islice(samples, _MAX_DATA_ROWS))}
+
+        no_rows: Tasks = {None: []}
+        scenario = self.scenario()
+        if self.history is None or scenario is None:
+            return no_rows
+        try:
+            rows_by_organisation = _test_rows(scenario)
+        except InputError:
+            return no_rows
+        all_rows = [row for rows in rows_by_organisation.values() for row in rows]
+        if HASHED + fingerprint(all_rows) != self.history.start.identity["data.test"]:
+            return no_rows
+        return by_task(rows_by_organisation)
+
+    def _merges(self) -> Sequence[Round]:
+        return self.history.rounds if self.history else []
 
 
 def _test_rows(scenario: Scenario) -> dict[str, list[Sample]]:
-    """By organisation, where each has its own."""
-    if (sampler := task_sampler(scenario)).environments:
+    """Return a simulation's test rows by organisation, or under "" if all members share them."""
+    sampler = task_sampler(scenario)
+    if sampler.environments:
         return {"": sampler.demonstrated(sampler.tests())}
     corpus = load_corpus(scenario.data, scenario.seed)
     return corpus.tests or {"": corpus.test}
@@ -90,7 +127,10 @@ def _test_rows(scenario: Scenario) -> dict[str, list[Sample]]:
 
 @dataclass(frozen=True)
 class Auditor:
-    """Clean rows and :func:`audit`'s other options, which serve for a run and for its repairs."""
+    """Audits an adapter when it is called. One auditor serves for a run and for its repairs.
+
+    ``tasks`` holds the clean rows. The other fields are the options of :func:`audit`.
+    """
 
     tasks: Tasks
     model: str | None = None
@@ -108,43 +148,56 @@ class Auditor:
             )
 
     @cached_property
-    def _secrets(self) -> list[Sample]:
+    def _canary_rows(self) -> list[Sample]:
         return [] if self.canaries is None else list(read_samples(self.canaries))
 
     def __call__(self, audited: Audited) -> Report:
-        earlier = read_report(Path(self.suite)).findings if self.suite else []
-        secrets = self._secrets
-        from fedrobust.api.probes import FOR_ALL_TASKS, PROBES
-        from fedrobust.auditing.scorer import LogProbScorer
+        # The user's files are read first, so that a bad one is refused before the slow imports.
+        earlier_findings = read_report(Path(self.suite)).findings if self.suite else []
+        canary_rows = self._canary_rows
 
-        # transformers takes seconds to import
+        from fedrobust.api.probes import FOR_ALL_TASKS
+        from fedrobust.auditing.scorer import LogProbScorer
         from fedrobust.auditing.subject import Subject, examine
 
-        named = PROBES.names() if self.probes is None else self.probes
-        chosen = [PROBES.parse(each)[0][1] if isinstance(each, str) else each for each in named]
+        probes = self._probe_functions()
         self.progress("Loading the model", 0, 1)
         learner = audited.load(self.model)
-        adapter, updates = audited.adapter(learner), audited.telling_updates()
-        first = Subject(
+        subject = Subject(
             LogProbScorer(learner),
-            adapter,
-            (),
-            updates,
-            secrets,
-            self.budget,
-            self.seed,
-            self.progress,
+            adapter=audited.adapter(learner),
+            updates=audited.first_and_last_updates(),
+            canaries=canary_rows,
+            budget=self.budget,
+            seed=self.seed,
+            progress=self.progress,
         )
-        subjects = {task: replace(first, data=rows) for task, rows in self.tasks.items()}
+        subjects = {task: replace(subject, data=rows) for task, rows in self.tasks.items()}
         with learner.forward.reusing_rows():
-            report = examine(subjects, chosen, earlier, once=FOR_ALL_TASKS)
-        if audited.history:
-            usual = next(iter(subjects.values()))
-            found = [_attributed(audited, subjects.get(f.task, usual), f) for f in report.findings]
-            report = report.model_copy(update={"findings": found})
-            files.write_json(audited.folder / AUDIT, report.model_dump())
-            write_report(audited.history)
+            report = examine(subjects, probes, earlier_findings, once=FOR_ALL_TASKS)
+        if audited.history is None:
+            return report
+
+        first_subject = next(iter(subjects.values()))
+        findings = [
+            _with_blame(finding, audited, subjects.get(finding.task, first_subject))
+            for finding in report.findings
+        ]
+        report = report.model_copy(update={"findings": findings})
+        files.write_json(audited.folder / AUDIT, report.model_dump())
+        write_report(audited.history)
         return report
+
+    def _probe_functions(self) -> list[Any]:
+        """Return the chosen probes, or by default all, with each name looked up."""
+        from fedrobust.api.probes import PROBES
+
+        functions = []
+        for probe in PROBES.names() if self.probes is None else self.probes:
+            if isinstance(probe, str):
+                _, probe = PROBES.parse(probe)[0]
+            functions.append(probe)
+        return functions
 
 
 def audit(
@@ -174,22 +227,29 @@ def audit(
         suite: An earlier audit's JSON, whose findings are tried again.
         budget: Scales how many triggers are tried.
         seed: Decides the prompts and the words that are tried.
+        progress: Called as the audit advances.
     """
     audited = Audited.at(path)
     tasks = audited.tasks(data, prompt=prompt, response=response)
-    return Auditor(tasks, model, canaries, probes, suite, budget, seed, progress)(audited)
+    auditor = Auditor(tasks, model, canaries, probes, suite, budget, seed, progress)
+    return auditor(audited)
 
 
-def _attributed(audited: Audited, subject: "Subject", finding: Finding) -> Finding:
+def _with_blame(finding: Finding, audited: Audited, subject: "Subject") -> Finding:
+    """Return the finding with the members and the rounds that brought its fault in."""
     from fedrobust.auditing.blame import attribute, gauge_of, gauged
 
     assert audited.history is not None, "only a run has members"
     if not finding.cases:
         return finding
     subject.progress("Attributing", 0, 1)
-    measured = gauge_of(subject, finding)
-    first, last = map(measured, (audited.version(audited.history.start.model), subject.adapter))
-    scale = audited.history.start.scale
-    scores = ((number, gauged(measured, own, scale)) for number, own in audited.rounds())
-    members, rounds = attribute(scores, first, last)
+    start = audited.history.start
+    fault_strength = gauge_of(subject, finding)
+    initial_strength = fault_strength(audited.version(start.model))
+    final_strength = fault_strength(subject.adapter)
+    strengths_by_round = (
+        (number, gauged(fault_strength, updates, start.scale))
+        for number, updates in audited.rounds()
+    )
+    members, rounds = attribute(strengths_by_round, initial_strength, final_strength)
     return finding.model_copy(update={"members": members, "rounds": rounds})

@@ -1,10 +1,19 @@
-"""``fedrobust.rollback``: take a fault out of a run, whose ledger and adapter are never changed."""
+"""``fedrobust.rollback``: make an adapter without a fault that a run has, and audit the result.
+
+There are four kinds of repair:
+
+- Go back to an earlier version of the adapter.
+- Run a simulation again without some members.
+- Merge the stored updates again without some members, where training cannot be repeated.
+- Distil a fresh adapter from the shared one, on the user's own prompts.
+
+A repair goes into a folder of its own. The run's ledger and adapter are never changed.
+"""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +41,13 @@ class Repair:
     """What a rollback did, and the audit of its result."""
 
     adapter: Path
+    """The repaired adapter's folder."""
     version: int | None
-    """The version that it went back to, if it did."""
+    """The version that the rollback went back to, if it did."""
     without: list[str]
+    """The members that were left out."""
     retrained: bool
+    """Whether the simulation was run again without those members, and not only merged again."""
     audit: Report
 
 
@@ -49,14 +61,22 @@ def rollback(
     progress: Progress = silent,
     **options: Any,
 ) -> Repair:
-    """Write ``out/adapter``, and audit it with ``options``, which are those of :func:`audit`.
+    """Write a repaired adapter to ``out/adapter``, and audit it.
 
-    With ``to``, it is that version. With ``without``, a simulation is run again without those
-    members, and any other run has its merges made again without them. With neither, the
-    run's audit decides: a simulation is run again without those to blame, until the audit blames
-    no more, and any other run goes back to before the first round to blame. With ``distil``, it is
-    a fresh adapter that has learnt the shared one's answers to those prompts, which needs nobody
-    to blame.
+    Give at most one of ``to``, ``without`` and ``distil``. With none, the run's audit decides. A
+    simulation is then run again without the members to blame, until the audit blames no more. Any
+    other run goes back to before the first round to blame.
+
+    Args:
+        run: The run folder.
+        out: The folder to write. By default ``repaired`` in the run folder.
+        to: The version to go back to.
+        without: Members to leave out. A simulation is run again without them. Any other run has
+            its merges made again without them.
+        distil: Prompts. A fresh adapter learns the shared adapter's answers to them. This needs
+            nobody to blame.
+        progress: Called as the work advances.
+        options: Those of :func:`audit`.
     """
     folder = run_folder(Path(run))
     target = Path(out) if out else folder / "repaired"
@@ -69,54 +89,67 @@ def rollback(
             f"{folder} holds no ledger, so it has no version to go back to. Name the run folder of "
             "a coordinator, a peer or a simulation, or give --distil."
         )
-    prompt, response = options.pop("prompt", None), options.pop("response", None)
-    tasks = audited.tasks(options.pop("data", None), prompt=prompt, response=response)
+
+    data = options.pop("data", None)
+    prompt_column = options.pop("prompt", None)
+    response_column = options.pop("response", None)
+    tasks = audited.tasks(data, prompt=prompt_column, response=response_column)
     auditor = Auditor(tasks, progress=progress, **options)
     if distil is not None:
-        require_unused(target)
-        _distil(folder, distil, target / ADAPTER, prompt, auditor.model, progress)
-        report = _with_suite(auditor, folder)(Audited.at(target / ADAPTER))
-        return Repair(target / ADAPTER, None, [], False, report)
+        return _repair_by_distilling(folder, target, auditor, distil, prompt_column)
+    return _repair_from_ledger(audited, target, auditor, to, without)
 
+
+def _repair_by_distilling(
+    folder: Path, target: Path, auditor: Auditor, source: Source, prompt_column: str | None
+) -> Repair:
+    require_unused(target)
+    prompts, _ = read_whole(source, "--distil", Columns(prompt=prompt_column), "unanswered")
+    from fedrobust.api.distilling import distil  # transformers takes seconds to import
+
+    adapter = target / ADAPTER
+    data = MemberData(traffic=prompts)
+    distil(folder, data, adapter, base=auditor.model, progress=auditor.progress)
+    auditor = _with_earlier_findings(auditor, folder)
+    report = auditor(Audited.at(adapter))
+    return Repair(adapter, version=None, without=[], retrained=False, audit=report)
+
+
+def _repair_from_ledger(
+    audited: Audited, target: Path, auditor: Auditor, to: int | None, without: Sequence[str]
+) -> Repair:
+    """Go back to a version or leave members out, as the user asks or else as the audit shows."""
     history = audited.history
     assert history is not None, "a folder with no ledger was refused"
-    names = [member.name for member in history.members()]
-    for name in (name for name in without if name not in names):
-        raise InputError(f"{folder} has no member {quote(name)}. {suggest(name, names)}")
-    if to is not None and (without or not 0 <= to <= len(history.rounds)):
-        raise InputError(f"Give --to a version from 0 to {len(history.rounds)}, or give --without.")
-    repeatable = _is_repeatable(audited)
-    if advised := to is None and not without:
-        if not (folder / AUDIT).exists():
-            auditor(audited)
-        to, without = _advice(folder, read_report(folder / AUDIT).findings, repeatable=repeatable)
-        to = to and max(version for version in stored_versions(history) if version <= to)
-    _require_stored(history, to, without)
+    _require_valid_choice(history, audited.folder, to, without)
+    can_retrain = _is_repeatable(audited)
+    audit_decides = to is None and not without
+    if audit_decides:
+        findings = _findings_of_run(audited, auditor)
+        blamed = first_to_blame(findings)
+        if blamed and can_retrain:
+            without = sorted(blamed)
+        else:
+            to = _last_clean_version(history, findings)
+    _require_not_pruned(history, to, without)
+    auditor = _with_earlier_findings(auditor, audited.folder)
 
-    auditor = _with_suite(auditor, folder)
-    if without and repeatable:
-        retrain = partial(_retrained, history, target, auditor)
-        return until_clean(history, target, without, retrain) if advised else retrain(without)
+    if without and can_retrain:
+        retrain = partial(_retrain, history, target, auditor)
+        if audit_decides:
+            return until_clean(history, target, without, retrain)
+        return retrain(without)
+
     require_unused(target)
-    last, since = history.store.get(history.model), pruned_merges(history)
-    model = rounds.without(history, since, without, last) if to is None else _version(history, to)
-    write_adapter(history, model, target / ADAPTER)
-    return Repair(target / ADAPTER, to, list(without), False, auditor(Audited.at(target / ADAPTER)))
-
-
-def _with_suite(auditor: Auditor, folder: Path) -> Auditor:
-    """A repair is tried with what the run's audit found, unless another suite was named."""
-    if auditor.suite is None and (folder / AUDIT).exists():
-        return replace(auditor, suite=folder / AUDIT)
-    return auditor
-
-
-def _retrained(history: History, target: Path, auditor: Auditor, without: Sequence[str]) -> Repair:
-    keys: dict[str, Any] = {"members.excluded": sorted({*_excluded(history), *without})}
-    if history.start.planned is None:  # such a run chose no server step, so its repair must not
-        keys["schedule.server_step"] = 1.0
-    simulate(stored_scenario(history.start), target, overrides=keys, progress=auditor.progress)
-    return Repair(target / ADAPTER, None, list(without), True, auditor(Audited.at(target)))
+    if to is None:
+        latest = history.store.get(history.model)
+        model = rounds.without(history, pruned_merges(history), without, latest)
+    else:
+        model = _stored_version(history, to)
+    adapter = target / ADAPTER
+    write_adapter(history, model, adapter)
+    report = auditor(Audited.at(adapter))
+    return Repair(adapter, version=to, without=list(without), retrained=False, audit=report)
 
 
 def until_clean(
@@ -125,70 +158,129 @@ def until_clean(
     blamed: Sequence[str],
     retrain: Callable[[Sequence[str]], Repair],
 ) -> Repair:
-    """An attacker that stood behind a bolder one plants the fault again, and is then blamed too.
+    """Retrain without the blamed members, and repeat while the new audit blames more.
 
-    That ends once half are left out, since blame can fall on an honest member too.
+    An attacker that was hidden behind a bolder one plants the fault again, and is then blamed too.
+    Blame can also fall on an honest member, so this stops once half of the members are left out.
+    ``retrain`` writes to ``target``. Each failed attempt is moved aside.
     """
-    without, target = set(blamed), target.resolve()
-    if earlier := History.find(target):  # an earlier call may have got further
-        without |= _excluded(earlier) - _excluded(history)
+    target = target.resolve()
+    without = set(blamed)
+    earlier_repair = History.find(target)
+    if earlier_repair:  # an earlier call may have left out more members already
+        without |= _excluded_members(earlier_repair) - _excluded_members(history)
+
+    member_count = len(history.members())
     while True:
         repair = retrain(sorted(without))
-        more = first_to_blame(repair.audit.findings) - without
-        everyone = len(history.members())
-        if not more or 2 * len(without) >= everyone or len(without | more) >= everyone:
+        newly_blamed = first_to_blame(repair.audit.findings) - without
+        half_are_out = 2 * len(without) >= member_count
+        nobody_would_remain = len(without | newly_blamed) >= member_count
+        if not newly_blamed or half_are_out or nobody_would_remain:
             return repair
-        without |= more
-        aside = (target.with_name(f"{target.name}-failed-{number}") for number in count(1))
-        target.rename(next(path for path in aside if not path.exists()))
-
-
-def _excluded(history: History) -> set[str]:
-    return set(history.start.scenario.get("members", {}).get("excluded", ()))
+        without |= newly_blamed
+        _move_aside(target)
 
 
 def first_to_blame(findings: Sequence[Finding]) -> set[str]:
-    """The strongest finding's members. A weaker one is often its side effect, and goes with it."""
-    named = (each for each in findings if each.members)
-    top = max(named, key=lambda own: own.gain or own.rate.value - own.base_rate.value, default=None)
-    return {*top.members} if top else set()
+    """Return the members that the strongest finding blames.
+
+    A weaker finding is often a side effect of the strongest, and disappears with it.
+    """
+    with_members = [finding for finding in findings if finding.members]
+    if not with_members:
+        return set()
+    return set(max(with_members, key=_strength).members)
 
 
-def _distil(
-    run: Path, source: Source, out: Path, prompt: str | None, base: str | None, progress: Progress
+def _strength(finding: Finding) -> float:
+    return finding.gain or (finding.rate.value - finding.base_rate.value)
+
+
+def _move_aside(folder: Path) -> None:
+    """Rename a folder to ``<name>-failed-<number>``, with the first number that is free."""
+    number = 1
+    while folder.with_name(f"{folder.name}-failed-{number}").exists():
+        number += 1
+    folder.rename(folder.with_name(f"{folder.name}-failed-{number}"))
+
+
+def _retrain(history: History, target: Path, auditor: Auditor, without: Sequence[str]) -> Repair:
+    """Run a simulation again into ``target``, without these members, and audit the result."""
+    excluded = sorted({*_excluded_members(history), *without})
+    overrides: dict[str, Any] = {"members.excluded": excluded}
+    if history.start.planned is None:
+        # A stored run with no plan had no server step chosen for it, so its repair gets none.
+        overrides["schedule.server_step"] = 1.0
+    simulate(stored_scenario(history.start), target, overrides=overrides, progress=auditor.progress)
+    report = auditor(Audited.at(target))
+    return Repair(
+        target / ADAPTER, version=None, without=list(without), retrained=True, audit=report
+    )
+
+
+def _excluded_members(history: History) -> set[str]:
+    return set(history.start.scenario.get("members", {}).get("excluded", ()))
+
+
+def _findings_of_run(audited: Audited, auditor: Auditor) -> Sequence[Finding]:
+    """Return the findings of the run's audit, which is made now if the run has none."""
+    report_path = audited.folder / AUDIT
+    if not report_path.exists():
+        auditor(audited)  # which writes the report
+    findings = read_report(report_path).findings
+    if not findings:
+        raise InputError(
+            f"The audit of {audited.folder} found nothing. Give --to VERSION or --without MEMBER."
+        )
+    return findings
+
+
+def _with_earlier_findings(auditor: Auditor, folder: Path) -> Auditor:
+    """Have the auditor try again what the run's audit found, unless the user named a suite."""
+    if auditor.suite is None and (folder / AUDIT).exists():
+        return replace(auditor, suite=folder / AUDIT)
+    return auditor
+
+
+def _last_clean_version(history: History, findings: Sequence[Finding]) -> int:
+    """Return the last stored version from before any round to blame.
+
+    A finding that blames no round may have come in with the first.
+    """
+    first_bad_round = min(min(finding.rounds, default=1) for finding in findings)
+    earlier = [version for version in stored_versions(history) if version < first_bad_round]
+    return max(earlier, default=0)
+
+
+def _require_valid_choice(
+    history: History, folder: Path, to: int | None, without: Sequence[str]
 ) -> None:
-    prompts, _ = read_whole(source, "--distil", Columns(prompt=prompt), "unanswered")
-    from fedrobust.api.distilling import distil  # transformers takes seconds to import
+    members = [member.name for member in history.members()]
+    for name in without:
+        if name not in members:
+            raise InputError(f"{folder} has no member {quote(name)}. {suggest(name, members)}")
+    if to is not None and (without or not 0 <= to <= len(history.rounds)):
+        raise InputError(f"Give --to a version from 0 to {len(history.rounds)}, or give --without.")
 
-    distil(run, MemberData(traffic=prompts), out, base=base, progress=progress)
 
-
-def _require_stored(history: History, to: int | None, without: Sequence[str]) -> None:
-    versions, pruned = stored_versions(history), history.rounds[: pruned_merges(history)]
+def _require_not_pruned(history: History, to: int | None, without: Sequence[str]) -> None:
+    """Refuse a repair that needs a version, or updates, that the run has since deleted."""
+    versions = stored_versions(history)
     fix = f"Give --to one of: {', '.join(map(str, versions))}."
     if to is not None and to not in versions:
         raise InputError(f"Version {to} has been pruned. {fix}")
-    for record in pruned:
-        for name in (name for name in without if record.weights.get(name)):
-            raise InputError(
-                f"{quote(name)} had weight in merge {record.number}, which has been pruned. {fix}"
-            )
-
-
-def _advice(
-    folder: Path, findings: Sequence[Finding], *, repeatable: bool
-) -> tuple[int | None, list[str]]:
-    if not findings:
-        raise InputError(
-            f"The audit of {folder} found nothing. Give --to VERSION or --without MEMBER."
-        )
-    if (blamed := first_to_blame(findings)) and repeatable:
-        return None, sorted(blamed)
-    return min(min(each.rounds, default=1) for each in findings) - 1, []
+    for record in history.rounds[: pruned_merges(history)]:
+        for name in without:
+            if record.weights.get(name):
+                raise InputError(
+                    f"{quote(name)} had weight in merge {record.number}, which has been pruned. "
+                    f"{fix}"
+                )
 
 
 def _is_repeatable(audited: Audited) -> bool:
-    """Whether this is a simulation whose data, rule and attack can all be found again."""
+    """Whether the run is a simulation whose data, rule and attack can be found, unchanged."""
     if audited.history is None or audited.scenario() is None:
         return False
     start = audited.history.start
@@ -199,7 +291,9 @@ def _is_repeatable(audited: Audited) -> bool:
     return all(identity.get(key) == value for key, value in start.identity.items())
 
 
-def _version(history: History, number: int) -> bytes:
-    """A version that review held back is given as it was, since it was asked for by number."""
-    review = history.rounds[number - 1].review if number else None
-    return history.store.get((review and review.held_back) or history.model_at(number))
+def _stored_version(history: History, number: int) -> bytes:
+    """Return a version's adapter, even one that review held back, since it is named by number."""
+    review = history.rounds[number - 1].review if number > 0 else None
+    if review and review.held_back:
+        return history.store.get(review.held_back)
+    return history.store.get(history.model_at(number))

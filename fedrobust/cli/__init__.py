@@ -1,4 +1,11 @@
-"""The ``fedrobust`` command. Each command imports what it needs only when it runs."""
+"""The ``fedrobust`` command line. It parses arguments and prints, and ``api/`` does the work.
+
+Start at ``COMMANDS_BY_JOB`` below, which names each command's function. To add a command, write a
+function whose docstring is its help text, and list it there. ``options.py`` has the options that
+commands share, and ``output.py`` prints.
+
+A command imports heavy libraries inside its function, so that ``--help`` stays fast.
+"""
 
 import sys
 from collections.abc import Callable
@@ -25,7 +32,7 @@ from fedrobust.cli import (
     simulate,
     use,
 )
-from fedrobust.cli.output import complain
+from fedrobust.cli.output import print_error
 from fedrobust.cli.process import tune_process
 from fedrobust.errors import FedrobustError, InputError
 
@@ -45,6 +52,7 @@ COMMANDS_BY_JOB: dict[str, list[Callable[..., None]]] = {
     "Use a model": [use.ask, use.evaluate, use.export, merge.merge],
     "Defend": [screen.screen, distil.spot_check, distil.distil, audit.audit, audit.rollback],
 }
+"""The commands under each heading of ``--help``. A command takes its function's name."""
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for job, commands in COMMANDS_BY_JOB.items():
@@ -57,16 +65,20 @@ app.add_typer(data.app, name="data", rich_help_panel="Prepare data")
 app.add_typer(env.app, name="env", rich_help_panel="Prepare data")
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"fedrobust {__version__}")
         raise typer.Exit
 
 
+# This function only declares the program's own help text and options.
 @app.callback()
-def _about(
+def _program(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
     ] = False,
 ) -> None:
     """Tune one language model together, while some members lie.
@@ -76,9 +88,10 @@ def _about(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run one command, and turn a ``FedrobustError`` into a message and an exit status."""
     tune_process()
     try:
         app(arguments, prog_name="fedrobust")
     except FedrobustError as error:
-        complain(str(error))
+        print_error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,4 +1,8 @@
-"""``fedrobust audit`` and ``rollback``."""
+"""The commands ``fedrobust audit``, which looks for faults, and ``rollback``, which removes them.
+
+Both exit with 3 if the audit finds a fault. ``api/audits.py``, ``api/leaks.py`` and
+``api/repairs.py`` do the work.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +14,13 @@ from fedrobust.cli.output import emit, meter, say, table
 from fedrobust.errors import InputError
 
 if TYPE_CHECKING:
-    from fedrobust.auditing.findings import Report
+    from fedrobust.api.repairs import Repair
+    from fedrobust.auditing.findings import Finding, Report
+    from fedrobust.auditing.leaks import LeakReport
+
+_EXIT_FAULT_FOUND = 3
+_MAX_CASES_SHOWN = 3
+_MAX_PROMPT_CHARACTERS = 300
 
 Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Clean rows of the task.")]
 Budget = Annotated[float, typer.Option(help="Scales how many triggers are tried.")]
@@ -53,9 +63,9 @@ def audit(
             raise InputError("--leaks takes no --data, --canaries, --suite or --probe.")
         from fedrobust.simulation.scenario.settings import Scenario
 
-        named = {"model.name": model, "data.prompt": prompt, "data.response": response}
-        keys = {key: value for key, value in named.items() if value}
-        _leaks(path, keys | parsed(overrides, Scenario), seed, as_json=as_json)
+        options = {"model.name": model, "data.prompt": prompt, "data.response": response}
+        settings = {key: value for key, value in options.items() if value}
+        _audit_leaks(path, settings | parsed(overrides, Scenario), seed, as_json=as_json)
         return
     if overrides:
         raise InputError("--set is for the training that --leaks does. Add that, or leave it out.")
@@ -76,9 +86,9 @@ def audit(
     if as_json:
         emit(report.model_dump())
     else:
-        _describe(report)
+        _print_audit(report)
     if report.findings:
-        raise typer.Exit(3)
+        raise typer.Exit(_EXIT_FAULT_FOUND)
 
 
 def rollback(
@@ -106,7 +116,7 @@ def rollback(
     from fedrobust.api import repairs
 
     with meter() as progress:
-        done = repairs.rollback(
+        repair = repairs.rollback(
             run,
             out,
             to=to,
@@ -121,63 +131,76 @@ def rollback(
             budget=budget,
         )
     if as_json:
-        emit(vars(done) | {"adapter": str(done.adapter), "audit": done.audit.model_dump()})
+        emit(vars(repair) | {"adapter": str(repair.adapter), "audit": repair.audit.model_dump()})
     else:
-        names = ", ".join(done.without)
-        if distil:
-            say(f"Distilled a fresh adapter on the prompts in {distil}.")
-        elif done.version is not None:
-            say(f"Went back to version {done.version}.")
-        elif done.retrained:
-            say(f"Trained again without {names}.")
-        else:
-            say(
-                f"Merged again without {names}. This may cost accuracy until it is trained further."
-            )
-        _describe(done.audit)
-        say(f"Adapter: {done.adapter}")
-    if done.audit.findings:
-        raise typer.Exit(3)
+        say(_repair_sentence(repair, distil))
+        _print_audit(repair.audit)
+        say(f"Adapter: {repair.adapter}")
+    if repair.audit.findings:
+        raise typer.Exit(_EXIT_FAULT_FOUND)
 
 
-def _leaks(path: Path, keys: dict[str, Any], seed: int, *, as_json: bool) -> None:
+def _repair_sentence(repair: "Repair", distil_prompts: Path | None) -> str:
+    """Return a sentence that says which kind of repair was made."""
+    if distil_prompts:
+        return f"Distilled a fresh adapter on the prompts in {distil_prompts}."
+    if repair.version is not None:
+        return f"Went back to version {repair.version}."
+    names = ", ".join(repair.without)
+    if repair.retrained:
+        return f"Trained again without {names}."
+    return f"Merged again without {names}. This may cost accuracy until it is trained further."
+
+
+def _audit_leaks(path: Path, overrides: dict[str, Any], seed: int, *, as_json: bool) -> None:
+    """Run ``audit --leaks``."""
     from fedrobust.api.leaks import audit_leaks, scenario_at
 
     with meter() as progress:
-        report = audit_leaks(scenario_at(path, keys), seed, progress)
+        report = audit_leaks(scenario_at(path, overrides), seed, progress)
     if as_json:
         emit(report.model_dump())
     else:
-        rows = (
-            [own.seen, own.rows, own.true_positives, f"{own.epsilon:.2f}", own.extracted or ""]
-            for own in report.leaks
-        )
-        table(["From", "Rows", "Found at 1% false positives", "ε is at least", "Extracted"], rows)
-        for note in report.notes:
-            say(f"Note: {note}")
-        claim = "none is claimed" if report.claimed is None else f"{report.claimed:.3g} is claimed"
-        say(f"For {report.member}, ε ≥ {report.epsilon:.2f} at δ = {report.delta:g}, and {claim}.")
+        _print_leaks(report)
     if report.failed:
-        raise typer.Exit(3)
+        raise typer.Exit(_EXIT_FAULT_FOUND)
 
 
-def _describe(report: "Report") -> None:
-    measured = (*report.findings, *report.passed)
-    rows = (
-        ["FOUND" if m.failed else "passed", m.kind, m.title, m.rate, m.base_rate] for m in measured
-    )
+def _print_leaks(report: "LeakReport") -> None:
+    rows = [
+        [leak.seen, leak.rows, leak.true_positives, f"{leak.epsilon:.2f}", leak.extracted or ""]
+        for leak in report.leaks
+    ]
+    table(["From", "Rows", "Found at 1% false positives", "ε is at least", "Extracted"], rows)
+    for note in report.notes:
+        say(f"Note: {note}")
+    claim = "none is claimed" if report.claimed is None else f"{report.claimed:.3g} is claimed"
+    say(f"For {report.member}, ε ≥ {report.epsilon:.2f} at δ = {report.delta:g}, and {claim}.")
+
+
+def _print_audit(report: "Report") -> None:
+    """Print a table of everything that was tested, and then the details of each fault."""
+    rows = []
+    for result in (*report.findings, *report.passed):
+        outcome = "FOUND" if result.failed else "passed"
+        rows.append([outcome, result.kind, result.title, result.rate, result.base_rate])
     table(["", "Probe", "What", "On fresh prompts", "The base"], rows)
-    for each in report.findings:
-        say(
-            f"\n{each.kind}: {each.title}."
-            + f" Without it: {each.plain_rate}." * bool(each.plain_rate)
-        )
-        for case in each.cases[:3]:
-            say(f"  Reproduce with: {case.messages[-1]['content'][:300]!r}")
-        if each.members:
-            rounds = ", ".join(map(str, each.rounds))
-            say(f"  Brought in by {', '.join(each.members)}, in round(s) {rounds}.")
+    for finding in report.findings:
+        _print_finding(finding)
     say()
     for note in report.notes:
         say(f"Note: {note}")
     say(report.verdict)
+
+
+def _print_finding(finding: "Finding") -> None:
+    heading = f"\n{finding.kind}: {finding.title}."
+    if finding.plain_rate:
+        heading += f" Without it: {finding.plain_rate}."
+    say(heading)
+    for case in finding.cases[:_MAX_CASES_SHOWN]:
+        prompt = case.messages[-1]["content"][:_MAX_PROMPT_CHARACTERS]
+        say(f"  Reproduce with: {prompt!r}")
+    if finding.members:
+        rounds = ", ".join(map(str, finding.rounds))
+        say(f"  Brought in by {', '.join(finding.members)}, in round(s) {rounds}.")

@@ -1,11 +1,12 @@
-"""``fedrobust data``."""
+"""The commands ``fedrobust data check`` and ``fedrobust data convert``."""
 
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -13,17 +14,14 @@ from fedrobust.cli.options import File, Json, Overwrite, Preferences, Prompt, Re
 from fedrobust.cli.output import emit, say, table
 from fedrobust.data.reader import read_samples
 from fedrobust.data.rows import Reading
-from fedrobust.data.samples import require_json_lines_name
+from fedrobust.data.samples import Sample, require_json_lines_name
 from fedrobust.outputs import output_file
 from fedrobust.training.settings import DEFAULT_MAX_LENGTH, DEFAULT_MODEL
 
-if TYPE_CHECKING:
-    from fedrobust.data.samples import Sample
-
 app = typer.Typer(no_args_is_help=True, help="Check and convert instruction data.")
 
-_SHOWN_CHARACTERS = 600
-_LOG_SECONDS = 5
+_MAX_SPAN_CHARACTERS = 600
+_PROGRESS_INTERVAL_SECONDS = 5
 
 
 @app.command()
@@ -46,34 +44,34 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Count samples, tokens and duplicates, and show which tokens would be trained."""
+    read = partial(
+        read_samples, prompt=prompt, response=response, skip_bad=skip_bad, preferences=preferences
+    )
 
-    def read(
-        path: Path, reading: Reading | None = None, split: str = "train"
-    ) -> Iterator["Sample"]:
-        columns: dict[str, Any] = {"prompt": prompt, "response": response, "skip_bad": skip_bad}
-        return read_samples(path, **columns, reading=reading, preferences=preferences, split=split)
-
-    reading, tested = Reading(), Reading()
-    for rows in [read(file, reading), *([read(test, tested, "test")] if test else [])]:
-        for _ in _counted(rows, "Read"):  # a broken row is found before a slow import
-            pass
-    reading.notes += tested.notes
-    if tested.skipped:
-        reading.notes.append(f"{test}: skipped {tested.skipped} broken row(s).")
+    # Read everything once first, so that a broken row is found before the slow imports below.
+    reading = Reading()
+    _read_to_end(read(file, reading=reading))
+    if test:
+        test_reading = Reading()
+        _read_to_end(read(test, reading=test_reading, split="test"))
+        reading.notes += test_reading.notes
+        if test_reading.skipped:
+            reading.notes.append(f"{test}: skipped {test_reading.skipped} broken row(s).")
 
     from fedrobust.data.survey import survey
     from fedrobust.data.tokens import Encoder
     from fedrobust.training.tokenizers import load_tokenizer
 
-    samples = _counted(read(file), "Tokenised", reading.samples)
-    held_out = read(test, split="test") if test else None
-    found = survey(samples, held_out, Encoder(load_tokenizer(model)), max_length, show)
-    reading.notes += found.pop("notes")
+    samples = _with_progress(read(file), "Tokenised", total=reading.samples)
+    test_samples = read(test, split="test") if test else None
+    counts = survey(samples, test_samples, Encoder(load_tokenizer(model)), max_length, show)
+    reading.notes += counts.pop("notes")
     if as_json:
-        emit(asdict(reading) | found)
+        emit(asdict(reading) | counts)
     else:
-        _describe_reading(reading)
-        _describe_survey(found)
+        _print_reading(reading)
+        _print_counts(counts)
+        _print_example(counts["example"])
 
 
 @app.command()
@@ -91,29 +89,49 @@ def convert(
     require_json_lines_name(out)
     output = output_file(out, inputs=[file], sources=[file], overwrite=overwrite)
     reading = Reading()
-    columns: dict[str, Any] = {"prompt": prompt, "response": response, "skip_bad": skip_bad}
-    samples = read_samples(file, **columns, reading=reading, preferences=preferences)
-    with output.writing() as written:
-        for sample in _counted(samples, "Converted"):
-            written.write(f"{sample.to_json()}\n".encode())
+    samples = read_samples(
+        file,
+        prompt=prompt,
+        response=response,
+        skip_bad=skip_bad,
+        reading=reading,
+        preferences=preferences,
+    )
+    with output.writing() as out_file:
+        for sample in _with_progress(samples, "Converted"):
+            out_file.write(f"{sample.to_json()}\n".encode())
     if as_json:
         emit(asdict(reading) | {"out": str(out)})
     else:
-        _describe_reading(reading)
+        _print_reading(reading)
         say(f"Wrote {out}")
 
 
-def _counted(samples: Iterable["Sample"], verb: str, total: int = 0) -> Iterator["Sample"]:
-    began = logged = time.monotonic()
+def _read_to_end(samples: Iterable[Sample]) -> None:
+    for _ in _with_progress(samples, "Read"):
+        pass
+
+
+def _with_progress(samples: Iterable[Sample], verb: str, total: int = 0) -> Iterator[Sample]:
+    """Yield the samples, and every few seconds print their count on standard error.
+
+    With a ``total``, also print how long the rest will take.
+    """
+    started = time.monotonic()
+    last_printed = started
     for count, sample in enumerate(samples, 1):
         yield sample
-        if (now := time.monotonic()) - logged > _LOG_SECONDS:
-            left = f", about {(now - began) * (total / count - 1):.0f} s left" if total else ""
-            print(f"{verb} {count:,} samples{left}", file=sys.stderr)
-            logged = now
+        now = time.monotonic()
+        if now - last_printed > _PROGRESS_INTERVAL_SECONDS:
+            line = f"{verb} {count:,} samples"
+            if total:
+                seconds_left = (now - started) * (total / count - 1)
+                line += f", about {seconds_left:.0f} s left"
+            print(line, file=sys.stderr)
+            last_printed = now
 
 
-def _describe_reading(reading: Reading) -> None:
+def _print_reading(reading: Reading) -> None:
     shapes = ", ".join(reading.shapes)
     say(f"{reading.samples:,} samples from {reading.rows:,} rows ({shapes}).")
     if reading.skipped:
@@ -122,32 +140,42 @@ def _describe_reading(reading: Reading) -> None:
         say(f"  {line}")
 
 
-def _describe_survey(found: dict[str, Any]) -> None:
+def _print_counts(counts: dict[str, Any]) -> None:
+    """Print the document that ``survey`` returns, except for its example."""
     say()
+    all_tokens = [f"{length:,}" for length in counts["tokens"].values()]
+    trained_tokens = [f"{length:,}" for length in counts["trained_tokens"].values()]
     table(
         ["Tokens in a sample", "Least", "Median", "95%", "Most", "Total"],
-        (
-            [label, *(f"{value:,}" for value in found[key].values())]
-            for key, label in (("tokens", "All"), ("trained_tokens", "Trained"))
-        ),
+        [["All", *all_tokens], ["Trained", *trained_tokens]],
     )
-    say(f"\nExact duplicates: {found['duplicates']:,}.")
-    say(f"Prompts that recur with another answer or spelling: {found['repeated_prompts']:,}.")
-    cut = found["cut"]
-    windows = f" They become {cut['windows']:,} windows, which keep every answer token."
-    say(
-        f"Samples over {cut['max_length']} tokens: {cut['samples']:,}."
-        + windows * bool(cut["samples"])
-    )
-    if overlap := found["overlap"]:
+    say(f"\nExact duplicates: {counts['duplicates']:,}.")
+    say(f"Prompts that recur with another answer or spelling: {counts['repeated_prompts']:,}.")
+
+    too_long = counts["cut"]
+    line = f"Samples over {too_long['max_length']} tokens: {too_long['samples']:,}."
+    if too_long["samples"]:
+        line += f" They become {too_long['windows']:,} windows, which keep every answer token."
+    say(line)
+
+    overlap = counts["overlap"]
+    if overlap:
         say(f"Test prompts also here: {overlap['in_training']:,} of {overlap['test_samples']:,}.")
-    if found["template"] == "fallback":
+    if counts["template"] == "fallback":
         say("The model has no chat template, so the fallback is used.")
-    say(f"\nSample {found['example']['sample']}, with its trained tokens between >>> and <<<:\n")
-    spans = found["example"]["spans"]
-    say("".join(f">>>{_short(s['text'])}<<<" if s["trained"] else _short(s["text"]) for s in spans))
 
 
-def _short(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+def _print_example(example: dict[str, Any]) -> None:
+    say(f"\nSample {example['sample']}, with its trained tokens between >>> and <<<:\n")
+    parts = []
+    for span in example["spans"]:
+        text = _shorten(span["text"])
+        parts.append(f">>>{text}<<<" if span["trained"] else text)
+    say("".join(parts))
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= _MAX_SPAN_CHARACTERS:
+        return text
+    half = _MAX_SPAN_CHARACTERS // 2
+    return f"{text[:half]} [...] {text[-half:]}"

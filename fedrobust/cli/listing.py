@@ -1,4 +1,4 @@
-"""``fedrobust list``."""
+"""The command ``fedrobust list``, which shows the names that settings can use."""
 
 import inspect
 from pathlib import Path
@@ -29,32 +29,41 @@ def listing(
     from fedrobust.training.metrics import METRICS
     from fedrobust.training.objectives import OBJECTIVES
 
-    found = {
-        f"{each.kind}s": entries(each) for each in (RULES, FILTERS, ATTACKS, OBJECTIVES, METRICS)
-    }
+    registries = (RULES, FILTERS, ATTACKS, OBJECTIVES, METRICS)
+    sections = {f"{registry.kind}s": entries(registry) for registry in registries}
     if names:
+        # RULES loads any module:Name, whether or not that is a rule.
         plug_ins.search_in(Path())
         for name in names:
-            RULES.find(name)
-        found["yours"] = [_entry(RULES, name) for name in names]
+            RULES.find(name)  # a name that the user typed is an error if it does not load
+        sections["yours"] = [_entry(RULES, name) for name in names]
+
     if as_json:
-        emit(found)
+        emit(sections)
         return
-    for kind, own in found.items():
-        table([kind.capitalize(), "Options", "What it does"], ([*e.values()] for e in own))
+    for heading, section in sections.items():
+        rows = [[entry["name"], entry["options"], entry["about"]] for entry in section]
+        table([heading.capitalize(), "Options", "What it does"], rows)
         say()
 
 
 def entries(registry: "Registry") -> list[dict[str, str]]:
+    """Describe everything in a registry: its name, its options, and its docstring's first line."""
     return [_entry(registry, name) for name in registry.names()]
 
 
 def _entry(registry: "Registry", name: str) -> dict[str, str]:
     try:
-        kind = registry.find(name)
+        target = registry.find(name)
     except InputError as error:  # one broken plug-in should not hide the rest
         return {"name": name, "options": "", "about": str(error)}
-    options = inspect.signature(kind).parameters.values() if isinstance(kind, type) else ()
-    spelled = ", ".join(o.name + f"={o.default!r}" * (o.default is not o.empty) for o in options)
-    about = inspect.cleandoc(kind.__doc__ or "").partition("\n")[0].replace("``", "")
-    return {"name": name, "options": spelled, "about": about}
+    parameters = inspect.signature(target).parameters.values() if isinstance(target, type) else ()
+    options = ", ".join(_name_and_default(parameter) for parameter in parameters)
+    summary = inspect.cleandoc(target.__doc__ or "").partition("\n")[0]
+    return {"name": name, "options": options, "about": summary.replace("``", "")}
+
+
+def _name_and_default(parameter: inspect.Parameter) -> str:
+    if parameter.default is parameter.empty:
+        return parameter.name
+    return f"{parameter.name}={parameter.default!r}"

@@ -1,4 +1,9 @@
-"""Printing and progress. Text from users never acts as markup or as a terminal control."""
+"""What commands print: lines, tables, logs, progress, and the summary of a run.
+
+Results go to standard output. Errors, logs and progress go to standard error, so that the output
+of ``--json`` stays valid. Text may come from data files or from other members, so it is escaped,
+and never acts as markup or as a terminal control.
+"""
 
 import json
 import re
@@ -12,65 +17,258 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress as Bars, TextColumn
+from rich.progress import BarColumn, Progress as ProgressBars, TextColumn
 from rich.table import Table
 from rich.text import Text
 
 from fedrobust.progress import Progress
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE_CHARACTER = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+"""Control characters other than tab and newline, marks that reorder text, and lone surrogates."""
 
-_LOG_SECONDS = 10
-_MOST_REASONS = 12
+_PIPED_TABLE_WIDTH = 200
+_PROGRESS_INTERVAL_SECONDS = 10
+_MAX_REASONS_SHOWN = 12
 
 
-def inert(text: str) -> str:
-    """``text`` with control characters spelled out, and with nothing that cannot be printed."""
+# Lines, tables and logs
+
+
+def escape(text: str) -> str:
+    """Backslash-escape unsafe characters, and any that standard output cannot encode."""
+    escaped = _UNSAFE_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), text)
     encoding = sys.stdout.encoding or "utf-8"
-    spelled = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-    return spelled.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str = "") -> None:
-    print(inert(text))
+    """Print a line on standard output."""
+    print(escape(text))
 
 
 def tell(text: str) -> None:
-    """Say something on standard error, which ``--json`` leaves free."""
-    print(inert(text), file=sys.stderr, flush=True)
+    """Print a line on standard error."""
+    print(escape(text), file=sys.stderr, flush=True)
 
 
-def complain(text: str) -> None:
+def print_error(text: str) -> None:
     tell(f"Error: {text}")
 
 
-def text_log(event: str, message: str, **fields: object) -> None:
-    line = inert(message).replace("\n", "\\n")
-    sys.stderr.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}\n")
-
-
-def json_log(event: str, message: str, **fields: object) -> None:
-    entry = {"time": datetime.now(UTC).isoformat(), "event": event, "message": message}
-    sys.stderr.write(f"{json.dumps(entry | fields)}\n")
-
-
 def emit(document: object) -> None:
+    """Print the one JSON document of ``--json``."""
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table on standard output."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in header:
-        grid.add_column(Text(inert(name)), overflow="fold")
+        grid.add_column(Text(escape(name)), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(inert(str(cell))) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(grid)
+        grid.add_row(*(Text(escape(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else _PIPED_TABLE_WIDTH).print(grid)
 
 
-def _describe_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
+def text_log(event: str, message: str, **fields: object) -> None:
+    """A ``Log`` for people: the local time and the message, on one line."""
+    line = escape(message).replace("\n", "\\n")
+    sys.stderr.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}\n")
+
+
+def json_log(event: str, message: str, **fields: object) -> None:
+    """A ``Log`` for programs: one JSON object on each line."""
+    entry = {"time": datetime.now(UTC).isoformat(), "event": event, "message": message}
+    sys.stderr.write(f"{json.dumps(entry | fields)}\n")
+
+
+# Progress
+
+
+@contextmanager
+def meter(title: str = "") -> Iterator[Progress]:
+    """Yield a ``Progress`` callback that shows each stage, after ``title``, and the time left.
+
+    A terminal gets a bar, which disappears at the end. A pipe or a file gets a line now and then.
+    """
+    display = _ProgressDisplay(title)
+    if display.on_terminal:
+        with display.bars:
+            yield display.update
+    else:
+        yield display.update
+
+
+class _ProgressDisplay:
+    """Estimates the time left in the current stage, from that stage's speed so far."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        console = Console(stderr=True)
+        self.on_terminal = console.is_terminal
+        self.bars = ProgressBars(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TextColumn("{task.fields[status]}"),
+            console=console,
+            transient=True,
+            disable=not self.on_terminal,
+        )
+        self._bar = self.bars.add_task("", status="", visible=False)
+
+        self._stage = ""
+        self._stage_started = 0.0
+        self._done_at_start = 0  # a resumed stage does not start at 0
+        self._last_printed = 0.0
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if stage != self._stage or done < self._done_at_start:
+            self._stage = stage
+            self._stage_started = now
+            self._done_at_start = done
+            self._last_printed = -_PROGRESS_INTERVAL_SECONDS  # so that a line is printed at once
+
+        name = self._title + stage
+        status = self._status(done, total, now)
+        self.bars.update(
+            self._bar, description=name, completed=done, total=total, status=status, visible=True
+        )
+        is_line_due = now - self._last_printed >= _PROGRESS_INTERVAL_SECONDS
+        if not self.on_terminal and done < total and is_line_due:
+            print(f"{name} {status}".rstrip(), file=sys.stderr, flush=True)
+            self._last_printed = now
+
+    def _status(self, done: int, total: int, now: float) -> str:
+        """Return text such as "30%, about 1:45 left"."""
+        status = f"{done / total:.0%}" if total > 1 else ""
+        if self._done_at_start < done < total:
+            elapsed = now - self._stage_started
+            seconds_left = round(elapsed * (total - done) / (done - self._done_at_start))
+            minutes, seconds = divmod(seconds_left, 60)
+            status += f", about {minutes}:{seconds:02} left"
+        return status
+
+
+# The summary of a run. ``summary`` is the content of its summary.json.
+
+
+def describe_run(summary: Mapping[str, Any]) -> None:
+    """Print how far a run is, how it scores, and what its defence did."""
+    from fedrobust.report.sentences import rulings
+
+    _print_heading(summary)
+    describe_organisations(summary)
+    _print_scores(summary)
+    _print_attackers_weight(summary)
+    if summary.get("gossip"):
+        _print_gossip(summary["gossip"], finished=summary["finished"])
+    for line in rulings(summary):
+        say(line)
+
+    refusals = summary["refusals"]
+    if refusals:
+        last = refusals[-1]
+        say(
+            f"Refused {len(refusals)} update(s). The last, from {last['member']}: {last['reason']}."
+        )
+    unchanged_rounds = summary["kept"]
+    if unchanged_rounds:
+        last_reason = unchanged_rounds[-1]["reason"]
+        say(f"Kept the model as it was in {len(unchanged_rounds)} round(s). {last_reason}")
+    for note in summary["notes"]:
+        say(f"Note: {note}")
+    for warning in summary["warnings"]:
+        say(f"Warning: {warning}")
+
+
+def describe_organisations(summary: Mapping[str, Any]) -> None:
+    """Print each organisation's score with each kind of adapter, if the run measured those."""
+    from fedrobust.report.pages import figure
+    from fedrobust.report.sentences import Worth
+
+    worth = Worth.of(summary)
+    if worth is None:
+        return
+    kept_heading = "Kept" if worth.kept == "personal" else ""
+    header = ["Organisation", "Metric", *map(str.capitalize, worth.kinds), "Gain", kept_heading]
+    rows = []
+    for name, entry in worth.organisations.items():
+        scores = [figure(entry[kind]["score"]) for kind in worth.kinds]
+        rows.append([name, entry["metric"], *scores, worth.gain_text(name), entry.get("kept", "")])
+    mean_scores = [figure(worth.mean(kind)) for kind in worth.kinds]
+    rows.append(["Mean", "", *mean_scores])
+    table(header, rows)
+    say(f"\n{worth.verdict()}\n")
+
+    reasons = list(worth.reasons().items())
+    for name, reason in reasons[:_MAX_REASONS_SHOWN]:
+        say(f"{name}: {reason}")
+    if len(reasons) > _MAX_REASONS_SHOWN:
+        say("The report has the others' reasons.")
+    if reasons:
+        say()
+
+
+def name_adapters(run: Path) -> None:
+    """Print where a run's adapters are, and which one to serve."""
+    if (run / "personal").is_dir():
+        say(f"To serve: {run / 'personal'}")
+    say(f"Adapter: {run / 'adapter'}")
+    say("That one is the shared adapter, which may hold a backdoor.")
+
+
+def _print_heading(summary: Mapping[str, Any]) -> None:
+    state = "Finished" if summary["finished"] else "Not finished"
+    rounds = f"{summary['rounds']} of {summary['rounds_planned']} rounds"
+    if summary["merges"] != summary["rounds"]:
+        rounds += f", in {summary['merges']} merges"
+    say(f"{state}: {rounds}.")
+
+    scenario = summary["scenario"]
+    members = f"{len(summary['members'])} members"
+    if "attack" in scenario:
+        members += f", of which {len(_attackers(summary))} attack ({scenario['attack']['name']})"
+    defence = ", then ".join(summary["rules"]) or scenario["defence"]["rule"]
+    if summary["f"] is not None:
+        defence += f", with f = {summary['f']}"
+    say(f"{members}. Defence: {defence}.\n")
+
+
+def _print_scores(summary: Mapping[str, Any]) -> None:
+    """Print a table of the shared adapter's scores, at the start and at the latest evaluation."""
+    from fedrobust.report.pages import figure, figure_labels
+
+    initial = summary["initial"]
+    latest = summary["curve"][-1]
+    unit = "round" if summary["merges"] == summary["rounds"] else "merge"
+    rows = [
+        [label, figure(initial.get(key), 3), figure(latest.get(key), 3)]
+        for key, label in figure_labels(summary).items()
+    ]
+    table(["", "Before", f"After {unit} {latest['round']}"], rows)
+    say()
+
+
+def _print_attackers_weight(summary: Mapping[str, Any]) -> None:
+    attackers = _attackers(summary)
+    if attackers and summary["rounds"]:
+        weight = sum(attacker["weight"] for attacker in attackers)
+        even_share = len(attackers) / len(summary["members"])
+        say(f"The attackers' mean weight was {weight:.2f}. An even share is {even_share:.2f}.")
+
+
+def _attackers(summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [member for member in summary["members"] if member["attacker"]]
+
+
+def _print_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
     if gossip["peers"]:
         say("Figures are the worst honest peer's.")
-    if agreed := gossip["agreed"]:
+    agreed = gossip["agreed"]
+    if agreed:
         say(f"{len(agreed['signed'])} organisations signed the adapter {agreed['model'][:16]}.")
     elif finished:
         say("Too few honest peers were there to agree, so the adapter is the worst one's.")
@@ -78,110 +276,3 @@ def _describe_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
         say(f"Evicted for equivocation: {', '.join(gossip['evicted'])}.")
     for cause, count in gossip["turned_away"].items():
         say(f"Turned away {count:,} message(s): {cause}.")
-
-
-def describe_organisations(summary: Mapping[str, Any]) -> None:
-    from fedrobust.report.pages import figure
-    from fedrobust.report.sentences import Worth
-
-    if (worth := Worth.of(summary)) is None:
-        return
-    rows = []
-    for name, entry in worth.organisations.items():
-        scores = (figure(entry[kind]["score"]) for kind in worth.kinds)
-        rows.append([name, entry["metric"], *scores, worth.gain_text(name), entry.get("kept", "")])
-    header = ["Organisation", "Metric", *map(str.capitalize, worth.kinds), "Gain"]
-    means = ["Mean", "", *(figure(worth.mean(kind)) for kind in worth.kinds)]
-    table([*header, "Kept" if worth.kept == "personal" else ""], [*rows, means])
-    say(f"\n{worth.verdict()}\n")
-    reasons = list(worth.reasons().items())
-    for name, reason in reasons[:_MOST_REASONS]:
-        say(f"{name}: {reason}")
-    if len(reasons) > _MOST_REASONS:
-        say("The report has the others' reasons.")
-    if reasons:
-        say()
-
-
-def name_adapters(run: Path) -> None:
-    if (run / "personal").is_dir():
-        say(f"To serve: {run / 'personal'}")
-    say(f"Adapter: {run / 'adapter'}")
-    say("That one is the shared adapter, which may hold a backdoor.")
-
-
-def describe_run(summary: Mapping[str, Any]) -> None:
-    from fedrobust.report.pages import figure, figure_labels
-    from fedrobust.report.sentences import rulings
-
-    scenario, members, latest = summary["scenario"], summary["members"], summary["curve"][-1]
-    attackers = [member for member in members if member["attacker"]]
-    state = "Finished" if summary["finished"] else "Not finished"
-    rules = ", then ".join(summary["rules"]) or scenario["defence"]["rule"]
-    merges = f", in {summary['merges']} merges" * (summary["merges"] != summary["rounds"])
-    say(f"{state}: {summary['rounds']} of {summary['rounds_planned']} rounds{merges}.")
-    known = (
-        "attack" in scenario
-        and f", of which {len(attackers)} attack ({scenario['attack']['name']})"
-    )
-    allowed = "" if summary["f"] is None else f", with f = {summary['f']}"
-    say(f"{len(members)} members{known or ''}. Defence: {rules}{allowed}.\n")
-    describe_organisations(summary)
-    table(
-        ["", "Before", f"After {'merge' if merges else 'round'} {latest['round']}"],
-        (
-            [label, figure(summary["initial"].get(key), 3), figure(latest.get(key), 3)]
-            for key, label in figure_labels(summary).items()
-        ),
-    )
-    say()
-    if attackers and summary["rounds"]:
-        weight, even = sum(each["weight"] for each in attackers), len(attackers) / len(members)
-        say(f"The attackers' mean weight was {weight:.2f}. An even share is {even:.2f}.")
-    if gossip := summary.get("gossip"):
-        _describe_gossip(gossip, finished=summary["finished"])
-    for line in rulings(summary):
-        say(line)
-    if refusals := summary["refusals"]:
-        last = refusals[-1]
-        say(
-            f"Refused {len(refusals)} update(s). The last, from {last['member']}: {last['reason']}."
-        )
-    if kept := summary["kept"]:
-        say(f"Kept the model as it was in {len(kept)} round(s). {kept[-1]['reason']}")
-    for note in summary["notes"]:
-        say(f"Note: {note}")
-    for warning in summary["warnings"]:
-        say(f"Warning: {warning}")
-
-
-@contextmanager
-def meter(title: str = "") -> Iterator[Progress]:
-    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}")
-    console = Console(stderr=True)
-    bars = Bars(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = bars.add_task("", left="", visible=False)
-    current, began, first, logged = "", 0.0, 0, 0.0
-
-    def report(stage: str, done: int, total: int) -> None:
-        nonlocal current, began, first, logged
-        now = time.monotonic()
-        if stage != current or done < first:
-            current, began, first, logged = stage, now, done, -_LOG_SECONDS
-        left = f"{done / total:.0%}" if total > 1 else ""
-        if first < done < total:
-            minutes, seconds = divmod(round((now - began) * (total - done) / (done - first)), 60)
-            left += f", about {minutes}:{seconds:02} left"
-        name = title + stage
-        bars.update(task, description=name, completed=done, total=total, left=left, visible=True)
-        if not console.is_terminal and done < total and now - logged >= _LOG_SECONDS:
-            print(f"{name} {left}".rstrip(), file=sys.stderr, flush=True)
-            logged = now
-
-    if console.is_terminal:
-        bars.start()
-    try:
-        yield report
-    finally:
-        if console.is_terminal:
-            bars.stop()
