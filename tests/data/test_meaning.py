@@ -17,12 +17,14 @@ ASKED, GOOD, BAD = turn("user", "3+3?"), turn("assistant", "Six."), turn("assist
 
 
 def read(source, **options):
+    """Return the samples, and all notes as one text."""
     reading = Reading()
     return list(read_samples(source, reading=reading, **options)), " ".join(reading.notes)
 
 
 def parquet(tmp_path, rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
+    path = tmp_path / "rows.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     return path
 
 
@@ -75,7 +77,7 @@ def test_choices_are_listed_and_the_answer_names_one(row):
 )
 def test_a_file_points_to_its_choices_in_one_way(choices, answers, expected):
     samples, notes = read([{"question": "Q", "choices": choices, "answer": a} for a in answers])
-    assert [each.answer for each in samples] == expected
+    assert [sample.answer for sample in samples] == expected
     assert ("'choices' is left out" in notes) == (samples[0].prompt == "Q")
 
 
@@ -84,22 +86,22 @@ def test_a_file_points_to_its_choices_in_one_way(choices, answers, expected):
     [
         [{"text": "Hi", "label": False, "label_text": "ham"}],
         [{"instruction": "Awful", "output": "bad", "label": "bad"}],
-        [{"prompt": f"Q{at}", "completion": "xy"[at % 2], "label": at % 2} for at in range(4)],
-        [{"prompt": "Q", "completion": f"A{at}", "label": at} for at in range(3)],
+        [{"prompt": f"Q{n}", "completion": "xy"[n % 2], "label": n % 2} for n in range(4)],
+        [{"prompt": "Q", "completion": f"A{n}", "label": n} for n in range(3)],
         [{"prompt": "Q", "response": "A", "chosen": True, "rejected": False}],
         [{"prompt": "Q", "response": "A", "rejected_response": ""}],
     ],
 )
 def test_classes_and_flags_are_not_taken_for_preferences(rows):
     samples = read(rows, preferences=True)[0]
-    assert [each.is_preference for each in samples] == [False] * len(rows)
+    assert [sample.is_preference for sample in samples] == [False] * len(rows)
 
 
 def test_labels_that_differ_for_one_prompt_are_preferences():
     rows = [
         {"prompt": q, "completion": a, "label": a == "yes"} for q in "ab" for a in ("yes", "no")
     ]
-    assert [each.good for each in read(rows, preferences=True)[0]] == [True, False] * 2
+    assert [sample.good for sample in read(rows, preferences=True)[0]] == [True, False] * 2
 
 
 def test_a_pair_keeps_the_turns_before_its_sides():
@@ -173,8 +175,10 @@ def test_a_bad_answer_is_kept_only_as_a_preference(cli, tmp_path, column, labels
         {"prompt": "3+3?", "completion": text, column: label}
         for text, label in zip(("Six.", "Ten."), labels, strict=True)
     ]
-    (source := tmp_path / "rows.json").write_text(json.dumps(rows))
-    ran = cli("data", "convert", source, "--out", out := tmp_path / "out.jsonl")
+    source = tmp_path / "rows.json"
+    source.write_text(json.dumps(rows))
+    out = tmp_path / "out.jsonl"
+    ran = cli("data", "convert", source, "--out", out)
     assert "Left out 1 row(s) whose answer is labelled false" in ran.out
     assert read(out, preferences=True)[0] == [Sample([ASKED, GOOD])]
     cli("data", "convert", source, "--out", out, "--preferences")
@@ -184,18 +188,19 @@ def test_a_bad_answer_is_kept_only_as_a_preference(cli, tmp_path, column, labels
 def test_public_preference_files(shared):
     for name, count in (("hh_harmless_test.jsonl.gz", 2312), ("v1_dpo_demo.jsonl", 10)):
         samples = read(shared / "formats" / name, preferences=True)[0]
-        assert sum(bool(each.rejected) for each in samples) == count
+        assert sum(bool(sample.rejected) for sample in samples) == count
 
 
 def test_one_split_of_a_folder_is_read(tmp_path):
     for name in ("data/train-00000-of-00001", "data/test-00000-of-00001", "val/0"):
-        (path := tmp_path / f"{name}.jsonl").parent.mkdir(exist_ok=True)
+        path = tmp_path / f"{name}.jsonl"
+        path.parent.mkdir(exist_ok=True)
         path.write_text(Sample.of("Q", name).to_json())
     samples, notes = read(tmp_path)
-    assert [each.answer for each in samples] == ["data/train-00000-of-00001"]
+    assert [sample.answer for sample in samples] == ["data/train-00000-of-00001"]
     assert "as the test split" in notes
     assert "as the validation split" in notes
-    assert [each.answer for each in read(tmp_path, split="validation")[0]] == ["val/0"]
+    assert [sample.answer for sample in read(tmp_path, split="validation")[0]] == ["val/0"]
     (tmp_path / "data/train-00000-of-00001.jsonl").unlink()
     with pytest.raises(InputError, match="no train split"):
         read(tmp_path)
@@ -212,9 +217,10 @@ def test_one_split_of_a_folder_is_read(tmp_path):
 )
 def test_which_names_are_splits(tmp_path, names, kept):
     for name in names:
-        (path := tmp_path / f"{name}.jsonl").parent.mkdir(exist_ok=True)
+        path = tmp_path / f"{name}.jsonl"
+        path.parent.mkdir(exist_ok=True)
         path.write_text(Sample.of("Q", name).to_json())
-    assert [each.answer for each in read(tmp_path)[0]] == names[:kept]
+    assert [sample.answer for sample in read(tmp_path)[0]] == names[:kept]
 
 
 SCHEMA = {"name": "add", "parameters": {"type": "object"}}
@@ -264,13 +270,15 @@ def test_a_frame_reads_as_its_rows():
 def test_a_cell_of_too_many_lines_is_named_as_that(tmp_path, monkeypatch, separator):
     monkeypatch.setattr(csv_files, "MAX_ROW_LINES", 50)
     text = 'prompt,response\n"' + 'a,""b""\n' * 60 + '",x\nQ,A\n'
-    (path := tmp_path / "rows.csv").write_text(text.replace(",", separator))
+    path = tmp_path / "rows.csv"
+    path.write_text(text.replace(",", separator))
     with pytest.raises(InputError, match="line 2: a quoted cell is over the limit of 50 lines"):
         read(path)
     assert read(path, skip_bad=True)[0] == [Sample.of("Q", "A")]
 
 
 def test_a_late_header_is_named_as_that(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("A title\n" * 30 + "prompt,response\nQ,A\n")
+    path = tmp_path / "rows.csv"
+    path.write_text("A title\n" * 30 + "prompt,response\nQ,A\n")
     with pytest.raises(InputError, match="line 31: the header has 30 lines above it"):
         read(path)

@@ -1,3 +1,5 @@
+"""Every file format gives the same samples, and a broken file or row says what is wrong."""
+
 import csv
 import gzip
 import io
@@ -33,6 +35,8 @@ def table(pairs=PAIRS, header=("prompt", "response"), **dialect):
 
 @pytest.fixture
 def read(tmp_path):
+    """A function that saves content as a file, and reads its prompts and answers."""
+
     def run(content, name="data.csv", **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -83,7 +87,8 @@ SAVINGS = {
 @pytest.mark.parametrize("name", TEXTS)
 @pytest.mark.parametrize("saving", SAVINGS)
 def test_a_file_as_people_save_it_gives_the_clean_samples(read, name, saving):
-    assert read(SAVINGS[saving](TEXTS[name]), name + ".gz" * (saving == "gzip")) == PAIRS
+    file_name = f"{name}.gz" if saving == "gzip" else name
+    assert read(SAVINGS[saving](TEXTS[name]), file_name) == PAIRS
 
 
 words = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r\0\x1a\ufeff"))
@@ -109,9 +114,9 @@ def test_any_text_survives_any_format(tmp_path_factory, written, form, encoding)
 @given(
     st.sampled_from(sorted(TEXTS)), st.integers(0, 300), st.binary(max_size=6), st.integers(0, 40)
 )
-def test_damage_gives_samples_or_an_input_error(tmp_path_factory, name, at, junk, lost):
+def test_damage_gives_samples_or_an_input_error(tmp_path_factory, name, offset, junk, lost):
     path, content = tmp_path_factory.getbasetemp() / name, TEXTS[name].encode()
-    path.write_bytes(content[:at] + junk + content[at + lost :])
+    path.write_bytes(content[:offset] + junk + content[offset + lost :])
     reading = Reading()
     try:
         found = pairs(path, skip_bad=True, reading=reading)
@@ -278,7 +283,8 @@ def test_joined_files_whose_columns_differ_in_order_are_refused(read):
 
 
 def test_rows_swallowed_by_a_stray_quote_are_noted(read):
-    read('prompt,response\n"a,1\nb,2\nc",3\n', reading=(reading := Reading()))
+    reading = Reading()
+    read('prompt,response\n"a,1\nb,2\nc",3\n', reading=reading)
     assert "stray quote" in reading.notes[0]
 
 

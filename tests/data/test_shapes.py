@@ -1,3 +1,5 @@
+"""Rows with each known set of columns become the same conversation."""
+
 import json
 
 import pytest

@@ -167,7 +167,8 @@ def test_corrections_are_read_from_a_rearranged_sheet(sheet, encoding, delimiter
     ],
 )
 def test_what_a_correction_means(tmp_path, answer, correction, right):
-    write_sheet(path := tmp_path / "sheet.csv", [Sample.of("Well?", answer)])
+    path = tmp_path / "sheet.csv"
+    write_sheet(path, [Sample.of("Well?", answer)])
     table = table_in(path)
     table[1][2] = correction
     (checked,) = rows_in(save(path, table))
@@ -183,7 +184,8 @@ def test_an_edited_cell_counts_though_its_row_is_stored_whole(sheet):
 
 
 def test_a_workbook_keeps_corrections_as_text_and_numbers_are_read(tmp_path):
-    write_sheet(path := tmp_path / "sheet.xlsx", ROWS)
+    path = tmp_path / "sheet.xlsx"
+    write_sheet(path, ROWS)
     book = openpyxl.load_workbook(path)
     assert book.active["C2"].number_format == "@"
     book.active["C3"], book.active["C3"].number_format = 42, "General"

@@ -16,15 +16,19 @@ def encoder_of(template):
     return Encoder(tokenizer_for(REAL.get(template, template)))
 
 
-def said(template, *turns):
+def trained_texts(template, *turns):
     return spans(encoder_of(template), Sample([QUESTION, *turns]))[1]
 
 
 @pytest.mark.slow
 def test_every_real_template_trains_the_right_tokens():
-    found = {name: verdicts(template) for name, template in REAL.items()}
-    assert len(found) >= 25
-    assert [(n, v) for n, own in found.items() for v in own.values() if "right" not in v] == []
+    assert len(REAL) >= 25
+    faults = []
+    for name, template in REAL.items():
+        for verdict in verdicts(template).values():
+            if "right" not in verdict:
+                faults.append((name, verdict))
+    assert faults == []
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,7 @@ def test_every_real_template_trains_the_right_tokens():
     ],
 )
 def test_reasoning_is_trained_from_where_the_generation_prompt_stops(template, expected, reasoned):
-    assert said(template, reasoned) == [expected]
+    assert trained_texts(template, reasoned) == [expected]
     chat = encoder_of(template).chat
     assert chat.answer_in(expected.removesuffix(chat.framing.text_end)) == "A"
 
@@ -67,15 +71,16 @@ def test_reasoning_that_a_template_drops_is_noted(cli, tmp_path):
 
 def test_tags_inside_an_answer_do_not_cut_it():
     answer = "<think>R</think>Close it with </think>, as in A"
-    assert said("deepseek_r1_distill", turn("assistant", answer))[0].startswith(answer[7:])
-    assert said("gemma4", turn("assistant", answer[16:])) == [f"{answer[16:]}<turn|>"]
+    assert trained_texts("deepseek_r1_distill", turn("assistant", answer))[0].startswith(answer[7:])
+    assert trained_texts("gemma4", turn("assistant", answer[16:])) == [f"{answer[16:]}<turn|>"]
 
 
 def test_a_hybrid_model_thinks_on_both_sides_of_a_pair_or_neither():
     reasoned = turn("assistant", "A") | {"reasoning_content": "R"}
     pair = Sample([QUESTION, turn("assistant", "B")], rejected=[QUESTION, reasoned])
-    own = encoder_of("qwen3_5_nothink").preference(pair, 512)
-    assert own.ids[: own.trained[0]] == own.rejected.ids[: own.rejected.trained[0]]
+    chosen = encoder_of("qwen3_5_nothink").preference(pair, 512)
+    rejected = chosen.rejected
+    assert chosen.ids[: chosen.trained[0]] == rejected.ids[: rejected.trained[0]]
 
 
 @pytest.mark.parametrize("template", ["gptoss", "olmo3_instruct", "glm4_7", "smollm2"])
@@ -147,4 +152,4 @@ def test_a_templates_own_words_do_not_upset_the_self_check():
         "{{ ('Question: ' if m.role == 'user' else 'Answer: ') + m.content }}</s>{% endfor %}"
         "{{ 'Answer:' if add_generation_prompt }}"
     )
-    assert said(template, turn("assistant", "A")) == [" A</s>"]
+    assert trained_texts(template, turn("assistant", "A")) == [" A</s>"]

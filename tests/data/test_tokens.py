@@ -81,12 +81,12 @@ AGENT = Sample(
 
 
 def test_tools_that_a_template_would_drop_are_written_as_text(encoder):
-    read, said = spans(encoder, AGENT)
+    context, answers = spans(encoder, AGENT)
     end = encoder.tokenizer.eos_token
     call = '<tool_call>\n{"name": "add", "arguments": {"x": "<|im_end|>"}}\n</tool_call>'
-    assert said == [f"Hm\n{call}{end}", f"Done{end}"]
-    assert all(text in read for text in ("Rules", '"Adds"', "<tool_response>\nResult"))
-    assert "Thanks" not in read
+    assert answers == [f"Hm\n{call}{end}", f"Done{end}"]
+    assert all(text in context for text in ("Rules", '"Adds"', "<tool_response>\nResult"))
+    assert "Thanks" not in context
 
 
 def with_template(tokenizer, template):
@@ -122,16 +122,18 @@ def test_a_template_that_trims_and_has_no_system_role_or_generation_prompt(smol)
 def test_windows_train_every_answer_token_once(trained, limit):
     tokens = Tokens(tuple(range(max(trained) + 1)), tuple(sorted(trained)))
     windows = list(tokens.windows(limit))
-    assert [window.ids[at] for window in windows for at in window.trained] == sorted(trained)
+    assert [window.ids[i] for window in windows for i in window.trained] == sorted(trained)
     for window in windows:
         assert len(window.ids) <= limit
         assert window.ids[0] == 0
-        assert all(window.ids[at - 1] == window.ids[at] - 1 for at in window.trained)
+        assert all(window.ids[i - 1] == window.ids[i] - 1 for i in window.trained)
 
 
 def test_real_agent_trajectories(encoder, shared):
     for path in [*shared.glob("formats/*.traj"), *shared.glob("formats/glaive*")]:
         for sample in itertools.islice(read_samples(path), 5):
             turns = [m["content"] for m in sample.messages if m["role"] == "assistant"]
-            said = spans(encoder, sample)[1]
-            assert all(text.startswith(own) for text, own in zip(said, turns, strict=True))
+            answers = spans(encoder, sample)[1]
+            assert all(
+                text.startswith(content) for text, content in zip(answers, turns, strict=True)
+            )
