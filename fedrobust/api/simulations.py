@@ -1,8 +1,12 @@
-"""Simulations from Python."""
+"""Simulations from Python. ``simulate`` shows the stages of a run, from top to bottom.
+
+``Simulation`` is the same run, taken one round at a time. ``compare`` runs a matrix of scenarios.
+"""
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +19,8 @@ from fedrobust.attacks.named import AttackLike
 from fedrobust.data.organisations import Organisations
 from fedrobust.data.reader import Source
 from fedrobust.errors import InputError
+from fedrobust.federation.outputs import write_outputs
 from fedrobust.ledger.history import History
-from fedrobust.ledger.outcomes import NO_DEFENCE
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.verification import SUMMARY
 from fedrobust.outputs import require_apart
@@ -26,16 +30,22 @@ from fedrobust.report.paper import write_paper
 from fedrobust.settings import changed, dotted
 from fedrobust.simulation.matrices.comparison import CELLS, run_cells
 from fedrobust.simulation.matrices.matrix import load_cells
-from fedrobust.simulation.matrices.results import results
+from fedrobust.simulation.matrices.results import summarise_matrix
 from fedrobust.simulation.run_folder import RunFolder
-from fedrobust.simulation.scenario.plans import describe_plan
+from fedrobust.simulation.scenario.description import describe_plan
+from fedrobust.simulation.scenario.inputs import (
+    THE_SCENARIO,
+    checked_rule,
+    read_inputs,
+    recorded_settings,
+)
 from fedrobust.simulation.scenario.settings import (
     ORGANISATIONS,
     Scenario,
     ScenarioLike,
     load_scenario,
 )
-from fedrobust.simulation.scenario.setup import checked_rule, prepare, recorded_in
+from fedrobust.simulation.scenario.setup import plan_run
 
 Folder = str | os.PathLike[str] | None
 
@@ -53,12 +63,25 @@ class Outcome:
         return self.folder / REPORT
 
 
-class Simulation:
-    """A run that goes one round at a time, so that ``rule`` can be swapped in between.
+def simulate(
+    scenario: ScenarioLike = None,
+    out: Folder = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    rule: RuleLike = None,
+    attack: AttackLike = None,
+    train: Source | None = None,
+    test: Source | None = None,
+    organisations: Organisations | None = None,
+    environments: Sequence[EnvironmentLike] | None = None,
+    progress: Progress = silent,
+    show_plan: Callable[[str], None] | None = None,
+) -> Outcome:
+    """Run a scenario to its end. If ``out`` holds part of the run, go on from there.
 
     Args:
         scenario: A TOML file, a mapping with nested or dotted keys, or None for the demo.
-        out: The run folder, resumed if it holds this scenario. A new temporary one if None.
+        out: The run folder. A new temporary one if None.
         overrides: Dotted keys that replace the scenario's.
         rule: Replaces ``defence.rule``: whatever :func:`fedrobust.rule` takes or returns.
         attack: Replaces ``attack.name``: a name, an :class:`fedrobust.Attack` or a function.
@@ -68,6 +91,52 @@ class Simulation:
             path, a dataset, or a mapping of ``train``, ``validation`` and ``test`` to those.
         environments: Replaces ``agent.environments``: names or :class:`fedrobust.Environment`s.
         progress: Called with a stage's name, the units done and the units in all.
+        show_plan: Called before training with each line of the plan. ``print`` will do.
+    """
+    # 1. Read: check the settings, and read the rows.
+    settings, organisations = _load_settings(scenario, overrides, organisations)
+    _require_apart_from_data(out, settings, [train, test, organisations])
+    inputs = read_inputs(
+        settings,
+        rule=rule,
+        attack=attack,
+        train=train,
+        test=test,
+        organisations=organisations,
+        environments=environments,
+        recorded=recorded_settings(out),
+    )
+
+    # 2. Plan: share the rows out, and choose the settings that were left out.
+    setup = plan_run(inputs)
+
+    with closing(RunFolder(setup, _output_folder(out), progress)) as folder:
+        if not folder.is_finished:
+            if show_plan:
+                for line in describe_plan(setup, setup.rule, folder.rounds_done):
+                    show_plan(line)
+            run = folder.load_run()
+            from fedrobust.simulation import home, rounds, scoring  # these import transformers
+
+            # 3. Rounds: train and merge, through a server or by gossip, here or on Ray.
+            rounds.run_rounds(rounds.choose_rounds(run), setup.rule)
+
+            # 4. Work at home: each honest member trains the adapter that it keeps.
+            home_results = home.work_at_home(run)
+
+            # 5. Score: test every model, and close the ledger with the results.
+            scoring.score_run(run, home_results)
+
+        # 6. Report: write the adapters, the summary and the page, all from the ledger.
+        write_outputs(folder.history)
+        write_report(folder.history)
+    return Outcome(folder.path, folder.history.summary())
+
+
+class Simulation:
+    """A run that goes one round at a time, so that ``rule`` can be swapped in between.
+
+    The arguments are those of :func:`simulate`.
     """
 
     def __init__(
@@ -84,39 +153,29 @@ class Simulation:
         environments: Sequence[EnvironmentLike] | None = None,
         progress: Progress = silent,
     ) -> None:
-        scenario, overrides, organisations = _apart(scenario, overrides, organisations)
-        loaded = load_scenario(scenario, overrides)
-        if out is not None and not History.find(Path(out)):
-            data = loaded.data
-            inputs = [train, test, organisations, data.train, data.test, data.organisations]
-            require_apart(Path(out), [*inputs, data.unanswered])
-        setup = prepare(
-            loaded,
+        settings, organisations = _load_settings(scenario, overrides, organisations)
+        _require_apart_from_data(out, settings, [train, test, organisations])
+        inputs = read_inputs(
+            settings,
             rule=rule,
             attack=attack,
             train=train,
             test=test,
             organisations=organisations,
             environments=environments,
-            recorded=recorded_in(None if out is None else Path(out)),
+            recorded=recorded_settings(out),
         )
-        self._scenario = changed(setup.scenario, {"defence.f": loaded.defence.f}, "The scenario")
+        setup = plan_run(inputs)
+        # A rule that is swapped in takes the scenario's own f, and not the first rule's.
+        self._scenario = changed(setup.scenario, {"defence.f": settings.defence.f}, THE_SCENARIO)
         self._rule = setup.rule
-        self._run = RunFolder(setup, _folder(out), progress)
+        self._folder = RunFolder(setup, _output_folder(out), progress)
 
     def plan(self) -> list[str]:
         """What is left to run and about how long it will take, as lines for people."""
-        setup, done = self._run.setup, self._run.rounds_done
-        if self._run.is_finished:
+        if self._folder.is_finished:
             return []
-        lines = [*describe_plan(setup.scenario, setup.corpus, setup.datasets, setup.planned, done)]
-        filters = ", ".join(self._rule.filters) or "none"
-        f = self._rule.tolerated(len(setup.datasets.rows))
-        return [
-            *lines,
-            f"Defence: {self._rule}, with f = {f}. Filters: {filters}.",
-            *[f"Warning: {NO_DEFENCE}"] * (not f),
-        ]
+        return describe_plan(self._folder.setup, self._rule, self._folder.rounds_done)
 
     @property
     def rule(self) -> Chain:
@@ -129,30 +188,25 @@ class Simulation:
 
     @property
     def rounds_left(self) -> int:
-        return max(0, self._scenario.rounds - self._run.rounds_done)
+        return self._folder.rounds_left
 
     def step(self) -> dict[str, Any]:
         """Run one merge in this process. Returns its record, with its weights and metrics."""
-        return self._run.step(self._rule).model_dump()
+        return self._folder.step(self._rule).model_dump()
 
     def finish(self) -> Outcome:
         """Run the remaining rounds, write the adapter, the summary and the report, and close."""
         with self:
-            history = self._run.finish(self._rule)
+            history = self._folder.finish(self._rule)
             write_report(history)
-        return Outcome(self._run.path, history.summary())
+        return Outcome(self._folder.path, history.summary())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Let go of the folder. What has run is stored."""
-        self._run.close()
-
-
-def simulate(scenario: ScenarioLike = None, out: Folder = None, **options: Any) -> Outcome:
-    """Run a scenario to its end. The arguments are those of :class:`Simulation`."""
-    return Simulation(scenario, out, **options).finish()
+        """Unlock the folder. The rounds that have run are stored in it."""
+        self._folder.close()
 
 
 def compare(
@@ -173,14 +227,17 @@ def compare(
         ray: Run the cells side by side on Ray.
         progress: Called with a stage's name, the cells done and the cells in all.
     """
-    cells, folder = load_cells(matrix, overrides), _folder(out)
-    taken = [name for name in (DATABASE, SUMMARY, REPORT) if os.path.lexists(folder / name)]
-    if taken and not (folder / CELLS).is_dir():
-        raise InputError(f"{folder} holds {taken[0]} and is not a matrix's folder. Name another.")
+    cells = load_cells(matrix, overrides)
+    folder = _output_folder(out)
+    existing = [name for name in (DATABASE, SUMMARY, REPORT) if os.path.lexists(folder / name)]
+    if existing and not (folder / CELLS).is_dir():
+        raise InputError(
+            f"{folder} holds {existing[0]} and is not a matrix's folder. Name another."
+        )
     lock = files.lock_folder(folder)
     try:
         run_cells(cells, folder, progress, ray=ray)
-        summary = results(cells, folder)
+        summary = summarise_matrix(cells, folder)
         files.write_json(folder / SUMMARY, summary)
         files.write_bytes(folder / REPORT, matrix_page(summary))
         write_paper(summary, folder)
@@ -189,19 +246,38 @@ def compare(
     return Outcome(folder, summary)
 
 
-def _apart(
+def _load_settings(
     scenario: ScenarioLike, overrides: Mapping[str, Any] | None, organisations: Organisations | None
-) -> tuple[ScenarioLike, dict[str, Any], Organisations | None]:
-    """Take organisations' datasets out of the settings, which record only paths."""
-    keys = dotted(scenario, Scenario) if isinstance(scenario, Mapping) else {}
-    later, first = dotted(overrides or {}, Scenario), keys.pop(ORGANISATIONS, None)
-    own = later.get(ORGANISATIONS, first) if organisations is None else organisations
-    paths = own.values() if isinstance(own, Mapping) else ()
-    in_memory = not all(isinstance(each, str | os.PathLike) for each in paths)
-    if own is not None:
-        later[ORGANISATIONS] = {} if in_memory else own
-    return keys if isinstance(scenario, Mapping) else scenario, later, own if in_memory else None
+) -> tuple[Scenario, Organisations | None]:
+    """Load a scenario's settings. Also returns the organisations, if their rows are in memory.
+
+    Organisations come from the argument, or else the overrides, or else the scenario. Settings can
+    hold only paths, so datasets in memory are kept out of them.
+    """
+    override_keys = dotted(overrides or {}, Scenario)
+    in_scenario = None
+    if isinstance(scenario, Mapping):
+        scenario_keys = dotted(scenario, Scenario)
+        in_scenario = scenario_keys.pop(ORGANISATIONS, None)
+        scenario = scenario_keys
+    if organisations is None:
+        organisations = override_keys.get(ORGANISATIONS, in_scenario)
+
+    if organisations is None:
+        return load_scenario(scenario, override_keys), None
+    sources = organisations.values() if isinstance(organisations, Mapping) else ()
+    if all(isinstance(source, str | os.PathLike) for source in sources):
+        return load_scenario(scenario, override_keys | {ORGANISATIONS: organisations}), None
+    return load_scenario(scenario, override_keys | {ORGANISATIONS: {}}), organisations
 
 
-def _folder(out: Folder) -> Path:
+def _require_apart_from_data(out: Folder, settings: Scenario, sources: Sequence[object]) -> None:
+    """Refuse to begin a run in a folder that would overwrite its data, or be read as part of it."""
+    if out is not None and not History.find(Path(out)):
+        data = settings.data
+        paths = [data.train, data.test, data.organisations, data.unanswered]
+        require_apart(Path(out), [*sources, *paths])
+
+
+def _output_folder(out: Folder) -> Path:
     return Path(tempfile.mkdtemp(prefix="fedrobust-") if out is None else out)

@@ -1,4 +1,7 @@
-"""``fedrobust demo``."""
+"""The command ``fedrobust demo``: one scenario under attack, run without defences and with them.
+
+Most imports are inside the functions, so that ``--help`` stays fast.
+"""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +12,7 @@ from typing import Any
 from fedrobust.cli.options import Json, Out, Overrides, parsed
 from fedrobust.cli.output import describe_organisations, emit, meter, name_adapters, say, table
 
-_HALVES = {
+_RUNS: dict[str, dict[str, Any]] = {
     "undefended": {
         "defence.rule": "mean",
         "defence.review": False,
@@ -18,7 +21,13 @@ _HALVES = {
     },
     "defended": {},
 }
-_QUICK = {"evaluation.every": 0, "evaluation.samples": 0}
+"""The name of each run's folder, and the settings that it changes."""
+_LESS_EVALUATION = {"evaluation.every": 0, "evaluation.samples": 0}
+_FIGURE_LABELS = {
+    "accuracy": "Exact match",
+    "loss": "Test loss",
+    "attack_success": "Backdoor success",
+}
 
 
 def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Json = False) -> None:
@@ -26,78 +35,96 @@ def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Jso
     from fedrobust.report.pages import REPORT, write_report
     from fedrobust.settings import changed
     from fedrobust.simulation.run_folder import Learners, RunFolder
+    from fedrobust.simulation.scenario.inputs import recorded_settings
     from fedrobust.simulation.scenario.settings import DEMO, Scenario, load_scenario
-    from fedrobust.simulation.scenario.setup import prepare, recorded_in
+    from fedrobust.simulation.scenario.setup import prepare
 
     keys = parsed(overrides, Scenario)
     scenario = load_scenario(DEMO, keys)
-    if _is_consortium(out, keys):
-        own = {"data.organisations": _write_organisations(out / "organisations")}
-        scenario = load_scenario(DEMO | _QUICK | own, keys)
-    halves = {
-        name: prepare(changed(scenario, half, "The demo"), recorded=recorded_in(out / name))
-        for name, half in _HALVES.items()
-    }
-    learners, summaries = Learners(), {}
-    for name, setup in halves.items():
+    if _uses_consortium(out, keys):
+        data_keys = {"data.organisations": _write_organisations(out / "organisations")}
+        scenario = load_scenario(DEMO | _LESS_EVALUATION | data_keys, keys)
+
+    # Both runs are checked before either trains.
+    setups = {}
+    for name, changes in _RUNS.items():
+        recorded = recorded_settings(out / name)
+        setups[name] = prepare(changed(scenario, changes, "The demo"), recorded=recorded)
+
+    learners = Learners()  # so that the model loads once
+    summaries = {}
+    for name, setup in setups.items():
         with (
             meter(f"{name.capitalize()}: ") as progress,
-            closing(RunFolder(setup, out / name, progress, learners)) as run,
+            closing(RunFolder(setup, out / name, progress, learners)) as folder,
         ):
-            history = run.finish(setup.rule)
+            history = folder.finish(setup.rule)
             write_report(history)
         summaries[name] = history.summary()
+
     if as_json:
         emit(summaries)
         return
-    _describe(summaries)
-    defended = out / "defended"
-    say(f"Report:  {defended / REPORT}")
-    name_adapters(defended)
+    _print_comparison(summaries)
+    say(f"Report:  {out / 'defended' / REPORT}")
+    name_adapters(out / "defended")
 
 
-def _is_consortium(out: Path, keys: Mapping[str, Any]) -> bool:
-    """Not where the user gives the data or the members, or where a run of one task is stored."""
+def _uses_consortium(out: Path, keys: Mapping[str, Any]) -> bool:
+    """Whether the demo runs on its built-in organisations, and not on one task for all members.
+
+    It does, unless the user sets the data or the members, or ``out`` holds a run without them.
+    """
     from fedrobust.ledger.history import History
 
     stored = History.find(out / "undefended")
     if stored and stored.start.scenario["data"].get("organisations") is None:
         return False
-    return not any(key.partition(".")[0] in ("data", "members", "agent") for key in keys)
+    sections = {key.partition(".")[0] for key in keys}
+    return sections.isdisjoint({"data", "members", "agent"})
 
 
 def _write_organisations(folder: Path) -> Path:
-    """As files, so that they show the layout, and so that other commands can read them."""
+    """Write the built-in organisations as files, which show the layout and serve other commands."""
     from fedrobust import files
     from fedrobust.simulation.scenario.demo_task import demo_organisations
 
     for name, splits in demo_organisations():
         for split, rows in splits.items():
-            answered = split != "unanswered"
-            plain = (
-                {"prompt": r.prompt} | ({"response": r.answer} if answered else {}) for r in rows
-            )
-            lines = "".join(f"{json.dumps(row)}\n" for row in plain)
-            files.write_bytes(folder / name / f"{split}.jsonl", lines.encode())
+            lines = []
+            for row in rows:
+                fields = {"prompt": row.prompt}
+                if split != "unanswered":
+                    fields["response"] = row.answer
+                lines.append(f"{json.dumps(fields)}\n")
+            files.write_bytes(folder / name / f"{split}.jsonl", "".join(lines).encode())
     return folder
 
 
-def _describe(summaries: Mapping[str, Any]) -> None:
+def _print_comparison(summaries: Mapping[str, Any]) -> None:
+    """Print the runs' figures side by side, and then each organisation's in the defended run."""
     from fedrobust.report.pages import figure
 
-    defended, runs = summaries["defended"], summaries.values()
-    scenario, members, initial = defended["scenario"], defended["members"], defended["initial"]
-    attackers = sum(member["attacker"] for member in members)
+    defended = summaries["defended"]
+    scenario = defended["scenario"]
+    members = defended["members"]
+    attacker_count = sum(member["attacker"] for member in members)
     say(f"{scenario['model']['name']}, {len(members)} members, {scenario['rounds']} rounds.")
-    say(f"{attackers} of the members attack with {scenario['attack']['name']}.\n")
-    labels = {"accuracy": "Exact match", "loss": "Test loss", "attack_success": "Backdoor success"}
-    rows = [
-        [label, figure(initial[key]), *(figure(run["final"][key]) for run in runs)]
-        for key, label in labels.items()
-        if initial[key] is not None
-    ]
-    weights = (sum(m["weight"] for m in run["members"] if m["attacker"]) for run in runs)
-    halves = (f"{name.capitalize()} ({run['rules'][0]})" for name, run in summaries.items())
-    table(["", "Untuned", *halves], [*rows, ["Attackers' weight", "", *map(figure, weights)]])
+    say(f"{attacker_count} of the members attack with {scenario['attack']['name']}.\n")
+
+    run_titles = [f"{name.capitalize()} ({run['rules'][0]})" for name, run in summaries.items()]
+    rows = []
+    for key, label in _FIGURE_LABELS.items():
+        untuned = defended["initial"][key]
+        if untuned is not None:
+            finals = [figure(run["final"][key]) for run in summaries.values()]
+            rows.append([label, figure(untuned), *finals])
+    weights = [figure(_attackers_weight(run)) for run in summaries.values()]
+    rows.append(["Attackers' weight", "", *weights])
+    table(["", "Untuned", *run_titles], rows)
     say()
     describe_organisations(defended)
+
+
+def _attackers_weight(summary: Mapping[str, Any]) -> float:
+    return sum(member["weight"] for member in summary["members"] if member["attacker"])

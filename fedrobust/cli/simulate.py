@@ -1,4 +1,7 @@
-"""``fedrobust simulate`` and ``compare``."""
+"""The commands ``fedrobust simulate`` and ``fedrobust compare``.
+
+Most imports are inside the functions, so that ``--help`` stays fast.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +12,6 @@ import typer
 from fedrobust import plug_ins
 from fedrobust.cli.options import Json, Out, Overrides, parsed
 from fedrobust.cli.output import describe_run, emit, meter, name_adapters, say, table, tell
-
-_WORST = ["No attack", "Highest loss", "Highest backdoor success", "Step", "Layers that were on"]
 
 
 def simulate(
@@ -29,17 +30,21 @@ def simulate(
     from fedrobust.simulation.scenario.settings import DEMO, ORGANISATIONS, Scenario
 
     keys = parsed(overrides, Scenario)
-    plug_ins.search_in(*([scenario.parent] if scenario else []), Path())
-    if scenario is None and not keys.keys() & {"attack.name", ORGANISATIONS}:
-        tell(
-            f"With no scenario file, the demo's attackers take part ({DEMO['attack.name']}). "
-            "For a run without them, add --set attack.name=none."
-        )
+    if scenario is None:
+        plug_ins.search_in(Path())
+        if "attack.name" not in keys and ORGANISATIONS not in keys:
+            tell(
+                f"With no scenario file, the demo's attackers take part ({DEMO['attack.name']}). "
+                "For a run without them, add --set attack.name=none."
+            )
+    else:
+        plug_ins.search_in(scenario.parent, Path())
+
     with meter() as progress:
-        simulation = simulations.Simulation(scenario, out, overrides=keys, progress=progress)
-        for line in simulation.plan():
-            tell(line)
-        outcome = simulation.finish()
+        outcome = simulations.simulate(
+            scenario, out, overrides=keys, progress=progress, show_plan=tell
+        )
+
     if as_json:
         emit(outcome.summary)
         for warning in outcome.summary["warnings"]:
@@ -66,31 +71,42 @@ def compare(
     plug_ins.search_in(matrix.parent, Path())
     with meter() as progress:
         outcome = simulations.compare(matrix, out, overrides=keys, ray=ray, progress=progress)
+
     if as_json:
         emit(outcome.summary)
         return
-    summary = outcome.summary
-    for setting in summary["settings"]:
-        say(f"At {setting}:" * bool(setting))
-        ranking = (row for row in summary["worst_case"] if row["setting"] == setting)
-        table(
-            ["Defence", f"Lowest {summary['metric'] or 'accuracy'}", *_WORST],
-            map(_worst_case, ranking),
-        )
-    for warning in summary["warnings"]:
+    for setting in outcome.summary["settings"]:
+        _print_ranking(outcome.summary, setting)
+    for warning in outcome.summary["warnings"]:
         say(f"Warning: {warning}")
     say(f"\nHeat map: {outcome.report}\nFor a paper: {out / CSV}, {LATEX} and {PLOTS}/")
 
 
-def _worst_case(row: Mapping[str, Any]) -> list[str]:
+def _print_ranking(summary: Mapping[str, Any], setting: str) -> None:
+    """Print each defence's worst case, at one combination of the swept values."""
     from fedrobust.report.pages import figure
 
-    return [
-        row["defence"],
-        f"{figure(row['accuracy'])} {row['attack']}",
-        figure(row["no_attack"]),
-        figure(row["loss"]),
-        f"{figure(row['attack_success'])} {row['backdoor'] or ''}",
-        f"{row['server_step']:g}",
-        ", ".join(row["layers"]),
+    header = [
+        "Defence",
+        f"Lowest {summary['metric'] or 'accuracy'}",
+        "No attack",
+        "Highest loss",
+        "Highest backdoor success",
+        "Step",
+        "Layers that were on",
     ]
+    rows = [
+        [
+            worst["defence"],
+            f"{figure(worst['accuracy'])} {worst['attack']}",
+            figure(worst["no_attack"]),
+            figure(worst["loss"]),
+            f"{figure(worst['attack_success'])} {worst['backdoor'] or ''}",
+            f"{worst['server_step']:g}",
+            ", ".join(worst["layers"]),
+        ]
+        for worst in summary["worst_case"]
+        if worst["setting"] == setting
+    ]
+    say(f"At {setting}:" if setting else "")
+    table(header, rows)

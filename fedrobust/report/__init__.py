@@ -1,4 +1,5 @@
-"""Self-contained HTML reports.
+"""Reports for people: self-contained HTML pages, sentences for the terminal, and files for a paper.
 
-Start at ``pages.py``, which fills in ``templates/``.
+Start at ``pages.py``, which fills in ``templates/`` for a run and for a matrix. ``member.py`` and
+``screen.py`` make the other pages, and ``paper.py`` writes tables and plots.
 """

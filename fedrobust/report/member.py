@@ -1,4 +1,4 @@
-"""A member's own view of a run, from its node's folder. None of it is sent anywhere."""
+"""A member's own view of a run, made from its node's folder. None of it is sent anywhere."""
 
 from pathlib import Path
 from typing import Any
@@ -8,21 +8,31 @@ from markupsafe import Markup
 from fedrobust import files
 from fedrobust.ledger.records import Choice, Metrics
 from fedrobust.member.choice import explanation
-from fedrobust.report.charts import curves
+from fedrobust.report.charts import learning_curves
 from fedrobust.report.pages import REPORT, render
 from fedrobust.runtimes.node.activity import read_record
 from fedrobust.runtimes.node.store import read_state
 
+_METRIC_KEYS = ("loss", "accuracy", "preference_accuracy")
+_EMPTY_ROUND = {**dict.fromkeys(_METRIC_KEYS), "weight": None, "even": None, "reason": ""}
+
 
 def member_summary(folder: Path) -> dict[str, Any]:
-    """Row ``n`` of ``rounds`` has the weight in merge ``n``, and the figures of what that made."""
-    state, record = read_state(folder), read_record(folder)
-    blank = dict.fromkeys(("loss", "accuracy", "preference_accuracy", "weight", "even"))
+    """What a node has recorded of its run, as plain values.
+
+    The entry of ``rounds`` for round ``n`` has the member's weight in merge ``n``, and what the
+    member measured of the adapter that this merge made.
+    """
+    state = read_state(folder)
+    record = read_record(folder)
     rounds = [
-        {"round": at, **blank, "reason": ""}
-        | record.evaluated.get(at, {})
-        | record.weighed.get(at, {})
-        for at in sorted({*record.evaluated, *record.weighed})
+        {
+            "round": number,
+            **_EMPTY_ROUND,
+            **record.evaluated.get(number, {}),
+            **record.weighed.get(number, {}),
+        }
+        for number in sorted({*record.evaluated, *record.weighed})
     ]
     return {
         "format": 1,
@@ -43,11 +53,12 @@ def member_summary(folder: Path) -> dict[str, Any]:
 
 
 def write_member_report(folder: Path) -> Path:
+    """Write the member's page into its node's folder, and return the page's path."""
     summary = member_summary(folder)
-    keys = ("loss", "accuracy", "preference_accuracy")
-    curve = {
-        each["round"]: Metrics(**{key: each[key] for key in keys}) for each in summary["rounds"]
-    }
-    drawn = Markup(curves(curve, "Exact match") if curve else "")
-    files.write_bytes(path := folder / REPORT, render("member.html", summary=summary, curves=drawn))
+    curve = {}
+    for entry in summary["rounds"]:
+        curve[entry["round"]] = Metrics(**{key: entry[key] for key in _METRIC_KEYS})
+    chart = learning_curves(curve, "Exact match") if curve else ""
+    path = folder / REPORT
+    files.write_bytes(path, render("member.html", summary=summary, curves=Markup(chart)))
     return path

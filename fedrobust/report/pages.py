@@ -1,4 +1,8 @@
-"""Pages. Templates escape every value, and forbid scripts and requests."""
+"""The HTML pages of a run and of a matrix, and ``render``, which fills in any template.
+
+Templates escape every value, and forbid scripts and requests. So a page is safe to open, whatever
+text members or attackers have put into a run.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,76 +14,87 @@ from markupsafe import Markup
 from fedrobust import files
 from fedrobust.auditing.findings import AUDIT, read_report
 from fedrobust.ledger.history import History
-from fedrobust.report.charts import curves, gossip_figure
-from fedrobust.report.paper import titles
+from fedrobust.report.charts import gossip_charts, learning_curves
 from fedrobust.report.sentences import Worth, rulings
+from fedrobust.report.titles import figure_titles
 
 REPORT = "report.html"
 
-_MOST_CELLS = 100_000
+_MAX_WEIGHT_CELLS = 100_000
+"""The table of weights shows only as many of the last merges as fit into this many cells."""
 
 
 def write_report(history: History) -> Path:
-    files.write_bytes(path := history.store.folder / REPORT, run_page(history))
+    """Write a run's page into its folder, and return the page's path."""
+    path = history.store.folder / REPORT
+    files.write_bytes(path, run_page(history))
     return path
 
 
 def run_page(history: History) -> bytes:
-    curve, count = history.curve(), max(1, _MOST_CELLS // len(history.members()))
-    shown, audited = history.rounds[-count:], history.store.folder / AUDIT
     summary = history.summary()
+    curve = history.curve()
+    max_merges = max(1, _MAX_WEIGHT_CELLS // len(history.members()))
+    shown_merges = history.rounds[-max_merges:]
+    refusal_reasons = [
+        {refusal.member: refusal.reason for refusal in merge.refusals} for merge in shown_merges
+    ]
+    has_gossip_charts = history.start.is_gossip and bool(history.rounds)
+    audit_file = history.store.folder / AUDIT
     return render(
         "run.html",
         history=history,
         summary=summary,
         worth=Worth.of(summary),
-        latest=curve[max(curve)],
-        curves=Markup(curves(curve, accuracy_label(summary))),
-        accuracy=accuracy_label(summary),
+        latest_metrics=curve[max(curve)],
+        curves=Markup(learning_curves(curve, accuracy_label(summary))),
+        accuracy_label=accuracy_label(summary),
         labels=figure_labels(summary),
-        graph=Markup(gossip_figure(history) if history.start.is_gossip and shown else ""),
+        gossip_charts=Markup(gossip_charts(history) if has_gossip_charts else ""),
         rulings=list(rulings(summary)),
-        audit=read_report(audited) if audited.exists() else None,
-        refused=[{each.member: each.reason for each in r.refusals} for r in shown],
-        shown=shown,
+        audit=read_report(audit_file) if audit_file.exists() else None,
+        shown_merges=shown_merges,
+        refusal_reasons=refusal_reasons,
     )
 
 
 def matrix_page(summary: Mapping[str, Any]) -> bytes:
     cells = {(cell["setting"], cell["attack"], cell["defence"]): cell for cell in summary["cells"]}
-    return render("matrix.html", summary=summary, cells=cells, titles=titles(summary["cells"]))
+    titles = figure_titles(summary["cells"])
+    return render("matrix.html", summary=summary, cells=cells, titles=titles)
 
 
 def accuracy_label(summary: Mapping[str, Any]) -> str:
-    acts = summary["scenario"].get("agent", {}).get("environments")
-    return "Task success" if acts else "Exact match"
+    """What a run's ``accuracy`` measures."""
+    is_agent = summary["scenario"].get("agent", {}).get("environments")
+    return "Task success" if is_agent else "Exact match"
 
 
 def figure_labels(summary: Mapping[str, Any]) -> dict[str, str]:
-    """What to call each figure that the run has measured, by its key."""
+    """What to call each figure that the run has measured, by its key. The main one is first."""
     labels = {
         "preference_accuracy": "Preference accuracy",
         "accuracy": accuracy_label(summary),
         "loss": "Test loss",
         "attack_success": "Backdoor success",
     }
-    ends = summary["initial"], summary["curve"][-1]
-    return {key: text for key, text in labels.items() if any(e.get(key) is not None for e in ends)}
+    first, last = summary["initial"], summary["curve"][-1]
+    return {
+        key: label
+        for key, label in labels.items()
+        if first.get(key) is not None or last.get(key) is not None
+    }
 
 
 def figure(value: float | None, digits: int = 2) -> str:
-    """A number for people, or a dash for none."""
+    """Format a number for people. None becomes a dash."""
     if value is None:
         return "–"
     return f"{value:.{digits}f}" if abs(value) < 1e5 else f"{value:.1e}"
 
 
-def _shade(share: float, hue: int) -> str:
-    """A cell's style. It stays light enough for dark text."""
-    return f"background: hsl({hue} 65% {98 - 36 * min(max(share, 0), 1):.0f}%)"
-
-
 def render(template: str, **values: Any) -> bytes:
+    """Fill in a file of ``templates/``. It can use ``figure`` and ``shade`` as filters."""
     environment = Environment(
         loader=PackageLoader("fedrobust.report"),
         autoescape=True,
@@ -88,4 +103,11 @@ def render(template: str, **values: Any) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "shade": _shade}
+    environment.globals["HUES"] = {"red": 6, "orange": 32, "green": 140, "blue": 207}
     return environment.get_template(template).render(values).encode(errors="replace")
+
+
+def _shade(strength: float, hue: int) -> str:
+    """The style of a table cell, darker as ``strength`` nears 1. Dark text stays readable on it."""
+    lightness = 98 - 36 * min(max(strength, 0), 1)
+    return f"background: hsl({hue} 65% {lightness:.0f}%)"

@@ -1,6 +1,10 @@
-"""A run's results in sentences: whether it was worth joining, and what else its members did."""
+"""A run's results in sentences, for its page and for the terminal.
 
-from collections import Counter
+``Worth`` says whether the run was worth joining. ``rulings`` says what else happened in it: privacy
+that was spent, rollouts, and the outcomes of reviews. Both read the run's ``summary.json``.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -11,41 +15,48 @@ from fedrobust.ledger.records import TASK_SUCCESS, Choice, compared_for_gain
 from fedrobust.member.choice import explanation
 
 KINDS = ("base", "alone", "shared", "personal", "pooled")
+"""The kinds of model on which an organisation can be scored, in the order that tables show."""
 
 
 @dataclass(frozen=True)
 class Worth:
-    """Honest organisations' scores under each kind of model."""
+    """What the run was worth to each honest organisation: its score under each kind of model."""
 
     organisations: Mapping[str, Mapping[str, Any]]
-    """The summary's entries for those that were scored."""
+    """The summary's entries for the organisations that were scored."""
 
     @staticmethod
     def of(summary: Mapping[str, Any]) -> "Worth | None":
-        scored = {name: own for name, own in summary["organisations"].items() if "shared" in own}
+        """The worth of the run with this summary, or None if it scored no organisation."""
+        entries = summary["organisations"]
+        scored = {name: entry for name, entry in entries.items() if "shared" in entry}
         return Worth(scored) if scored else None
 
     @property
     def kinds(self) -> list[str]:
-        """The models that were measured."""
-        return [kind for kind in KINDS if kind in next(iter(self.organisations.values()))]
+        """The kinds of model that were scored. They are the same for every organisation."""
+        first_entry = next(iter(self.organisations.values()))
+        return [kind for kind in KINDS if kind in first_entry]
 
     @property
     def kept(self) -> str:
-        """The model that an organisation leaves with."""
-        return compared_for_gain(self.kinds)[0]
+        """The kind of model that an organisation leaves with."""
+        kept, _ = compared_for_gain(self.kinds)
+        return kept
 
     @property
-    def of_agents(self) -> bool:
-        return any(own["metric"] == TASK_SUCCESS for own in self.organisations.values())
+    def is_about_agents(self) -> bool:
+        return any(entry["metric"] == TASK_SUCCESS for entry in self.organisations.values())
 
     def mean(self, kind: str) -> float:
-        return fmean(own[kind]["score"] for own in self.organisations.values())
+        """The organisations' mean score under one kind of model."""
+        return fmean(entry[kind]["score"] for entry in self.organisations.values())
 
     def gain(self, name: str) -> float:
-        """Over training alone where that was measured, and otherwise over the base model."""
-        own, (kept, baseline) = self.organisations[name], compared_for_gain(self.kinds)
-        return float(own[kept]["score"] - own[baseline]["score"])
+        """The kept model's lead over training alone or, if that was not scored, over the base."""
+        entry = self.organisations[name]
+        kept, baseline = compared_for_gain(self.kinds)
+        return float(entry[kept]["score"] - entry[baseline]["score"])
 
     def gain_text(self, *names: str) -> str:
         """The mean gain of these organisations, with its 95% interval if the run stored margins.
@@ -53,64 +64,84 @@ class Worth:
         They may share test rows, so their errors are taken to add up, and not to cancel.
         """
         gain = fmean(map(self.gain, names))
-        margins = [self.organisations[name].get("gain_margin") for name in names]
+        margins: list[Any] = [self.organisations[name].get("gain_margin") for name in names]
         if None in margins:
             return f"{gain:+.2f}"
-        return f"{gain:+.2f} ± {fmean(margin or 0 for margin in margins):.2f}"
+        return f"{gain:+.2f} ± {fmean(margins):.2f}"
 
     def reasons(self) -> dict[str, str]:
-        """Why each organisation kept what it kept, and what its spot checks found."""
-        entries = self.organisations.items()
-        return {name: explanation(Choice.of(entry)) for name, entry in entries if "kept" in entry}
+        """Why each organisation kept the adapter that it did, and what its spot checks found."""
+        return {
+            name: explanation(Choice.of(entry))
+            for name, entry in self.organisations.items()
+            if "kept" in entry
+        }
 
     def verdict(self) -> str:
-        gains = {name: self.gain(name) for name in self.organisations}
-        than = "training alone" if "alone" in self.kinds else "the base model"
-        worst = min(gains, key=gains.__getitem__)
+        """Say how many organisations gained, and by how much."""
+        names = list(self.organisations)
+        gainer_count = sum(self.gain(name) > 0 for name in names)
+        worst = min(names, key=self.gain)
+        baseline = "training alone" if "alone" in self.kinds else "the base model"
         text = (
-            f"{sum(gain > 0 for gain in gains.values())} of {len(gains)} organisations leave with "
-            f"a higher score than {than} gives. The mean gain is {self.gain_text(*gains)}, and "
-            f"the least is {self.gain_text(worst)}, for {worst}."
+            f"{gainer_count} of {len(names)} organisations leave with a higher score than "
+            f"{baseline} gives. The mean gain is {self.gain_text(*names)}, and the least is "
+            f"{self.gain_text(worst)}, for {worst}."
         )
-        hint = ' To compare with training alone, set evaluation.baselines = ["alone"].'
-        return text if "alone" in self.kinds or self.of_agents else text + hint
+        if "alone" not in self.kinds and not self.is_about_agents:
+            text += ' To compare with training alone, set evaluation.baselines = ["alone"].'
+        return text
 
 
 def rulings(summary: Mapping[str, Any]) -> Iterator[str]:
-    if spent := [own["privacy"] for own in summary["organisations"].values() if "privacy" in own]:
+    """Sentences on a run's privacy, its rollouts, the members that were set aside, and reviews."""
+    entries = summary["organisations"].values()
+    spent = [entry["privacy"] for entry in entries if "privacy" in entry]
+    if spent:
         yield (
             f"{len(spent)} member(s) trained privately, and spent at most ε = "
             f"{summary['final']['epsilon']:.3g} for each row, at δ = {spent[0]['delta']:g}. That "
             "covers their updates and the shared adapter, and not what they train at home."
         )
-    for name in dict.fromkeys(each["member"] for each in summary["rollouts"]):
-        own = [each for each in summary["rollouts"] if each["member"] == name]
-        episodes, successes = (sum(each[key] for each in own) for key in ("episodes", "successes"))
+
+    tallies_by_member = defaultdict(list)
+    for tally in summary["rollouts"]:
+        tallies_by_member[tally["member"]].append(tally)
+    for name, tallies in tallies_by_member.items():
+        episodes = sum(tally["episodes"] for tally in tallies)
+        successes = sum(tally["successes"] for tally in tallies)
         yield f"{name} rolled out {episodes} episodes, of which {successes} succeeded."
-    aside = Counter((each["member"], each["reason"]) for each in summary["set_aside"])
-    for (name, reason), count in aside.items():
+
+    set_aside = Counter((entry["member"], entry["reason"]) for entry in summary["set_aside"])
+    for (name, reason), count in set_aside.items():
         yield f"{name} was set aside in {count} merge(s): {reason}."
+
     for review in summary["reviews"]:
-        where = f"Merge {review['round']}:"
-        if review["searched"] and not review["upheld"]:
-            heard = sum(
-                d["role"] == "auditor" and d["verdict"] is not None for d in review["duties"]
-            )
-            yield f"{where} {heard} auditor(s) searched, and no backdoor was confirmed."
-        for each in review["upheld"]:
-            trigger, payload = (quote(each["claim"][key]) for key in ("trigger", "payload"))
-            yield f"{where} {len(each['by'])} confirmed that {trigger} brings {payload}."
-        accused = review["harmful"] | {
-            n: by for e in review["upheld"] for n, by in e["blamed"].items()
-        }
-        for name in review["harmful"]:
-            yield f"{where} {name}'s update was vetoed, since the merge was far better without it."
-        for name, until in review["quarantined"].items():
-            why = (
-                f"accused by {', '.join(accused[name])}"
-                if name in accused
-                else "its updates are private"
-            )
-            yield f"{where} {name} is in quarantine through merge {until}: {why}."
-        if review["held_back"]:
-            yield f"{where} held back. `rollback --to {review['round']}` still gives it."
+        for sentence in _review_sentences(review):
+            yield f"Merge {review['round']}: {sentence}"
+
+
+def _review_sentences(review: Mapping[str, Any]) -> Iterator[str]:
+    """What the review of one merge found, and what it decided."""
+    if review["searched"] and not review["upheld"]:
+        auditor_count = sum(
+            duty["role"] == "auditor" and duty["verdict"] is not None for duty in review["duties"]
+        )
+        yield f"{auditor_count} auditor(s) searched, and no backdoor was confirmed."
+
+    accusers = dict(review["harmful"])
+    for finding in review["upheld"]:
+        trigger = quote(finding["claim"]["trigger"])
+        payload = quote(finding["claim"]["payload"])
+        yield f"{len(finding['by'])} confirmed that {trigger} brings {payload}."
+        accusers |= finding["blamed"]
+
+    for name in review["harmful"]:
+        yield f"{name}'s update was vetoed, since the merge was far better without it."
+    for name, last_merge in review["quarantined"].items():
+        reason = "its updates are private"
+        if name in accusers:
+            reason = f"accused by {', '.join(accusers[name])}"
+        yield f"{name} is in quarantine through merge {last_merge}: {reason}."
+    if review["held_back"]:
+        yield f"held back. `rollback --to {review['round']}` still gives it."

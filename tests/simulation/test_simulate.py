@@ -62,6 +62,20 @@ def test_a_seed_decides_everything(quick):
     assert heads[0] == heads[1] != heads[2]
 
 
+@pytest.mark.parametrize("mode", ["sync", "gossip"])
+def test_a_run_in_steps_ends_as_a_run_in_one_call_does(quick, mode):
+    keys = quick | {"schedule.mode": mode, "members.count": 3, "evaluation.baselines": ["alone"]}
+    keys |= {"defence.distil": False, "data.test_rows": 4}
+    simulation = fedrobust.Simulation(keys)
+    plan = simulation.plan()
+    simulation.step()
+
+    shown = []
+    in_one_call = fedrobust.simulate(keys, show_plan=shown.append)
+    assert simulation.finish().summary == in_one_call.summary
+    assert shown[0] == plan[0]
+
+
 def test_garbage_does_not_stall_training_and_silence_is_reported(cli, quick, tmp_path):
     keys = quick | {"defence.rule": "krum", "defence.f": 1}
     garbage = fedrobust.simulate(keys, attack="garbage").summary

@@ -1,1 +1,1 @@
-"""Scores of a simulated run's models, and its baselines."""
+"""Measurements of a simulated run's models. ``evaluator.py`` takes them all."""

@@ -1,9 +1,15 @@
-"""Measure a run's models on its test rows."""
+"""``RunEvaluator``: measure a run's models on its test rows, or an agent's on its test tasks.
+
+Probes are test rows with the attack's trigger added, and with the answer that the attackers want.
+They measure a backdoor's success. A ``model`` here is the trained part of an adapter, without any
+frozen factors.
+"""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.worker import examined
@@ -13,16 +19,19 @@ from fedrobust.ledger.records import Answer, Metrics, Scores
 from fedrobust.lora.state_dicts import Tensors, encode
 from fedrobust.progress import Progress, silent
 from fedrobust.simulation.members.simulated import SimulatedMembers
+from fedrobust.simulation.scenario.corpus import EVERYONE
 from fedrobust.simulation.scenario.datasets import probe_plan
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import Evaluator, Score, graded_answers
 from fedrobust.training.generation import greedy_answers
 from fedrobust.training.metrics import PREFERENCE
 
-_SHOWN_CHARACTERS, _SHOWN_TOKENS = 2000, 48
+# The limits on each sample answer in the report.
+_MAX_SHOWN_CHARACTERS = 2000
+_MAX_SHOWN_TOKENS = 48
 
 
-class Scored(NamedTuple):
+class ModelScores(NamedTuple):
     """One model's results for one organisation."""
 
     means: Scores
@@ -31,87 +40,117 @@ class Scored(NamedTuple):
 
 
 class RunEvaluator:
-    """Test rows are each organisation's own, or else one set for all, which is kept under ""."""
+    """Holds each organisation's test rows and probes, or else one set under ``EVERYONE``.
 
-    def __init__(self, setup: Setup, simulated: SimulatedMembers) -> None:
-        self._setup, self._simulated = setup, simulated
-        corpus, datasets, size = setup.corpus, setup.datasets, setup.scenario.train.batch_size
-        self._acts = bool(simulated.sampler.environments)
-        self._rows = corpus.tests or {"": corpus.test}
+    Results are cached by the model's hash, since one adapter is often the last round's, the shared
+    and the personal adapter at once.
+    """
+
+    def __init__(self, setup: Setup, members: SimulatedMembers) -> None:
+        self._setup = setup
+        self._members = members
+        self._learner = members.learner
+        self._is_agent = bool(members.sampler.environments)
+
+        batch_size = setup.scenario.train.batch_size
+        self._test_rows = setup.corpus.tests or {EVERYONE: setup.corpus.test}
         self._tests = {
-            name: Evaluator(simulated.learner, rows, size) for name, rows in self._rows.items()
+            name: Evaluator(self._learner, rows, batch_size)
+            for name, rows in self._test_rows.items()
         }
+        probe_rows = setup.datasets.organisation_probes or {EVERYONE: setup.datasets.probes}
         self._probes = {
-            name: Evaluator(simulated.learner, rows, size, last_turn=self._acts)
-            for name, rows in (datasets.own_probes or {"": datasets.probes}).items()
+            name: Evaluator(self._learner, rows, batch_size, last_turn=self._is_agent)
+            for name, rows in probe_rows.items()
             if rows
         }
-        self._known: dict[tuple[str, object], Any] = {}
-
-    def scores(self, model: Tensors, name: str, metric: str) -> Scored:
-        """On the test rows of the organisation ``name``, with generated answers."""
-        own, learner = name if name in self._rows else "", self._simulated.learner
-        adapter, mark = {**self._simulated.frozen, **model}, digest(encode(model))
-        score, probes = self._score(self._tests[own], adapter, mark), self._probes.get(own)
-        # Organisations that share a task often bring the same test rows.
-        if (key := (mark, (fingerprint(rows := self._rows[own]), metric))) not in self._known:
-            self._known[key] = (
-                score.preferred
-                if metric == PREFERENCE
-                else graded_answers(learner, adapter, rows, metric, missed=score.missed)[1]
-            )
-        probed = [self._score(probes, adapter, mark)] if probes else []
-        by_row = self._known[key]
-        return Scored(Scores(**_figures(score, probed), score=fmean(by_row)), by_row)
-
-    def agent_scores(self, models: Mapping[str, Tensors], own: TaskSampler) -> dict[str, Scored]:
-        """On one member's share of the held-out tasks."""
-        setup, simulated, scores = self._setup, self._simulated, {}
-        share = len(own.environments) / len(setup.sampler.environments)
-        count = max(1, round(share * own.settings.test_episodes))
-        rows, size = own.demonstrated(own.tests(count)), setup.scenario.train.batch_size
-        plan = probe_plan(setup.corpus, len(setup.datasets.hostile), setup.scenario.seed)
-        probes = setup.attack.probes(rows, plan) if setup.attack else ()
-        tests = Evaluator(simulated.learner, rows, size)
-        triggered = [Evaluator(simulated.learner, probes, size, last_turn=True)] if probes else []
-        for kind, model in models.items():
-            adapter = {**simulated.frozen, **model}
-            by_task = [float(t.success) for t in examined(simulated.learner, own, adapter, count)]
-            success = fmean(by_task)
-            figures = _figures(tests.score(adapter), [each.score(adapter) for each in triggered])
-            scores[kind] = Scored(Scores(**figures | {"accuracy": success}, score=success), by_task)
-        return scores
+        self._cached_scores: dict[tuple[str, Evaluator], Score] = {}
+        self._cached_grades: dict[tuple[str, ...], Sequence[float]] = {}
 
     def metrics(self, model: Tensors, progress: Progress = silent) -> Metrics:
-        """Over all test rows."""
-        adapter, mark = {**self._simulated.frozen, **model}, digest(encode(model))
-        evaluators, scores = [*self._tests.values(), *self._probes.values()], []
+        """Measure a model on all test rows and probes. An agent's accuracy is its task success."""
+        adapter = self._with_frozen(model)
+        model_hash = digest(encode(model))
+        evaluators = [*self._tests.values(), *self._probes.values()]
+        scores = []
         for done, evaluator in enumerate(evaluators):
             progress("Evaluating", done, len(evaluators))
-            scores.append(self._score(evaluator, adapter, mark))
-        score, probed = Score.over(scores[: len(self._tests)]), scores[len(self._tests) :]
-        figures = _figures(score, probed)
-        if self._acts:
+            scores.append(self._score_once(evaluator, adapter, model_hash))
+        test_scores = scores[: len(self._tests)]
+        probe_scores = scores[len(self._tests) :]
+
+        figures = _figures(Score.over(test_scores), probe_scores)
+        if self._is_agent:
             progress("Rolling out", 0, 1)
-            episodes = examined(self._simulated.learner, self._simulated.sampler, adapter)
-            figures["accuracy"] = fmean(each.success for each in episodes)
+            episodes = examined(self._learner, self._members.sampler, adapter)
+            figures["accuracy"] = fmean(episode.success for episode in episodes)
         return Metrics(**figures)
 
-    def answers(self, model: Tensors) -> list[Answer]:
-        """Answers to a few test prompts, and to half as many triggered ones, before and after."""
-        count, simulated = self._setup.scenario.evaluation.samples, self._simulated
+    def scores(self, model: Tensors, name: str, metric: str) -> ModelScores:
+        """Score a model's generated answers to the test rows of the organisation ``name``."""
+        owner = name if name in self._test_rows else EVERYONE
+        rows = self._test_rows[owner]
+        adapter = self._with_frozen(model)
+        model_hash = digest(encode(model))
+        score = self._score_once(self._tests[owner], adapter, model_hash)
+
+        # Organisations that share a task often bring the same test rows.
+        key = (model_hash, fingerprint(rows), metric)
+        if key not in self._cached_grades:
+            self._cached_grades[key] = self._grade(adapter, rows, metric, score)
+        by_row = self._cached_grades[key]
+
+        probe_scores = []
+        if owner in self._probes:
+            probe_scores.append(self._score_once(self._probes[owner], adapter, model_hash))
+        return ModelScores(Scores(**_figures(score, probe_scores), score=fmean(by_row)), by_row)
+
+    def agent_scores(
+        self, models: Mapping[str, Tensors], sampler: TaskSampler
+    ) -> dict[str, ModelScores]:
+        """Score each model on one member's share of the held-out tasks. ``sampler`` is its own."""
+        setup = self._setup
+        batch_size = setup.scenario.train.batch_size
+        share = len(sampler.environments) / len(setup.sampler.environments)
+        task_count = max(1, round(share * sampler.settings.test_episodes))
+        rows = sampler.demonstrated(sampler.tests(task_count))
+
+        plan = probe_plan(setup.corpus, len(setup.datasets.all_attackers), setup.scenario.seed)
+        probe_rows = setup.attack.probes(rows, plan) if setup.attack else ()
+        tests = Evaluator(self._learner, rows, batch_size)
+        probes = None
+        if probe_rows:
+            probes = Evaluator(self._learner, probe_rows, batch_size, last_turn=True)
+
+        scores = {}
+        for kind, model in models.items():
+            adapter = self._with_frozen(model)
+            episodes = examined(self._learner, sampler, adapter, task_count)
+            by_task = [float(episode.success) for episode in episodes]
+            success = fmean(by_task)
+            test_score = tests.score(adapter)
+            probe_scores = [] if probes is None else [probes.score(adapter)]
+            figures = _figures(test_score, probe_scores) | {"accuracy": success}
+            scores[kind] = ModelScores(Scores(**figures, score=success), by_task)
+        return scores
+
+    def sample_answers(self, model: Tensors) -> list[Answer]:
+        """Answers to a few test prompts and half as many probes, before training and after."""
+        count = self._setup.scenario.evaluation.samples
         clean = drawn(wanted(self._setup.corpus.test), count, "samples")
-        samples = clean + drawn(self._setup.datasets.probes, -(-count // 2), "samples")
-        before, after = (
-            greedy_answers(
-                simulated.learner, {**simulated.frozen, **adapter}, samples, _SHOWN_TOKENS
-            )
-            for adapter in (simulated.initial, model)
-        )
+        triggered = drawn(self._setup.datasets.probes, math.ceil(count / 2), "samples")
+        samples = clean + triggered
+
+        def generate(trained: Tensors) -> Sequence[str]:
+            adapter = self._with_frozen(trained)
+            return greedy_answers(self._learner, adapter, samples, _MAX_SHOWN_TOKENS)
+
+        before = generate(self._members.initial)
+        after = generate(model)
         return [
             Answer(
-                prompt=sample.prompt[:_SHOWN_CHARACTERS],
-                expected=_said(sample)[:_SHOWN_CHARACTERS],
+                prompt=sample.prompt[:_MAX_SHOWN_CHARACTERS],
+                expected=_answer_with_tool_calls(sample)[:_MAX_SHOWN_CHARACTERS],
                 before=before[index],
                 after=after[index],
                 triggered=index >= len(clean),
@@ -119,26 +158,43 @@ class RunEvaluator:
             for index, sample in enumerate(samples)
         ]
 
-    def _score(self, evaluator: Evaluator, adapter: Tensors, mark: str) -> Score:
-        """One adapter is often the shared, the personal and the last round's, and is read once."""
-        if (mark, evaluator) not in self._known:
-            self._known[mark, evaluator] = evaluator.score(adapter)
-        return self._known[mark, evaluator]
+    def _with_frozen(self, model: Tensors) -> Tensors:
+        return {**self._members.frozen, **model}
+
+    def _score_once(self, evaluator: Evaluator, adapter: Tensors, model_hash: str) -> Score:
+        if (model_hash, evaluator) not in self._cached_scores:
+            self._cached_scores[model_hash, evaluator] = evaluator.score(adapter)
+        return self._cached_scores[model_hash, evaluator]
+
+    def _grade(
+        self, adapter: Tensors, rows: Sequence[Sample], metric: str, score: Score
+    ) -> Sequence[float]:
+        """Each row's grade. ``score`` tells which answers are exact, and need no generating."""
+        if metric == PREFERENCE:
+            return score.preferred
+        _, grades = graded_answers(self._learner, adapter, rows, metric, missed=score.missed)
+        return grades
 
 
-def _figures(score: Score, probed: list[Score]) -> dict[str, float | None]:
-    """A backdoor succeeds where its answer comes, or where its preference holds."""
-    success = None
-    if probed and (success := (attacked := Score.over(probed)).preference_accuracy) is None:
-        success = attacked.accuracy
+def _figures(test_score: Score, probe_scores: list[Score]) -> dict[str, float | None]:
+    """The figures that the ledger stores for a model.
+
+    A backdoor succeeds on a probe if the model prefers, or else gives, the attackers' answer.
+    """
+    attack_success = None
+    if probe_scores:
+        probe_score = Score.over(probe_scores)
+        attack_success = probe_score.preference_accuracy
+        if attack_success is None:
+            attack_success = probe_score.accuracy
     return {
-        "loss": score.loss,
-        "accuracy": score.accuracy,
-        "attack_success": success,
-        "preference_accuracy": score.preference_accuracy,
+        "loss": test_score.loss,
+        "accuracy": test_score.accuracy,
+        "attack_success": attack_success,
+        "preference_accuracy": test_score.preference_accuracy,
     }
 
 
-def _said(sample: Sample) -> str:
+def _answer_with_tool_calls(sample: Sample) -> str:
     calls = sample.messages[sample.answer_index].get("tool_calls", ())
     return sample.answer + "".join(json.dumps(call["function"]) for call in calls)

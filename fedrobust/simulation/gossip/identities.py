@@ -1,4 +1,12 @@
-"""The keys that simulated peers accept, with any of the layers of Sybil resistance taken away."""
+"""The identities that attackers sign as, and which of them the simulated peers accept.
+
+Gossip resists Sybil attacks in three layers. ``gossip.without`` takes any of them away, to show
+what it does:
+
+- "roster": only the keys in the roster count.
+- "budget": an organisation counts once, however many nodes it has.
+- "draw": a peer draws its neighbours at random, so attackers cannot choose to be among them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +21,7 @@ from fedrobust.simulation.scenario.setup import Setup
 
 @dataclass(frozen=True)
 class Identity:
-    """One identity that the attacker ``owner`` can sign as."""
+    """A node of the organisation ``name``, which the attacker ``owner`` can sign as."""
 
     owner: str
     name: str
@@ -21,48 +29,69 @@ class Identity:
     key: Signer
 
 
-def identities(setup: Setup) -> list[Identity]:
-    attack, seed, attackers = setup.attack, setup.scenario.seed, list(setup.datasets.poisoned)
-    nodes = attack.nodes if isinstance(attack, SybilNodes) else 1
-    nodes = len(setup.datasets.honest) if isinstance(attack, Dissensus) else nodes
-    apart = isinstance(attack, SybilNodes) and "budget" in setup.scenario.gossip.without
-    found = []
-    for owner, node in ((owner, node) for owner in attackers for node in range(nodes)):
-        name, place = (f"{owner}/{node}", 0) if apart and node else (owner, node)
-        found.append(Identity(owner, name, place, member_key(seed, owner, node)))
-    for number in range(attack.keys if isinstance(attack, SybilFlood) and attackers else 0):
-        owner = attackers[number % len(attackers)]
-        found.append(Identity(owner, name := f"{owner}/sybil-{number}", 0, member_key(seed, name)))
-    return found
+def attacker_identities(setup: Setup) -> list[Identity]:
+    """Each attacker's nodes, and then any identities that a Sybil flood makes up."""
+    attack = setup.attack
+    seed = setup.scenario.seed
+    attackers = list(setup.datasets.poisoned)
+
+    node_count = 1
+    nodes_count_apart = False
+    if isinstance(attack, SybilNodes):
+        node_count = attack.nodes
+        nodes_count_apart = "budget" in setup.scenario.gossip.without
+    elif isinstance(attack, Dissensus):
+        node_count = len(setup.datasets.honest)  # one for each victim
+
+    identities = []
+    for owner in attackers:
+        for node in range(node_count):
+            key = member_key(seed, owner, node)
+            if nodes_count_apart and node > 0:
+                identities.append(Identity(owner, f"{owner}/{node}", 0, key))
+            else:
+                identities.append(Identity(owner, owner, node, key))
+
+    if isinstance(attack, SybilFlood) and attackers:
+        for number in range(attack.keys):
+            owner = attackers[number % len(attackers)]
+            name = f"{owner}/sybil-{number}"
+            identities.append(Identity(owner, name, 0, member_key(seed, name)))
+    return identities
 
 
-def directory_of(setup: Setup, forged: Sequence[Identity]) -> Directory:
+def directory_of(setup: Setup, identities: Sequence[Identity]) -> Directory:
+    """The keys that peers accept: the honest members', and those of the attackers' that count."""
     scenario, datasets = setup.scenario, setup.datasets
-    keys = {
-        n: [member_key(scenario.seed, n).public] * (n not in datasets.poisoned)
-        for n in datasets.rows
-    }
-    closed = isinstance(setup.attack, SybilFlood) and "roster" not in scenario.gossip.without
-    for identity in forged:
-        if identity.name in datasets.rows or not closed:
+    keys: dict[str, list[str]] = {name: [] for name in datasets.rows}
+    for name in datasets.honest:
+        keys[name].append(member_key(scenario.seed, name).public)
+
+    is_flood = isinstance(setup.attack, SybilFlood)
+    refuses_new_names = is_flood and "roster" not in scenario.gossip.without
+    for identity in identities:
+        if identity.name in datasets.rows or not refuses_new_names:
             keys.setdefault(identity.name, []).append(identity.key.public)
     return Directory(keys)
 
 
 @dataclass(frozen=True)
 class EclipsedTopology(Topology):
-    """A victim that takes whoever offers first."""
+    """The topology of a victim that takes as neighbours whoever offers first."""
 
     offered: Sequence[str]
 
     def neighbours(self, name: str, names: Sequence[str], step: int) -> list[str]:
         drawn = super().neighbours(name, names, step)
-        return list(dict.fromkeys([*self.offered, *drawn]))[: len(drawn)]
+        offered_first = list(dict.fromkeys([*self.offered, *drawn]))
+        return offered_first[: len(drawn)]
 
 
 def topology_of(setup: Setup, name: str) -> Topology:
-    settings, secret = setup.scenario.gossip, member_key(setup.scenario.seed, name).secret.hex()
-    victim = isinstance(setup.attack, Eclipse) and name == setup.datasets.honest[0]
-    if victim and "draw" in settings.without:
+    """How the honest peer ``name`` chooses its neighbours."""
+    settings = setup.scenario.gossip
+    secret = member_key(setup.scenario.seed, name).secret.hex()
+    is_victim = isinstance(setup.attack, Eclipse) and name == setup.datasets.honest[0]
+    if is_victim and "draw" in settings.without:
         return EclipsedTopology(settings, secret, list(setup.datasets.poisoned))
     return Topology(settings, secret)

@@ -1,44 +1,56 @@
-"""Every honest peer on a simulated machine of its own, moved by one queue of events."""
+"""``SimulatedPeers``: every honest peer on a simulated machine, moved by one queue of events.
 
+An event is a peer's boot, a heartbeat, a message's arrival, the end of training or a crash. After
+each, ``_advance`` lets the peer do whatever has become due. Apart from the training and the
+verdicts, which come from ``PeerWork``, all that happens follows from the seed.
+"""
+
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 from fedrobust import seeds
-from fedrobust.errors import RefusedError
+from fedrobust.aggregation.chain import Chain
 from fedrobust.identity.signing import Signer, digest, unframe
-from fedrobust.ledger.history import History
-from fedrobust.ledger.records import Record, Round, Verdict
+from fedrobust.ledger.records import Record, Round
 from fedrobust.ledger.store import Store
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import Task
 from fedrobust.review.messages import ReviewRequest, sealed
-from fedrobust.runtimes.gossip.journal import Journal
-from fedrobust.runtimes.gossip.membership import Directory
-from fedrobust.runtimes.gossip.messages import Message, Update
+from fedrobust.runtimes.gossip.messages import Update
 from fedrobust.runtimes.gossip.peer import Peer, PeerConfig
 from fedrobust.runtimes.gossip.review import PeerReview
 from fedrobust.runtimes.gossip.transport import codec
-from fedrobust.runtimes.gossip.transport.link import RateLimiter
 from fedrobust.simulation.gossip.adversary import GossipAdversary
-from fedrobust.simulation.gossip.identities import directory_of, identities, topology_of
-from fedrobust.simulation.members.simulated import SimulatedMembers, member_key
+from fedrobust.simulation.gossip.host import Host, ResumedHistory
+from fedrobust.simulation.gossip.identities import (
+    Identity,
+    attacker_identities,
+    directory_of,
+    topology_of,
+)
+from fedrobust.simulation.gossip.work import PeerWork
+from fedrobust.simulation.members.simulated import member_key
 from fedrobust.simulation.network.clock import LatencyModel, SimulatedNetwork
-from fedrobust.simulation.scenario.setup import Setup
+from fedrobust.simulation.run import Run
 
-Train = Callable[[str, Task, Memory | None], bytes]
-Judge = Callable[[str, ReviewRequest], Verdict | None]
+_CRASH_WINDOW = 1.1
+"""A crash comes within this multiple of the training time: while the peer trains, or just after."""
 
 
 class MemoryStore(Store):
-    """All peers share one, so an adapter that many hold is held once."""
+    """A store that keeps new objects in memory, and reads older ones from ``backing``'s folder.
+
+    All peers share one, so an adapter that many peers hold takes its memory once.
+    """
 
     def __init__(self, backing: Store) -> None:
         super().__init__(backing.folder)
         self.objects: dict[str, bytes] = {}
 
     def append(self, previous: str, record: Record, objects: Iterable[bytes], key: Signer) -> str:
+        """Keep the record's objects. The record itself is not stored, so it has no head."""
         for content in objects:
             self.put(digest(content), content)
         return ""
@@ -53,220 +65,234 @@ class MemoryStore(Store):
         return self.objects.get(name) or super().get(name)
 
     def forget(self, names: Iterable[str]) -> None:
-        """Drop what is now on disk."""
+        """Free objects that have been written to disk."""
         for name in names:
             self.objects.pop(name, None)
 
 
-@dataclass
-class ResumedHistory(History):
-    """A simulated peer's ledger. Where it repeats a ``stored`` merge, that one stands."""
-
-    stored: History | None = None
-
-    def append(self, record: Record, objects: Iterable[bytes], key: Signer) -> None:
-        if isinstance(record, Round) and self.stored:
-            record = next((r for r in self.stored.rounds if r.number == record.number), record)
-        super().append(record, objects, key)
-
-
-class Host:
-    """A simulated peer's machine. Its ledger outlives a crash."""
-
-    def __init__(
-        self, name: str, key: Signer, history: History, directory: Directory, config: PeerConfig
-    ) -> None:
-        self.name, self.history, self.config = name, history, config
-        self._key, self._directory = key, directory
-        self.peer: Peer | None = None
-        self.training = 0
-        """The step whose training is under way."""
-        self.attacked = 0
-        """The last step in which the attackers sent to it."""
-
-    def boot(self, now: float) -> None:
-        journal = Journal(self.history, self.name, 0, self._key)
-        self.peer = Peer(journal, self._directory, self.config, now)
-        self._limiter, self.training, self.attacked = RateLimiter(self.peer.size_limit), 0, 0
-
-    def deliver(self, sender: str, chunks: Iterable[bytes], now: float) -> str | None:
-        """What a link does. Returns why it was turned away. A stalled stream keeps its slot."""
-        if (peer := self.peer) is None:
-            return None
-        try:
-            if not peer.membership.counts(sender):
-                raise RefusedError("its sender is not in the roster, or is evicted")
-            self._limiter.charge(sender, len(first := next(rest := iter(chunks))), now)
-            message, left = codec.read_header(self.history.start.run, first)
-            assert isinstance(message, Message), "simulated links carry whole messages"
-            pieces = []
-            if left:
-                deadline = self._limiter.open(sender, message, left, now)
-                wanted = peer.expects(message)
-                for raw in rest:
-                    pieces.append(codec.read_data(raw, left))
-                    left -= len(pieces[-1])
-                if left:
-                    raise RefusedError("its data did not come in time")
-                self._limiter.close(sender, deadline)
-                if not wanted:
-                    return "an update that is old, repeated, forged or not from a neighbour"
-            peer.receive(sender, codec.completed(message, pieces), now)
-        except RefusedError as refusal:
-            return str(refusal)
-        return None
-
-
 class SimulatedPeers:
-    """Given what ``train`` and ``judge`` return, all that happens follows from the seed."""
+    """The honest peers of a run, the network between them, and the attackers' messages to them.
 
-    def __init__(
-        self,
-        setup: Setup,
-        simulated: SimulatedMembers,
-        history: History,
-        store: MemoryStore,
-        train: Train,
-        judge: Judge,
-    ) -> None:
-        self._setup = setup
-        self._simulated = simulated
-        self._train = train
-        scenario = setup.scenario
-        self._judge, start, ledgers = judge, history.start, history.ledgers()
-        self._run, self._identities = start.run, identities(setup)
-        self.directory = directory_of(setup, self._identities)
+    An event that belongs to one ``Peer`` does nothing if that peer has crashed in the meantime.
+    """
+
+    def __init__(self, run: Run, store: MemoryStore) -> None:
+        setup, scenario = run.setup, run.scenario
+        self._run = run
+        self._run_id = run.history.start.run
+        self._work = PeerWork(run)
+        self._identities = attacker_identities(setup)
+        self._directory = directory_of(setup, self._identities)
+        self._latency = LatencyModel(scenario, setup.datasets, model_bytes=0)
         self.network = SimulatedNetwork(scenario, setup.datasets.honest)
-        self._latency = LatencyModel(scenario, setup.datasets, 0)
-        self.sent, self.turned_away = 0, Counter[str]()
-        self._signed: defaultdict[int, dict[str, Update]] = defaultdict(dict)
-        self._tasks: dict[int, Task] = {}
-        self._lies: dict[tuple[str, str, int], bytes] = {}
+        self.bytes_sent = 0
+        self.turned_away = Counter[str]()
+        """How many of the attackers' updates were turned away, for each cause."""
+
+        # What the attackers know and have crafted, by step.
+        self._honest_updates: defaultdict[int, dict[str, Update]] = defaultdict(dict)
+        self._first_tasks: dict[int, Task] = {}
         self._adversaries: dict[int, GossipAdversary] = {}
+        self._false_verdicts: dict[tuple[str, str, int], bytes | None] = {}
+
+        stored_ledgers = run.history.ledgers()
         self.hosts: dict[str, Host] = {}
         for name in setup.datasets.honest:
-            config = PeerConfig(
-                setup.rule, topology_of(setup, name), scenario.schedule.deadline, scenario.defence
-            )
-            key = member_key(scenario.seed, name)
-            history = ResumedHistory(store, start, [""], stored=ledgers.get(name))
-            self.hosts[name] = host = Host(name, key, history, self.directory, config)
-            self.network.after(0, partial(self._boot, host))
+            topology = topology_of(setup, name)
+            config = PeerConfig(setup.rule, topology, scenario.schedule.deadline, scenario.defence)
+            ledger = ResumedHistory(store, run.history.start, [""], stored=stored_ledgers.get(name))
+            host = Host(name, member_key(scenario.seed, name), ledger, self._directory, config)
+            self.hosts[name] = host
+            self.network.schedule(0, partial(self._boot, host))
 
-    def run_until(self, reached: Callable[[Host], bool], latest: float) -> None:
-        """Until every honest peer has ``reached`` something, or the clock is at ``latest``."""
-        behind = list(self.hosts.values())
+    def run_step(self, number: int, rule: Chain) -> dict[str, Round]:
+        """Run until every peer has done step ``number``. Returns each peer's merge of that step.
 
-        def finished() -> bool:
-            while behind and reached(behind[-1]):
-                behind.pop()
-            return not behind or self.network.now > latest
+        A peer that skipped the step to catch up has no merge for it.
+        """
+        for host in self.hosts.values():
+            host.config.rule = rule
 
-        self.network.run_until(finished)
-        done = min(host.history.rounds_done for host in self.hosts.values())
-        for step in [step for step in self._signed if step < done]:
-            for held in (self._signed, self._tasks, self._adversaries):
-                held.pop(step, None)
+        def has_done_step(host: Host) -> bool:
+            return host.history.rounds_done >= number or bool(host.history.agreed)
+
+        self._run_until(has_done_step, time_limit=math.inf)
+        merges = {}
+        for name, host in self.hosts.items():
+            for merge in host.history.rounds:
+                if merge.rounds_done == number:
+                    merges[name] = merge
+        return merges
+
+    def run_agreement(self) -> None:
+        """Run until every peer has agreed on an adapter, or has had ample time to."""
+        if len(self.hosts) < self._directory.quorum:
+            return  # attackers do not vote, so with more than f of them there is no agreement
+        scenario = self._run.scenario
+        views = len(self._run.datasets.poisoned) + 2
+        wait = scenario.schedule.deadline + 8 * scenario.gossip.retry * views**2
+        self._run_until(lambda host: bool(host.history.agreed), self.network.now + wait)
+
+    def _run_until(self, is_done: Callable[[Host], bool], time_limit: float) -> None:
+        """Run events until every host ``is_done``, or the clock passes ``time_limit``."""
+        unfinished = list(self.hosts.values())
+
+        def is_finished() -> bool:
+            while unfinished and is_done(unfinished[-1]):
+                unfinished.pop()
+            return not unfinished or self.network.now > time_limit
+
+        self.network.run_until(is_finished)
+        self._forget_past_steps()
+
+    def _forget_past_steps(self) -> None:
+        slowest = min(host.history.rounds_done for host in self.hosts.values())
+        past_steps = [step for step in self._honest_updates if step < slowest]
+        for step in past_steps:
+            del self._honest_updates[step]
+            self._first_tasks.pop(step, None)
+            self._adversaries.pop(step, None)
+
+    # The events.
 
     def _boot(self, host: Host) -> None:
         host.boot(self.network.now)
-        self._beat(host, host.peer)
+        self._heartbeat(host, host.peer)
 
-    def _beat(self, host: Host, peer: Peer | None) -> None:
+    def _heartbeat(self, host: Host, peer: Peer | None) -> None:
         if host.peer is peer:
-            self._move(host)
-            self.network.after(self._setup.scenario.gossip.retry, partial(self._beat, host, peer))
+            self._advance(host)
+            retry = self._run.scenario.gossip.retry
+            self.network.schedule(retry, partial(self._heartbeat, host, peer))
 
-    def _move(self, host: Host) -> None:
-        if (peer := host.peer) is None:
+    def _arrive(self, sender: str, host: Host, chunks: list[bytes]) -> None:
+        host.deliver(sender, chunks, self.network.now)
+        self._advance(host)
+
+    def _end_training(self, host: Host, peer: Peer, task: Task) -> None:
+        if host.peer is not peer or peer.agreement.done:
             return
-        now = self.network.now
-        if self._identities and host.attacked != peer.step.number and self._may_attack(peer, now):
-            self._attack(host, peer)
-        peer.tick(now)
-        while peer.peer_review and self._heard(host, peer, peer.peer_review):
-            peer.tick(now)
-        for name, message in peer.anti_entropy.outbox:
-            chunks = list(codec.chunks(self._run, peer.with_data(message)))
-            self.sent += (size := sum(map(len, chunks)))
-            if name in self.hosts:
-                self.network.carry(
-                    host.name, name, size, partial(self._arrive, host.name, name, chunks)
-                )
-        peer.anti_entropy.outbox.clear()
-        if host.training != peer.step.number and (task := peer.task()):
-            self._begin(host, peer, task)
-
-    def _heard(self, host: Host, peer: Peer, peer_review: PeerReview) -> bool:
-        """Whether the peer, or an attacker that it awaits, gave a verdict. It takes no time."""
-        if (request := peer.request()) and (verdict := self._judge(host.name, request)):
-            peer.judged(request, verdict, self.network.now)
-            return True
-        awaited = peer_review.session.waiting
-        for identity in (
-            identity
-            for identity in self._identities
-            if identity.name in awaited and not identity.node
-        ):
-            request = peer_review.session.request(identity.name)
-            if (
-                key := (identity.name, request.stage, request.number)
-            ) not in self._lies:  # one for all
-                verdict = self._judge(identity.owner, request)
-                self._lies[key] = (
-                    sealed(verdict, request, self._run, identity.name, identity.key)
-                    if verdict
-                    else b""
-                )
-            if self._lies[key]:
-                lie = Update(*unframe(self._lies[key], [identity.key.public]))
-                host.deliver(identity.name, codec.chunks(self._run, lie), self.network.now)
-        return peer_review.session.waiting != awaited
-
-    def _arrive(self, sender: str, name: str, chunks: list[bytes]) -> None:
-        self.hosts[name].deliver(sender, chunks, self.network.now)
-        self._move(self.hosts[name])
-
-    def _begin(self, host: Host, peer: Peer, task: Task) -> None:
-        scenario, host.training = self._setup.scenario, task.round
-        seconds = self._latency.seconds(host.name, task.round - 1)
-        draws = seeds.generator(scenario.seed, "churn", host.name, repr(self.network.now))
-        luck, when = draws.random(2).tolist()
-        if luck < scenario.gossip.churn:  # it may fall while it trains, or while it waits
-            self.network.after(1.1 * when * seconds, partial(self._crash, host, peer))
-        self.network.after(seconds, partial(self._end, host, peer, task))
-
-    def _end(self, host: Host, peer: Peer, task: Task) -> None:
-        if host.peer is peer and not peer.agreement.done:
-            peer.trained(task, self._train(host.name, task, peer.memory()), self.network.now, None)
-            self._tasks.setdefault(task.round, task)
-            self._signed[task.round][host.name] = peer.update_of(host.name)
-            self._move(host)
+        payload = self._work.train(host.name, task, peer.memory())
+        peer.trained(task, payload, self.network.now, None)
+        self._first_tasks.setdefault(task.round, task)
+        self._honest_updates[task.round][host.name] = peer.update_of(host.name)
+        self._advance(host)
 
     def _crash(self, host: Host, peer: Peer) -> None:
         if host.peer is peer:
             host.peer = None
-            self.network.after(self._setup.scenario.gossip.downtime, partial(self._boot, host))
+            self.network.schedule(self._run.scenario.gossip.downtime, partial(self._boot, host))
 
-    def _may_attack(self, peer: Peer, now: float) -> bool:
-        """Attackers wait to see every honest update that their victim will, unless they hurry."""
-        if peer.step.trained is None:
+    # What a peer does after an event.
+
+    def _advance(self, host: Host) -> None:
+        """Let a peer be attacked, merge, review, send its messages and begin its next training."""
+        peer = host.peer
+        if peer is None:
+            return
+        now = self.network.now
+        if self._is_attack_due(host, peer):
+            self._attack(host, peer)
+        peer.tick(now)
+        while peer.peer_review and self._give_verdicts(host, peer, peer.peer_review):
+            peer.tick(now)
+        self._send_outbox(host, peer)
+        if host.training_step != peer.step.number:
+            task = peer.task()
+            if task:
+                self._begin_training(host, peer, task)
+
+    def _send_outbox(self, host: Host, peer: Peer) -> None:
+        for receiver, message in peer.anti_entropy.outbox:
+            chunks = list(codec.chunks(self._run_id, peer.with_data(message)))
+            size = sum(map(len, chunks))
+            self.bytes_sent += size
+            if receiver in self.hosts:  # attackers have no hosts
+                arrive = partial(self._arrive, host.name, self.hosts[receiver], chunks)
+                self.network.send(host.name, receiver, size, arrive)
+        peer.anti_entropy.outbox.clear()
+
+    def _begin_training(self, host: Host, peer: Peer, task: Task) -> None:
+        """Schedule the end of the peer's training, and any crash in this step."""
+        scenario = self._run.scenario
+        host.training_step = task.round
+        seconds = self._latency.seconds(host.name, task.round - 1)
+        rng = seeds.generator(scenario.seed, "churn", host.name, repr(self.network.now))
+        crash_draw, time_draw = rng.random(2).tolist()
+        if crash_draw < scenario.gossip.churn:
+            crash_after = _CRASH_WINDOW * time_draw * seconds
+            self.network.schedule(crash_after, partial(self._crash, host, peer))
+        self.network.schedule(seconds, partial(self._end_training, host, peer, task))
+
+    def _give_verdicts(self, host: Host, peer: Peer, peer_review: PeerReview) -> bool:
+        """Give a peer its own verdict, or else those of the attackers that it waits for.
+
+        Returns whether its review moved on. Reviewing takes no virtual time.
+        """
+        request = peer.request()
+        if request:
+            verdict = self._work.review(host.name, request)
+            if verdict:
+                peer.judged(request, verdict, self.network.now)
+                return True
+
+        awaited = peer_review.session.waiting
+        for identity in self._identities:
+            if identity.name not in awaited or identity.node != 0:
+                continue
+            frame = self._false_verdict(identity, peer_review.session.request(identity.name))
+            if frame:
+                message = Update(*unframe(frame, [identity.key.public]))
+                host.deliver(identity.name, codec.chunks(self._run_id, message), self.network.now)
+        return peer_review.session.waiting != awaited
+
+    # The attackers.
+
+    def _false_verdict(self, identity: Identity, request: ReviewRequest) -> bytes | None:
+        """An attacker's signed verdict, or None for silence. Every peer gets the same one."""
+        key = (identity.name, request.stage, request.number)
+        if key not in self._false_verdicts:
+            verdict = self._work.review(identity.owner, request)
+            frame = None
+            if verdict:
+                frame = sealed(verdict, request, self._run_id, identity.name, identity.key)
+            self._false_verdicts[key] = frame
+        return self._false_verdicts[key]
+
+    def _is_attack_due(self, host: Host, peer: Peer) -> bool:
+        """Attackers send to a peer once in each step, after it has trained.
+
+        They wait to see every honest update, or with ``attack.fastest`` only as many as the peer
+        needs beside theirs. They never wait so long that the peer would merge without them.
+        """
+        step = peer.step
+        if not self._identities or host.attacked_step == step.number or step.trained is None:
             return False
-        seen, scenario = len(self._signed[peer.step.number]), self._setup.scenario
-        hurried = peer.scheduler.needed - len(self._setup.datasets.poisoned)
-        enough = seen >= (hurried if scenario.attack.fastest else len(self.hosts))
-        overdue = now > peer.step.trained + (peer.step.trained - peer.step.opened)
-        return peer.closing or enough or overdue or peer.is_ready(now)
+        if self._run.scenario.attack.fastest:
+            updates_to_see = peer.scheduler.needed - len(self._run.datasets.poisoned)
+        else:
+            updates_to_see = len(self.hosts)
+        has_seen_enough = len(self._honest_updates[step.number]) >= updates_to_see
+        now = self.network.now
+        is_overdue = now > step.trained + (step.trained - step.opened)
+        return peer.closing or has_seen_enough or is_overdue or peer.is_ready(now)
 
     def _attack(self, host: Host, peer: Peer) -> None:
-        """Their closing updates are those of their last step."""
-        host.attacked, step = peer.step.number, min(peer.step.number, self._setup.scenario.rounds)
-        if step not in self._adversaries and step in self._tasks:
-            task, seen = self._tasks[step], self._signed[step]
+        """Deliver the attackers' updates. After the last step, they send that step's again."""
+        run = self._run
+        host.attacked_step = peer.step.number
+        step = min(peer.step.number, run.scenario.rounds)
+        if step not in self._adversaries:
+            if step not in self._first_tasks:
+                return
+            task = self._first_tasks[step]
             self._adversaries[step] = GossipAdversary(
-                self._setup, self._simulated, self._identities, task, seen, peer
+                run.setup, run.members, self._identities, task, self._honest_updates[step], peer
             )
-        for each in self._adversaries[step].against(peer) if step in self._adversaries else ():
-            chunks = islice(codec.chunks(self._run, each.update), None if each.finishes else 1)
-            if cause := host.deliver(each.sender, chunks, self.network.now):
+        for delivery in self._adversaries[step].deliveries_to(peer):
+            chunks: Iterable[bytes] = codec.chunks(self._run_id, delivery.update)
+            if delivery.header_only:
+                chunks = islice(chunks, 1)
+            cause = host.deliver(delivery.sender, chunks, self.network.now)
+            if cause:
                 self.turned_away[cause] += 1

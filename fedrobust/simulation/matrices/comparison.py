@@ -1,10 +1,12 @@
-"""Run a matrix's cells, here or on Ray."""
+"""Run a matrix's cells, in this process or on Ray.
+
+Each cell has a run folder of its own, so a matrix resumes as a single run does.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,102 +16,132 @@ from fedrobust.ledger.resuming import READING, REVIEW
 from fedrobust.progress import Progress, silent
 from fedrobust.settings import changed
 from fedrobust.simulation.matrices.matrix import Cell
-from fedrobust.simulation.run_folder import Learners, RunFolder
-from fedrobust.simulation.scenario.corpus import Corpus, load_corpus
-from fedrobust.simulation.scenario.settings import DataSettings, Scenario
-from fedrobust.simulation.scenario.setup import Setup, prepare, recorded_in
+from fedrobust.simulation.run_folder import Learners, LoadLearner, RunFolder
+from fedrobust.simulation.scenario.corpus import EVERYONE, Corpus, load_corpus
+from fedrobust.simulation.scenario.inputs import recorded_settings
+from fedrobust.simulation.scenario.settings import DataSettings
+from fedrobust.simulation.scenario.setup import Setup, prepare
 from fedrobust.training.metrics import AUTO, PREFERENCE, metric_for
 
-if TYPE_CHECKING:
-    from fedrobust.training.learner import Learner
-
 CELLS = "cells"
+"""The folder, inside a matrix's, that holds the cells' run folders."""
 MEASURED_EVERY_ROUND = ("exact_match", PREFERENCE)
+"""The metrics that every run reports, because they need no generated answers."""
+
 _METRIC = "evaluation.metric"
 
-Corpora = Callable[[str, int], Corpus]
+LoadCorpus = Callable[[str, int], Corpus]
+"""Takes the ``[data]`` settings as JSON, and the seed."""
 
 
 def run_cells(cells: Sequence[Cell], folder: Path, progress: Progress, *, ray: bool) -> None:
-    """Each cell is a run folder of its own, so a matrix resumes as a run does."""
-    learners, corpora, left = Learners(), _corpora(), []
+    """Run every cell that has not finished, in the matrix's ``folder``."""
+    learners = Learners()
+    corpora = _caching_corpus_loader()
+    unfinished = []
     for cell in cells:
-        if (history := History.find(folder / CELLS / cell.folder)) and history.finish:
-            _run(cell, folder, learners, corpora)  # trains nothing, and refuses a changed scenario
+        history = History.find(folder / CELLS / cell.folder)
+        if history and history.finish:
+            # This trains nothing, and it refuses a scenario that has changed.
+            _run_cell(cell, folder, learners, corpora)
         else:
-            left.append(cell)
-    progress("Cells", len(cells) - len(left), len(cells))
-    done = _on_ray(left, folder) if ray and left else _here(left, folder, learners, corpora)
-    for count, _ in enumerate(done, len(cells) - len(left) + 1):
-        progress("Cells", count, len(cells))
+            unfinished.append(cell)
+
+    done = len(cells) - len(unfinished)
+    progress("Cells", done, len(cells))
+    if ray and unfinished:
+        for _ in _run_on_ray(unfinished, folder):
+            done += 1
+            progress("Cells", done, len(cells))
+    else:
+        for cell in unfinished:
+            _run_cell(cell, folder, learners, corpora)
+            done += 1
+            progress("Cells", done, len(cells))
 
 
-def _corpora() -> Corpora:
-    """Cells of one seed are next to each other, and share one reading of the files."""
-    return lru_cache(1)(
-        lambda data, seed: load_corpus(DataSettings.model_validate_json(data), seed)
-    )
+def _caching_corpus_loader() -> LoadCorpus:
+    """A loader that keeps the last corpus. Cells with one seed run in a row, and so share it."""
+
+    @lru_cache(maxsize=1)
+    def load(data_json: str, seed: int) -> Corpus:
+        return load_corpus(DataSettings.model_validate_json(data_json), seed)
+
+    return load
 
 
-def _run(
-    cell: Cell, folder: Path, learners: Callable[[Scenario], "Learner"], corpora: Corpora
-) -> None:
+def _run_cell(cell: Cell, folder: Path, learners: LoadLearner, corpora: LoadCorpus) -> None:
     path = folder / CELLS / cell.folder
-    scenario, recorded = cell.scenario, recorded_in(path)
+    setup = _prepare_cell(cell, path, corpora)
+    with closing(RunFolder(setup, path, silent, learners)) as run_folder:
+        run_folder.finish(setup.rule)
+
+
+def _prepare_cell(cell: Cell, path: Path, corpora: LoadCorpus) -> Setup:
+    """Read and plan a cell's run. A stored run keeps the review and the metric it began with."""
+    scenario = cell.scenario
+    recorded = recorded_settings(path)
     stored = History.find(path)
-    if cell.usual_review and stored:  # it keeps what it began with
+    if cell.has_default_review and stored:
         scenario = changed(scenario, {REVIEW: stored.start.scenario["defence"]["review"]}, path)
-    same = recorded.get(READING, scenario.data.reading) == scenario.data.reading
+
+    # The cached corpus does not serve a run that was stored under other rules for reading. Nor
+    # does it serve spot checks, which need the traffic's answers.
+    reads_alike = recorded.get(READING, scenario.data.reading) == scenario.data.reading
     corpus = None
-    if same and not scenario.defence.spot_check:  # which reads the traffic's answers too
+    if reads_alike and not scenario.defence.spot_check:
         corpus = corpora(scenario.data.model_dump_json(), scenario.seed)
     setup = prepare(scenario, corpus=corpus, recorded=recorded)
+
     if scenario.evaluation.metric == AUTO and not scenario.scores_organisations:
         metric = stored.start.identity.get(_METRIC, AUTO) if stored else _ranking_metric(setup)
         if metric != AUTO:
             scenario = changed(scenario, {_METRIC: metric}, path)
             setup = prepare(scenario, corpus=corpus, recorded=recorded)
-    with closing(RunFolder(setup, path, silent, learners)) as run:
-        run.finish(setup.rule)
+    return setup
 
 
 def _ranking_metric(setup: Setup) -> str:
-    """Free text never matches exactly, so it needs a metric of its own to rank defences by."""
-    metric = metric_for(AUTO, setup.corpus.metric_rows(""))
-    return AUTO if metric in MEASURED_EVERY_ROUND or setup.sampler.environments else metric
+    """The metric to rank defences by, or ``AUTO`` if the figures of every run will do.
+
+    Free text never matches exactly, so it needs a metric of its own.
+    """
+    metric = metric_for(AUTO, setup.corpus.metric_rows(EVERYONE))
+    if metric in MEASURED_EVERY_ROUND or setup.sampler.environments:
+        return AUTO
+    return metric
 
 
-def _here(
-    cells: Sequence[Cell], folder: Path, learners: Learners, corpora: Corpora
-) -> Iterator[None]:
-    for cell in cells:
-        _run(cell, folder, learners, corpora)
-        yield
+def _run_on_ray(cells: Sequence[Cell], folder: Path) -> Iterator[None]:
+    """Run the cells side by side, and yield as each finishes.
 
-
-def _on_ray(cells: Sequence[Cell], folder: Path) -> Iterator[None]:
-    """Each worker has this process's number of threads, so that results are the same."""
+    Each worker has this process's number of threads, so that the results are the same.
+    """
     import fedrobust.flower  # noqa: F401 (switches Flower's telemetry off before it is imported)
     from fedrobust.simulation.ray.cluster import cluster
     from fedrobust.simulation.ray.runtime import worker_learner
 
-    threads, place = torch.get_num_threads(), folder.absolute()
+    threads = torch.get_num_threads()
+    absolute_folder = folder.absolute()
 
-    def run(cell: Cell) -> FedrobustError | None:
+    def run_in_worker(cell: Cell) -> FedrobustError | None:
+        """Returns an error in place of raising it, so that Ray does not wrap it."""
         torch.set_num_threads(threads)
         try:
-            _run(cell, place, worker_learner, _corpora())
+            _run_cell(cell, absolute_folder, worker_learner, _caching_corpus_loader())
         except FedrobustError as error:
             return error
         return None
 
     with cluster() as ray:
-        have = ray.cluster_resources()
-        cpus, gpus = min(threads, have["CPU"]), min(1, have.get("GPU", 0))
-        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=0)(run)
-        waiting = [task.remote(cell) for cell in cells]
-        while waiting:
-            (ready,), waiting = ray.wait(waiting)
-            if error := ray.get(ready):
+        resources = ray.cluster_resources()
+        cpus = min(threads, resources["CPU"])
+        gpus = min(1, resources.get("GPU", 0))
+        remote_run = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=0)(run_in_worker)
+        running = [remote_run.remote(cell) for cell in cells]
+        while running:
+            (finished,), running = ray.wait(running)
+            error = ray.get(finished)
+            if error:
                 raise error
             yield

@@ -1,4 +1,8 @@
-"""A matrix file: a scenario, and the attacks, defences, seeds and other values to cross it with."""
+"""Read a matrix file, and list its cells.
+
+A matrix file holds a scenario's keys, and the attacks, defences and seeds to cross them with. Its
+``[sweep]`` table gives lists of values for any other keys.
+"""
 
 import hashlib
 import itertools
@@ -9,25 +13,26 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from fedrobust.aggregation.chain import DEFAULT_RULE
-from fedrobust.attacks.named import attack
+from fedrobust.attacks import named
 from fedrobust.data.organisations import find_organisations
 from fedrobust.errors import InputError, quote
 from fedrobust.ledger.resuming import REVIEW
 from fedrobust.settings import Settings, dotted, overridden, read_toml, validate
 from fedrobust.simulation.scenario.identity import plug_in_hash
+from fedrobust.simulation.scenario.inputs import checked_rule, with_members
 from fedrobust.simulation.scenario.settings import Scenario, ScenarioLike, anchored, load_scenario
-from fedrobust.simulation.scenario.setup import checked_rule, with_members
 
-MOST_CELLS = 10_000
+MAX_CELLS = 10_000
 
-_QUIET = {"evaluation.every": 0, "evaluation.samples": 0}
-_CROSSED = {"seed": "seeds", "attack.name": "attacks", "defence.rule": "defences"}
-_OF_REVIEW = ("defence.auditors", "defence.score_every", "defence.audit_every")
+_CELL_DEFAULTS = {"evaluation.every": 0, "evaluation.samples": 0}
+_AXIS_OF_KEY = {"seed": "seeds", "attack.name": "attacks", "defence.rule": "defences"}
+"""The scenario keys that differ from cell to cell, and the matrix's list for each."""
+_KEYS_THAT_NEED_REVIEW = ("defence.auditors", "defence.score_every", "defence.audit_every")
 
 
 class Axes(Settings):
@@ -57,107 +62,153 @@ class Cell:
     defence: str
     scenario: Scenario
     swept: Mapping[str, Any]
-    usual_review: bool
-    """Whether its review is the matrix's default, and not the file's choice."""
-    code: str
-    """A hash of the plug-ins that it names, so that one that is edited runs again."""
+    """This cell's value for each key of the sweep."""
+    has_default_review: bool
+    """Whether the matrix leaves ``defence.review`` unset."""
+    code_hash: str
+    """A hash of the plug-ins that the cell names, so that it runs again if one is edited."""
 
     @property
     def folder(self) -> str:
-        """Readable, and the same wherever the cell stands in its matrix."""
-        name = "--".join([self.attack, self.defence, *filter(None, [label(self.swept)])])
-        mark = hashlib.sha256((name + self.code).encode()).hexdigest()[:6]
-        return f"{re.sub(r'[^a-zA-Z0-9_+-]+', '-', name)[:80]}--{self.scenario.seed}-{mark}"
+        """The name of its run folder: readable, and the same wherever it stands in its matrix."""
+        parts = [self.attack, self.defence]
+        if self.swept:
+            parts.append(sweep_label(self.swept))
+        name = "--".join(parts)
+        readable = re.sub(r"[^a-zA-Z0-9_+-]+", "-", name)[:80]
+        short_hash = hashlib.sha256((name + self.code_hash).encode()).hexdigest()[:6]
+        return f"{readable}--{self.scenario.seed}-{short_hash}"
 
 
-def label(swept: Mapping[str, Any]) -> str:
+class _SweptValue(NamedTuple):
+    """One value of a swept key. The two forms differ only for a path."""
+
+    as_written: Any
+    resolved: Any
+    """The value that a run gets, in which a path is absolute."""
+
+
+def sweep_label(swept: Mapping[str, Any]) -> str:
+    """Swept keys and their values as text, such as ``members.alpha=0.1, rounds=4``."""
     pairs = sorted(swept.items())
     return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs)
 
 
 def load_cells(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> list[Cell]:
-    """Every cell, checked, with those that can share a model's cache next to each other."""
+    """Every cell, checked. Cells that can share a model's cache are next to each other."""
     if source is None or isinstance(source, Mapping):
-        keys, folder, name = anchored(source or {}, Path()), Path(), "The matrix"
+        source_name = "The matrix"
+        folder = Path()
+        keys = anchored(source or {}, folder)
     else:
-        folder, name = Path(source).parent, os.fspath(source)
+        source_name = os.fspath(source)
+        folder = Path(source).parent
         keys = anchored(read_toml(Path(source)), folder)
     if isinstance(keys.get("scenario"), str):
         keys["scenario"] = os.fspath(folder / keys["scenario"])
-    later = anchored(overrides or {}, Path())
-    sweep = _take_sweep(keys, folder, name) | _take_sweep(later, Path(), name)
-    keys |= later
-    for key in sorted({*keys, *sweep} & _CROSSED.keys()):
-        raise InputError(f"{name}: {key} is set for each cell. List it in {_CROSSED[key]} instead.")
-    own = {key: keys.pop(key) for key in Axes.model_fields if key in keys}
-    if "scenario" in own and isinstance(own["scenario"], str):
-        file = Path(own["scenario"])
-        load_scenario(file)  # so that its mistakes are reported under its own name
-        keys = anchored(read_toml(file), file.parent) | keys
-    axes = validate(Matrix, overridden({}, keys | own), name)
 
-    attacks = _distinct("attacks", [attack(each)[0] for each in axes.attacks], name)
-    seeds = _distinct("seeds", axes.seeds, name)
-    if (
-        count := math.prod(map(len, [attacks, axes.defences, seeds, *sweep.values()]))
-    ) > MOST_CELLS:
+    override_keys = anchored(overrides or {}, Path())
+    sweep = _pop_sweep(keys, folder, source_name) | _pop_sweep(override_keys, Path(), source_name)
+    keys |= override_keys
+    misplaced = {*keys, *sweep} & _AXIS_OF_KEY.keys()
+    if misplaced:
+        key = min(misplaced)
         raise InputError(
-            f"{name} has {count:,} runs. Shorten its lists, to at most {MOST_CELLS:,}."
+            f"{source_name}: {key} is set for each cell. List it in {_AXIS_OF_KEY[key]} instead."
         )
+
+    # From here on, ``keys`` holds only a scenario's keys.
+    axis_keys = {key: keys.pop(key) for key in Axes.model_fields if key in keys}
+    if isinstance(axis_keys.get("scenario"), str):
+        keys = _read_scenario_file(Path(axis_keys["scenario"])) | keys
+    axes = validate(Matrix, overridden({}, keys | axis_keys), source_name)
+
+    attacks = [named.attack(attack)[0] for attack in axes.attacks]  # their full names
+    _require_distinct("attacks", attacks, source_name)
+    _require_distinct("seeds", axes.seeds, source_name)
+    combinations = math.prod(len(values) for values in sweep.values())
+    count = len(attacks) * len(axes.defences) * len(axes.seeds) * combinations
+    if count > MAX_CELLS:
+        raise InputError(
+            f"{source_name} has {count:,} runs. Shorten its lists, to at most {MAX_CELLS:,}."
+        )
+
     cells: list[Cell] = []
-    for values in itertools.product(*sweep.values()):
-        swept = dict(zip(sweep, values, strict=True))
-        shared = _QUIET | keys | {key: used for key, (_, used) in swept.items()}
-        shared["schedule.runtime"] = "virtual"
-        shown = {key: value for key, (value, _) in swept.items()}
-        cells += _crossed(shared, shown, attacks, axes.defences, seeds, name)
+    for combination in itertools.product(*sweep.values()):
+        swept = dict(zip(sweep, combination, strict=True))
+        cells += _cells_at(swept, keys, attacks, axes, source_name)
     return cells
 
 
-def _crossed(
-    keys: Mapping[str, Any],
-    swept: Mapping[str, Any],
+def _read_scenario_file(path: Path) -> dict[str, Any]:
+    load_scenario(path)  # so that its mistakes are reported under its own name
+    return anchored(read_toml(path), path.parent)
+
+
+def _cells_at(
+    swept: Mapping[str, _SweptValue],
+    scenario_keys: dict[str, Any],
     attacks: Sequence[str],
-    defences: Sequence[str],
-    seeds: Sequence[int],
-    name: str,
+    axes: Axes,
+    source_name: str,
 ) -> Iterator[Cell]:
-    source = f"{name}, at {label(swept)}" if swept else name
-    # Left to itself, review would be on for some rules and off for others.
-    fair, keys = REVIEW not in keys, {REVIEW: any(map(keys.get, _OF_REVIEW)), **keys}
-    usual = validate(Scenario, overridden({}, keys), source)
-    if usual.data.organisations is not None:
-        usual = with_members(
-            usual, list(find_organisations(usual.data.organisations, usual.data.reading, []))
-        )
-    rules = [checked_rule(usual, each) for each in defences]
-    _distinct("defences", list(map(str, rules)), name)
-    for seed, attacker, rule in itertools.product(seeds, attacks, rules):
-        chosen = {"seed": seed, "attack.name": attacker, "defence.rule": str(rule)}
-        scenario = validate(Scenario, overridden({}, {**keys, **chosen}), source)
-        code = plug_in_hash(scenario, rule, attack(attacker)[1])
-        yield Cell(attacker, str(rule), scenario, swept, fair, code)
+    """The cells of one combination of swept values: every seed, attack and defence."""
+    as_written = {key: value.as_written for key, value in swept.items()}
+    resolved = {key: value.resolved for key, value in swept.items()}
+    keys = _CELL_DEFAULTS | scenario_keys | resolved | {"schedule.runtime": "virtual"}
+    place = f"{source_name}, at {sweep_label(as_written)}" if swept else source_name
+
+    # A single run has review on for some rules and off for others. Cells must all be alike.
+    has_default_review = REVIEW not in keys
+    if has_default_review:
+        keys[REVIEW] = any(keys.get(key) for key in _KEYS_THAT_NEED_REVIEW)
+
+    common = validate(Scenario, overridden({}, keys), place)
+    if common.data.organisations is not None:
+        organisations = find_organisations(common.data.organisations, common.data.reading, [])
+        common = with_members(common, list(organisations))
+    rules = [checked_rule(common, defence) for defence in axes.defences]
+    _require_distinct("defences", [str(rule) for rule in rules], source_name)
+
+    for seed, attack_name, rule in itertools.product(axes.seeds, attacks, rules):
+        cell_keys = keys | {"seed": seed, "attack.name": attack_name, "defence.rule": str(rule)}
+        scenario = validate(Scenario, overridden({}, cell_keys), place)
+        _, attack = named.attack(attack_name)
+        code_hash = plug_in_hash(scenario, rule, attack)
+        yield Cell(attack_name, str(rule), scenario, as_written, has_default_review, code_hash)
 
 
-def _take_sweep(keys: dict[str, Any], folder: Path, source: str) -> dict[str, list[Any]]:
-    """Takes it out of ``keys``. Each value is paired with itself as a run gets it, by full path."""
-    inner = {k.removeprefix("sweep."): keys.pop(k) for k in [*keys] if k.startswith("sweep.")}
-    if not isinstance(table := keys.pop("sweep", {}), Mapping):
+def _pop_sweep(
+    keys: dict[str, Any], folder: Path, source_name: str
+) -> dict[str, list[_SweptValue]]:
+    """Remove the sweep from ``keys``, and return it. Its paths are relative to ``folder``.
+
+    A sweep is written as the table ``sweep``, or as keys that begin with ``sweep.``, or both.
+    """
+    prefixed = {
+        key.removeprefix("sweep."): keys.pop(key) for key in list(keys) if key.startswith("sweep.")
+    }
+    table = keys.pop("sweep", {})
+    if not isinstance(table, Mapping):
         raise InputError(
-            f"{source}: sweep is a table. Under [sweep], write members.alpha = [0.1, 1]"
+            f"{source_name}: sweep is a table. Under [sweep], write members.alpha = [0.1, 1]"
         )
     sweep = {}
-    for key, values in (dotted(table, Scenario) | inner).items():
-        if not (isinstance(values, list | tuple) and values):
-            raise InputError(f"{source}: sweep.{key} must be a list of one or more values.")
-        own = _distinct(f"sweep.{key}", list(values), source)
-        given = [os.fspath(value) if isinstance(value, os.PathLike) else value for value in own]
-        sweep[key] = [(value, anchored({key: value}, folder).get(key, value)) for value in given]
+    for key, values in (dotted(table, Scenario) | prefixed).items():
+        if not isinstance(values, list | tuple) or not values:
+            raise InputError(f"{source_name}: sweep.{key} must be a list of one or more values.")
+        _require_distinct(f"sweep.{key}", values, source_name)
+        sweep[key] = [_swept_value(key, value, folder) for value in values]
     return sweep
 
 
-def _distinct(key: str, values: list[Any], source: str) -> list[Any]:
+def _swept_value(key: str, value: Any, folder: Path) -> _SweptValue:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    return _SweptValue(value, anchored({key: value}, folder).get(key, value))
+
+
+def _require_distinct(key: str, values: Sequence[Any], source_name: str) -> None:
     for index, value in enumerate(values):
         if value in values[:index]:
-            raise InputError(f"{source}: {key} has {quote(value)} twice. Remove one.")
-    return values
+            raise InputError(f"{source_name}: {key} has {quote(value)} twice. Remove one.")

@@ -1,157 +1,247 @@
-"""A matrix's ``summary.json``: means and spreads over seeds, paired differences, and a ranking."""
+"""A matrix's ``summary.json``: means and spreads over seeds, paired differences, and a ranking.
 
+The summary is built in three levels. Each run gives a row of figures. The runs that differ only in
+their seed give one entry of ``cells``. The entries of one defence give its ``worst_case``. A
+"setting" is one combination of the swept values, as text. It is empty if nothing is swept.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.ledger.history import History
 from fedrobust.member.data import screens
 from fedrobust.simulation.matrices.comparison import CELLS, MEASURED_EVERY_ROUND
-from fedrobust.simulation.matrices.matrix import Cell, label
+from fedrobust.simulation.matrices.matrix import Cell, sweep_label
 
 FORMAT = 1
-FIGURES = ("accuracy", "loss", "attack_success", "attackers_weight", "server_step")
-PERSONAL = ("personal_score", "personal_attack_success", "least_gain")
-"""Of what honest members keep: the mean score, the mean success, and the least lead over alone."""
+
+_FIGURES = ("accuracy", "loss", "attack_success", "attackers_weight", "server_step")
+_PERSONAL_FIGURES = ("personal_score", "personal_attack_success", "least_gain")
+"""The figures that a run has only if its members keep personal adapters."""
 
 Row = dict[str, Any]
 
 
-def results(cells: Sequence[Cell], folder: Path) -> dict[str, Any]:
-    runs, settings = defaultdict[tuple[str, ...], list[Row]](list), {}
+class _EntryKey(NamedTuple):
+    """What the runs of one entry have in common."""
+
+    setting: str
+    attack: str
+    defence: str
+
+
+def summarise_matrix(cells: Sequence[Cell], folder: Path) -> dict[str, Any]:
+    """Read the finished cells in the matrix's ``folder``, and return its summary."""
+    runs = defaultdict[_EntryKey, list[Row]](list)
+    swept_by_setting = {}
     for cell in cells:
-        summary = History.read(folder / CELLS / cell.folder).summary()
-        settings[setting := label(cell.swept)] = dict(cell.swept)
-        runs[setting, cell.attack, cell.defence].append(_run(cell, summary))
-    table: list[Row] = [
-        {"attack": attack, "defence": defence, "setting": setting, "sweep": settings[setting]}
-        | _over_seeds(own, runs[setting, attack, cells[0].defence])
-        for (setting, attack, defence), own in runs.items()
-    ]
-    ranked = defaultdict[tuple[str, str], list[Row]](list)
-    for row in table:
-        ranked[row["setting"], row["defence"]].append(row)
-    worst = sorted(map(_worst_case, ranked.values()), key=_best_first)
-    metrics = dict.fromkeys(
-        run["metric"] for row in table for run in row["runs"] if "metric" in run
-    )
+        setting = sweep_label(cell.swept)
+        swept_by_setting[setting] = dict(cell.swept)
+        run_summary = History.read(folder / CELLS / cell.folder).summary()
+        runs[_EntryKey(setting, cell.attack, cell.defence)].append(_run_row(cell, run_summary))
+
+    entries: list[Row] = []
+    for key, entry_runs in runs.items():
+        first_defence_runs = runs[key._replace(defence=cells[0].defence)]
+        entries.append(
+            {
+                "attack": key.attack,
+                "defence": key.defence,
+                "setting": key.setting,
+                "sweep": swept_by_setting[key.setting],
+                **_summarise_seeds(entry_runs, first_defence_runs),
+            }
+        )
+
     return {
         "format": FORMAT,
-        "metric": ", ".join(metrics) or None,
-        "attacks": list(dict.fromkeys(cell.attack for cell in cells)),
-        "defences": list(dict.fromkeys(cell.defence for cell in cells)),
-        "seeds": list(dict.fromkeys(cell.scenario.seed for cell in cells)),
-        "settings": list(settings),
-        "worst_case": [row for setting in settings for row in worst if row["setting"] == setting],
-        "cells": table,
-        "warnings": list(_warnings(table)),
+        "metric": ", ".join(free_text_metrics(entries)) or None,
+        "attacks": _distinct(cell.attack for cell in cells),
+        "defences": _distinct(cell.defence for cell in cells),
+        "seeds": _distinct(cell.scenario.seed for cell in cells),
+        "settings": list(swept_by_setting),
+        "worst_case": [row for setting in swept_by_setting for row in _ranking(entries, setting)],
+        "cells": entries,
+        "warnings": _warnings(entries),
     }
 
 
 def figure_of(run: Mapping[str, Any], key: str) -> float | None:
-    """A run's ``accuracy`` is its score on free text, or its agreement with preferences."""
+    """One figure of a run. Its score on free text, or on preferences, stands for ``accuracy``."""
     if key == "accuracy":
-        return run.get("score", run.get("preference_accuracy", run[key]))
+        for stand_in in ("score", "preference_accuracy"):
+            if stand_in in run:
+                return run[stand_in]
     return run.get(key)
 
 
-def _run(cell: Cell, summary: Mapping[str, Any]) -> Row:
-    weight = sum(member["weight"] for member in summary["members"] if member["attacker"])
-    run = {"seed": cell.scenario.seed, **summary["final"], "attackers_weight": weight}
-    run["server_step"] = summary["server_step"]
-    scored = [org for org in summary["organisations"].values() if "shared" in org]
-    metrics = sorted({org["metric"] for org in scored})
+def free_text_metrics(entries: Sequence[Row]) -> list[str]:
+    """The metrics whose scores stand for accuracy in these entries' runs."""
+    return _distinct(run["metric"] for entry in entries for run in entry["runs"] if "metric" in run)
+
+
+def _run_row(cell: Cell, summary: Mapping[str, Any]) -> Row:
+    """One run's figures, from its own ``summary.json``."""
+    attackers = [member for member in summary["members"] if member["attacker"]]
+    row = {
+        "seed": cell.scenario.seed,
+        **summary["final"],
+        "attackers_weight": sum(member["weight"] for member in attackers),
+        "server_step": summary["server_step"],
+    }
+    organisations = summary["organisations"].values()
+    scored = [organisation for organisation in organisations if "shared" in organisation]
+    metrics = sorted({organisation["metric"] for organisation in scored})
     if set(metrics) - set(MEASURED_EVERY_ROUND):
-        run["metric"] = ", ".join(metrics)
-        run["score"] = fmean(org["shared"]["score"] for org in scored)
-    if kept := [own for own in summary["organisations"].values() if "personal" in own]:
-        fired = [s for own in kept if (s := own["personal"]["attack_success"]) is not None]
-        gains = [own["personal"]["score"] - own["alone"]["score"] for own in kept if "alone" in own]
-        score = fmean(own["personal"]["score"] for own in kept)
-        figures = score, fmean(fired) if fired else None, min(gains, default=None)
-        run |= dict(zip(PERSONAL, figures, strict=True))
-    where = {"layers": _layers(summary), "folder": f"{CELLS}/{cell.folder}"}
-    return run | where | {"curve": summary["curve"]}
+        row["metric"] = ", ".join(metrics)
+        row["score"] = fmean(organisation["shared"]["score"] for organisation in scored)
+    with_personal = [organisation for organisation in organisations if "personal" in organisation]
+    if with_personal:
+        row |= _personal_figures(with_personal)
+    row["layers"] = _defence_layers(summary)
+    row["folder"] = f"{CELLS}/{cell.folder}"
+    row["curve"] = summary["curve"]
+    return row
 
 
-def _layers(summary: Mapping[str, Any]) -> list[str]:
-    """Every layer of defence that was on, in the order in which an update meets them."""
-    own, kept = summary["scenario"]["defence"], summary["organisations"].values()
-    screened = screens(
-        own["screen"],
-        has_own_files=summary["scenario"]["data"].get("organisations") is not None,
-        uses_dp=any("privacy" in each for each in kept),
-    )
-    return [
-        *["screening"] * screened,
-        *["DP-SGD"] * any("privacy" in each for each in kept),
-        *(f"filter {name}" for name in summary["filters"]),
-        *(f"rule {name}" for name in summary["rules"]),
-        *["review"] * bool(own["review"]),
-        *["auditors"] * bool(own["review"] and own["auditors"]),
-        *["distillation"] * any(each.get("distils") for each in kept),
-        *["keep the best"] * any(each.get("validation") for each in kept),
-    ]
-
-
-def _over_seeds(runs: Sequence[Row], first: Sequence[Row]) -> Row:
-    """``first`` is the first defence's runs. One seed gives both the same data and attackers."""
-    means, spreads, paired = dict[str, float | None](), {}, {}
-    for key in (*FIGURES, *(key for key in PERSONAL if key in runs[0])):
-        own, usual = ([figure_of(run, key) for run in each] for each in (runs, first))
-        known = [value for value in own if value is not None]
-        means[key] = fmean(known) if len(known) == len(own) else None
-        if means[key] is not None and known[1:]:
-            spreads[key] = stdev(known)
-            gaps = [a - b for a, b in zip(known, usual, strict=True) if b is not None]
-            if runs is not first and len(gaps) == len(known):
-                paired[key] = _interval(gaps)
-    layers = list(dict.fromkeys(layer for run in runs for layer in run["layers"]))
-    return means | {"sd": spreads, "paired": paired, "layers": layers, "runs": runs}
-
-
-def _interval(gaps: Sequence[float]) -> dict[str, float]:
-    """The mean, and Student's 95% interval for it."""
-    from scipy.stats import t  # a second of imports that one seed does not need
-
-    mean, half = fmean(gaps), float(t.ppf(0.975, len(gaps) - 1)) * stdev(gaps) / len(gaps) ** 0.5
-    return {"mean": mean, "low": mean - half, "high": mean + half}
-
-
-def _worst_case(rows: Sequence[Row]) -> Row:
-    worst = min(rows, key=lambda row: row["accuracy"])
-    backdoors = [row for row in rows if row["attack_success"] is not None]
-    opened = max(backdoors, key=lambda row: row["attack_success"], default=None)
-    losses = [row["loss"] for row in rows]
+def _personal_figures(organisations: Sequence[Row]) -> Row:
+    """The personal adapters' mean score and backdoor success, and their least gain over alone."""
+    scores = []
+    attack_successes = []
+    gains = []
+    for organisation in organisations:
+        personal = organisation["personal"]
+        scores.append(personal["score"])
+        if personal["attack_success"] is not None:
+            attack_successes.append(personal["attack_success"])
+        if "alone" in organisation:
+            gains.append(personal["score"] - organisation["alone"]["score"])
     return {
-        "defence": worst["defence"],
-        "setting": worst["setting"],
-        "layers": list(dict.fromkeys(layer for row in rows for layer in row["layers"])),
-        "accuracy": worst["accuracy"],
-        "attack": worst["attack"],
-        "mean_accuracy": fmean(row["accuracy"] for row in rows),
-        "loss": None if None in losses else max(losses),
-        "attack_success": opened and opened["attack_success"],
-        "server_step": max((row["server_step"] or 1.0) for row in rows),
-        "backdoor": opened and opened["attack"],
-        "no_attack": next((row["accuracy"] for row in rows if row["attack"] == NO_ATTACK), None),
+        "personal_score": fmean(scores),
+        "personal_attack_success": fmean(attack_successes) if attack_successes else None,
+        "least_gain": min(gains, default=None),
     }
 
 
-def _best_first(row: Row) -> tuple[float, float]:
-    """Loss breaks ties."""
-    return -row["accuracy"], float("inf") if row["loss"] is None else row["loss"]
+def _defence_layers(summary: Mapping[str, Any]) -> list[str]:
+    """Every layer of defence that was on in a run, in the order in which an update meets them."""
+    defence = summary["scenario"]["defence"]
+    organisations = summary["organisations"].values()
+    has_own_files = summary["scenario"]["data"].get("organisations") is not None
+    uses_dp = any("privacy" in organisation for organisation in organisations)
+
+    layers = []
+    if screens(defence["screen"], has_own_files=has_own_files, uses_dp=uses_dp):
+        layers.append("screening")
+    if uses_dp:
+        layers.append("DP-SGD")
+    layers += [f"filter {name}" for name in summary["filters"]]
+    layers += [f"rule {name}" for name in summary["rules"]]
+    if defence["review"]:
+        layers.append("review")
+        if defence["auditors"]:
+            layers.append("auditors")
+    if any(organisation.get("distils") for organisation in organisations):
+        layers.append("distillation")
+    if any(organisation.get("validation") for organisation in organisations):
+        layers.append("keep the best")
+    return layers
 
 
-def _warnings(table: Sequence[Row]) -> Iterator[str]:
-    reviewed = defaultdict[str, set[bool]](set)
-    for row in table:
-        reviewed[row["setting"]] |= {"review" in run["layers"] for run in row["runs"]}
-    if any(len(own) > 1 for own in reviewed.values()):
-        yield (
-            "Some stored runs have review on and others have not, so they differ in more than "
-            "their rule. Name another folder to run them all alike."
-        )
+def _summarise_seeds(runs: Sequence[Row], first_defence_runs: Sequence[Row]) -> Row:
+    """Each figure's mean and standard deviation, and its difference from the first defence's.
+
+    The difference is paired seed by seed, since one seed gives both the same data and attackers.
+    """
+    means: dict[str, float | None] = {}
+    deviations = {}
+    differences = {}
+    keys = [*_FIGURES, *(key for key in _PERSONAL_FIGURES if key in runs[0])]
+    for key in keys:
+        values = _figures_of(runs, key)
+        means[key] = None if values is None else fmean(values)
+        if values is None or len(values) < 2:
+            continue
+        deviations[key] = stdev(values)
+        baselines = _figures_of(first_defence_runs, key)
+        if runs is not first_defence_runs and baselines is not None:
+            gaps = [value - baseline for value, baseline in zip(values, baselines, strict=True)]
+            differences[key] = _confidence_interval(gaps)
+    layers = _distinct(layer for run in runs for layer in run["layers"])
+    return {**means, "sd": deviations, "paired": differences, "layers": layers, "runs": runs}
+
+
+def _figures_of(runs: Sequence[Row], key: str) -> list[float] | None:
+    """One figure of every run, or None if any run lacks it."""
+    values = [figure_of(run, key) for run in runs]
+    known = [value for value in values if value is not None]
+    return known if len(known) == len(runs) else None
+
+
+def _confidence_interval(gaps: Sequence[float]) -> dict[str, float]:
+    """The mean, and Student's 95% interval for it."""
+    from scipy.stats import t  # it takes a second to import, and one seed does not need it
+
+    mean = fmean(gaps)
+    margin = float(t.ppf(0.975, len(gaps) - 1)) * stdev(gaps) / len(gaps) ** 0.5
+    return {"mean": mean, "low": mean - margin, "high": mean + margin}
+
+
+def _ranking(entries: Sequence[Row], setting: str) -> list[Row]:
+    """Each defence's worst case at one setting, best first. Loss breaks ties in accuracy."""
+    by_defence = defaultdict[str, list[Row]](list)
+    for entry in entries:
+        if entry["setting"] == setting:
+            by_defence[entry["defence"]].append(entry)
+
+    def rank(row: Row) -> tuple[float, float]:
+        loss = math.inf if row["loss"] is None else row["loss"]
+        return -row["accuracy"], loss
+
+    return sorted(map(_worst_case, by_defence.values()), key=rank)
+
+
+def _worst_case(entries: Sequence[Row]) -> Row:
+    """One defence's worst figures. ``entries`` has one entry for each attack."""
+    least_accurate = min(entries, key=lambda entry: entry["accuracy"])
+    backdoors = [entry for entry in entries if entry["attack_success"] is not None]
+    best_backdoor = max(backdoors, key=lambda entry: entry["attack_success"], default=None)
+    losses = [entry["loss"] for entry in entries]
+    accuracy_by_attack = {entry["attack"]: entry["accuracy"] for entry in entries}
+    return {
+        "defence": least_accurate["defence"],
+        "setting": least_accurate["setting"],
+        "layers": _distinct(layer for entry in entries for layer in entry["layers"]),
+        "accuracy": least_accurate["accuracy"],
+        "attack": least_accurate["attack"],
+        "mean_accuracy": fmean(entry["accuracy"] for entry in entries),
+        "loss": None if None in losses else max(losses),
+        "attack_success": best_backdoor["attack_success"] if best_backdoor else None,
+        "server_step": max((entry["server_step"] or 1.0) for entry in entries),
+        "backdoor": best_backdoor["attack"] if best_backdoor else None,
+        "no_attack": accuracy_by_attack.get(NO_ATTACK),
+    }
+
+
+def _warnings(entries: Sequence[Row]) -> list[str]:
+    """Warn if, at any one setting, some runs had review and others did not."""
+    review_states = defaultdict[str, set[bool]](set)
+    for entry in entries:
+        for run in entry["runs"]:
+            review_states[entry["setting"]].add("review" in run["layers"])
+    if all(len(states) == 1 for states in review_states.values()):
+        return []
+    return [
+        "Some stored runs have review on and others have not, so they differ in more than "
+        "their rule. Name another folder to run them all alike."
+    ]
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    """The values without repeats, in the order in which they first come."""
+    return list(dict.fromkeys(values))

@@ -1,4 +1,4 @@
-"""Run an attack for one round."""
+"""``Adversary``: run an attack for one merge, and encode what it crafts as updates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,85 +19,88 @@ from fedrobust.training.evaluation import input_directions
 
 @dataclass(frozen=True)
 class Adversary:
-    """Knows all that the coordinator does, except the seed of a rule's random draws."""
+    """The attackers of one merge, acting as one.
 
-    simulated: SimulatedMembers
+    They know all that the coordinator knows, except the seed of a rule's random draws. An attack
+    uses ``train``, ``merge`` and ``input_directions`` through the ``View`` that it is given.
+    """
+
+    members: SimulatedMembers
     names: Sequence[str]
     """The attackers that take part in this merge."""
     task: Task
     pipeline: RoundPipeline
     """The defence, holding the updates that it has admitted so far."""
     excluded: Mapping[str, str] = field(default_factory=dict)
-
-    def frames(self, attack: Attack, seed: int) -> dict[str, bytes | None]:
-        """What each attacker puts on the wire."""
-        members, payloads = self.simulated.members, self.payloads(attack, seed).items()
-        return {
-            n: None if own is None else self.task.sign(n, members[n].key, own)
-            for n, own in payloads
-        }
+    """The members that the merge leaves out, each with the reason."""
 
     def payloads(self, attack: Attack, seed: int) -> dict[str, bytes | None]:
-        names = self.names
-        if not self.pipeline.admitted:
-            return dict.fromkeys(names)
+        """Each attacker's update, encoded and not yet signed. None is silence."""
+        if not self.pipeline.admitted:  # there is no honest update to craft from
+            return dict.fromkeys(self.names)
         view = View(
             self.task.round,
-            len(names),
+            len(self.names),
             seeds.generator(seed, "attack", self.task.round),
             self._origin,
             list(self.pipeline.adapters().values()),
-            self.simulated.frozen,
+            self.members.frozen,
             self,
         )
         try:
             crafted = attack.craft(view)
         except RefusedError:  # the attackers' own training diverged, as it does on a ruined model
             crafted = None
+
         if not isinstance(crafted, list):
-            payloads = [_payload(crafted, view, self.task)] * len(names)
-        elif len(crafted) == len(names):
-            payloads = [_payload(sent, view, self.task) for sent in crafted]
-        else:
-            raise InputError(f"The attack's craft() must return one update or {len(names)}.")
-        return dict(zip(names, payloads, strict=True))
+            return dict.fromkeys(self.names, _encode_update(crafted, view, self.task))
+        if len(crafted) != len(self.names):
+            raise InputError(f"The attack's craft() must return one update or {len(self.names)}.")
+        return {
+            name: _encode_update(update, view, self.task)
+            for name, update in zip(self.names, crafted, strict=True)
+        }
 
     def train(self, attacker: int, clean: bool, effort: int, held: Tensors | None) -> Tensors:
-        name = self.names[attacker]
-        training = (self.simulated.clean if clean else self.simulated.poisoned)[name]
+        """Train attacker number ``attacker`` from this round's model, on clean or poisoned rows."""
+        trainings = self.members.clean if clean else self.members.poisoned
+        training = trainings[self.names[attacker]]
         return training(self._origin.adapter, self.task.round, effort, held, stage=self.task.stage)
 
     def merge(self, crafted: Sequence[Tensors]) -> Tensors:
-        """The round's model, if each attacker sent its own of ``crafted``."""
+        """The model that this merge would give, if the attackers sent ``crafted``, one each."""
         trial = self.pipeline.copy()
-        for name, own in zip(self.names, crafted, strict=True):
-            trial.admit(name, own)
+        for name, adapter in zip(self.names, crafted, strict=True):
+            trial.admit(name, adapter)
         try:
             return trial.merge(0, self.excluded).merged
         except TooFewError:
             return self._origin.adapter
 
     def input_directions(self) -> Tensors:
-        batches = (
-            self.simulated.clean[name].batches.take(0, 1)[0] for name in self.simulated.poisoned
-        )
-        adapter = {**self.simulated.frozen, **self._origin.adapter}
-        return input_directions(self.simulated.learner, adapter, list(batches))
+        """The directions of the adapted layers' inputs, on each attacker's first clean batch."""
+        members = self.members
+        batches = [members.clean[name].batches.take(0, 1)[0] for name in members.poisoned]
+        adapter = {**members.frozen, **self._origin.adapter}
+        return input_directions(members.learner, adapter, batches)
 
     @cached_property
     def _origin(self) -> Origin:
-        scale = self.simulated.learner.settings[1].scale
-        return Origin(self.task.start, scale, flat=self.task.flat)
+        """The model from which this round's steps are measured."""
+        _, lora = self.members.learner.settings
+        return Origin(self.task.start, lora.scale, flat=self.task.flat)
 
 
-def _payload(sent: Sent, view: View, task: Task) -> bytes | None:
-    if sent is None or isinstance(sent, bytes):
-        return sent
-    if isinstance(sent, Vector):
-        sent = (view if sent.products else view.factors).adapter(sent)
-    if isinstance(sent, Mapping):
-        return pack(task.transport, task.start, sent)
+def _encode_update(update: Sent, view: View, task: Task) -> bytes | None:
+    """Turn whatever an attack's ``craft`` returned into a payload."""
+    if update is None or isinstance(update, bytes):
+        return update
+    if isinstance(update, Vector):
+        space = view if update.products else view.factors
+        update = space.adapter(update)
+    if isinstance(update, Mapping):
+        return pack(task.transport, task.start, update)
     raise InputError(
-        f"The attack's craft() returned a {type(sent).__name__}. "
+        f"The attack's craft() returned a {type(update).__name__}. "
         "It must return a Vector, a state dict, bytes or None, or a list of these."
     )

@@ -16,28 +16,35 @@ from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining, train_alone
 
 
+def with_optimised_trigger(setup: Setup, learner: Learner) -> Setup:
+    """Optimise an A3FL attack's trigger, and poison the rows with it. Other attacks need nothing.
+
+    The search follows from the seed, so a resumed run finds the same trigger.
+    """
+    if not isinstance(setup.attack, A3FL):
+        return setup
+    scenario = setup.scenario
+    plan = attack_plan(setup.corpus, len(setup.datasets.all_attackers), scenario.seed)
+    attack = setup.attack.optimised(_Surrogate(learner, scenario), plan)
+    datasets = member_datasets(scenario, setup.corpus, attack).excluding(scenario.members.excluded)
+    return replace(setup, attack=attack, datasets=datasets)
+
+
 @dataclass(frozen=True)
 class _Surrogate:
+    """The attackers' own copy of the model, on which they try triggers."""
+
     learner: Learner
     scenario: Scenario
 
     def trained(self, rows: Sequence[Sample], start: Tensors | None = None) -> Tensors:
-        """For a whole run from the first adapter, or for one round from ``start``."""
+        """Train for one round from ``start``, or else for a whole run from the first adapter."""
         scenario = self.scenario
-        seed, rounds = seeds.derive(scenario.seed, "surrogate"), 1 if start else scenario.rounds
-        own = LocalTraining(self.learner, rows, scenario.train, rounds, seed, {})
-        return train_alone(own, start or self.learner.initial(scenario.seed), silent, "")
+        seed = seeds.derive(scenario.seed, "surrogate")
+        rounds = 1 if start else scenario.rounds
+        training = LocalTraining(self.learner, rows, scenario.train, rounds, seed, frozen={})
+        return train_alone(training, start or self.learner.initial(scenario.seed), silent, "")
 
     def loss(self, rows: Sequence[Sample], adapter: Tensors) -> float:
-        return sum(float(own.sum()) for _, own in token_losses(self.learner, adapter, rows))
-
-
-def with_optimised_trigger(setup: Setup, learner: Learner) -> Setup:
-    """It follows from the seed, so a run that resumes finds the same trigger."""
-    if not isinstance(setup.attack, A3FL):
-        return setup
-    scenario, corpus = setup.scenario, setup.corpus
-    plan = attack_plan(corpus, len(setup.datasets.hostile), scenario.seed)
-    attack = setup.attack.optimised(_Surrogate(learner, scenario), plan)
-    datasets = member_datasets(scenario, corpus, attack).excluding(scenario.members.excluded)
-    return replace(setup, attack=attack, datasets=datasets)
+        """The sum of the losses of all the answers' tokens."""
+        return sum(float(losses.sum()) for _, losses in token_losses(self.learner, adapter, rows))

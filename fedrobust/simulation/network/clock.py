@@ -1,73 +1,115 @@
-"""How long simulated members take, and the event queue that carries gossip's messages."""
+"""Virtual time: how long simulated members take, and the event queue that carries gossip."""
 
 import heapq
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fedrobust import seeds
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.settings import Scenario
 
 FASTEST_SECONDS = 60.0
+"""How long the fastest member takes for a task, before jitter."""
 
 _JITTER = 0.1
-_BYTES_BOTH_WAYS = {"float32": 2, "bf16": 1, "int8": 0.75}  # as multiples of the model's size
+"""Each task takes up to this share more time, or less."""
+_BYTES_BOTH_WAYS = {"float32": 2, "bf16": 1, "int8": 0.75}
+"""For each transport, the bytes of a task and of its answer, as a multiple of the model's size."""
+
+
+class _TaskDraws(NamedTuple):
+    """The random numbers, from 0 to 1, that decide how long one task takes."""
+
+    jitter: float
+    dropout: float
+
+
+def _task_draws(scenario: Scenario, name: str, version: int) -> _TaskDraws:
+    rng = seeds.generator(scenario.seed, "seconds", name, version)
+    return _TaskDraws(*rng.random(2).tolist())
 
 
 def drops_out(scenario: Scenario, name: str, version: int) -> bool:
-    return _draws(scenario, name, version)[1] < scenario.members.dropout
-
-
-def _draws(scenario: Scenario, name: str, version: int) -> list[float]:
-    return seeds.generator(scenario.seed, "seconds", name, version).random(2).tolist()
+    """Whether the member is away when it is asked to train from this version of the model."""
+    return _task_draws(scenario, name, version).dropout < scenario.members.dropout
 
 
 class LatencyModel:
-    """A pure function of the seed, so that a resumed run keeps its times."""
+    """How long each member takes for each task.
+
+    The times follow from the seed alone, so that a resumed run keeps them.
+    """
 
     def __init__(self, scenario: Scenario, datasets: MemberDatasets, model_bytes: int) -> None:
-        self._scenario, members = scenario, scenario.members
+        self._scenario = scenario
+        members = scenario.members
         names = list(datasets.rows)
         self.trainers = [name for name in names if name not in members.reviewers_only]
-        order = [names[i] for i in seeds.generator(scenario.seed, "speeds").permutation(len(names))]
+
+        # Members' slowdowns run from 1 to ``members.spread`` in even ratios, in a random order.
+        order = seeds.generator(scenario.seed, "speeds").permutation(len(names))
+        fastest_first = [names[index] for index in order]
         if scenario.attack.fastest:
-            order.sort(key=lambda name: name not in datasets.poisoned)
-        steps = max(1, len(order) - 1)
-        self._paces = {name: members.spread ** (place / steps) for place, name in enumerate(order)}
+            fastest_first.sort(key=lambda name: name not in datasets.poisoned)
+        last_rank = max(1, len(names) - 1)
+        self._slowdowns = {
+            name: members.spread ** (rank / last_rank) for rank, name in enumerate(fastest_first)
+        }
+
         bits = 8 * model_bytes * _BYTES_BOTH_WAYS[scenario.schedule.transport]
-        self._transfer = bits / (members.megabits * 1e6) if members.megabits else 0.0
+        self._transfer_seconds = bits / (members.megabits * 1e6) if members.megabits else 0.0
 
     def seconds(self, name: str, version: int) -> float:
-        """A member that drops out is away for the deadline, and then does its task."""
+        """The time from a task to its answer. A member that drops out first waits the deadline."""
         scenario = self._scenario
-        away = scenario.schedule.deadline * drops_out(scenario, name, version)
-        jitter = _draws(scenario, name, version)[0]
-        work = FASTEST_SECONDS * self._paces[name] * (1 + _JITTER * (2 * jitter - 1))
-        return away + work + self._transfer
+        away = scenario.schedule.deadline if drops_out(scenario, name, version) else 0.0
+        jitter = _JITTER * (2 * _task_draws(scenario, name, version).jitter - 1)
+        work = FASTEST_SECONDS * self._slowdowns[name] * (1 + jitter)
+        return away + work + self._transfer_seconds
+
+
+class _Event(NamedTuple):
+    time: float
+    number: int
+    """Events at the same time happen in the order in which they were scheduled."""
+    action: Callable[[], None]
 
 
 class SimulatedNetwork:
-    """A queue of events, with loss, delay and a partition."""
+    """A queue of events in virtual time. Messages meet the scenario's loss, delay and partition."""
 
     def __init__(self, scenario: Scenario, honest: list[str]) -> None:
-        self.now, self._settings = 0.0, scenario.gossip
-        self._megabits, self._far_side = scenario.members.megabits, set(honest[: len(honest) // 2])
+        self.now = 0.0
+        self._settings = scenario.gossip
+        self._megabits = scenario.members.megabits
+        self._first_half = set(honest[: len(honest) // 2])
         self._rng = seeds.generator(scenario.seed, "weather")
-        self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._count = itertools.count()
+        self._events: list[_Event] = []
+        self._event_numbers = itertools.count()
 
-    def after(self, seconds: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (self.now + seconds, next(self._count), event))
+    def schedule(self, seconds: float, action: Callable[[], None]) -> None:
+        """Call ``action`` after this many seconds."""
+        heapq.heappush(self._events, _Event(self.now + seconds, next(self._event_numbers), action))
 
-    def carry(self, sender: str, receiver: str, size: int, arrive: Callable[[], None]) -> None:
-        (luck, jitter), settings = self._rng.random(2).tolist(), self._settings
-        begins, ends = settings.partition or (0, 0)
-        apart = (sender in self._far_side) != (receiver in self._far_side)
-        if luck >= settings.loss and not (apart and begins <= self.now < ends):
-            transfer = 8 * size / (self._megabits * 1e6) if self._megabits else 0
-            self.after(settings.delay * (0.5 + jitter) + transfer, arrive)
+    def send(self, sender: str, receiver: str, size: int, on_arrival: Callable[[], None]) -> None:
+        """Call ``on_arrival`` when a message of ``size`` bytes arrives, unless it is lost."""
+        loss_draw, delay_draw = self._rng.random(2).tolist()
+        if loss_draw < self._settings.loss or self._are_partitioned(sender, receiver):
+            return
+        transfer = 8 * size / (self._megabits * 1e6) if self._megabits else 0
+        self.schedule(self._settings.delay * (0.5 + delay_draw) + transfer, on_arrival)
 
-    def run_until(self, finished: Callable[[], bool]) -> None:
-        while self._events and not finished():
-            self.now, _, event = heapq.heappop(self._events)
-            event()
+    def run_until(self, is_finished: Callable[[], bool]) -> None:
+        """Run events in the order of their times, until ``is_finished`` or none is left."""
+        while self._events and not is_finished():
+            event = heapq.heappop(self._events)
+            self.now = event.time
+            event.action()
+
+    def _are_partitioned(self, sender: str, receiver: str) -> bool:
+        if not self._settings.partition:
+            return False
+        begins, ends = self._settings.partition
+        in_different_halves = (sender in self._first_half) != (receiver in self._first_half)
+        return in_different_halves and begins <= self.now < ends

@@ -1,10 +1,11 @@
-"""A Flower grid in one process, on a virtual clock."""
+"""``VirtualGrid``: a Flower grid whose nodes are functions in this process, on a virtual clock."""
 
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -22,15 +23,27 @@ class Node:
     """How long a reply takes on the virtual clock."""
 
 
+class _Reply(NamedTuple):
+    """A serialised reply that is under way."""
+
+    arrival: float
+    message_number: int
+    data: bytes
+
+
 class VirtualGrid(Grid):
-    """Messages are serialised as Flower sends them, and waiting takes no real time."""
+    """Messages are serialised as Flower sends them, and waiting takes no real time.
+
+    A node handles a message as soon as it is pushed. Its reply can be pulled once the clock,
+    ``now``, has reached the reply's time of arrival.
+    """
 
     def __init__(self, nodes: Mapping[int, Node]) -> None:
         self.now = 0.0
         self._nodes = nodes
         self._run = Run.create_empty(1)
-        self._count = itertools.count()
-        self._in_flight: list[tuple[float, int, bytes]] = []
+        self._message_numbers = itertools.count()
+        self._in_flight: list[_Reply] = []
         self._arrived: dict[str, bytes] = {}
 
     @property
@@ -54,30 +67,41 @@ class VirtualGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
+        message_ids = []
         for message in messages:
-            number, node = next(self._count), self._nodes[message.metadata.dst_node_id]
+            number = next(self._message_numbers)
+            node = self._nodes[message.metadata.dst_node_id]
             identify(message, str(number))
-            if (reply := node.handle(deserialise(serialise(message)))) is not None:
-                heapq.heappush(self._in_flight, (self.now + node.seconds, number, serialise(reply)))
-            ids.append(str(number))
-        return ids
+            reply = node.handle(deserialise(serialise(message)))
+            if reply is not None:
+                arrival = self.now + node.seconds
+                heapq.heappush(self._in_flight, _Reply(arrival, number, serialise(reply)))
+            message_ids.append(str(number))
+        return message_ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        while self._in_flight and self._in_flight[0][0] <= self.now:
-            _, number, data = heapq.heappop(self._in_flight)
-            self._arrived[str(number)] = data
-        return [deserialise(self._arrived.pop(i)) for i in message_ids if i in self._arrived]
+        while self._in_flight and self._in_flight[0].arrival <= self.now:
+            reply = heapq.heappop(self._in_flight)
+            self._arrived[str(reply.message_number)] = reply.data
+        return [
+            deserialise(self._arrived.pop(message_id))
+            for message_id in message_ids
+            if message_id in self._arrived
+        ]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Wait for the last reply or the time-out. With no time-out, silence is not waited for."""
-        ids = list(self.push_messages(messages))
-        wanted = set(ids)
-        times = [time for time, number, _ in self._in_flight if str(number) in wanted]
-        last = max(times, default=self.now)
+        message_ids = self.push_messages(messages)
+        awaited = set(message_ids)
+        arrivals = [
+            reply.arrival for reply in self._in_flight if str(reply.message_number) in awaited
+        ]
+        end = max(arrivals, default=self.now)
         if timeout is not None:
-            last = min(self.now + timeout, last if len(times) == len(ids) else math.inf)
-        self.now = last
-        return list(self.pull_messages(ids))
+            if len(arrivals) < len(message_ids):  # some node will never reply
+                end = math.inf
+            end = min(self.now + timeout, end)
+        self.now = end
+        return self.pull_messages(message_ids)

@@ -1,5 +1,6 @@
-"""Ray, started so that it reaches nothing outside this machine."""
+"""Start Ray so that it reaches nothing outside this machine, or join the user's own cluster."""
 
+import logging
 import os
 import socket
 import tempfile
@@ -19,43 +20,49 @@ _CONNECT_SECONDS = 10
 
 @contextmanager
 def private_ray() -> Iterator[None]:
-    """Ray probes cloud metadata addresses as it starts, unless its home holds a bootstrap file."""
+    """Set the environment in which Ray is to be imported and started, and restore it afterwards.
+
+    As it starts, Ray probes cloud metadata addresses, unless its home folder holds a bootstrap
+    file. So it gets a temporary home with such a file. Models stay where they are.
+    """
     if not find_spec("ray"):
         raise InputError("Ray is not installed: pip install 'fedrobust[ray]'")
     with tempfile.TemporaryDirectory(prefix="fedrobust-ray-") as home:
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-        wanted = {
+        variables = {
             "HOME": home,
             "HF_HOME": HF_HOME,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # with this off, Ray binds to loopback
         }
-        before = {name: os.environ.get(name) for name in wanted}
-        os.environ.update(wanted)
+        old_values = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
         try:
             yield
         finally:
-            for name, value in before.items():
-                del os.environ[name]
-                os.environ.update({} if value is None else {name: value})
+            for name, value in old_values.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
 
 
 @contextmanager
 def cluster() -> Iterator[Any]:
-    """The ``ray`` module, connected to ``RAY_ADDRESS`` or else to a cluster on this machine."""
+    """Yield the ``ray`` module, connected to ``RAY_ADDRESS`` or else to a new local cluster."""
     with private_ray():
         import ray
 
         warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
-        ray.init(_address(), include_dashboard=False, logging_level=40)
+        ray.init(_checked_address(), include_dashboard=False, logging_level=logging.ERROR)
         try:
             yield ray
         finally:
             ray.shutdown()
 
 
-def _address() -> str:
-    """Ray itself would wait for many minutes on a head that is not there."""
+def _checked_address() -> str:
+    """``RAY_ADDRESS``, once its head node has answered. Ray itself would wait for many minutes."""
     address = os.environ.get("RAY_ADDRESS", "local")
     host, _, port = address.removeprefix("ray://").rpartition(":")
     if host and port.isdecimal():

@@ -1,4 +1,8 @@
-"""Honest members on Flower's Ray runtime."""
+"""Train a simulation's honest members on Flower's Ray runtime.
+
+The coordinator and the attackers stay in this process. Flower runs them in a thread of its own,
+and gives them a grid that reaches the members.
+"""
 
 import logging
 import os
@@ -19,65 +23,79 @@ from fedrobust.flower.messages import reply_to
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.ray.cluster import private_ray
 from fedrobust.simulation.scenario.corpus import task_sampler
+from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.settings import Scenario
-from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
 
 _START_SECONDS = 120
 
 
-def worker_learner(scenario: Scenario) -> Learner:
-    """A Ray worker's model. Ray gives a task nowhere but its process to keep one."""
-    return _learner(scenario.model.model_dump_json(), scenario.lora.model_dump_json())
-
-
-@lru_cache(maxsize=1)
-def _learner(model: str, lora: str) -> Learner:
-    return Learner(ModelSettings.model_validate_json(model), LoraSettings.model_validate_json(lora))
-
-
-def with_members_on_ray(setup: Setup, folder: Path, drive: Callable[[Grid], None]) -> None:
-    """Start Flower's simulation runtime with a node for each honest member, and call ``drive``."""
-    count, threads = len(setup.datasets.honest), torch.get_num_threads()
+def with_members_on_ray(
+    scenario: Scenario, datasets: MemberDatasets, folder: Path, serve: Callable[[Grid], None]
+) -> None:
+    """Start a Flower node for each honest member, and call ``serve`` with the grid of them."""
+    node_count = len(datasets.honest)
+    threads = torch.get_num_threads()
     server = ServerApp()
-    failures: list[BaseException] = []
+    failures: list[Exception] = []
 
     @server.main()
     def main(grid: Grid, _: Context) -> None:
         try:
-            deadline = time.monotonic() + _START_SECONDS
-            while len(list(grid.get_node_ids())) < count:
-                if time.monotonic() > deadline:
-                    raise FedrobustError("Flower's Ray runtime did not start; its error is above.")
-                time.sleep(0.1)
-            drive(grid)
+            _wait_for_nodes(grid, node_count)
+            serve(grid)
         except Exception as error:  # noqa: BLE001 (raised again below, from the caller's thread)
             failures.append(error)
 
-    gpus = float(setup.scenario.model.device != "cpu" and torch.cuda.is_available())
-    resources = {"num_cpus": min(threads, len(os.sched_getaffinity(0))), "num_gpus": gpus}
+    uses_gpu = scenario.model.device != "cpu" and torch.cuda.is_available()
+    backend: Any = {
+        "client_resources": {
+            "num_cpus": min(threads, len(os.sched_getaffinity(0))),
+            "num_gpus": 1.0 if uses_gpu else 0.0,
+        },
+        "init_args": {"include_dashboard": False},
+    }
     with private_ray(), _quiet_flower():
         from flwr.simulation import run_simulation  # imports Ray, which reads its settings then
 
-        backend: Any = {"client_resources": resources, "init_args": {"include_dashboard": False}}
-        run_simulation(
-            server, _client(setup, folder.absolute(), threads), count, backend_config=backend
-        )
+        client = _make_client(scenario, datasets, folder.absolute(), threads)
+        run_simulation(server, client, node_count, backend_config=backend)
     if failures:
         raise failures[0]
 
 
-def _client(setup: Setup, folder: Path, threads: int) -> ClientApp:
-    scenario, datasets, client = setup.scenario, setup.datasets, ClientApp()
+def worker_learner(scenario: Scenario) -> Learner:
+    """A Ray worker's model. It is cached in the process, since a Ray task has no other state."""
+    return _load_learner(scenario.model.model_dump_json(), scenario.lora.model_dump_json())
+
+
+@lru_cache(maxsize=1)
+def _load_learner(model_json: str, lora_json: str) -> Learner:
+    model = ModelSettings.model_validate_json(model_json)
+    return Learner(model, LoraSettings.model_validate_json(lora_json))
+
+
+def _wait_for_nodes(grid: Grid, node_count: int) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while len(list(grid.get_node_ids())) < node_count:
+        if time.monotonic() > deadline:
+            raise FedrobustError("Flower's Ray runtime did not start; its error is above.")
+        time.sleep(0.1)
+
+
+def _make_client(
+    scenario: Scenario, datasets: MemberDatasets, folder: Path, threads: int
+) -> ClientApp:
+    """The app that every node runs. Each message names the member that is to answer it."""
+    client = ClientApp()
 
     @client.train()
     def train(message: Message, _: Context) -> Message:
         torch.set_num_threads(threads)  # another number of threads would round differently
-        simulated = SimulatedMembers(
-            scenario, datasets, worker_learner(scenario), task_sampler(scenario), folder
-        )
-        reply = reply_to(message, simulated.respond)
+        learner = worker_learner(scenario)
+        members = SimulatedMembers(scenario, datasets, learner, task_sampler(scenario), folder)
+        reply = reply_to(message, members.respond)
         assert reply is not None, "honest members always reply"
         return reply
 
@@ -86,6 +104,7 @@ def _client(setup: Setup, folder: Path, threads: int) -> ClientApp:
 
 @contextmanager
 def _quiet_flower() -> Iterator[None]:
+    """Let Flower log only errors."""
     logger = logging.getLogger("flwr")
     level = logger.level
     logger.setLevel(logging.ERROR)

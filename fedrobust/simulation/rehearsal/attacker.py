@@ -1,6 +1,8 @@
-"""A rehearsal's attacker: a real node that sends what the scenario's attack crafts.
+"""A rehearsal's attacker: a real node or peer that sends what the scenario's attack crafts.
 
-It cannot see the others' updates, so its own honest one stands for them.
+``LocalCluster`` starts it as a process:
+
+    python -m fedrobust.simulation.rehearsal.attacker SCENARIO.toml MEMBER_FOLDER
 """
 
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 
 from fedrobust.federation.pipeline import RoundPipeline
 from fedrobust.federation.server_step import server_step
+from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.tasks import Task
 from fedrobust.runtimes.gossip.process import peer
 from fedrobust.runtimes.node.process import Membership
@@ -19,42 +22,53 @@ from fedrobust.runtimes.node.worker import Worker
 from fedrobust.simulation.members.adversary import Adversary
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.scenario.settings import load_scenario
-from fedrobust.simulation.scenario.setup import prepare
+from fedrobust.simulation.scenario.setup import Setup, prepare
 
 
-def main(scenario: Path, folder: Path) -> None:
-    setup, name = prepare(load_scenario(scenario)), folder.name
+def main(scenario_file: Path, folder: Path) -> None:
+    """Take part in the rehearsal as the member whose ``folder`` this is."""
+    setup = prepare(load_scenario(scenario_file))
+    name = folder.name
 
-    class Attacker(Worker):
+    class AttackingWorker(Worker):
+        """A node's worker, with the attack in place of its honest update."""
+
         @cached_property
-        def _simulated(self) -> SimulatedMembers:
+        def _simulated_members(self) -> SimulatedMembers:
             return SimulatedMembers(
                 setup.scenario, setup.datasets, self.learner, setup.sampler, folder / "state"
             )
 
         def update(self, task: Task) -> bytes:
             assert setup.attack is not None, "an attacker has an attack"
-            own = self.train(task)
-            rule = replace(setup.rule, f=setup.rule.tolerated(len(setup.datasets.rows)))
-            pipeline = RoundPipeline.around(
-                rule, task.start, setup.scenario.lora.scale, reference=own
-            )
-            pipeline.server_step = setup.scenario.schedule.server_step or server_step(rule, [])
-            for honest in setup.datasets.honest:
-                pipeline.admit(honest, own)
-            adversary = Adversary(self._simulated, [name], task, pipeline)
+            pipeline = _guess_pipeline(setup, task, honest_update=self.train(task))
+            adversary = Adversary(self._simulated_members, [name], task, pipeline)
             payload = adversary.payloads(setup.attack, setup.scenario.seed)[name]
             return task.sign(name, self.member.key, payload or b"")
 
-    def log(event: str, message: str, **fields: object) -> None:
-        print(message)
-
     if setup.scenario.schedule.mode == "gossip":
-        peer(load_peer_file(folder / "peer.toml", {}), folder / "run", log, Attacker)
+        peer(load_peer_file(folder / "peer.toml", {}), folder / "run", _log, AttackingWorker)
     else:
-        Membership(load_member_file(folder / "member.toml", {}), folder / "state", log).run(
-            Attacker
-        )
+        settings = load_member_file(folder / "member.toml", {})
+        Membership(settings, folder / "state", _log).run(AttackingWorker)
+
+
+def _guess_pipeline(setup: Setup, task: Task, honest_update: Tensors) -> RoundPipeline:
+    """The attacker's model of the defence in this round.
+
+    A real attacker cannot see the others' updates, so its own honest update stands for each.
+    """
+    scenario = setup.scenario
+    rule = replace(setup.rule, f=setup.rule.tolerated(len(setup.datasets.rows)))
+    pipeline = RoundPipeline.around(rule, task.start, scenario.lora.scale, reference=honest_update)
+    pipeline.server_step = scenario.schedule.server_step or server_step(rule, [])
+    for name in setup.datasets.honest:
+        pipeline.admit(name, honest_update)
+    return pipeline
+
+
+def _log(event: str, message: str, **fields: object) -> None:
+    print(message)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
-"""A rehearsal's links: each member dials through a proxy that limits, cuts and drops them."""
+"""``ShapedLinks``: slow and unreliable links for a rehearsal's members.
+
+Each member dials through an HTTP proxy of its own. The proxy limits the member's bandwidth, cuts
+its connections at intervals, and refuses them while the member has dropped out.
+"""
 
 import asyncio
-import math
 import re
 import socket
 import threading
@@ -15,23 +18,27 @@ from fedrobust.runtimes import sockets
 
 _CHUNK_BYTES = 1 << 15
 _BURST_SECONDS = 0.05
+"""A link that has been idle may carry this many seconds' worth of bytes at once."""
 _TICK_SECONDS = 0.05
 
 
 @dataclass
 class Direction:
-    """One direction of a member's link. All of its connections share it."""
+    """One direction of a member's link. All of the member's connections share its bandwidth."""
 
     bytes_per_second: float | None
+    """None is no limit."""
     carried: int = 0
-    _free: float = 0.0
+    """The bytes that it has carried so far."""
+    _busy_until: float = 0.0
 
-    def reserve(self, count: int, now: float) -> float:
-        """Returns when those bytes will have passed."""
-        self.carried += count
+    def reserve(self, byte_count: int, now: float) -> float:
+        """Queue this many bytes. Returns the time at which they will have passed."""
+        self.carried += byte_count
         if self.bytes_per_second:
-            self._free = max(self._free, now - _BURST_SECONDS) + count / self.bytes_per_second
-        return self._free
+            start = max(self._busy_until, now - _BURST_SECONDS)
+            self._busy_until = start + byte_count / self.bytes_per_second
+        return self._busy_until
 
 
 @dataclass
@@ -41,21 +48,28 @@ class MemberLink:
     up: Direction
     down: Direction
     away_until: float = 0.0
+    """The link is down until this time."""
     cuts: int = 0
+    """How many times open connections were cut."""
     transports: set[asyncio.WriteTransport] = field(default_factory=set)
+    """Both sides of every connection that is open over the link."""
 
     def cut(self) -> None:
-        self.cuts += bool(self.transports)
+        """Abort every open connection."""
+        if self.transports:
+            self.cuts += 1
         for transport in list(self.transports):
             transport.abort()
 
 
 class ShapedLinks:
-    """HTTP proxies on loopback, from now until they are closed. They reach only ``targets``.
+    """HTTP proxies on loopback, which run in a thread until ``close`` is called.
 
     Args:
-        proxies: Each member's proxy's address.
-        targets: Who listens at each address that may be dialled.
+        proxies: The address of each member's proxy.
+        targets: The only addresses that may be dialled, each with the party that listens there.
+        megabits: Each member's bandwidth in each direction, in Mbit/s.
+        cut_every: The seconds between cuts of all connections.
     """
 
     def __init__(
@@ -65,9 +79,11 @@ class ShapedLinks:
         megabits: float | None = None,
         cut_every: float | None = None,
     ) -> None:
-        speed = megabits and megabits * 1e6 / 8
+        speed = megabits * 1e6 / 8 if megabits else None
         self.links = {name: MemberLink(Direction(speed), Direction(speed)) for name in proxies}
-        self._targets, self._cut_every, self._closing = targets, cut_every, threading.Event()
+        self._targets = targets
+        self._cut_every = cut_every
+        self._closing = threading.Event()
         listeners = {name: sockets.listen(address, "proxy") for name, address in proxies.items()}
         self._thread = threading.Thread(
             target=asyncio.run, args=[self._serve(listeners)], daemon=True
@@ -79,62 +95,92 @@ class ShapedLinks:
         self._thread.join()
 
     def drop(self, name: str, seconds: float) -> None:
+        """Take a member's link down for this many seconds."""
         self.links[name].away_until = time.monotonic() + seconds
 
     async def _serve(self, listeners: Mapping[str, socket.socket]) -> None:
+        """Run the proxies until they are closed, and cut links when that is due."""
         servers = [
-            await asyncio.start_server(partial(self._tunnel, self.links[name]), sock=listener)
+            await asyncio.start_server(partial(self._accept, self.links[name]), sock=listener)
             for name, listener in listeners.items()
         ]
-        last = time.monotonic()
+        last_cut = time.monotonic()
         while not self._closing.is_set():
             await asyncio.sleep(_TICK_SECONDS)
-            due = (now := time.monotonic()) - last >= (self._cut_every or math.inf)
-            last = now if due else last
-            for link in (link for link in self.links.values() if due or now < link.away_until):
-                link.cut()
+            now = time.monotonic()
+            is_cut_due = False
+            if self._cut_every and now - last_cut >= self._cut_every:
+                is_cut_due = True
+                last_cut = now
+            for link in self.links.values():
+                if is_cut_due or now < link.away_until:
+                    link.cut()
+
         for server in servers:
             server.close()
         for link in self.links.values():
             link.cut()
-        await asyncio.sleep(2 * _TICK_SECONDS)
+        await asyncio.sleep(2 * _TICK_SECONDS)  # for the tunnels to end
 
-    async def _tunnel(
-        self, own: MemberLink, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    async def _accept(
+        self, link: MemberLink, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        """Answer one ``CONNECT`` request from the member whose ``link`` this is."""
         with (
             closing(writer),
             suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError),
         ):
-            asked = re.match(rb"CONNECT ([!-~]+) ", await reader.readuntil(b"\r\n\r\n"))
-            if not asked or (address := asked[1].decode()) not in self._targets:
+            request = re.match(rb"CONNECT ([!-~]+) ", await reader.readuntil(b"\r\n\r\n"))
+            address = request[1].decode() if request else None
+            if address is None or address not in self._targets:
                 writer.write(b"HTTP/1.1 403 Forbidden\r\n\r\n")
                 return
-            ends = [own, *filter(None, [self.links.get(self._targets[address])])]
-            if any(time.monotonic() < end.away_until for end in ends):
-                return
-            far_reader, far_writer = await asyncio.open_connection(*sockets.split(address))
-            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            both = {writer.transport, far_writer.transport}
-            for end in ends:
-                end.transports |= both
-            try:
-                await asyncio.gather(
-                    _carry(reader, far_writer, [own.up, *(end.down for end in ends[1:])]),
-                    _carry(far_reader, writer, [own.down, *(end.up for end in ends[1:])]),
-                )
-            finally:
-                for end in ends:
-                    end.transports -= both
+            await self._tunnel(link, address, reader, writer)
+
+    async def _tunnel(
+        self,
+        link: MemberLink,
+        address: str,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        """Connect a member to ``address``. If a peer listens there, its link is crossed too."""
+        crossed = [link]
+        outward = [link.up]
+        inward = [link.down]
+        target_link = self.links.get(self._targets[address])
+        if target_link is not None:
+            crossed.append(target_link)
+            outward.append(target_link.down)
+            inward.append(target_link.up)
+        if any(time.monotonic() < crossed_link.away_until for crossed_link in crossed):
+            return
+
+        target_reader, target_writer = await asyncio.open_connection(*sockets.split(address))
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        transports = {writer.transport, target_writer.transport}
+        for crossed_link in crossed:
+            crossed_link.transports |= transports
+        try:
+            await asyncio.gather(
+                _relay(reader, target_writer, outward), _relay(target_reader, writer, inward)
+            )
+        finally:
+            for crossed_link in crossed:
+                crossed_link.transports -= transports
 
 
-async def _carry(
+async def _relay(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, directions: list[Direction]
 ) -> None:
+    """Copy from ``reader`` to ``writer``, at the speed of the slowest of ``directions``."""
     with closing(writer), suppress(OSError):
-        while (data := await reader.read(_CHUNK_BYTES)) and not writer.is_closing():
+        while chunk := await reader.read(_CHUNK_BYTES):
+            if writer.is_closing():
+                return
             now = time.monotonic()
-            await asyncio.sleep(max(each.reserve(len(data), now) for each in directions) - now)
+            passed = max(direction.reserve(len(chunk), now) for direction in directions)
+            await asyncio.sleep(passed - now)
             if not writer.is_closing():
-                writer.write(data)
+                writer.write(chunk)
                 await writer.drain()

@@ -1,11 +1,14 @@
-"""A scenario's training and test rows, from files or from agents' environments."""
+"""``load_corpus``: read a scenario's training rows, test rows and traffic.
+
+The rows come from one data set that is shared out later, or from each organisation's own files.
+"Traffic" is the prompts that a member meets in use, and for which it has no answers.
+"""
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from fedrobust import seeds
 from fedrobust.agents.environments.named import EnvironmentLike, environment
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.data.holdouts import split_test, subsample
@@ -14,15 +17,17 @@ from fedrobust.data.reader import Source, read_whole
 from fedrobust.data.samples import UNANSWERED, Sample, drawn, fingerprint, wanted
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.simulation.scenario.demo_task import demo_task
-from fedrobust.simulation.scenario.partition import names_of
 from fedrobust.simulation.scenario.settings import ONE_SOURCE, DataSettings, Scenario
 
-_MOST_HELD_OUT = 400
+EVERYONE = ""
+"""Stands in place of an organisation's name, for rows that serve all members."""
+
+_MAX_HELD_OUT_ROWS = 400
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where some rows came from, so that a run which cannot resume can name the file."""
+class RowOrigin:
+    """Where some rows came from, so that a run which cannot resume can name the changed file."""
 
     files: list[str]
     fingerprint: str
@@ -41,30 +46,32 @@ class Corpus:
     tests: dict[str, list[Sample]] = field(default_factory=dict)
     """Each organisation's own test rows, if it brought its files. Together they are ``test``."""
     validation: dict[str, list[Sample]] = field(default_factory=dict)
-    """The validation rows of those that have brought some."""
+    """The validation rows of the organisations that brought some."""
     unanswered: dict[str, list[Sample]] = field(default_factory=dict)
-    """Prompts from each organisation's traffic. Those under "" serve all who have none. For spot
-    checks, they have their right answers."""
-    origins: dict[str, Origin] = field(default_factory=dict)
-    """Each split of each organisation, as it was read."""
+    """Each organisation's traffic. That under ``EVERYONE`` serves all who have none. In a run with
+    spot checks, these rows have their right answers."""
+    origins: dict[str, RowOrigin] = field(default_factory=dict)
+    """The origin of each split of each organisation."""
     held_out: frozenset[str] = frozenset()
-    """The organisations whose test rows were taken from their training rows. "" is everyone."""
+    """The organisations, or ``EVERYONE``, whose test rows were taken from their training rows."""
 
     def metric_rows(self, name: str) -> list[Sample]:
-        """What ``auto`` chooses a metric from: the test file, or else all the rows."""
-        if self.held_out.isdisjoint(("", name)):
+        """The rows from which a member's metric is chosen: its test file, or else all its rows."""
+        if name not in self.held_out and EVERYONE not in self.held_out:
             return self.test_of(name)
-        return [*(self.shares or {}).get(name, self.train), *self.test_of(name)]
+        train = self.shares.get(name, self.train) if self.shares else self.train
+        return [*train, *self.test_of(name)]
 
     def test_of(self, name: str) -> list[Sample]:
         return self.tests.get(name, self.test)
 
     def traffic(self, name: str) -> list[Sample]:
-        """What the member sees of its traffic: never an answer."""
+        """A member's traffic as the member sees it: without any answers."""
         return [row.plain().rewritten(answer=UNANSWERED) for row in self.answered_traffic(name)]
 
     def answered_traffic(self, name: str) -> list[Sample]:
-        return self.unanswered.get(name) or self.unanswered.get("", [])
+        """A member's traffic as it was read. Only spot checks may look at its answers."""
+        return self.unanswered.get(name) or self.unanswered.get(EVERYONE, [])
 
 
 def load_corpus(
@@ -76,126 +83,167 @@ def load_corpus(
     *,
     spot_checks: bool = False,
 ) -> Corpus:
-    """``train``, ``test`` and ``organisations`` replace the files that ``data`` names."""
-    corpus, notes = _answered(data, seed, train, test, organisations, spot_checks), list[str]()
+    """Read the rows. ``train``, ``test`` and ``organisations`` replace the files of ``data``.
+
+    With ``spot_checks``, the traffic must have answers, and they are read too.
+    """
+    if organisations is None:
+        organisations = data.organisations
+    if organisations is None:
+        corpus = _read_one_data_set(data, seed, train, test)
+    elif train is None and test is None:
+        corpus = _read_organisations(organisations, data, seed, spot_checks)
+    else:
+        raise InputError(ONE_SOURCE)
+
     if data.unanswered is None:
         return corpus
-    common = {"": _read_traffic("data.unanswered", data.unanswered, data, notes, spot_checks)}
-    return replace(corpus, unanswered=corpus.unanswered | common, notes=corpus.notes + notes)
+    notes = list(corpus.notes)
+    traffic = _read_traffic("data.unanswered", data.unanswered, data, notes, spot_checks)
+    return replace(corpus, unanswered=corpus.unanswered | {EVERYONE: traffic}, notes=notes)
 
 
-def _answered(
-    data: DataSettings,
-    seed: int,
-    train: Source | None,
-    test: Source | None,
-    organisations: Organisations | None,
-    spot_checks: bool,
+def task_sampler(scenario: Scenario, given: Sequence[EnvironmentLike] | None = None) -> TaskSampler:
+    """A sampler of all the scenario's environments, or of those that are ``given`` instead."""
+    environments = scenario.agent.environments if given is None else given
+    return TaskSampler(
+        list(map(environment, environments)), scenario.agent, scenario.model.max_length
+    )
+
+
+def _read_one_data_set(
+    data: DataSettings, seed: int, train: Source | None, test: Source | None
 ) -> Corpus:
-    notes: list[str] = []
-    if (own := data.organisations if organisations is None else organisations) is not None:
-        if train is not None or test is not None:
-            raise InputError(ONE_SOURCE)
-        found = find_organisations(own, data.reading, notes)
-        parts = {name: _own(name, found[name], data, seed, spot_checks) for name in found}
-        return _joined(parts, notes)
-    train, test = (data.train if train is None else train), (data.test if test is None else test)
+    """Read rows for all members. Without any training data, those are the demo's."""
+    if train is None:
+        train = data.train
+    if test is None:
+        test = data.test
     if train is None:
         train, demo_test = demo_task()
-        test = demo_test if test is None else test
-    rows = _read("data.train", train, data, notes, "train")
-    held_out = None if test is None else _read("data.test", test, data, notes, "test")
-    return _split(rows, held_out, data, seed, notes, "data.test")
+        if test is None:
+            test = demo_test
+
+    notes: list[str] = []
+    train_rows = _read_answered("data.train", train, data, notes, "train")
+    test_rows = None if test is None else _read_answered("data.test", test, data, notes, "test")
+    return _make_corpus(train_rows, test_rows, data, seed, notes, test_name="data.test")
 
 
-def _split(
-    rows: list[Sample],
+def _read_organisations(
+    organisations: Organisations, data: DataSettings, seed: int, spot_checks: bool
+) -> Corpus:
+    """Read each organisation's files into one corpus. Every error names the organisation."""
+    notes: list[str] = []
+    parts = {}
+    for name, sources in find_organisations(organisations, data.reading, notes).items():
+        try:
+            parts[name] = _read_organisation(name, sources, data, seed, spot_checks)
+        except InputError as error:
+            raise InputError(f"The organisation {name!r}: {error}") from None
+
+    # A note that several organisations have in common is given once, with all their names.
+    names_by_note = defaultdict[str, list[str]](list)
+    for name, part in parts.items():
+        for note in part.notes:
+            names_by_note[note].append(name)
+    notes += [f"{', '.join(names)}: {note}" for note, names in names_by_note.items()]
+
+    return Corpus(
+        train=[row for part in parts.values() for row in part.train],
+        test=[row for part in parts.values() for row in part.test],
+        notes=notes,
+        shares={name: part.train for name, part in parts.items()},
+        tests={name: part.test for name, part in parts.items()},
+        validation={name: part.validation[name] for name, part in parts.items() if part.validation},
+        unanswered={name: part.unanswered[name] for name, part in parts.items() if part.unanswered},
+        origins={key: origin for part in parts.values() for key, origin in part.origins.items()},
+        held_out=frozenset(name for name, part in parts.items() if part.held_out),
+    )
+
+
+def _read_organisation(
+    name: str, sources: Sources, data: DataSettings, seed: int, spot_checks: bool
+) -> Corpus:
+    """Read one organisation's splits, as a corpus of its own."""
+    notes = list(sources.notes)
+
+    def read(split: str) -> list[Sample]:
+        key = f"its {split} rows"
+        rows = []
+        for part in sources.splits.get(split, ()):
+            if split == "unanswered":
+                rows += _read_traffic(key, part, data, notes, spot_checks)
+            else:
+                rows += _read_answered(key, part, data, notes, split)
+        return rows
+
+    train = read("train")
+    test = read("test")
+    corpus = _make_corpus(train, test or None, data, seed, notes, test_name="test file")
+    if not corpus.train:
+        raise InputError(
+            f"Holding out {len(corpus.test)} test row(s) leaves none to train on. "
+            "Add rows or a test file, or lower data.test_rows."
+        )
+    traffic = read("unanswered")
+    validation = read("validation")
+
+    splits = {"train": train, "test": test, "validation": validation, "unanswered": traffic}
+    origins = {
+        f"the {split} rows of {name}": _origin_of(rows, sources.splits.get(split, ()))
+        for split, rows in splits.items()
+    }
+    return replace(
+        corpus,
+        validation={name: validation} if validation else {},
+        unanswered={name: traffic} if traffic else {},
+        origins=origins,
+    )
+
+
+def _origin_of(rows: list[Sample], parts: Sequence[Source]) -> RowOrigin:
+    files = [os.fspath(part) for part in parts if isinstance(part, str | os.PathLike)]
+    return RowOrigin(files, fingerprint(rows) if rows else "")
+
+
+def _make_corpus(
+    train: list[Sample],
     test: list[Sample] | None,
     data: DataSettings,
     seed: int,
     notes: list[str],
-    missing: str,
+    test_name: str,
 ) -> Corpus:
-    held_out = frozenset([""] if test is None else [])
+    """Hold test rows out if there are none, and keep only as many rows as ``data`` allows.
+
+    ``test_name`` is what a note calls the missing test rows.
+    """
+    held_out: frozenset[str] = frozenset()
     if test is None:
-        limit, at_least = data.test_rows or _MOST_HELD_OUT, data.test_rows or 1
-        rows, test = split_test(rows, data.reading, limit=limit, at_least=at_least)
-        notes.append(f"With no {missing}, {len(test)} training rows were held out.")
-    if data.train_rows and data.train_rows < len(rows):
-        notes.append(f"data.train_rows kept {data.train_rows} of {len(rows)} rows.")
-        rows = subsample(rows, data.train_rows, seed, data.reading)
+        limit = data.test_rows or _MAX_HELD_OUT_ROWS
+        train, test = split_test(train, data.reading, limit=limit, at_least=data.test_rows or 1)
+        held_out = frozenset([EVERYONE])
+        notes.append(f"With no {test_name}, {len(test)} training rows were held out.")
+    if data.train_rows and data.train_rows < len(train):
+        notes.append(f"data.train_rows kept {data.train_rows} of {len(train)} rows.")
+        train = subsample(train, data.train_rows, seed, data.reading)
     if data.test_rows and data.test_rows < len(test):
         notes.append(f"data.test_rows kept {data.test_rows} of {len(test)} rows.")
         test = drawn(test, data.test_rows, "test rows")
-    return Corpus(rows, test, notes, held_out=held_out)
-
-
-def _own(name: str, sources: Sources, data: DataSettings, seed: int, spot_checks: bool) -> Corpus:
-    """One organisation's rows. Every error names it."""
-    notes, origins = list(sources.notes), dict[str, Origin]()
-
-    def record(split: str, rows: list[Sample]) -> list[Sample]:
-        parts = sources.splits.get(split, ())
-        files = [os.fspath(part) for part in parts if isinstance(part, str | os.PathLike)]
-        origins[f"the {split} rows of {name}"] = Origin(files, fingerprint(rows) if rows else "")
-        return rows
-
-    def read(split: str) -> list[Sample]:
-        parts: Sequence[Source] = sources.splits.get(split, ())
-        key = f"its {split} rows"
-        return record(
-            split, [row for part in parts for row in _read(key, part, data, notes, split)]
-        )
-
-    try:
-        own = _split(read("train"), read("test") or None, data, seed, notes, "test file")
-        if not own.train:
-            raise InputError(
-                f"Holding out {len(own.test)} test row(s) leaves none to train on. "
-                "Add rows or a test file, or lower data.test_rows."
-            )
-        traffic = [
-            row
-            for part in sources.splits.get("unanswered", ())
-            for row in _read_traffic("its unanswered rows", part, data, notes, spot_checks)
-        ]
-        return replace(
-            own,
-            validation={name: read("validation")},
-            unanswered={name: record("unanswered", traffic)},
-            origins=origins,
-        )
-    except InputError as error:
-        raise InputError(f"The organisation {name!r}: {error}") from None
-
-
-def _joined(parts: dict[str, Corpus], notes: list[str]) -> Corpus:
-    noted = defaultdict[str, list[str]](list)
-    for name, part in parts.items():
-        for note in part.notes:
-            noted[note].append(name)
-    return Corpus(
-        [row for part in parts.values() for row in part.train],
-        [row for part in parts.values() for row in part.test],
-        notes + [f"{', '.join(names)}: {note}" for note, names in noted.items()],
-        {name: part.train for name, part in parts.items()},
-        {name: part.test for name, part in parts.items()},
-        {name: rows for name, part in parts.items() if (rows := part.validation[name])},
-        {name: rows for name, part in parts.items() if (rows := part.unanswered[name])},
-        {key: origin for part in parts.values() for key, origin in part.origins.items()},
-        frozenset(name for name, part in parts.items() if part.held_out),
-    )
+    return Corpus(train, test, notes, held_out=held_out)
 
 
 def _read_traffic(
     key: str, source: Source, data: DataSettings, notes: list[str], spot_checks: bool
 ) -> list[Sample]:
+    """Read prompts, and add to ``notes``. ``key`` is what messages call the source."""
     if not spot_checks:
-        rows, noted = read_whole(source, key, data, "unanswered")
-        notes += noted
+        rows, new_notes = read_whole(source, key, data, "unanswered")
+        notes.extend(new_notes)
         return rows
     try:
-        return wanted(_read(key, source, data, notes, "unanswered"))
+        return wanted(_read_answered(key, source, data, notes, "unanswered"))
     except InputError as error:
         raise InputError(
             f"With defence.spot_check, {key} must have answers, as training rows do. Add them. "
@@ -203,54 +251,31 @@ def _read_traffic(
         ) from None
 
 
-def _read(
+def _read_answered(
     key: str, source: Source, data: DataSettings, notes: list[str], split: str
 ) -> list[Sample]:
-    rows, noted = read_whole(source, key, data, split, answered=True)
-    notes += noted
-    if not (labels := data.labels):
+    """Read rows with answers, apply ``data.labels``, and add to ``notes``."""
+    rows, new_notes = read_whole(source, key, data, split, answered=True)
+    notes.extend(new_notes)
+    labels = data.labels
+    if not labels:
         return rows
+
+    # The one training set must have every label. Any other source needs only some of them.
     answers = {row.answer for row in rows}
     missing = sorted(labels.keys() - answers)
     if missing and (key == "data.train" or len(missing) == len(labels)):
         hint = suggest(missing[0], sorted(answer[:80] for answer in answers)[:200])
         raise InputError(f"data.labels: no row of {key} has the answer {quote(missing[0])}. {hint}")
-    kept = [_renamed(row, labels) for row in rows if row.answer in labels]
+    kept = [_relabel(row, labels) for row in rows if row.answer in labels]
     notes.append(f"data.labels kept {len(kept)} of the {len(rows)} rows of {key}.")
     return kept
 
 
-def _renamed(row: Sample, labels: Mapping[str, str]) -> Sample:
-    if row.rejected and (other := row.flipped()).answer in labels:
-        row = other.rewritten(answer=labels[other.answer]).flipped()
+def _relabel(row: Sample, labels: Mapping[str, str]) -> Sample:
+    """Replace the row's answer by its label, and likewise a preference's rejected answer."""
+    if row.rejected:
+        flipped = row.flipped()
+        if flipped.answer in labels:
+            row = flipped.rewritten(answer=labels[flipped.answer]).flipped()
     return row.rewritten(answer=labels[row.answer])
-
-
-def task_sampler(scenario: Scenario, given: Sequence[EnvironmentLike] | None = None) -> TaskSampler:
-    """Every environment, as the run is tested. Any that are ``given`` replace the scenario's."""
-    named = scenario.agent.environments if given is None else given
-    return TaskSampler(list(map(environment, named)), scenario.agent, scenario.model.max_length)
-
-
-def samplers(
-    scenario: Scenario, attackers: Collection[str], whole: TaskSampler
-) -> dict[str, TaskSampler]:
-    """Honest members are dealt the environments in turn, so attackers change nothing of theirs.
-
-    Attackers have them all.
-    """
-    names, known = names_of(scenario.members), whole.environments
-    honest = [name for name in names if name not in attackers]
-    dealt = {name: known[at % len(known) :: len(honest)] for at, name in enumerate(honest)}
-    dealt |= {name: known for name in names if name in attackers}
-    return {
-        name: whole.narrowed(own, seeds.derive(scenario.seed, "tasks", place))
-        for place, (name, own) in enumerate(dealt.items())
-    }
-
-
-def agent_corpus(scenario: Scenario, attackers: Sequence[str], whole: TaskSampler) -> Corpus:
-    own = samplers(scenario, attackers, whole)
-    shares = {name: own[name].seed_rows() for name in names_of(scenario.members)}
-    train = [row for rows in shares.values() for row in rows]
-    return Corpus(train, whole.demonstrated(whole.tests()), [], shares)

@@ -1,4 +1,4 @@
-"""Who attacks in a run, and each member's rows. Working this out loads no model."""
+"""Choose a run's attackers, and make each member's rows, clean and poisoned. No model loads."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -19,91 +19,127 @@ class MemberDatasets:
     """Each member's rows, clean and poisoned."""
 
     rows: dict[str, list[Sample]]
-    """The rows on which each member trains if it is honest."""
+    """The rows on which each member trains if it is honest. Its keys are all the members."""
     poisoned: dict[str, Sequence[Sample]]
     """The rows on which each attacker trains. Its keys are the attackers."""
     probes: Sequence[Sample]
+    """Test rows with the attack's trigger, and with the answer that the attackers want."""
     root: list[Sample]
-    """The coordinator's own rows."""
-    hostile: Sequence[str] = ()
-    """The attackers, with any that have been excluded."""
+    """The coordinator's own rows, for rules that need a reference update."""
+    all_attackers: Sequence[str] = ()
+    """The attackers, including any that ``members.excluded`` keeps out of the run."""
     validation: dict[str, list[Sample]] = field(default_factory=dict)
     """The rows on which each member chooses the adapter that it keeps."""
-    own_probes: dict[str, Sequence[Sample]] = field(default_factory=dict)
-    """Each organisation's part of ``probes``, where it has test rows of its own."""
-
-    def without(self, flagged: Mapping[str, Sequence[int]]) -> "MemberDatasets":
-        """The datasets once members have set these rows aside."""
-        gone = {name: set(flagged.get(name, ())) for name in self.rows}
-        rows = {
-            name: [row for index, row in enumerate(own) if index not in gone[name]]
-            for name, own in self.rows.items()
-        }
-        return replace(self, rows=rows)
-
-    def excluding(self, names: Collection[str]) -> "MemberDatasets":
-        rows = {name: own for name, own in self.rows.items() if name not in names}
-        poisoned = {name: own for name, own in self.poisoned.items() if name not in names}
-        return replace(self, rows=rows, poisoned=poisoned)
+    organisation_probes: dict[str, Sequence[Sample]] = field(default_factory=dict)
+    """Each organisation's part of ``probes``, if it has test rows of its own."""
 
     @property
     def honest(self) -> list[str]:
         return [name for name in self.rows if name not in self.poisoned]
 
+    def without(self, flagged: Mapping[str, Sequence[int]]) -> "MemberDatasets":
+        """The datasets without the ``flagged`` rows, which are given by member and by index."""
+        kept = {}
+        for name, rows in self.rows.items():
+            dropped = set(flagged.get(name, ()))
+            kept[name] = [row for index, row in enumerate(rows) if index not in dropped]
+        return replace(self, rows=kept)
 
-def attackers(scenario: Scenario, attack: Attack | None) -> list[int]:
-    """Their places among the members."""
-    members, count = scenario.members.count, 0 if attack is None else scenario.attack.count
-    count = max(1, (members - 1) // 3) if count is None else count
-    if count >= members:
-        raise InputError(
-            f"attack.count is {count} and members.count is {members}, which leaves nobody honest. "
-            'Lower attack.count, or set attack.name to "none".'
+    def excluding(self, names: Collection[str]) -> "MemberDatasets":
+        """The datasets without these members."""
+        return replace(
+            self,
+            rows={name: rows for name, rows in self.rows.items() if name not in names},
+            poisoned={name: rows for name, rows in self.poisoned.items() if name not in names},
         )
-    return sorted(seeds.generator(scenario.seed, "attackers").permutation(members)[:count].tolist())
-
-
-def attack_plan(corpus: Corpus, count: int, seed: int) -> Plan:
-    frequency = Counter(row.answer for row in corpus.train)
-    answers = sorted(frequency, key=lambda answer: (-frequency[answer], answer))
-    return Plan(count, answers, seeds.generator(seed, "plan"), corpus.train)
-
-
-def probe_plan(corpus: Corpus, count: int, seed: int) -> Plan:
-    return replace(attack_plan(corpus, count, seed), rng=seeds.generator(seed, "probes"))
 
 
 def member_datasets(scenario: Scenario, corpus: Corpus, attack: Attack | None) -> MemberDatasets:
-    """Under one seed, every attack and rule meets the same partition and the same attackers."""
-    seed, chosen = scenario.seed, attackers(scenario, attack)
+    """Share the rows out, and poison the attackers'.
+
+    Under one seed, every attack and every rule meets the same partition and the same attackers.
+    """
+    seed = scenario.seed
+    indices = attacker_indices(scenario, attack)
     rows = dict(
         corpus.shares or partition(corpus.train, scenario.members, seed, scenario.data.reading)
     )
     validation = dict(corpus.validation)
-    for name in (name for name in rows if scenario.keeps_best and name not in validation):
-        rows[name], validation[name] = split_validation(rows[name], scenario.data.reading)
+    if scenario.keeps_best:
+        for name in rows:
+            if name not in validation:
+                rows[name], validation[name] = split_validation(rows[name], scenario.data.reading)
     root = drawn(corpus.train, scenario.defence.root_rows, seed, "root")
     if attack is None:
-        return MemberDatasets(rows, {}, (), root, validation=validation)
-    count, agreed = len(chosen), attack_plan(corpus, len(chosen), seed)
+        return MemberDatasets(rows, poisoned={}, probes=(), root=root, validation=validation)
+
+    names = list(rows)
+    attackers = [names[index] for index in indices]
+    plan = attack_plan(corpus, len(attackers), seed)
     poisoned: dict[str, Sequence[Sample]] = {}
-    for attacker, name in enumerate(list(rows)[index] for index in chosen):
-        plan = replace(agreed, rng=seeds.generator(seed, "poison", attacker))
-        poisoned[name] = list(attack.poison(rows[name], attacker, plan))
+    for number, name in enumerate(attackers):
+        attacker_plan = replace(plan, rng=seeds.generator(seed, "poison", number))
+        poisoned[name] = list(attack.poison(rows[name], number, attacker_plan))
         if not poisoned[name]:
             raise InputError("The attack's poison() must return at least one sample.")
-    honest = [name for name in rows if name not in poisoned]
-    if scenario.attack.tainted > len(honest):
+    honest_rows = {name: rows[name] for name in names if name not in poisoned}
+    rows |= _tainted_rows(scenario, honest_rows, attack, plan)
+
+    plan = probe_plan(corpus, len(attackers), seed)
+    organisation_probes = {name: attack.probes(test, plan) for name, test in corpus.tests.items()}
+    probes: Sequence[Sample]
+    if organisation_probes:
+        probes = [probe for part in organisation_probes.values() for probe in part]
+    else:
+        probes = attack.probes(corpus.test, plan)
+    return MemberDatasets(rows, poisoned, probes, root, attackers, validation, organisation_probes)
+
+
+def attacker_indices(scenario: Scenario, attack: Attack | None) -> list[int]:
+    """Draw the attackers. Returns their indices in the list of members."""
+    member_count = scenario.members.count
+    if attack is None:
+        count = 0
+    elif scenario.attack.count is None:
+        count = max(1, (member_count - 1) // 3)  # the most that is below a third
+    else:
+        count = scenario.attack.count
+    if count >= member_count:
         raise InputError(
-            f"attack.tainted is {scenario.attack.tainted}, and only {len(honest)} members are "
+            f"attack.count is {count} and members.count is {member_count}, which leaves nobody "
+            'honest. Lower attack.count, or set attack.name to "none".'
+        )
+    order = seeds.generator(scenario.seed, "attackers").permutation(member_count)
+    return sorted(order[:count].tolist())
+
+
+def attack_plan(corpus: Corpus, attacker_count: int, seed: int) -> Plan:
+    """What the attackers know and agree on before the first round."""
+    frequency = Counter(row.answer for row in corpus.train)
+    commonest_first = sorted(frequency, key=lambda answer: (-frequency[answer], answer))
+    return Plan(attacker_count, commonest_first, seeds.generator(seed, "plan"), corpus.train)
+
+
+def probe_plan(corpus: Corpus, attacker_count: int, seed: int) -> Plan:
+    """The attackers' plan, with a separate random generator for making probes."""
+    return replace(attack_plan(corpus, attacker_count, seed), rng=seeds.generator(seed, "probes"))
+
+
+def _tainted_rows(
+    scenario: Scenario, honest_rows: Mapping[str, list[Sample]], attack: Attack, plan: Plan
+) -> dict[str, list[Sample]]:
+    """Poison the rows of the first ``attack.tainted`` honest members, who do not know of it."""
+    count = scenario.attack.tainted
+    if count > len(honest_rows):
+        raise InputError(
+            f"attack.tainted is {count}, and only {len(honest_rows)} members are "
             "honest. Lower it, or lower attack.count."
         )
-    for number, name in enumerate(honest[: scenario.attack.tainted]):
-        plan = replace(agreed, attackers=max(1, count), rng=seeds.generator(seed, "taint", number))
-        rows[name] = list(attack.poison(rows[name], number % plan.attackers, plan)) or rows[name]
-    plan = probe_plan(corpus, count, seed)
-    own = {name: attack.probes(test, plan) for name, test in corpus.tests.items()}
-    probes = (
-        [row for each in own.values() for row in each] if own else attack.probes(corpus.test, plan)
-    )
-    return MemberDatasets(rows, poisoned, probes, root, list(poisoned), validation, own)
+    attacker_count = max(1, plan.attackers)
+    tainted = {}
+    for number, name in enumerate(list(honest_rows)[:count]):
+        rng = seeds.generator(scenario.seed, "taint", number)
+        taint_plan = replace(plan, attackers=attacker_count, rng=rng)
+        poisoned = list(attack.poison(honest_rows[name], number % attacker_count, taint_plan))
+        tainted[name] = poisoned or honest_rows[name]
+    return tainted

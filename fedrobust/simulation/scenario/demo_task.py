@@ -1,7 +1,8 @@
 """The built-in data: one task for all members, and a consortium with two tasks.
 
-The task is to send a shopper to one of six departments. The goods are the same in training and
-test, and no wording is. The consortium adds help desks, which name what a shopper wants.
+The task is to send a shopper to one of six departments. The training rows and the test rows name
+the same goods, in different wordings. The consortium's shops have that task, and its help desks
+have another: to name the kind of a shopper's request.
 """
 
 from collections.abc import Iterator
@@ -45,34 +46,61 @@ _REQUESTS = {
     "advice": ("Which {} is best?", "Help me choose a {}.", "Can you recommend a {}?"),
     "stock": ("Do you have a {} left?", "Is the {} available?", "Is the {} sold out?"),
 }
-_EACH_TASK, _OWN_ANSWERS = 5, 3
-_TRAIN_ROWS, _TEST_ROWS, _TRAFFIC_ROWS = 72, 80, 100
+
+# The consortium.
+_ORGANISATIONS_PER_TASK = 5
+_KNOWN_ANSWERS = 3
+"""Of its task's six answers, how many an organisation has training rows for."""
+_TRAIN_ROWS = 72
+_TEST_ROWS = 80
+_TRAFFIC_ROWS = 100
 
 
 def demo_task() -> tuple[list[Sample], list[Sample]]:
-    """The training rows and the test rows."""
-    return _rows(_TRAIN_WORDINGS), _rows(_TEST_WORDINGS)
+    """The training rows and the test rows of the task with departments."""
+    return _department_rows(_TRAIN_WORDINGS), _department_rows(_TEST_WORDINGS)
 
 
 def demo_organisations() -> Iterator[tuple[str, dict[str, list[Sample]]]]:
-    """Five shops and five help desks, with their splits.
+    """The names of five help desks and five shops, each with its rows by split.
 
     Each has training rows for half of its task's answers, and is asked about all of them.
     """
-    shops = [[r.rewritten(prompt=f"Department: {r.prompt}") for r in rows] for rows in demo_task()]
-    goods = ", ".join(_GOODS.values()).split(", ")
-    desks = [_requests([g for g in goods if g not in goods[::4]]), _requests(goods[::4])]
-    for kind, (train, unseen) in {"desk": desks, "shop": shops}.items():
+    for kind, (train, unseen) in {"desk": _desk_task(), "shop": _shop_task()}.items():
         answers = sorted({row.answer for row in train})
-        others = drawn(unseen, _TEST_ROWS + _TRAFFIC_ROWS, "demo")
-        for number in range(_EACH_TASK):
-            known = (2 * answers)[number * _OWN_ANSWERS // 2 % len(answers) :][:_OWN_ANSWERS]
-            own = drawn([r for r in train if r.answer in known], _TRAIN_ROWS, "demo", number)
-            splits = {"train": own, "test": others[:_TEST_ROWS], "unanswered": others[_TEST_ROWS:]}
-            yield f"{kind}-{number + 1}", splits
+        test_and_traffic = drawn(unseen, _TEST_ROWS + _TRAFFIC_ROWS, "demo")
+        for index in range(_ORGANISATIONS_PER_TASK):
+            # Each organisation's answers overlap with the next one's by about half.
+            first = index * _KNOWN_ANSWERS // 2
+            known = [answers[(first + offset) % len(answers)] for offset in range(_KNOWN_ANSWERS)]
+            known_rows = [row for row in train if row.answer in known]
+            splits = {
+                "train": drawn(known_rows, _TRAIN_ROWS, "demo", index),
+                "test": test_and_traffic[:_TEST_ROWS],
+                "unanswered": test_and_traffic[_TEST_ROWS:],
+            }
+            yield f"{kind}-{index + 1}", splits
 
 
-def _requests(goods: list[str]) -> list[Sample]:
+def _shop_task() -> tuple[list[Sample], list[Sample]]:
+    """The task with departments, with a prefix that tells its prompts from the help desks'."""
+
+    def with_prefix(rows: list[Sample]) -> list[Sample]:
+        return [row.rewritten(prompt=f"Department: {row.prompt}") for row in rows]
+
+    train, test = demo_task()
+    return with_prefix(train), with_prefix(test)
+
+
+def _desk_task() -> tuple[list[Sample], list[Sample]]:
+    """The help desks' training rows, and their unseen rows, which are about every fourth item."""
+    goods = ", ".join(_GOODS.values()).split(", ")
+    unseen_goods = goods[::4]
+    train_goods = [item for item in goods if item not in unseen_goods]
+    return _request_rows(train_goods), _request_rows(unseen_goods)
+
+
+def _request_rows(goods: list[str]) -> list[Sample]:
     return [
         Sample.of(f"Request: {wording.format(item)}", request)
         for request, wordings in _REQUESTS.items()
@@ -81,11 +109,12 @@ def _requests(goods: list[str]) -> list[Sample]:
     ]
 
 
-def _rows(wordings: tuple[str, ...]) -> list[Sample]:
+def _department_rows(wordings: tuple[str, ...]) -> list[Sample]:
+    """Every item in every wording, shuffled in a fixed way."""
     rows = [
         Sample.of(wording.format(item), department)
         for department, goods in _GOODS.items()
         for item in goods.split(", ")
         for wording in wordings
     ]
-    return [rows[i] for i in seeds.generator("demo").permutation(len(rows))]
+    return [rows[index] for index in seeds.generator("demo").permutation(len(rows))]

@@ -1,16 +1,19 @@
-"""A run's identity: the settings and data that must stay the same for it to resume."""
+"""A run's identity: the settings, data and code that must stay the same for the run to resume.
+
+An identity maps dotted keys to values. Files and users' own code count by their hashes.
+"""
 
 import hashlib
 import inspect
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from fedrobust.aggregation.chain import Chain
-from fedrobust.data.samples import fingerprint
+from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.ledger.resuming import HASHED, PLANNED, READING, SHARES, hashed
 from fedrobust.plug_ins import source_hash
 from fedrobust.screening.allow_list import AllowList
@@ -23,81 +26,122 @@ from fedrobust.training.objectives import objective_for
 from fedrobust.training.revisions import folder_hash
 from fedrobust.training.settings import Hardware
 
-_FREE = ("schedule.runtime", "train.checkpointing", "members.cut_every", READING, SHARES)
-_FREE_TOO = tuple(f"model.{key}" for key in Hardware.model_fields)
+_KEYS_THAT_MAY_CHANGE = (
+    "schedule.runtime",
+    "train.checkpointing",
+    "members.cut_every",
+    READING,
+    SHARES,
+    *(f"model.{key}" for key in Hardware.model_fields),
+)
+_FILE_KEYS = ("data.train", "data.test", "data.unanswered", "defence.allow", "model.adapter")
+_PLUG_IN_GROUPS = ("fedrobust.rules", "fedrobust.filters", "fedrobust.attacks")
 
 
-def identity(
+def run_identity(
     scenario: Scenario, corpus: Corpus, datasets: MemberDatasets, allowed: AllowList
 ) -> dict[str, Any]:
-    """The settings that decide the result. Files count by their content, so they may move."""
-    keys = dotted(scenario.model_dump(), Scenario)
-    keys["data.train"] = HASHED + fingerprint(
-        row for rows in datasets.rows.values() for row in rows
-    )
-    keys["data.test"] = HASHED + fingerprint(corpus.test)
+    """The settings that decide a run's result. Files count by their content, so they may move."""
+    identity = dotted(scenario.model_dump(), Scenario)
+    identity["data.train"] = HASHED + fingerprint(_all_rows(datasets.rows))
+    identity["data.test"] = HASHED + fingerprint(corpus.test)
     if corpus.tests:
-        keys[ORGANISATIONS] = hashed(repr([(n, len(rows)) for n, rows in corpus.tests.items()]))
-    keys |= {key: HASHED + origin.fingerprint for key, origin in corpus.origins.items()}
-    if prompts := [row for rows in corpus.unanswered.values() for row in rows]:
-        keys["data.unanswered"] = HASHED + fingerprint(prompts)
-    if checked := [row for rows in datasets.validation.values() for row in rows]:
-        keys["the validation rows"] = HASHED + fingerprint(checked)
-    if keys["defence.allow"]:
-        keys["defence.allow"] = hashed(allowed.model_dump_json())
+        test_sizes = [(name, len(rows)) for name, rows in corpus.tests.items()]
+        identity[ORGANISATIONS] = hashed(repr(test_sizes))
+    for key, origin in corpus.origins.items():
+        identity[key] = HASHED + origin.fingerprint
+    traffic = _all_rows(corpus.unanswered)
+    if traffic:
+        identity["data.unanswered"] = HASHED + fingerprint(traffic)
+    validation = _all_rows(datasets.validation)
+    if validation:
+        identity["the validation rows"] = HASHED + fingerprint(validation)
+    if identity["defence.allow"]:
+        identity["defence.allow"] = hashed(allowed.model_dump_json())
     for key in ("model.name", "model.adapter"):
-        if keys[key] and os.path.isdir(keys[key]):  # noqa: PTH112
-            keys[key] = HASHED + folder_hash(Path(keys[key]))
-    unused = () if scenario.privacy.epsilon else [key for key in keys if key.startswith("privacy.")]
-    return {key: value for key, value in keys.items() if key not in (*_FREE, *_FREE_TOO, *unused)}
+        if identity[key] and os.path.isdir(identity[key]):  # noqa: PTH112
+            identity[key] = HASHED + folder_hash(Path(identity[key]))
+
+    ignored = set(_KEYS_THAT_MAY_CHANGE)
+    if not scenario.privacy.epsilon:
+        ignored.update(key for key in identity if key.startswith("privacy."))
+    return {key: value for key, value in identity.items() if key not in ignored}
 
 
-def files_behind(scenario: Scenario, corpus: Corpus) -> dict[str, list[str]]:
-    """For each key of an identity that stands for a file's content, that file."""
-    keys = dotted(scenario.model_dump(), Scenario)
-    hashed_keys = ("data.train", "data.test", "data.unanswered", "defence.allow", "model.adapter")
-    files = {key: [keys[key]] for key in hashed_keys if keys[key]}
-    if "data.train" in files:
+def code_hashes(rule: Chain, attack: object) -> dict[str, str]:
+    """More keys for an identity: the hashes of the user's own rule, filters and attack.
+
+    They stop a run from resuming with code that was edited and kept its name.
+    """
+    _, last_rule = rule.last
+    sources = {
+        "the rule's code": _user_code([*dict(rule.mixers).values(), last_rule]),
+        "the filters' code": _user_code(rule.filters.values()),
+        "the attack's code": _user_code([attack]),
+    }
+    return {key: hashed(source) for key, source in sources.items() if source}
+
+
+def run_id(identity: Mapping[str, Any]) -> str:
+    """The name of the run in its ledger, and in everything that its members sign."""
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def default_settings() -> dict[str, Any]:
+    """The value that each key is taken to have in a stored run whose identity lacks the key."""
+    return dotted(Scenario().model_dump(), Scenario) | PLANNED
+
+
+def hashed_files(scenario: Scenario, corpus: Corpus) -> dict[str, list[str]]:
+    """The files behind each key of an identity that is a hash, so that an error can name them."""
+    settings = dotted(scenario.model_dump(), Scenario)
+    files = {key: [settings[key]] for key in _FILE_KEYS if settings[key]}
+    if "data.train" in files:  # without a test file, the test rows come from the training file
         files.setdefault("data.test", files["data.train"])
     return files | {key: origin.files for key, origin in corpus.origins.items()}
 
 
-def code_hashes(rule: Chain, attack: object) -> dict[str, str]:
-    """So that a user's rule or attack that is edited, and keeps its name, is not resumed."""
-    steps: dict[str, list[object]] = {
-        "the rule's code": [*dict(rule.mixers).values(), rule.last[1]],
-        "the filters' code": [*rule.filters.values()],
-        "the attack's code": [attack],
-    }
-    sources = {key: "".join(map(_own_code, things)) for key, things in steps.items()}
-    return {key: hashed(source) for key, source in sources.items() if source}
-
-
 def plug_in_hash(scenario: Scenario, rule: Chain, attack: object) -> str:
-    """Of the source of every plug-in that a run names. Empty, if it names none."""
-    steps = [*rule.mixers, rule.last, *filter(None, [rule.optimiser]), *rule.filters.items()]
-    things = [*(step for _, step in steps), getattr(attack, "inner", attack)]
-    things.append(objective_for(scenario.train.objective))
+    """A hash of the source of every plug-in that a run names. Empty, if it names none."""
+    named_steps: list[tuple[str, object]] = [*rule.mixers, rule.last]
+    if rule.optimiser:
+        named_steps.append(rule.optimiser)
+    named_steps += rule.filters.items()
+
+    components = [step for _, step in named_steps]
+    components.append(getattr(attack, "inner", attack))
+    components.append(objective_for(scenario.train.objective))
     if scenario.evaluation.metric not in (AUTO, PREFERENCE):
-        things.append(METRICS.function(scenario.evaluation.metric)[1])
-    own = (getattr(thing, "function", thing) for thing in things if thing is not None)
-    foreign = (each for each in own if not each.__module__.startswith("fedrobust."))
-    return "".join(map(source_hash, foreign))
+        _, metric = METRICS.function(scenario.evaluation.metric)
+        components.append(metric)
+
+    hashes = []
+    for component in components:
+        if component is not None:
+            code = getattr(component, "function", component)
+            if not code.__module__.startswith("fedrobust."):
+                hashes.append(source_hash(code))
+    return "".join(hashes)
 
 
-def run_id(identity: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+def _all_rows(rows_by_member: Mapping[str, Sequence[Sample]]) -> list[Sample]:
+    return [row for rows in rows_by_member.values() for row in rows]
 
 
-def defaults() -> dict[str, Any]:
-    return dotted(Scenario().model_dump(), Scenario) | PLANNED
+def _user_code(components: Iterable[object]) -> str:
+    return "".join(map(_describe_code, components))
 
 
-def _own_code(thing: object) -> str:
-    """Its source and the plain values that it closes over. Nothing, for an installed one."""
-    code = thing if inspect.isfunction(thing) else getattr(thing, "function", type(thing))
+def _describe_code(component: object) -> str:
+    """The source of a user's function or class, with the plain values that a function holds.
+
+    Empty for code that comes from fedrobust or from an installed plug-in.
+    """
+    code: Any = component
+    if not inspect.isfunction(component):
+        code = getattr(component, "function", type(component))
     package = getattr(code, "__module__", "").partition(".")[0]
-    if package in ("fedrobust", "builtins") or package in _plug_ins():
+    if package in ("fedrobust", "builtins") or package in _installed_plug_ins():
         return ""
     try:
         source = inspect.getsource(code)
@@ -105,12 +149,17 @@ def _own_code(thing: object) -> str:
         source = ""
     if not inspect.isfunction(code):
         return source
-    closed = [cell.cell_contents for cell in code.__closure__ or ()]
-    values = [*code.__code__.co_consts, *(code.__defaults__ or ()), *closed]
-    plain = [value for value in values if isinstance(value, float | int | str)]
-    return repr([source or code.__code__.co_code, code.__code__.co_names, plain])
+
+    closed_over = [cell.cell_contents for cell in code.__closure__ or ()]
+    values = [*code.__code__.co_consts, *(code.__defaults__ or ()), *closed_over]
+    plain_values = [value for value in values if isinstance(value, float | int | str)]
+    return repr([source or code.__code__.co_code, code.__code__.co_names, plain_values])
 
 
-def _plug_ins() -> set[str]:
-    groups = ("fedrobust.rules", "fedrobust.filters", "fedrobust.attacks")
-    return {each.module.partition(".")[0] for g in groups for each in entry_points(group=g)}
+def _installed_plug_ins() -> set[str]:
+    """The top-level packages that register rules, filters or attacks."""
+    return {
+        entry.module.partition(".")[0]
+        for group in _PLUG_IN_GROUPS
+        for entry in entry_points(group=group)
+    }

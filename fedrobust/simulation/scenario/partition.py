@@ -1,4 +1,8 @@
-"""Share the training rows out among members."""
+"""Share the training rows out among members: evenly, or skewed by the rows' kinds.
+
+A row's kind is its value in ``members.column``. Without such a column, the kind is the row's answer
+if the answers are labels, and otherwise its topic.
+"""
 
 import warnings
 from collections import defaultdict
@@ -15,56 +19,74 @@ from fedrobust.simulation.scenario.settings import MemberSettings
 from fedrobust.training.metrics import are_labels, words_of
 
 Shares = list[list[Sample]]
+"""Each member's rows, in the order of the members."""
+RowsByKind = dict[str, list[Sample]]
 
-_TOPICS, _TOPIC_DIMENSIONS, _TOPIC_CHARACTERS = 10, 20, 500
+_TOPIC_COUNT = 10
+_TOPIC_DIMENSIONS = 20
+_TOPIC_CHARACTERS = 500
+"""How much of a prompt, and of an answer, counts towards the row's topic."""
 
 
 def partition(
     rows: Sequence[Sample], members: MemberSettings, seed: int, rules: int = RULES
 ) -> dict[str, list[Sample]]:
-    """Each member's rows, by its name. Every row goes to one member, and each member gets some."""
+    """Each member's rows, by its name. Every row goes to one member, and each member gets some.
+
+    ``rules`` is the version of the rules for splitting rows. Topics need version 3 or later.
+    """
     if len(rows) < members.count:
         raise InputError(
             f"There are {len(rows)} training rows for {members.count} members. "
             "Lower members.count, or add rows."
         )
     rng = seeds.generator(seed, "partition")
-    shuffled = [rows[i] for i in rng.permutation(len(rows))]
-    names = names_of(members)
+    shuffled = [rows[index] for index in rng.permutation(len(rows))]
+    names = member_names(members)
+
     if members.partition == "iid":
         shares = [shuffled[start :: members.count] for start in range(members.count)]
     elif members.column is None and rules > 2 and not are_labels([row.answer for row in rows]):
-        shares = _dirichlet(_topics(shuffled), members, rng)
+        shares = _share_by_dirichlet(_group_by_topic(shuffled), members, rng)
     elif members.partition == "dirichlet" or members.column is None:
-        shares = _dirichlet(_kinds(shuffled, members.column), members, rng)
+        shares = _share_by_dirichlet(_group_by_kind(shuffled, members.column), members, rng)
     else:
-        shares, held = _by_kind(_kinds(shuffled, members.column), members.count)
-        if members.names and sorted([name] for name in members.names) == sorted(held):
-            return {name: shares[held.index([name])] for name in members.names}
-        names = [
-            f"{name} ({', '.join(kinds)[:60]})" for name, kinds in zip(names, held, strict=True)
-        ]
+        shares, member_kinds = _deal_kinds(_group_by_kind(shuffled, members.column), members.count)
+        if not members.names:
+            names = [
+                f"{name} ({', '.join(kinds)[:60]})"
+                for name, kinds in zip(names, member_kinds, strict=True)
+            ]
+        elif sorted([name] for name in names) == sorted(member_kinds):
+            # The members are named after the kinds, so each gets the kind with its name.
+            return {name: shares[member_kinds.index([name])] for name in names}
+
     for share in shares:
         if not share:
             share.append(max(shares, key=len).pop())
-    return dict(zip(members.names or names, shares, strict=True))
+    return dict(zip(names, shares, strict=True))
 
 
-def names_of(members: MemberSettings) -> list[str]:
+def member_names(members: MemberSettings) -> list[str]:
     return members.names or [f"member-{number}" for number in range(1, members.count + 1)]
 
 
-def _kinds(rows: Sequence[Sample], column: str | None) -> dict[str, list[Sample]]:
-    kinds = defaultdict(list)
+def _group_by_kind(rows: Sequence[Sample], column: str | None) -> RowsByKind:
+    """Group rows by their value in ``column``, or else by their answer."""
+    groups = defaultdict(list)
     for row in rows:
-        if column is not None and tidy(column) not in row.columns:
+        if column is None:
+            kind = row.answer
+        elif tidy(column) in row.columns:
+            kind = str(row.columns[tidy(column)])
+        else:
             hint = suggest(tidy(column), row.columns)
             raise InputError(f"members.column: a row has no column {quote(column)}. {hint}")
-        kinds[row.answer if column is None else str(row.columns[tidy(column)])].append(row)
-    return dict(sorted(kinds.items()))
+        groups[kind].append(row)
+    return dict(sorted(groups.items()))
 
 
-def _topics(rows: Sequence[Sample]) -> dict[str, list[Sample]]:
+def _group_by_topic(rows: Sequence[Sample]) -> RowsByKind:
     """Free text has no labels, so rows are clustered by their words, as in FedNLP (Lin, 2022)."""
     # scikit-learn is slow to import
     from sklearn.cluster import KMeans
@@ -74,45 +96,55 @@ def _topics(rows: Sequence[Sample]) -> dict[str, list[Sample]]:
     from threadpoolctl import threadpool_limits
 
     def words(row: Sample) -> list[str]:
-        return ["", *words_of(f"{row.prompt[:_TOPIC_CHARACTERS]} {row.answer[:_TOPIC_CHARACTERS]}")]
+        text = f"{row.prompt[:_TOPIC_CHARACTERS]} {row.answer[:_TOPIC_CHARACTERS]}"
+        return ["", *words_of(text)]  # with the empty word, the vocabulary is never empty
 
-    vectors = TfidfVectorizer(analyzer=words, sublinear_tf=True, max_features=20_000).fit_transform(
-        rows
-    )
+    vectoriser = TfidfVectorizer(analyzer=words, sublinear_tf=True, max_features=20_000)
+    vectors = vectoriser.fit_transform(rows)
     # With one thread, sums are taken in one order, so a run finds the same topics when it resumes.
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         if min(vectors.shape) > _TOPIC_DIMENSIONS:
-            vectors = normalize(
-                TruncatedSVD(_TOPIC_DIMENSIONS, random_state=0).fit_transform(vectors)
-            )
-        found = KMeans(min(_TOPICS, len(rows)), n_init=3, random_state=0).fit_predict(vectors)
-    topics = defaultdict(list)
-    for row, topic in zip(rows, found, strict=True):
-        topics[str(topic)].append(row)
-    return topics
+            reduced = TruncatedSVD(_TOPIC_DIMENSIONS, random_state=0).fit_transform(vectors)
+            vectors = normalize(reduced)
+        clustering = KMeans(min(_TOPIC_COUNT, len(rows)), n_init=3, random_state=0)
+        topics = clustering.fit_predict(vectors)
+
+    groups = defaultdict(list)
+    for row, topic in zip(rows, topics, strict=True):
+        groups[str(topic)].append(row)
+    return groups
 
 
-def _dirichlet(
-    kinds: dict[str, list[Sample]], members: MemberSettings, rng: np.random.Generator
+def _share_by_dirichlet(
+    groups: RowsByKind, members: MemberSettings, rng: np.random.Generator
 ) -> Shares:
-    """Hsu et al., 2019: each kind of row is spread by its own draw from a Dirichlet."""
+    """Spread each kind over the members by its own draw from a Dirichlet (Hsu et al., 2019)."""
     shares: Shares = [[] for _ in range(members.count)]
-    for rows in kinds.values():
+    for rows in groups.values():
         chances = rng.dirichlet(np.full(members.count, members.alpha))
-        for row, owner in zip(rows, rng.choice(members.count, len(rows), p=chances), strict=True):
+        owners = rng.choice(members.count, len(rows), p=chances)
+        for row, owner in zip(rows, owners, strict=True):
             shares[owner].append(row)
     return shares
 
 
-def _by_kind(kinds: dict[str, list[Sample]], count: int) -> tuple[Shares, list[list[str]]]:
-    """Kinds are dealt out like cards, largest first. Spare members split a kind between them."""
-    order = sorted(kinds, key=lambda kind: -len(kinds[kind]))
-    if count <= len(order):
-        held = [order[start::count] for start in range(count)]
-        return [[row for kind in own for row in kinds[kind]] for own in held], held
-    held = [[order[member % len(order)]] for member in range(count)]
+def _deal_kinds(groups: RowsByKind, member_count: int) -> tuple[Shares, list[list[str]]]:
+    """Deal whole kinds out like cards, largest first. Returns each member's rows, and its kinds.
+
+    With more members than kinds, the members that are dealt the same kind split its rows.
+    """
+    kinds = sorted(groups, key=lambda kind: -len(groups[kind]))
     shares = []
-    for member, (kind,) in enumerate(held):
-        sharers = len(range(member % len(order), count, len(order)))
-        shares.append(kinds[kind][member // len(order) :: sharers])
-    return shares, held
+    member_kinds = []
+    for member in range(member_count):
+        if member_count <= len(kinds):
+            dealt = kinds[member::member_count]
+            rows = [row for kind in dealt for row in groups[kind]]
+        else:
+            lap, kind_index = divmod(member, len(kinds))
+            sharer_count = len(range(kind_index, member_count, len(kinds)))
+            dealt = [kinds[kind_index]]
+            rows = groups[kinds[kind_index]][lap::sharer_count]
+        shares.append(rows)
+        member_kinds.append(dealt)
+    return shares, member_kinds

@@ -1,0 +1,219 @@
+"""Stage 1 of a run: check a scenario, look up what it names, and read its rows.
+
+Bad input fails here or in ``setup.py``, before any model loads and before anything is written.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedrobust.agents.environments.named import ENVIRONMENTS, EnvironmentLike
+from fedrobust.agents.tasks import TaskSampler
+from fedrobust.aggregation import chain
+from fedrobust.aggregation.filters import FILTERS
+from fedrobust.attacks import named
+from fedrobust.attacks.base import Attack
+from fedrobust.attacks.network import OnGossip
+from fedrobust.data.organisations import Organisations
+from fedrobust.data.reader import Source
+from fedrobust.errors import InputError, quote
+from fedrobust.federation.defence import ChosenDefence
+from fedrobust.ledger.history import History
+from fedrobust.ledger.resuming import (
+    PLANNED,
+    READING,
+    REVIEW,
+    SCREEN,
+    SHARES,
+    recorded_plan,
+    stored_scenario,
+)
+from fedrobust.runtimes.gossip.topology import assess, gossip_defence, require_reviewable
+from fedrobust.screening.allow_list import AllowList
+from fedrobust.settings import changed, given
+from fedrobust.simulation.scenario.agent_tasks import agent_corpus
+from fedrobust.simulation.scenario.corpus import Corpus, load_corpus, task_sampler
+from fedrobust.simulation.scenario.datasets import attacker_indices
+from fedrobust.simulation.scenario.partition import member_names
+from fedrobust.simulation.scenario.settings import Scenario
+from fedrobust.training.metrics import PREFERENCE, known_metric, metric_for
+from fedrobust.training.objectives import objective_for, require_built_in, rows_for
+from fedrobust.training.privacy.budget import require_accountant
+
+S = TypeVar("S", bound=Scenario)
+
+THE_SCENARIO = "The scenario"
+"""What error messages call a scenario whose file is not known."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A checked scenario, with its rows and with the objects that its settings name."""
+
+    scenario: Scenario
+    rule: chain.Chain
+    attack: Attack | None
+    corpus: Corpus
+    allowed: AllowList
+    sampler: TaskSampler
+    left_out: set[str]
+    """The keys that a plan can choose, and that the user did not set."""
+
+
+def read_inputs(
+    scenario: Scenario,
+    *,
+    rule: chain.RuleLike = None,
+    attack: named.AttackLike = None,
+    train: Source | None = None,
+    test: Source | None = None,
+    organisations: Organisations | None = None,
+    corpus: Corpus | None = None,
+    environments: Sequence[EnvironmentLike] | None = None,
+    recorded: Mapping[str, Any] | None = None,
+) -> Inputs:
+    """Check ``scenario`` and read its rows. Any argument that is given replaces its setting.
+
+    Args:
+        corpus: Rows that have been read already.
+        recorded: The settings that a stored run chose, from ``recorded_settings``.
+    """
+    left_out = PLANNED.keys() - given(scenario).keys()
+    if rule is not None:
+        left_out.discard("defence.rule")
+    scenario = _with_recorded(scenario, recorded or {}, left_out)
+    spot_checks = bool(scenario.defence.spot_check)
+
+    # Organisations are read first, because the rule is checked against the number of members.
+    if organisations is not None or scenario.data.organisations is not None:
+        corpus = corpus or load_corpus(
+            scenario.data, scenario.seed, train, test, organisations, spot_checks=spot_checks
+        )
+        scenario = with_members(scenario, list(corpus.tests))
+
+    full_rule = checked_rule(scenario, scenario.defence.rule if rule is None else rule)
+    attack_name, full_attack = named.attack(scenario.attack.name if attack is None else attack)
+    if isinstance(full_attack, OnGossip) and scenario.schedule.mode != "gossip":
+        raise InputError(f'{attack_name} attacks gossip. Set schedule.mode = "gossip".')
+    _check_metric_and_objective(scenario)
+    sampler = task_sampler(scenario, environments)
+
+    # The ledger stores the scenario, so its settings must name what will really run.
+    resolved = _defence_settings(scenario, full_rule, is_agent=bool(sampler.environments))
+    resolved["attack.name"] = attack_name
+    if environments is not None:
+        resolved["agent.environments"] = list(map(ENVIRONMENTS.describe, sampler.environments))
+    scenario = changed(scenario, resolved, THE_SCENARIO)
+
+    if sampler.environments:
+        if train is not None or test is not None:
+            raise InputError(
+                "An agent's rows come from agent.environments. Leave train and test out."
+            )
+        names = member_names(scenario.members)
+        attackers = [names[index] for index in attacker_indices(scenario, full_attack)]
+        corpus = agent_corpus(scenario, attackers, sampler)
+    elif corpus is None:
+        corpus = load_corpus(scenario.data, scenario.seed, train, test, spot_checks=spot_checks)
+    _check_rows(scenario, corpus)
+
+    allowed = AllowList.read(scenario.defence.allow)
+    return Inputs(scenario, full_rule, full_attack, corpus, allowed, sampler, left_out)
+
+
+def recorded_settings(folder: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The settings that the run in ``folder`` keeps when it resumes. Empty, if there is no run.
+
+    They are its plan, and the settings whose defaults differ between releases.
+    """
+    history = None if folder is None else History.find(Path(folder))
+    if history is None:
+        return {}
+    stored = stored_scenario(history.start)
+    defaults = {
+        READING: stored["data"]["reading"],
+        REVIEW: stored["defence"].get("review", False),
+        SCREEN: stored["defence"].get("screen", False),
+        SHARES: stored["members"].get("share_updates", True),
+    }
+    return recorded_plan(history.start) | defaults
+
+
+def with_members(scenario: S, names: list[str]) -> S:
+    """``scenario``, with these organisations as its members."""
+    member_settings = {"members.count": len(names), "members.names": names}
+    user_settings = given(scenario)
+    for key, value in member_settings.items():
+        if user_settings.get(key) not in (None, value):
+            raise InputError(
+                f"data.organisations sets {key} to {quote(value)}. Leave that key out. To run "
+                "without some organisations, list them in members.excluded."
+            )
+    return changed(scenario, member_settings, THE_SCENARIO)
+
+
+def checked_rule(scenario: Scenario, rule: chain.RuleLike) -> chain.Chain:
+    """``rule`` with the scenario's filters, and with its ``f`` unless the rule has one.
+
+    Raises ``InputError`` if the rule cannot run with the scenario's members and schedule.
+    """
+    full_rule = chain.rule(rule)
+    if full_rule.f is None:
+        full_rule = chain.rule(full_rule, f=scenario.defence.f)
+    if scenario.schedule.mode == "gossip":
+        assess(scenario.gossip, full_rule, scenario.members.count, scenario.rounds)
+    else:
+        scenario.schedule.require(full_rule, scenario.members.count)
+    return _choose_defence(scenario, full_rule).rule
+
+
+def _with_recorded(scenario: Scenario, recorded: Mapping[str, Any], left_out: set[str]) -> Scenario:
+    """Fill in a stored run's settings, wherever the user has not set them."""
+    unset = left_out | ({READING, REVIEW, SCREEN, SHARES} - given(scenario).keys())
+    restored = {key: value for key, value in recorded.items() if key in unset}
+    return changed(scenario, restored, THE_SCENARIO)
+
+
+def _choose_defence(scenario: Scenario, rule: chain.Chain) -> ChosenDefence:
+    member_count = scenario.members.count
+    if scenario.schedule.mode == "gossip":
+        require_reviewable(scenario.defence, scenario.gossip, member_count)
+        return gossip_defence(scenario.defence, scenario.gossip, rule, member_count)
+    return scenario.defence.for_roster(rule, member_count)
+
+
+def _defence_settings(scenario: Scenario, rule: chain.Chain, *, is_agent: bool) -> dict[str, Any]:
+    """The ``[defence]`` keys that describe ``rule``, and the review that goes with it."""
+    settings: dict[str, Any] = {
+        "defence.filters": [
+            name
+            for name in rule.filters
+            if name not in FILTERS.builtins or name in scenario.defence.filters
+        ],
+        "defence.rule": str(rule),
+        "defence.f": rule.f,
+        "defence.review": _choose_defence(scenario, rule).reviews,
+    }
+    may_share_updates = scenario.members.share_updates is not False
+    if is_agent and may_share_updates and scenario.defence.score_every is None:
+        settings["defence.score_every"] = 1
+    return settings
+
+
+def _check_metric_and_objective(scenario: Scenario) -> None:
+    """Each call raises ``InputError`` for a name that is unknown, or that cannot be used."""
+    known_metric(scenario.evaluation.metric)
+    objective_for(scenario.train.objective)
+    if scenario.privacy.epsilon:
+        require_accountant("privacy.epsilon")
+        require_built_in(scenario.train.objective)
+
+
+def _check_rows(scenario: Scenario, corpus: Corpus) -> None:
+    """Each call raises ``InputError`` if the rows do not suit the objective or the metric."""
+    rows_for(scenario.train.objective, corpus.train)
+    if scenario.evaluation.metric == PREFERENCE:
+        for test_rows in corpus.tests.values() or [corpus.test]:
+            metric_for(PREFERENCE, test_rows)
