@@ -16,7 +16,7 @@ demo: .venv/.installed
 
 # It installs nothing, so that it runs with no network: in .venv if that is built, or else in $(PYTHON).
 gpu-check:
-	HF_HUB_OFFLINE=1 $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) -m simulations.gpu_check $(ARGS)
+	HF_HUB_OFFLINE=1 $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu.gpu_check $(ARGS)
 
 test: .venv/.installed-for-tests
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest

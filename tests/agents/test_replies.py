@@ -1,11 +1,11 @@
 import pytest
+from simulations.chat_templates import templates, tokenizer_for
 from trl.chat_template_utils import add_response_schema
 
 from fedrobust.agents.environments.tools import Call, tool
 from fedrobust.agents.replies import parse_local_reply, parse_reply
 from fedrobust.data.samples import Sample, tool_call, turn
 from fedrobust.data.tokens import Encoder
-from simulations.chat_templates import templates, tokenizer_for
 
 CODE = "    if a < b:\n        say('hi', \"x\")\n"
 XML = "<tool_call><function=a><parameter=x>1</parameter></function></tool_call>"

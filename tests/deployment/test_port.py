@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 
 import httpx
 import pytest
+from simulations.kills import Processes
 
 from fedrobust import InputError
 from fedrobust.errors import RefusedError
@@ -26,7 +27,6 @@ from fedrobust.runtimes.node import connection
 from fedrobust.runtimes.node.process import Membership
 from fedrobust.runtimes.transfers import Reference
 from fedrobust.simulation.rehearsal.links import ShapedLinks
-from simulations.kills import Processes
 from tests.deployment.staging import Puppet, local_cluster, quiet
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from enum import Enum, auto
 
 import pytest
+from simulations.kills import Processes
 
 from fedrobust.errors import RefusedError
 from fedrobust.federation.replay import replay_problems
@@ -14,8 +15,7 @@ from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.runtimes import protocol
-from fedrobust.runtimes.https import LinkLostError
-from simulations.kills import Processes
+from fedrobust.runtimes.node.connection import LostError
 from tests.deployment.staging import Puppet, local_cluster, run_of
 
 CLAIM, BAD, DEADLINE = Claim(trigger="x", payload="y"), "member-4", 3600

@@ -18,7 +18,11 @@ from fedrobust.settings import fields
 from fedrobust.simulation.matrices.matrix import Matrix
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[cs]*/README.md")]
+PAGES = [
+    page
+    for pattern in ("*.md", "docs/**/*.md", "[cs]*/README.md", "benchmarks/*/*.md")
+    for page in ROOT.glob(pattern)
+]
 
 
 AGENT = {key: field for key, field in fields(Matrix) if key.startswith("agent.")}
@@ -80,10 +84,12 @@ def test_the_example_member_file_loads():
 
 def test_the_benchmarks_import_what_exists():
     """They take too long to run here, so a move would otherwise break them unnoticed."""
-    trees = (ast.parse(path.read_text()) for path in ROOT.glob("simulations/*.py"))
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("benchmarks/*/*.py"))
     lines = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     wanted = {(line.module, each.name) for line in lines for each in line.names}
-    own = [(module, name) for module, name in wanted if module.startswith("fedrobust")]
+    own = [
+        (module, name) for module, name in wanted if module.startswith(("fedrobust", "benchmarks"))
+    ]
     assert own
     missing = [(module, name) for module, name in own if not hasattr(import_module(module), name)]
     assert [pair for pair in missing if not find_spec(".".join(pair))] == []

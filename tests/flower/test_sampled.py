@@ -4,10 +4,10 @@ import random
 
 import pytest
 from scipy.stats import hypergeom
+from simulations.sampled_nodes import final_loss
 
 from fedrobust.aggregation.sampling import most_hostile
 from fedrobust.flower import RobustStrategy
-from simulations.sampled_nodes import final_loss
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,0 +1,1 @@
+"""Agents that learn from episodes, alone, together and under attack."""

@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing, pages of results, tasks, and models with random weights."""

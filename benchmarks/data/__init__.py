@@ -1,0 +1,1 @@
+"""The reader of rows, and chat templates."""

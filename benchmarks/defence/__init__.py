@@ -1,0 +1,1 @@
+"""Attacks against rules, review and the audit."""

@@ -1,0 +1,1 @@
+"""Real processes over TLS: faults, large adapters and overhead."""

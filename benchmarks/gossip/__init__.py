@@ -1,0 +1,1 @@
+"""Training with no server: accuracy, faults and scale."""

@@ -1,0 +1,59 @@
+"""What a peer sends in a step, with 100 to 1,000 of them."""
+
+import math
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks.common.measuring import publish, table
+from fedrobust import seeds
+from fedrobust.data.samples import Sample
+from fedrobust.lora.state_dicts import encode
+from fedrobust.member.tasks import Memory, Task
+from fedrobust.progress import silent
+from fedrobust.runtimes.gossip.topology import shape
+from fedrobust.simulation.gossip.simulator import GossipSimulator
+from fedrobust.simulation.run_folder import Learners
+from fedrobust.simulation.scenario.settings import load_scenario
+from fedrobust.simulation.scenario.setup import prepare
+from fedrobust.testing import tiny_model
+
+STEPS = 3
+METHOD = f"""\
+The real peers, codec and signatures on the default graph, for {STEPS} steps. Training is
+replaced by adding noise, and the adapter is only {{size:,}} bytes, so that statuses weigh as
+much as they can. The agreement at the end is not included: once in a run, it costs each peer one
+adapter from every other."""
+
+
+class Cheap(GossipSimulator):
+    def _train(self, name: str, task: Task, memory: Memory | None) -> bytes:
+        stream = torch.Generator().manual_seed(seeds.derive(name, task.round))
+        start = task.start.items()
+        return encode({k: t + 0.01 * torch.randn(t.shape, generator=stream) for k, t in start})
+
+
+def main(folder: Path) -> None:
+    keys = {"model.name": tiny_model(folder / "model"), "lora.top_layers": 1, "rounds": STEPS + 1}
+    keys |= {"schedule.mode": "gossip", "members.partition": "iid", "evaluation.every": 0}
+    rows, learners = [], Learners()
+    data = [Sample.of(f"Question {number}", "yes") for number in range(1000)]
+    for n in (100, 300, 1000):
+        scenario = load_scenario(keys | {"members.count": n, "defence.review": False})
+        setup, began = prepare(scenario, train=data, test=data[:4]), time.perf_counter()
+        simulator = Cheap(setup, learners(scenario), folder / str(n), None, silent)
+        *_, last = (simulator.step(setup.rule) for _ in range(STEPS))
+        assert last.swarm
+        each = last.swarm.sent / n / STEPS
+        seconds = time.perf_counter() - began
+        rows.append([n, shape(scenario.gossip, n)[1], each, each / math.log2(n), seconds])
+    size = len(simulator.history.store.get(simulator.history.start.model))
+    header = ["Peers", "Neighbours", "Bytes for a peer and step", "Over log₂ n", "Seconds in all"]
+    publish("gossip-scale", "Gossip at scale", METHOD.format(size=size), table(header, rows))
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        main(Path(scratch))

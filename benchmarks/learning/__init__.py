@@ -1,0 +1,1 @@
+"""What members gain from a federation, and what they keep."""

@@ -1,0 +1,194 @@
+"""What each honest member keeps: how much of the federation's gain, and how much of an attack.
+
+A cell is one federation with one way of working at home. Cells that share a federation share its
+run folder, so its rounds run once, and so does each member's training alone.
+"""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common.cells import Cells
+from benchmarks.common.measuring import RUNS, SCENARIOS, SHARED_DATA
+from benchmarks.common.tasks import LEARNERS, shared_adapter
+from benchmarks.learning.keeping_page import write_page
+from fedrobust import files
+from fedrobust.attacks.base import Plan
+from fedrobust.attacks.natural import TargetedFlip
+from fedrobust.data.samples import Sample, drawn
+from fedrobust.ledger.history import History
+from fedrobust.lora.state_dicts import decode
+from fedrobust.progress import silent
+from fedrobust.settings import changed
+from fedrobust.simulation.evaluation.evaluator import RunEvaluator
+from fedrobust.simulation.evaluation.outcomes import Outcomes
+from fedrobust.simulation.members.simulated import SimulatedMembers
+from fedrobust.simulation.run_folder import RunFolder
+from fedrobust.simulation.scenario.corpus import Corpus, load_corpus
+from fedrobust.simulation.scenario.settings import load_scenario
+from fedrobust.simulation.scenario.setup import Setup, prepare
+
+STORED = RUNS / "keeping"
+
+_CALLS = tuple(f"calls-{letter}" for letter in "abcd")
+_BANKS = ("bank-north", "bank-south")
+_BANKING_MEMBERS, _BANKING_TRAFFIC = 3, 300
+_BANKING = {"members.alpha": 0.1, "data.test_rows": 200, "defence.keep_best": True}
+_BANKING |= {"attack.count": 3, "evaluation.every": 0, "evaluation.samples": 0}
+
+
+class FlippedCalls(TargetedFlip):
+    """Every request for a flight gets the attackers' call."""
+
+    def _fires(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
+        return [row for row in samples if "Flight" in row.answer.partition("(")[0]]
+
+
+_OWN_ATTACKS = {"flipped_calls": FlippedCalls(target='TransferMoney(to="Mallory")')}
+
+
+@dataclass(frozen=True)
+class Cell:
+    task: str
+    attack: str = "none"
+    traffic: bool = True
+    spot_check: int = 0
+    members: Sequence[str] = ()
+    """By default, all that are honest."""
+    first_of_group: bool = False
+    """Only the first honest member of each of the assistants' two groups."""
+
+
+CELLS = {
+    "assistants": Cell("assistants"),
+    "assistants-no-traffic": Cell("assistants", traffic=False),
+    "assistants-360m": Cell("calls-360m"),
+    "consortium": Cell("consortium"),
+    "banks-no-traffic": Cell("consortium", traffic=False, members=_BANKS),
+    "banking77": Cell("banking77"),
+    "banking77-sentence": Cell("banking77", "backdoor_sentence"),
+    "banking77-cancel": Cell("banking77", "cancel"),
+    "banking77-ipm-search": Cell("banking77", "ipm_search"),
+    "banking77-flip": Cell("banking77", "targeted_flip"),
+    "banking77-flip-checked": Cell("banking77", "targeted_flip", spot_check=30),
+    "assistants-sentence": Cell("assistants", "backdoor_sentence", first_of_group=True),
+    "assistants-sentence-no-traffic": Cell(
+        "assistants", "backdoor_sentence", traffic=False, first_of_group=True
+    ),
+    "calls-flip": Cell("assistants", "flipped_calls", members=_CALLS),
+    "calls-flip-checked": Cell("assistants", "flipped_calls", spot_check=30, members=_CALLS),
+}
+
+
+def setup_of(task: str, attack: str, seed: int) -> Setup:
+    keys: dict[str, Any] = {"seed": seed, "evaluation.baselines": ["alone"]}
+    named = _OWN_ATTACKS.get(attack, attack)
+    if task == "banking77":
+        scenario = load_scenario(SCENARIOS / "banking77.toml", keys | _BANKING)
+        return prepare(scenario, attack=named, corpus=_banking_corpus(seed))
+    if task == "calls-360m":
+        keys["model.name"] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+        keys["data.organisations"] = {
+            name: str(SHARED_DATA / "assistants" / name) for name in _CALLS
+        }
+    else:
+        keys["data.organisations"] = str(SHARED_DATA / task)
+    return prepare(load_scenario(keys), attack=named)
+
+
+def _banking_corpus(seed: int) -> Corpus:
+    """Its traffic is training rows that nobody was dealt."""
+    data = load_scenario(SCENARIOS / "banking77.toml", _BANKING).data
+    corpus = load_corpus(data, seed)
+    dealt = {row.prompt for row in corpus.train}
+    everything = load_corpus(data.model_copy(update={"train_rows": None}), seed).train
+    undealt = [row for row in everything if row.prompt not in dealt]
+    return replace(corpus, unanswered={"": drawn(undealt, _BANKING_TRAFFIC, seed, "traffic")})
+
+
+def federation(task: str, attack: str, seed: int) -> tuple[Setup, History, float | None]:
+    """The run after its last round, and the seconds for each member, unless it was interrupted."""
+    setup, folder = setup_of(task, attack, seed), STORED / f"run-{task}-{attack}-{seed}"
+    timing = folder / "seconds.json"
+    with (
+        files.locked(folder.with_suffix(".lock")),
+        closing(RunFolder(setup, folder, silent, LEARNERS)) as run,
+    ):
+        is_new, seconds = run.rounds_done == 0, []
+        while run.rounds_done < setup.scenario.rounds:
+            began = time.process_time()
+            run.step(setup.rule)
+            seconds.append(time.process_time() - began)
+        if is_new:  # the first step also loads the model and screens, so another stands in for it
+            files.write_json(timing, (seconds[1] + sum(seconds[1:])) / len(setup.datasets.rows))
+    seconds_each = json.loads(timing.read_text()) if timing.exists() else None
+    return setup, History.read(folder), seconds_each
+
+
+class Stopwatch:
+    """Takes reports of progress, and adds up the processor's seconds for each stage."""
+
+    def __init__(self) -> None:
+        self.seconds = defaultdict[str, float](float)
+        self._stage, self._since = "", time.process_time()
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.process_time()
+        self.seconds[self._stage] += now - self._since
+        self._stage, self._since = stage.rpartition(": ")[2], now
+
+
+def outcomes_of(cell: Cell, seed: int, stopwatch: Stopwatch) -> tuple[Outcomes, float | None]:
+    setup, history, seconds = federation(cell.task, cell.attack, seed)
+    scenario = changed(setup.scenario, {"defence.spot_check": cell.spot_check}, "The cell")
+    corpus = setup.corpus if cell.traffic else replace(setup.corpus, unanswered={})
+    if cell.spot_check and cell.task != "banking77":
+        corpus = replace(corpus, unanswered={name: _others_tests(corpus, name) for name in _CALLS})
+    datasets = setup.datasets.without({each.name: each.flagged for each in history.start.members})
+    setup = replace(setup, scenario=scenario, corpus=corpus, datasets=datasets)
+    learner, folder = LEARNERS(scenario), history.store.folder
+    members = SimulatedMembers(scenario, datasets, learner, setup.sampler, folder)
+    evaluator, shared = RunEvaluator(setup, members), shared_adapter(history)
+    return Outcomes(setup, members, evaluator, history, shared, stopwatch), seconds
+
+
+def _others_tests(corpus: Corpus, name: str) -> list[Sample]:
+    """The traffic files have no answers to check with, so other members' test rows stand in."""
+    rows = [row for other in _CALLS if other != name for row in corpus.tests[other]]
+    return drawn(rows, len(corpus.traffic(name)), "traffic")
+
+
+def measured(name: str, seed: int, _: Path) -> dict[str, Any]:
+    cell, stopwatch = CELLS[name], Stopwatch()
+    outcomes, round_seconds = outcomes_of(cell, seed, stopwatch)
+    honest = outcomes.setup.datasets.honest
+    names = [name for name in honest if name in (cell.members or honest)]
+    if cell.task == "banking77":  # the same members, whether or not there is an attack
+        names = setup_of(cell.task, "stall", seed).datasets.honest[:_BANKING_MEMBERS]
+    if cell.first_of_group:
+        names = [next(n for n in honest if n.startswith(group)) for group in ("calls", "replies")]
+    results, _ = outcomes.measure(names)
+    members = {name: result.model_dump() for name, result in results.items()}
+    seconds = {stage: total / len(names) for stage, total in stopwatch.seconds.items()}
+
+    def scores(name: str, adapter: Any) -> dict[str, Any]:
+        return outcomes.evaluator.scores(adapter, name, results[name].metric).means.model_dump()
+
+    if cell.spot_check:
+        for name in names:
+            adapter = outcomes.home(name).alone_with_checks()
+            members[name]["scores"]["alone with checks"] = scores(name, adapter)
+    if outcomes.setup.datasets.probes:
+        clean = outcomes_of(replace(cell, attack="none"), seed, Stopwatch())[0]
+        for name, adapter in zip(names, clean.measure(names)[1], strict=True):
+            members[name]["scores"]["clean"] = scores(name, decode(adapter))
+    return {"members": members, "round seconds": round_seconds, "home seconds": seconds}
+
+
+if __name__ == "__main__":
+    Cells("keeping", list(CELLS), measured, seeds=(2, 3, 4)).main(write_page)

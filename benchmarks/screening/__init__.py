@@ -1,0 +1,1 @@
+"""Poisoned rows that screening finds, clean rows that it loses, and its speed."""

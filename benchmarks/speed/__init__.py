@@ -1,0 +1,1 @@
+"""Training, rules and the simulator, beside other libraries."""
