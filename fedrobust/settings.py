@@ -1,4 +1,11 @@
-"""Typed settings from TOML files and ``key=value`` overrides, with errors that name the key."""
+"""Typed settings from TOML files and ``key=value`` overrides, with errors that name the key.
+
+A *schema* is a subclass of ``Settings``. Its sections are ``Settings`` too, one for each TOML table.
+Settings travel in two forms: a nested *table*, as TOML gives it (``{"lora": {"rank": 8}}``), and
+flat *dotted keys*, as ``--set`` gives them (``{"lora.rank": 8}``).
+
+Each section is declared beside the code that it sets, usually in that package's ``settings.py``.
+"""
 
 import copy
 import os
@@ -16,10 +23,11 @@ from fedrobust.errors import InputError, quote, suggest
 from fedrobust.text import decoded
 
 MAX_BYTES = 1 << 20
+_PROBLEMS_SHOWN = 10
 
 
 class Settings(BaseModel):
-    """A table of settings. The docstring under each field is its reference entry."""
+    """A table of settings. The docstring under each field is its entry in the manual."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -33,8 +41,14 @@ class Settings(BaseModel):
 S = TypeVar("S", bound=Settings)
 
 
+# Files
+
+
 def read_text(path: Path, what: str, limit: int) -> str:
-    """Read text as editors save it, in any common encoding and with any line endings."""
+    """Read text as editors save it, in any common encoding and with any line endings.
+
+    A file over ``limit`` bytes is refused, with a message that it is not ``what``.
+    """
     try:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
@@ -53,8 +67,71 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}. {_toml_fix(text)}") from None
 
 
+def _toml_fix(text: str) -> str:
+    """Name the likeliest cause of a TOML error. Word processors cause the first two."""
+    if any(mark in text for mark in "“”‘’"):
+        return 'If that line has curly quotes, type straight ones (").'
+    if "\xa0" in text:
+        return "If that line has a non-breaking space, type an ordinary one."
+    return 'Write key = value, with text in "quotes" and paths with forward slashes.'
+
+
+def write_toml(path: Path, keys: Mapping[str, Any]) -> None:
+    """Write dotted keys as TOML. TOML has no null, so keys that are None are left out."""
+    table = overridden({}, {key: value for key, value in keys.items() if value is not None})
+    files.write_bytes(path, tomli_w.dumps(table).encode())
+
+
+def load(
+    schema: type[S],
+    path: Path,
+    overrides: Mapping[str, Any],
+    path_keys: Sequence[str],
+    default_paths: Mapping[str, str],
+    resolve_inner_paths: Callable[[dict[str, Any], Path], dict[str, Any]] = lambda keys, _: keys,
+) -> S:
+    """Read a settings file, apply ``overrides``, and check the result.
+
+    Args:
+        path_keys: The keys whose values are paths. In the file they are relative to the file, and
+            in ``overrides`` to the working folder.
+        default_paths: Values for path keys that the file leaves out, relative to the file.
+        resolve_inner_paths: Makes absolute any paths that stand inside other values.
+    """
+
+    def resolve(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+        return resolve_inner_paths(with_absolute_paths(keys, path_keys, folder), folder)
+
+    from_file = {**default_paths, **dotted(read_toml(path), schema)}
+    keys = resolve(from_file, path.parent) | resolve(overrides, Path())
+    return validate(schema, overridden({}, keys), path)
+
+
+def with_absolute_paths(
+    keys: Mapping[str, Any], path_keys: Iterable[str], folder: Path
+) -> dict[str, Any]:
+    """Copy ``keys``, and make the values of ``path_keys`` absolute, starting from ``folder``."""
+    resolved = dict(keys)
+    for key in path_keys:
+        value = keys.get(key)
+        if not isinstance(value, str | os.PathLike) or "\0" in os.fspath(value):
+            continue  # `validate`, or whatever opens the path, reports it
+        path = absolute_path(value, folder)
+        is_on_hub = key == "model.name" and not os.path.exists(path)  # noqa: PTH110
+        resolved[key] = os.fspath(value) if is_on_hub or not value else path
+    return resolved
+
+
+def absolute_path(path: str | os.PathLike[str], folder: Path) -> str:
+    """Expand ``~`` and ``..``. Unlike ``Path.resolve``, this follows no symbolic link."""
+    return os.path.abspath(folder / os.path.expanduser(path))  # noqa: PTH100, PTH111
+
+
+# Dotted keys
+
+
 def parse_override(text: str, schema: type[Settings]) -> tuple[str, Any]:
-    """Split ``key=value``. The value is TOML where the key's type allows, else a bare string."""
+    """Split ``key=value``. The value is read as TOML, or else taken as a bare string."""
     key, equals, raw = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise InputError(f"--set {quote(text)} is not key=value. For example: --set rounds=4")
@@ -62,117 +139,98 @@ def parse_override(text: str, schema: type[Settings]) -> tuple[str, Any]:
         value = tomllib.loads(f"value = {raw}")["value"]
     except (ValueError, RecursionError):
         return key, raw
+
+    # In `--set data.prompt=2024`, the value is a column's name, and not a number.
     field = dict(fields(schema)).get(key)
-    wants_text = field is not None and field.annotation in (str, str | None)
-    return key, raw if wants_text and not isinstance(value, str) else value
+    takes_text = field is not None and field.annotation in (str, str | None)
+    if takes_text and not isinstance(value, str):
+        return key, raw
+    return key, value
 
 
 def overridden(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of ``table`` with each dotted key of ``overrides`` set."""
+    """Copy the nested ``table``, and set each dotted key of ``overrides`` in it."""
     result = copy.deepcopy(dict(table))
     for key, value in overrides.items():
         *parents, leaf = key.split(".")
-        node = result
+        section = result
         for parent in parents:
-            node = node.setdefault(parent, {})
-            if not isinstance(node, dict):
+            section = section.setdefault(parent, {})
+            if not isinstance(section, dict):
                 raise InputError(f"Cannot set {quote(key)}: {parent!r} is not a table.")
-        node[leaf] = copy.deepcopy(value)
+        section[leaf] = copy.deepcopy(value)
     return result
 
 
 def dotted(table: Mapping[str, Any], schema: type[Settings]) -> dict[str, Any]:
-    """``table`` with the schema's sections spelled out: ``{"lora.rank": 8}``."""
+    """Flatten a nested table to dotted keys. A value that is itself a mapping stays whole."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        if isinstance(value, Mapping) and (section := _section(schema.model_fields.get(key))):
-            flat |= {f"{key}.{inner}": item for inner, item in dotted(value, section).items()}
+        section = _section(schema.model_fields.get(key))
+        if section and isinstance(value, Mapping):
+            for inner_key, inner_value in dotted(value, section).items():
+                flat[f"{key}.{inner_key}"] = inner_value
         else:
             flat[key] = value
     return flat
 
 
 def given(settings: Settings) -> dict[str, Any]:
-    """The keys that were set, and not left to their defaults."""
+    """The dotted keys that were set, and not left to their defaults."""
     return dotted(settings.model_dump(exclude_unset=True), type(settings))
 
 
 def changed(settings: S, keys: Mapping[str, Any], source: object) -> S:
-    """``settings`` with these dotted ``keys`` set. Those that were left out stay left out."""
+    """Copy ``settings`` with these dotted ``keys`` set. Keys that were left out stay left out."""
     return validate(type(settings), overridden({}, given(settings) | dict(keys)), source)
 
 
-def with_absolute_paths(
-    keys: Mapping[str, Any], paths: Iterable[str], folder: Path
-) -> dict[str, Any]:
-    """``keys``, with those that are ``paths`` made absolute from ``folder``."""
-    keys = dict(keys)
-    for key in paths:
-        if isinstance(value := keys.get(key), str | os.PathLike) and "\0" not in os.fspath(value):
-            path = os.path.abspath(folder / os.path.expanduser(value))  # noqa: PTH100, PTH111
-            on_hub = key == "model.name" and not os.path.exists(path)  # noqa: PTH110
-            keys[key] = os.fspath(value) if on_hub or not value else path
-    return keys
-
-
-def load(
-    schema: type[S],
-    path: Path,
-    overrides: Mapping[str, Any],
-    paths: Sequence[str],
-    defaults: Mapping[str, str],
-    more: Callable[[dict[str, Any], Path], dict[str, Any]] = lambda keys, _: keys,
-) -> S:
-    """A file's ``paths`` and their ``defaults`` are relative to it, and overrides' are not.
-
-    ``more`` does the same for paths that lie inside other values.
-    """
-    keys = with_absolute_paths({**defaults, **dotted(read_toml(path), schema)}, paths, path.parent)
-    later = with_absolute_paths(overrides, paths, Path())
-    return validate(schema, overridden({}, more(keys, path.parent) | more(later, Path())), path)
-
-
-def validate(schema: type[S], table: Mapping[str, Any], source: object) -> S:
-    """Check ``table``, naming ``source`` and every wrong key in the error."""
-    try:
-        return schema.model_validate(table)
-    except ValidationError as error:
-        causes = [each for each in error.errors() if each["type"] != "default_factory_not_called"]
-        problems = [_explain(schema, problem) for problem in causes[:10]]
-        raise InputError("\n".join(f"{source}: {problem}" for problem in problems)) from None
-
-
 def fields(schema: type[Settings]) -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key of ``schema``, in order of declaration."""
+    """Yield every dotted key of ``schema`` with its declaration, in order."""
     for name, field in schema.model_fields.items():
-        if section := _section(field):
-            yield from ((f"{name}.{key}", inner) for key, inner in fields(section))
+        section = _section(field)
+        if section:
+            for inner_key, inner_field in fields(section):
+                yield f"{name}.{inner_key}", inner_field
         else:
             yield name, field
 
 
 def _section(field: FieldInfo | None) -> type[Settings] | None:
-    kind = field and field.annotation
-    return kind if isinstance(kind, type) and issubclass(kind, Settings) else None
+    """The schema of a field that is a table, and None for a field that is a value."""
+    if field and isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+        return field.annotation
+    return None
+
+
+# Checking
+
+
+def validate(schema: type[S], table: Mapping[str, Any], source: object) -> S:
+    """Check ``table``. The error names ``source``, and each wrong key with its fix."""
+    try:
+        return schema.model_validate(table)
+    except ValidationError as error:
+        # pydantic adds this error for a default that depends on a key which is already wrong.
+        problems = [p for p in error.errors() if p["type"] != "default_factory_not_called"]
+        lines = [f"{source}: {_explain(schema, problem)}" for problem in problems[:_PROBLEMS_SHOWN]]
+        raise InputError("\n".join(lines)) from None
 
 
 def _explain(schema: type[Settings], problem: Mapping[str, Any]) -> str:
-    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    """Turn one of pydantic's errors into a sentence about a key."""
+    key = ".".join(map(str, problem["loc"]))
+    value = problem["input"]
     known = dict(fields(schema))
     match problem["type"]:
         case "extra_forbidden":
-            if isinstance(value, dict) and value:
-                key = f"{key}.{next(iter(value))}"
-            leaf = key.rpartition(".")[2]
-            misplaced = [name for name in known if name.rpartition(".")[2] == leaf]
-            hint = f"Did you mean {misplaced[0]!r}?" if len(misplaced) == 1 else suggest(key, known)
-            return f"unknown key {quote(key)}. {hint}"
+            return _explain_unknown_key(key, value, known)
         case "literal_error":
             choices = get_args(known[key].annotation) if key in known else ()
             return f"{key} cannot be {quote(value)}. {suggest(str(value), map(str, choices))}"
         case "model_type":
-            inner = ", ".join(name for name in known if name.startswith(f"{key}."))
-            return f"{key} is a table, not a value. Set one of: {inner}."
+            inner_keys = ", ".join(name for name in known if name.startswith(f"{key}."))
+            return f"{key} is a table, not a value. Set one of: {inner_keys}."
         case "int_type" | "float_type" | "bool_type" if isinstance(value, str):
             wanted = "true or false" if problem["type"] == "bool_type" else "a number"
             return f"{key} is the text {quote(value)}. Write {wanted}, without quotes."
@@ -183,15 +241,11 @@ def _explain(schema: type[Settings], problem: Mapping[str, Any]) -> str:
     return f"{key} is {quote(value)}. {problem['msg'].replace('Input should', 'It should')}."
 
 
-def _toml_fix(text: str) -> str:
-    if any(mark in text for mark in "“”‘’"):
-        return 'If that line has curly quotes, type straight ones (").'
-    if "\xa0" in text:
-        return "If that line has a non-breaking space, type an ordinary one."
-    return 'Write key = value, with text in "quotes" and paths with forward slashes.'
-
-
-def write_toml(path: Path, keys: Mapping[str, Any]) -> None:
-    """A file of these dotted keys. TOML has no null, so those that are None are left out."""
-    table = overridden({}, {key: value for key, value in keys.items() if value is not None})
-    files.write_bytes(path, tomli_w.dumps(table).encode())
+def _explain_unknown_key(key: str, value: object, known: Mapping[str, FieldInfo]) -> str:
+    if isinstance(value, dict) and value:  # a whole table is unknown, so name its first key
+        key = f"{key}.{next(iter(value))}"
+    leaf = key.rpartition(".")[2]
+    in_other_tables = [name for name in known if name.rpartition(".")[2] == leaf]
+    if len(in_other_tables) == 1:
+        return f"unknown key {quote(key)}. Did you mean {in_other_tables[0]!r}?"
+    return f"unknown key {quote(key)}. {suggest(key, known)}"

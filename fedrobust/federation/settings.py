@@ -1,5 +1,9 @@
-"""The ``[schedule]`` and ``[gossip]`` settings that a simulation and a deployment share."""
+"""The settings of a run that a scenario and a federation's file share.
 
+Throughout, ``n`` is the number of organisations, and ``f`` is how many of them may be hostile.
+"""
+
+import math
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,8 +13,31 @@ from fedrobust.aggregation.steps import SelfCentred
 from fedrobust.errors import InputError
 from fedrobust.lora.state_dicts import TransportName
 from fedrobust.settings import Settings
+from fedrobust.training.settings import LoraSettings, TrainSettings
 
-_SLOWEST_HEARD = 10
+_MAX_SLOWDOWN = 10
+"""By default, a member that is this many times slower than the rest still has its update merged."""
+
+
+class RunSettings(Settings):
+    """The keys and tables that are the same in a scenario and in a federation's file."""
+
+    seed: int = Field(0, ge=0, lt=1 << 63)
+    """Decides the starting adapter and the order of rows. In a simulation it also decides the
+    partition, the attackers and every other draw."""
+    rounds: int = Field(8, ge=1)
+    """Rounds of training and merging. In `async`, it is the mean number of updates from an honest
+    member. In `gossip`, it is the steps that each peer takes."""
+    lora: LoraSettings = LoraSettings()
+    train: TrainSettings = TrainSettings()
+
+
+class Retention(Settings):
+    """The key that prunes a run folder, at a coordinator or a peer."""
+
+    keep: int | None = Field(None, ge=1)
+    """Keep the updates of only this many of the last merges. By default all are kept, since `audit`
+    and `rollback` need them."""
 
 
 class Gossip(Settings):
@@ -21,11 +48,11 @@ class Gossip(Settings):
     degree: int | None = Field(None, ge=1, le=1000)
     """Each peer's neighbours in a `regular` or `resampled` graph. By default `2⌈log₂ n⌉`."""
     epoch: int = Field(1, ge=1)
-    """For how many steps a `resampled` graph stands."""
+    """The steps after which a `resampled` graph is drawn again."""
     similarity: bool = True
-    """Give organisations whose updates are nearly the same one place between them."""
+    """Count organisations whose updates are nearly the same as one organisation."""
     retry: float = Field(5.0, ge=0.05)
-    """Seconds after which a peer asks again for what has not come. Other waits scale with it."""
+    """Seconds after which a peer asks again for a missing message. Other waits scale with it."""
 
 
 class Schedule(Settings):
@@ -35,22 +62,25 @@ class Schedule(Settings):
     """`sync` merges when all have answered or at the deadline, and `async` when the buffer is full.
     `gossip` has no server."""
     deadline: float = Field(3600.0, gt=0)
-    """Seconds for which a synchronous round waits, or a peer that has too few neighbours."""
+    """Seconds that a synchronous round waits for updates. In gossip, seconds that a peer waits
+    for enough neighbours."""
     quorum: int | None = Field(None, ge=1)
-    """The fewest answers from which a synchronous round is merged. By default a simulation needs
-    only what the rule does, and a deployment waits for `n − f`."""
+    """The fewest updates from which a synchronous round is merged. By default a simulation needs
+    only as many as the rule does, and a deployment waits for `n − f`."""
     buffer: int | None = Field(None, ge=1)
     """Organisations in each asynchronous merge. By default `3f + 1`, and at most `n − f/2`."""
     max_staleness: int | None = Field(None, ge=0)
-    """How many versions old an asynchronous update's start may be. By default `10⌈n/buffer⌉`."""
+    """In `async`, drop an update that was trained from a version more than this many merges old.
+    By default `10⌈n/buffer⌉`."""
     damping: float = Field(0.5, ge=0, le=2)
-    """An update that is `s` versions old, or the buffer's median if that is more, is scaled by
-    `(1 + s)` to minus this power."""
+    """In `async`, divide an update by `(1 + s)` to this power. `s` is how many versions old it is,
+    or the buffer's median age if that is more."""
     server_step: float | None = Field(None, gt=0, le=100)
-    """What multiplies each merged update. Under `auto` and `even`, the first merge decides: 1 if
+    """The multiplier of each merged update. Under `auto` and `even`, the first merge decides: 1 if
     members share a task, and up to 4 if not. Under other rules, and in `async`, it is 1."""
     transport: TransportName = "float32"
-    """`bf16` halves the bytes both ways. `int8` also quarters those of updates."""
+    """How adapters are sent. `bf16` halves the bytes both ways. `int8` halves the bytes to
+    members, and quarters the bytes of their updates."""
 
     @model_validator(mode="after")
     def _can_gossip(self) -> Self:
@@ -61,25 +91,32 @@ class Schedule(Settings):
         return self
 
     def wanted(self, rule: Chain, n: int) -> int:
-        """How many organisations' answers fill an asynchronous buffer."""
+        """How many organisations' updates fill an asynchronous buffer."""
+        if self.buffer:
+            return min(n, self.buffer)
         f = rule.tolerated(n)
-        return min(n, self.buffer or rule.fewest(f, min(max(2, 3 * f + 1), n - (f + 1) // 2), n))
+        usual_size = min(max(2, 3 * f + 1), n - (f + 1) // 2)
+        return min(n, rule.fewest(f, usual_size, n))
 
     def needed(self, rule: Chain, n: int) -> int:
-        """The fewest answers that are merged. By default, ``f`` silent ones cannot hold that up."""
+        """The fewest updates that are merged. By default, ``f`` silent members cannot block it."""
         f = rule.tolerated(n)
-        if self.mode == "gossip":  # nor can the slowest neighbour
+        if self.mode == "gossip":
+            # A peer does not wait for its slowest neighbour, even where f is 0.
             return rule.fewest(f, max(min(2, n), n - max(1, f)), n)
-        live = rule.fewest(f, n - f, n)
-        return (
-            min(n, self.quorum or live) if self.mode == "sync" else min(live, self.wanted(rule, n))
-        )
+        without_silent = rule.fewest(f, n - f, n)
+        if self.mode == "sync":
+            return min(n, self.quorum or without_silent)
+        return min(without_silent, self.wanted(rule, n))
 
     def cut_off(self, rule: Chain, n: int) -> int:
+        """How many versions old an update may be, and still be merged."""
         if self.mode == "sync":
             return 0
-        usual = _SLOWEST_HEARD * -(-n // self.wanted(rule, n))
-        return usual if self.max_staleness is None else self.max_staleness
+        merges_per_round = math.ceil(n / self.wanted(rule, n))
+        if self.max_staleness is None:
+            return _MAX_SLOWDOWN * merges_per_round
+        return self.max_staleness
 
     def require(self, rule: Chain, n: int) -> None:
         """Refuse a rule, a quorum or a buffer that ``n`` organisations cannot serve."""
@@ -88,16 +125,17 @@ class Schedule(Settings):
                 f'{rule} starts from a peer\'s own update. Set schedule.mode = "gossip", or '
                 "choose another defence.rule."
             )
-        key = "quorum" if self.mode == "sync" else "buffer"
-        if (getattr(self, key) or 0) > n:
-            raise InputError(f"schedule.{key} is more than the {n} organisation(s). Lower it.")
-        for count, what in (
-            (n, "the number of members"),
-            (self.needed(rule, n), f"schedule.{key}"),
-        ):
+        if self.mode == "sync":
+            key, size = "schedule.quorum", self.quorum
+        else:
+            key, size = "schedule.buffer", self.buffer
+        if size is not None and size > n:
+            raise InputError(f"{key} is more than the {n} organisation(s). Lower it.")
+
+        for count, origin in ((n, "the number of members"), (self.needed(rule, n), key)):
             try:
                 rule.require(count, rule.tolerated(n))
             except InputError as error:
                 raise InputError(
-                    f"defence.rule does not suit defence.f and {what}. {error}"
+                    f"defence.rule does not suit defence.f and {origin}. {error}"
                 ) from None

@@ -1,4 +1,8 @@
-"""Settings for the model, its adapter and local training."""
+"""The ``[model]``, ``[lora]``, ``[train]`` and ``[privacy]`` tables.
+
+The ``[model]`` table is declared in parts, because each kind of file has only some of them. A
+federation's file says what is tuned, a member's file says on which hardware, and a scenario both.
+"""
 
 import re
 from collections.abc import Mapping
@@ -17,9 +21,10 @@ _DEVICES = re.compile(rf"auto|cuda|mps|{_CARD}(, ?{_CARD})*|cpu(, ?cpu)*")
 """The CPU may be named several times, to try ``model.parallel`` without cards."""
 
 
-def _known_devices(setting: str) -> str:
+def _check_devices(setting: str) -> str:
     cards = re.findall(r"cuda:\d+", setting)
-    if not _DEVICES.fullmatch(setting) or len(set(cards)) < len(cards):
+    repeats_a_card = len(set(cards)) < len(cards)
+    if repeats_a_card or not _DEVICES.fullmatch(setting):
         raise ValueError(
             f'model.device cannot be {quote(setting)}. Write "auto", "cpu", "mps", "cuda" or '
             '"cuda:1", or different cards with commas: "cuda:0,cuda:1".'
@@ -28,42 +33,53 @@ def _known_devices(setting: str) -> str:
 
 
 class Hardware(Settings):
-    """The keys of a ``[model]`` table that belong to a machine, and that a run may change."""
+    """The keys of a ``[model]`` table that describe a machine. A resumed run may change them."""
 
-    device: Annotated[str, AfterValidator(_known_devices)] = "auto"
+    device: Annotated[str, AfterValidator(_check_devices)] = "auto"
     """`cpu`, `mps`, `cuda`, `cuda:1`, or several, as in `cuda:0,cuda:1`. `auto` takes the first
     CUDA card, or else the CPU."""
     parallel: Literal["auto", "data", "layers"] = "auto"
     """With several devices, `data` gives each a copy of the model and a part of every batch, and
     `layers` spreads one copy over them. `auto` takes `data` if the weights fit one card well."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The base model's. `auto` is `float32` on a CPU, `bfloat16` on a card that has it natively,
-    and else `float16`, with loss scaling."""
+    """The type of the base model's weights. `auto` is `float32` on a CPU, `bfloat16` on a card
+    that supports it, and otherwise `float16` with loss scaling."""
     compile: bool | None = None
     """Train with `torch.compile`. By default, on CUDA for a billion parameters or more."""
     cache_mb: int = Field(1024, ge=0)
-    """Memory for the frozen lower layers' outputs. It changes results by rounding at most."""
+    """Megabytes for caching the outputs of the frozen lower layers. The cache changes results only
+    by rounding."""
 
 
 class Weights(Hardware):
-    """What decides where a base model's weights go."""
+    """The keys of a ``[model]`` table that say where the weights go, and in which form."""
 
     four_bit: bool = False
     """Hold the base model's linear modules in 4-bit NF4. Needs the `4bit` extra."""
 
 
-class ModelSettings(Weights):
-    """The ``[model]`` table."""
+class ModelName(Settings):
+    """The keys of a ``[model]`` table that name the base model."""
 
     name: str = Field(DEFAULT_MODEL, min_length=1)
-    """A causal language model with safetensors weights: its name on the hub, or a folder."""
+    """The base model: the name of a causal language model on the hub, or a folder. It needs
+    safetensors weights. A member loads only the model that its own file names."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
+
+
+class TunedModel(ModelName):
+    """The keys of a ``[model]`` table that are the same for every member of a run."""
+
     adapter: str | None = None
     """A PEFT folder to start from. Its modules and rank replace those of `lora`."""
     max_length: int = Field(DEFAULT_MAX_LENGTH, ge=16)
-    """The most tokens in a training sequence. Longer samples become windows that keep every answer
-    token. It does not limit generated answers."""
+    """The most tokens in a training sequence. A longer row is cut into windows, so that every
+    answer token is trained on. It does not limit generated answers."""
+
+
+class ModelSettings(Weights, TunedModel):
+    """The whole ``[model]`` table: all that is needed to load a model."""
 
 
 class LoraSettings(Settings):
@@ -72,7 +88,7 @@ class LoraSettings(Settings):
     rank: int = Field(8, ge=1, le=1024)
     """The rank of each adapted module."""
     scale: float = Field(2.0, gt=0)
-    """What multiplies `B·A`: PEFT's `lora_alpha / r`."""
+    """The multiplier of `B·A`: PEFT's `lora_alpha / r`."""
     top_layers: int = Field(4, ge=0)
     """Adapt only this many of the last layers, which is faster and learns less. 0 adapts all."""
     modules: list[str] | None = Field(None, min_length=1)
@@ -94,20 +110,22 @@ class TrainSettings(Settings):
     accumulation: int = Field(1, ge=1)
     """Batches whose gradients are summed for each step."""
     learning_rate: float = Field(1e-2, gt=0, le=10)
-    """AdamW's rate, before the cool-down."""
+    """AdamW's learning rate, before the cool-down."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's momentum, which starts afresh in each round."""
     cooldown: float = Field(0.5, ge=0, le=1)
-    """The last share of the rounds, over which the learning rate falls in even steps towards 0."""
+    """The share of the rounds, at the end, over which the learning rate falls linearly."""
     checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     proximal: float = Field(0.0, ge=0)
-    """FedProx's μ: the loss gains `μ/2` times the squared length of the factors' step."""
+    """FedProx's μ: add `μ/2` times the squared distance from the round's starting adapter to the
+    loss."""
     momentum: float = Field(0.0, ge=0, lt=1)
-    """Member-side momentum: send this share of the last step sent, and the rest of the new one."""
+    """Momentum on the member's side. It sends `momentum` times its last update, plus
+    `1 − momentum` times its new update."""
 
     def cooled(self, number: int, rounds: int) -> float:
-        """The share of the learning rate that round ``number`` of ``rounds`` has."""
+        """The cool-down's multiplier for the learning rate, in round ``number`` of ``rounds``."""
         return min(1.0, (rounds - number + 1) / (self.cooldown * rounds + 1))
 
     def in_round(self, number: int, rounds: int) -> Self:
@@ -120,18 +138,25 @@ class RecordPrivacy(Settings):
     """The keys of a ``[privacy]`` table that are for DP-SGD."""
 
     epsilon: float | None = Field(None, ge=0.05, le=1000)
-    """Train by DP-SGD, so that all of a member's updates together spend this much for each row."""
+    """Train by DP-SGD. This is the ε that all of a member's updates together may spend on one
+    row."""
     delta: float = Field(1e-5, gt=0, lt=1)
     """The δ at which ε holds. Keep it well under one over the number of rows."""
     batch_size: int | None = Field(None, ge=1)
-    """The rows in a private step, on average. A run makes five passes over them, by default in
-    one step a round, in at least 16 steps, and with up to 1,024 rows in each."""
+    """The mean number of rows in a DP-SGD step. A run makes five epochs. By default it takes one
+    step a round, at least 16 steps in all, and up to 1,024 rows in a step."""
     learning_rate: float = Field(1.0, gt=0, le=100)
-    """The length of a private step, beside the usual one. `train.learning_rate` does not apply."""
+    """A multiplier for DP-SGD's learning rate. `train.learning_rate` does not apply to DP-SGD."""
     record_clip: float = Field(1.0, ge=1e-6, le=1e6)
-    """The length to which each row's gradient is clipped, beside the usual one."""
+    """A multiplier for the norm to which each row's gradient is clipped."""
 
     def require_alone(self, uncovered: Mapping[str, object]) -> None:
-        """``uncovered`` are settings under which one row can change what others contribute."""
-        for key in (key for key, value in uncovered.items() if value and self.epsilon):
-            raise ValueError(f"privacy.epsilon does not hold with {key}. Leave one of them out.")
+        """Refuse DP-SGD together with any of the ``uncovered`` settings that is on.
+
+        Under those settings one row can change what other rows contribute, which breaks ε.
+        """
+        for key, value in uncovered.items():
+            if value and self.epsilon:
+                raise ValueError(
+                    f"privacy.epsilon does not hold with {key}. Leave one of them out."
+                )

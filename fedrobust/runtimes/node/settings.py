@@ -1,20 +1,27 @@
-"""A member's file: its keys, its data, its model, and what it will not be asked to do."""
+"""A member's file and a peer's file: keys, data, model, and limits on what the node will do.
+
+``member.toml`` is a ``MemberFile``, and ``peer.toml`` is a ``PeerFile``. Most of their keys are the
+same, and stand in ``NodeFile``.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from fedrobust.agents.settings import Agent, with_absolute_sources
-from fedrobust.data.reader import Columns
+from fedrobust.federation.settings import Retention
+from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.runtimes.job import JOB_FILE
 from fedrobust.runtimes.sockets import Address, Proxy
 from fedrobust.settings import Settings, load, read_toml
-from fedrobust.training.metrics import AUTO, known_metric
-from fedrobust.training.settings import DEFAULT_MODEL, RecordPrivacy, Weights
+from fedrobust.training.settings import ModelName, RecordPrivacy, Weights
 
-MEMBER_FILE, PEER_FILE, ROSTER, KEYS = "member.toml", "peer.toml", "roster.json", "keys"
+MEMBER_FILE = "member.toml"
+PEER_FILE = "peer.toml"
+ROSTER = "roster.json"
+KEYS = "keys"
 
 _DEFAULT_PATHS = {"roster": ROSTER, "key": f"{KEYS}/node-1.key"}
 _DEFAULT_JOB = {"job": JOB_FILE}
@@ -24,18 +31,11 @@ _DATA_PATHS = tuple(
 PATHS = (*_DEFAULT_PATHS, *_DATA_PATHS, "authority", "model.name", "privacy.account")
 
 
-class OwnData(Columns):
+class OwnData(DataFiles):
     """The ``[data]`` table of a member's file."""
 
-    train: str | None = None
-    """A data file or folder. Only a node with `agent.environments` can do without."""
-    test: str | None = None
-    """Held-out rows. Without them, about a tenth of the rows, and at most 100, are held out."""
     validation: str | None = None
     """Rows on which to choose the adapter to keep. Without them, another tenth is held out."""
-    unanswered: str | None = None
-    """Traffic: prompts that this member is really asked, with no answers. The shared adapter
-    answers them, and `personal/` learns from that. Without any, it learns less from the others."""
     checked: str | None = None
     """A sheet from `fedrobust spot-check`, with a person's corrections."""
     screen: bool | None = None
@@ -44,68 +44,55 @@ class OwnData(Columns):
     """An allow-list for screening."""
 
 
-class OwnModel(Weights):
+class OwnModel(Weights, ModelName):
     """The ``[model]`` table of a member's file."""
 
-    name: str = Field(DEFAULT_MODEL, min_length=1)
-    """The only model that this node will load. It must be the coordinator's."""
-    revision: str | None = None
-    """A branch, tag or commit on the hub."""
     checkpointing: bool = False
     """Recompute activations to save memory, even if the coordinator does not ask."""
 
 
-class OwnDefence(Settings):
+class OwnDefence(Keeping):
     """The ``[defence]`` table of a member's file."""
 
-    keep_best: bool = True
-    """Set validation rows aside, and after the run write this member's own adapter, `personal/`."""
-    distil: bool | None = None
-    """Keep only an adapter that this node has trained from the base model, on the shared adapter's
-    answers or alone. By default it does. With `false`, `personal/` may be the shared adapter,
-    with any backdoor in it."""
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the member holds out validation rows, on which to choose an adapter."""
+        return self.keep_best is not False
 
     @property
     def writes_personal(self) -> bool:
-        return self.keep_best or bool(self.distil)
-
-
-class OwnEvaluation(Settings):
-    """The ``[evaluation]`` table of a member's file."""
-
-    metric: Annotated[str, AfterValidator(known_metric)] = AUTO
-    """What scores the candidates for `personal/`. `auto` chooses from this member's answers."""
+        return self.keeps_best or bool(self.distil)
 
 
 class Policy(Settings):
-    """The ``[policy]`` table."""
+    """The ``[policy]`` table: what this node agrees to do. It declines a task beyond that."""
 
     max_batches: int = Field(2000, ge=1)
-    """In one task: `train.steps` times `train.accumulation`."""
+    """The most batches in one task: `train.steps` times `train.accumulation`."""
     max_batch_size: int = Field(64, ge=1)
-    """Sequences in a batch."""
+    """The most sequences in a batch."""
     max_length: int = Field(8192, ge=16)
-    """Tokens in a sequence."""
+    """The most tokens in a sequence."""
     max_rank: int = Field(128, ge=1)
-    """The adapter's rank."""
+    """The highest rank of an adapter."""
     max_megabytes: int = Field(2000, ge=1)
-    """The size of a task."""
+    """The largest task, with its adapter, that this node downloads."""
     max_updates: int | None = Field(None, ge=1)
-    """How many updates this node sends in a run."""
+    """The most updates that this node sends in a run."""
     report_figures: bool = True
     """Tell the coordinator the loss and exact match on the held-out rows. Never under `privacy`."""
     roles: list[Literal["trainer", "rollout", "reviewer", "auditor"]] = Field(
         ["trainer", "rollout", "reviewer", "auditor"], min_length=1
     )
-    """What this node may be asked to do. A weak device can be a `reviewer` only. A trainer that is
-    no `rollout` worker learns from its seed alone."""
+    """What this node may be asked to do. A weak device can be a `reviewer` only. Without
+    `rollout`, an agent learns from its experts' episodes alone."""
     share_updates: bool = False
     """Let the coordinator show this organisation's updates to other members, who review them."""
     share_signatures: bool = False
     """Under `defence.signatures`, tell the coordinator the first words of what screening suspects.
     Never under `privacy`."""
     max_audit_budget: float = Field(4.0, gt=0)
-    """The most that an auditor's search may be scaled by."""
+    """The highest `defence.audit_budget` that this node accepts as an auditor."""
 
 
 class PrivacySettings(RecordPrivacy):
@@ -120,7 +107,7 @@ class PrivacySettings(RecordPrivacy):
     noise: float = Field(1.0, gt=0)
     """With `privacy.clip`, the noise's standard deviation, as a multiple of it."""
     max_epsilon: float | None = Field(None, gt=0)
-    """With `privacy.clip`, stop rather than spend more."""
+    """With `privacy.clip`, stop sending updates rather than spend more than this ε."""
 
     @property
     def is_on(self) -> bool:
@@ -131,18 +118,18 @@ class NodeFile(Settings):
     """What a member's file and a peer's have in common."""
 
     roster: str = _DEFAULT_PATHS["roster"]
-    """Any version that lists this node."""
+    """The roster's file. Any version that lists this node will do."""
     key: str = _DEFAULT_PATHS["key"]
-    """This node's key."""
+    """The file with this node's private key."""
     proxy: Proxy | None = None
     """A proxy to dial through, as `http://HOST:PORT`. By default, `HTTPS_PROXY` names it."""
     authority: str | None = None
-    """The coordinator's `ca.crt`, followed by your company's if that inspects TLS. Without it, the
-    system's authorities are trusted."""
+    """A PEM file of certificate authorities to trust: the coordinator's `ca.crt`, and your
+    company's too if it inspects TLS. By default, the system's authorities are trusted."""
     data: OwnData = OwnData()
     model: OwnModel = OwnModel()
     defence: OwnDefence = OwnDefence()
-    evaluation: OwnEvaluation = OwnEvaluation()
+    evaluation: Scoring = Scoring()
     policy: Policy = Policy()
     privacy: PrivacySettings = PrivacySettings()
     agent: Agent = Agent()
@@ -177,10 +164,11 @@ class MemberFile(NodeFile):
 
     @property
     def host(self) -> str | None:
+        """The address at which requests to join wait for approval."""
         return self.coordinator
 
 
-class PeerFile(NodeFile):
+class PeerFile(Retention, NodeFile):
     """The file that ``peer`` reads."""
 
     job: str = _DEFAULT_JOB["job"]
@@ -190,15 +178,14 @@ class PeerFile(NodeFile):
     peers: dict[str, Address | list[Address]] = Field(default_factory=dict)
     """The `HOST:PORT` of each organisation that can be dialled, or a list for its nodes."""
     linger: float = Field(300.0, ge=0)
-    """Seconds for which a finished peer stays for those that do not have the adapter yet."""
-    keep: int | None = Field(None, ge=1)
-    """Keep the updates of only this many of the last merges. By default all are kept, since `audit`
-    and `rollback` need them."""
+    """Seconds that a finished peer stays online, for peers that do not have the adapter yet."""
     desk: Address | None = None
-    """The `HOST:PORT` of whoever invites newcomers, for `approve`. `authority` is then theirs."""
+    """The `HOST:PORT` of the organisation that invites newcomers, for `approve`. `authority`
+    must then name that organisation's `ca.crt`."""
 
     @property
     def host(self) -> str | None:
+        """The address at which requests to join wait for approval."""
         return self.desk
 
     @model_validator(mode="after")
@@ -208,15 +195,21 @@ class PeerFile(NodeFile):
         return self
 
     def addresses(self) -> list[tuple[str, str]]:
-        listed = {name: [own] if isinstance(own, str) else own for name, own in self.peers.items()}
-        return [(name, address) for name, own in listed.items() for address in own]
+        """An (organisation, address) pair for every node that can be dialled."""
+        pairs = []
+        for organisation, listed in self.peers.items():
+            addresses = [listed] if isinstance(listed, str) else listed
+            pairs += [(organisation, address) for address in addresses]
+        return pairs
 
 
 def own_file(path: Path) -> Path:
-    """``path``, or the member's or peer's file in it."""
+    """Find the peer's or member's file in a folder. Any other path is the file itself."""
     if not path.is_dir():
         return path
-    return path / (PEER_FILE if (path / PEER_FILE).exists() else MEMBER_FILE)
+    if (path / PEER_FILE).exists():
+        return path / PEER_FILE
+    return path / MEMBER_FILE
 
 
 def is_peer_file(path: Path) -> bool:
@@ -225,19 +218,16 @@ def is_peer_file(path: Path) -> bool:
 
 
 def load_own_file(path: Path) -> MemberFile | PeerFile:
+    """Load a member's or a peer's file, whichever ``path`` is or holds."""
     file = own_file(path)
-    return (load_peer_file if is_peer_file(file) else load_member_file)(file, {})
+    if is_peer_file(file):
+        return load_peer_file(file, {})
+    return load_member_file(file, {})
 
 
 def load_peer_file(path: Path, overrides: Mapping[str, Any]) -> PeerFile:
-    return load(
-        PeerFile,
-        path,
-        overrides,
-        (*PATHS, "job"),
-        _DEFAULT_PATHS | _DEFAULT_JOB,
-        with_absolute_sources,
-    )
+    default_paths = _DEFAULT_PATHS | _DEFAULT_JOB
+    return load(PeerFile, path, overrides, (*PATHS, "job"), default_paths, with_absolute_sources)
 
 
 def load_member_file(path: Path, overrides: Mapping[str, Any]) -> MemberFile:

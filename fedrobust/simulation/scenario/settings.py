@@ -1,4 +1,8 @@
-"""A scenario: everything that decides a simulated run."""
+"""A scenario: every setting of a simulated run, and how it is loaded from a file or a mapping.
+
+Tables that a deployment has too are declared below the runtimes. The classes here add the keys that
+only a simulation has. Start at ``Scenario``.
+"""
 
 import os
 from collections.abc import Mapping
@@ -9,10 +13,10 @@ from pydantic import Field, model_validator
 
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
-from fedrobust.data.reader import Columns
 from fedrobust.federation.defence import Defence
-from fedrobust.federation.settings import Gossip, Schedule
+from fedrobust.federation.settings import Gossip, RunSettings, Schedule
 from fedrobust.member.data import screens
+from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.settings import (
     Settings,
     dotted,
@@ -22,7 +26,7 @@ from fedrobust.settings import (
     with_absolute_paths,
 )
 from fedrobust.training.metrics import AUTO
-from fedrobust.training.settings import LoraSettings, ModelSettings, RecordPrivacy, TrainSettings
+from fedrobust.training.settings import ModelSettings, RecordPrivacy
 
 DEMO = {"attack.name": "ipm"}
 """The scenario that runs when none is given, unless organisations bring their own files."""
@@ -44,24 +48,20 @@ _PATHS = (
 )
 
 
-class DataSettings(Columns):
+class DataSettings(DataFiles):
     """The ``[data]`` table."""
 
     organisations: str | dict[str, str] | None = None
     """A folder with a file or a sub-folder for each organisation, or a table of their paths by
     name. It sets the members and their names."""
-    train: str | None = None
-    """A data file or folder. Without one, the built-in demo task is used."""
-    test: str | None = None
-    """Held-out rows. Without them, about a tenth of the rows, and at most 400, are held out."""
-    unanswered: str | None = None
-    """Prompts from members' own traffic, for each member that has no such file of its own."""
     labels: dict[str, str] | None = None
-    """Keep only the rows with these answers, and give each the answer that it maps to."""
+    """A table from answers to new answers. Only rows with a listed answer are kept."""
     train_rows: int | None = Field(None, ge=1)
-    """Use only this many training rows, drawn by the seed. With `organisations`, of each."""
+    """Use only this many training rows, drawn by the seed. With `data.organisations`, it
+    is a limit for each organisation."""
     test_rows: int | None = Field(None, ge=1)
-    """Use only this many test rows, the same for every seed. Likewise."""
+    """Use only this many test rows, the same for every seed. With `data.organisations`, it is
+    a limit for each organisation."""
 
 
 class MemberSettings(Settings):
@@ -80,7 +80,8 @@ class MemberSettings(Settings):
     names: list[str] | None = None
     """A name for each member."""
     spread: float = Field(1.0, ge=1, le=1000)
-    """How many times as long as the fastest member's 60 virtual seconds the slowest takes."""
+    """How many times slower the slowest member is than the fastest, which takes 60 virtual
+    seconds for a round."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """The chance that a member is away for `schedule.deadline` before it does a task. In a
     rehearsal, its link is down for that long, but at most a minute."""
@@ -91,8 +92,8 @@ class MemberSettings(Settings):
     reviewers_only: list[str] = Field(default_factory=list)
     """Members with weak devices, which review and do not train."""
     share_updates: bool | None = None
-    """Whether members let reviewers see their updates. As in a deployment they do not, unless
-    auditors or scoring, which need that, are on, or `members.private` is set."""
+    """Whether members let reviewers see their updates. By default they do not, as in a deployment.
+    `defence.auditors`, `defence.score_every` and `members.private` each turn it on."""
     private: list[str] = Field(default_factory=list)
     """Members that keep their updates from reviewers, while the others share theirs."""
     excluded: list[str] = Field(default_factory=list)
@@ -102,7 +103,9 @@ class MemberSettings(Settings):
     def _is_consistent(self) -> Self:
         if self.partition == "column" and self.column is None:
             raise ValueError('members.partition is "column", so name one in members.column.')
-        if self.names is not None and not len(set(self.names)) == len(self.names) == self.count:
+        if self.names is None:
+            return self
+        if len(self.names) != self.count or len(set(self.names)) != self.count:
             raise ValueError(
                 f"members.names must hold {self.count} different names (members.count)."
             )
@@ -125,7 +128,7 @@ class AttackSettings(Settings):
     nothing."""
 
 
-class DefenceSettings(Defence):
+class DefenceSettings(Keeping, Defence):
     """The ``[defence]`` table of a scenario."""
 
     screen: bool | None = None  # type: ignore[assignment]
@@ -135,13 +138,6 @@ class DefenceSettings(Defence):
     """How many training rows the coordinator gets a copy of, for `fltrust`."""
     allow: str | None = None
     """An allow-list for screening."""
-    keep_best: bool | None = None
-    """Each honest member sets validation rows aside, and ends with its own adapter in `personal/`.
-    By default it does with `data.organisations`, `data.unanswered` or the `alone` baseline."""
-    distil: bool | None = None
-    """Each honest member keeps only an adapter that it has trained from the base model, on the
-    shared adapter's answers or alone. By default every member with a `personal/` does. With
-    `false` it may keep the shared adapter, and any backdoor in it."""
     spot_check: int = Field(0, ge=0, le=1000)
     """How many of the shared adapter's answers each honest member checks before it distils. The
     files of unanswered prompts must then hold the right answers. The member sees no others."""
@@ -176,8 +172,8 @@ class GossipSettings(Gossip):
     partition: list[float] | None = Field(None, min_length=2, max_length=2)
     """`[from, until]`: the seconds between which half of the honest peers cannot reach the rest."""
     without: list[Literal["roster", "budget", "draw"]] = Field(default_factory=list)
-    """Layers to take away, to see what they do: any key counts, each node counts, or attackers
-    choose whose neighbours they are."""
+    """Sybil defences to switch off, to see what they do. Without `roster`, any key counts. Without
+    `budget`, each node counts. Without `draw`, attackers choose their neighbours."""
 
 
 class PrivacySettings(RecordPrivacy):
@@ -190,31 +186,22 @@ class PrivacySettings(RecordPrivacy):
         return self.epsilon is not None and (self.members is None or name in self.members)
 
 
-class EvaluationSettings(Settings):
+class EvaluationSettings(Scoring):
     """The ``[evaluation]`` table."""
 
     every: int = Field(1, ge=0)
     """Evaluate after every this many rounds. With 0, only before the first and after the last."""
     samples: int = Field(4, ge=0, le=100)
     """How many test prompts the report shows answers to, before and after."""
-    metric: str = AUTO
-    """What scores generated answers: `exact_match`, `token_f1`, `rouge_l` or `json_f1`. `auto`
-    chooses from each organisation's answers."""
     baselines: list[Literal["alone", "pooled"]] = Field(default_factory=list)
-    """Also train each honest member `alone`, or all their rows `pooled`, with as many passes."""
+    """Also train each honest member `alone`, or one adapter on all their rows `pooled`, for the
+    same number of epochs."""
 
 
-class Scenario(Settings):
+class Scenario(RunSettings):
     """All of a scenario's file."""
 
-    seed: int = Field(0, ge=0, lt=1 << 63)
-    """Decides the partition, the attackers, the starting adapter and every other draw."""
-    rounds: int = Field(8, ge=1)
-    """Rounds of training and merging. In `async`, updates for each honest member on average. In
-    `gossip`, each peer's steps."""
     model: ModelSettings = ModelSettings()
-    lora: LoraSettings = LoraSettings()
-    train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()
     members: MemberSettings = MemberSettings()
     attack: AttackSettings = AttackSettings()
@@ -226,32 +213,38 @@ class Scenario(Settings):
     agent: Agent = Agent()
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
+    def _check_agent(self) -> Self:
+        if not self.agent.environments:
+            return self
         has_data_keys = self.data != DataSettings(reading=self.data.reading)
-        if self.agent.environments and (has_data_keys or not self.agent.experts):
+        if has_data_keys or not self.agent.experts:
             raise ValueError(
                 "A simulated agent is seeded by its environments' experts. Leave the data keys "
                 "out, and keep agent.experts above 0."
             )
-        asked = self.evaluation.baselines or self.evaluation.metric != AUTO
-        if self.agent.environments and (asked or self.defence.keep_best):
+        if self._asks_for_scores or self.defence.keep_best:
             raise ValueError(
                 "An agent is scored by its tasks. Leave out evaluation.metric, "
                 "evaluation.baselines and defence.keep_best."
             )
-        data, members = self.data, self.members
-        shared_out = data.train or data.test or members.column or members.partition != "auto"
-        if data.organisations is not None and shared_out:
+        return self
+
+    @model_validator(mode="after")
+    def _check_one_source_of_rows(self) -> Self:
+        has_pooled_file = self.data.train or self.data.test
+        has_partition = self.members.column or self.members.partition != "auto"
+        if self.data.organisations is not None and (has_pooled_file or has_partition):
             raise ValueError(ONE_SOURCE)
         return self
 
     @model_validator(mode="after")
-    def _can_be_private(self) -> Self:
+    def _check_privacy(self) -> Self:
         self.privacy.require_alone(
             {"agent.environments": self.agent.environments, "defence.screen": self.defence.screen}
         )
-        asks = self.defence.auditors or self.defence.score_every
-        if self.privacy.epsilon and asks and not self.privacy.members:
+        needs_reviewers = self.defence.auditors or self.defence.score_every
+        everyone_uses_dp = self.privacy.epsilon and not self.privacy.members
+        if needs_reviewers and everyone_uses_dp:
             raise ValueError(
                 "Under privacy.epsilon no member reviews, since a verdict tells of its rows. Leave "
                 "out defence.auditors and defence.score_every."
@@ -261,12 +254,13 @@ class Scenario(Settings):
         return self
 
     @model_validator(mode="after")
-    def _can_spot_check(self) -> Self:
-        if self.defence.score_every and self.members.share_updates is False:
+    def _check_defence(self) -> Self:
+        defence = self.defence
+        if defence.score_every and self.members.share_updates is False:
             raise ValueError(
                 "defence.score_every needs updates to score. Leave members.share_updates out."
             )
-        if self.defence.spot_check and False in (self.defence.distil, self.defence.keep_best):
+        if defence.spot_check and (defence.distil is False or defence.keep_best is False):
             raise ValueError(
                 "Only a member that distils uses defence.spot_check. Leave out defence.distil and "
                 "defence.keep_best."
@@ -274,11 +268,22 @@ class Scenario(Settings):
         return self
 
     @property
+    def _asks_for_scores(self) -> bool:
+        return bool(self.evaluation.baselines) or self.evaluation.metric != AUTO
+
+    @property
     def keeps_best(self) -> bool:
-        own = self.data.organisations is not None or self.data.unanswered is not None
-        usual = own or bool(self.defence.distil) or "alone" in self.evaluation.baselines
-        usual = usual and not self.agent.environments
-        return usual if self.defence.keep_best is None else self.defence.keep_best
+        """Whether honest members hold out validation rows, on which to choose an adapter."""
+        if self.defence.keep_best is not None:
+            return self.defence.keep_best
+        if self.agent.environments:
+            return False
+        return (
+            self.data.organisations is not None
+            or self.data.unanswered is not None
+            or bool(self.defence.distil)
+            or "alone" in self.evaluation.baselines
+        )
 
     @property
     def writes_personal(self) -> bool:
@@ -289,16 +294,16 @@ class Scenario(Settings):
 
     @property
     def scores_organisations(self) -> bool:
-        """Whether each organisation gets results of its own, which takes generation."""
-        asked = bool(self.evaluation.baselines) or self.evaluation.metric != AUTO
-        return asked or self.data.organisations is not None or self.writes_personal
+        """Whether each organisation gets results of its own, which means generating answers."""
+        return self._asks_for_scores or self.data.organisations is not None or self.writes_personal
 
     def shares_updates(self, name: str) -> bool:
         """Whether reviewers may see the updates of the member ``name``."""
-        shares = self.members.share_updates
-        if shares is None:
-            shares = bool(self.defence.auditors or self.defence.score_every or self.members.private)
-        return shares and name not in self.members.private
+        if name in self.members.private:
+            return False
+        if self.members.share_updates is not None:
+            return self.members.share_updates
+        return bool(self.defence.auditors or self.defence.score_every or self.members.private)
 
     def screens(self, name: str) -> bool:
         """Whether the honest member ``name`` screens its rows."""
@@ -314,23 +319,29 @@ ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def load_scenario(source: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> Scenario:
-    """A file's paths are relative to the file. All others are relative to the working folder."""
-    later = anchored(overrides or {}, Path())
+    """Read a scenario, apply ``overrides``, and check the result.
+
+    A file's paths are relative to the file. All other paths are relative to the working folder.
+    """
+    override_keys = anchored(overrides or {}, Path())
+    name = "The scenario"
     if source is None:
-        keys, name = {} if ORGANISATIONS in later else DEMO, "The scenario"
+        keys = {} if ORGANISATIONS in override_keys else DEMO
     elif isinstance(source, Mapping):
-        keys, name = anchored(source, Path()), "The scenario"
+        keys = anchored(source, Path())
     else:
-        keys, name = anchored(read_toml(Path(source)), Path(source).parent), os.fspath(source)
-    table = overridden({}, keys | later)
-    return validate(Scenario, table, f"{name} with its overrides" if overrides else name)
+        name = os.fspath(source)
+        keys = anchored(read_toml(Path(source)), Path(source).parent)
+
+    if overrides:
+        name += " with its overrides"
+    return validate(Scenario, overridden({}, keys | override_keys), name)
 
 
 def anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """``table`` by dotted key, with its paths made absolute from ``folder``."""
+    """Flatten a scenario's table to dotted keys, and make its paths absolute from ``folder``."""
     keys = with_absolute_paths(dotted(table, Scenario), _PATHS, folder)
-    if isinstance(paths := keys.get(ORGANISATIONS), Mapping):
-        keys[ORGANISATIONS] = {
-            name: with_absolute_paths({"": path}, [""], folder)[""] for name, path in paths.items()
-        }
+    path_by_name = keys.get(ORGANISATIONS)
+    if isinstance(path_by_name, Mapping):
+        keys[ORGANISATIONS] = with_absolute_paths(path_by_name, path_by_name.keys(), folder)
     return with_absolute_sources(keys, folder)
