@@ -1,6 +1,6 @@
 """Typed settings from TOML files and ``key=value`` overrides, with errors that name the key.
 
-A *schema* is a subclass of ``Settings``. Its sections are ``Settings`` too, one for each TOML table.
+A *schema* is a subclass of ``Settings``. Each of its TOML tables is a ``Settings`` too.
 Settings travel in two forms: a nested *table*, as TOML gives it (``{"lora": {"rank": 8}}``), and
 flat *dotted keys*, as ``--set`` gives them (``{"lora.rank": 8}``).
 

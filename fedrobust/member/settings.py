@@ -4,13 +4,9 @@ A scenario sets them for every simulated member, and a member's file for one rea
 those files adds keys of its own to these tables.
 """
 
-from typing import Annotated
-
-from pydantic import AfterValidator
-
 from fedrobust.data.reader import Columns
 from fedrobust.settings import Settings
-from fedrobust.training.metrics import AUTO, known_metric
+from fedrobust.training.metrics import AUTO
 
 
 class DataFiles(Columns):
@@ -44,6 +40,6 @@ class Keeping(Settings):
 class Scoring(Settings):
     """The key of an ``[evaluation]`` table that chooses the metric."""
 
-    metric: Annotated[str, AfterValidator(known_metric)] = AUTO
+    metric: str = AUTO
     """The metric for generated answers: `exact_match`, `token_f1`, `rouge_l`, `json_f1` or a
     plug-in. `auto` chooses from each organisation's answers."""

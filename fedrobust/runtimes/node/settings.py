@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.federation.settings import Retention
@@ -16,6 +16,7 @@ from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.runtimes.job import JOB_FILE
 from fedrobust.runtimes.sockets import Address, Proxy
 from fedrobust.settings import Settings, load, read_toml
+from fedrobust.training.metrics import known_metric
 from fedrobust.training.settings import ModelName, RecordPrivacy, Weights
 
 MEMBER_FILE = "member.toml"
@@ -62,6 +63,16 @@ class OwnDefence(Keeping):
     @property
     def writes_personal(self) -> bool:
         return self.keeps_best or bool(self.distil)
+
+
+class OwnEvaluation(Scoring):
+    """The ``[evaluation]`` table of a member's file."""
+
+    @field_validator("metric")
+    @classmethod
+    def _check_metric(cls, name: str) -> str:
+        """A node first scores after the last round, which is too late to learn of a wrong name."""
+        return known_metric(name)
 
 
 class Policy(Settings):
@@ -129,7 +140,7 @@ class NodeFile(Settings):
     data: OwnData = OwnData()
     model: OwnModel = OwnModel()
     defence: OwnDefence = OwnDefence()
-    evaluation: Scoring = Scoring()
+    evaluation: OwnEvaluation = OwnEvaluation()
     policy: Policy = Policy()
     privacy: PrivacySettings = PrivacySettings()
     agent: Agent = Agent()
