@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # A torch that $(PYTHON) already has, such as a GPU image's, is kept. Otherwise CI's is installed.
 OWN_TORCH = $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" * bool(u.find_spec("torch")))')
 
-.PHONY: demo test quick pytest lint proto gpu-check
+.PHONY: demo test quick pytest lint docs reference notebooks proto gpu-check
 
 demo: .venv/.installed
 	$(BIN)/fedrobust demo --out runs/demo
@@ -19,7 +19,7 @@ gpu-check:
 	HF_HUB_OFFLINE=1 $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu.gpu_check $(ARGS)
 
 test: .venv/.installed-for-tests
-	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+	@$(MAKE) --no-print-directory --jobs 2 pytest lint docs
 
 quick: .venv/.installed-for-tests
 	@$(MAKE) --no-print-directory test ONLY='-m "not slow" tests strategies/tests'
@@ -34,6 +34,15 @@ lint: .venv/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-for-tests
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+reference: .venv/.installed-for-tests
+	$(BIN)/python docs/reference/generate.py
+
+notebooks: .venv/.installed-for-tests
+	$(BIN)/pytest --overwrite notebooks
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedrobust needs Python 3.11 or later. Try: make PYTHON=python3.11")'

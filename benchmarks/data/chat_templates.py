@@ -25,7 +25,8 @@ byte tokenizer whose control tokens are those that the template spells out. A ce
 - the last answer's reasoning is trained, or else a note says that it is not.
 
 Reasoning is tried both in a field and in `<think>` tags. "own" is the template's tool format, and
-"tags" is the [tagged form](../../docs/data.md#which-tokens-are-trained) for one that has none."""
+"tags" is the [tagged form](../../docs/reference/data.md#which-tokens-are-trained)
+for one that has none."""
 
 _CONTROL = re.compile(
     r"<[|｜][^<>\s'\"{}]+>|<[^<>\s'\"{}]+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>"
