@@ -36,7 +36,7 @@ lint: .venv/.installed-for-tests
 	$(BIN)/lint-imports
 
 docs: .venv/.installed-for-tests
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 DISABLE_MKDOCS_2_WARNING=true $(BIN)/mkdocs build
 
 reference: .venv/.installed-for-tests
 	$(BIN)/python docs/reference/generate.py
