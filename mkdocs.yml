@@ -76,7 +76,7 @@ nav:
       - docs/explanation/agents.md
   - docs/benchmarks.md
   - Reference:
-      - docs/reference/keys.md
+      - docs/reference/settings.md
       - docs/reference/commands.md
       - docs/reference/python.md
       - docs/reference/plug-ins.md

@@ -1,4 +1,4 @@
-"""Write the reference pages that come from the code: keys, commands and the Python interface.
+"""Write the reference pages that come from the code: settings, commands and the Python interface.
 
 Run ``make reference`` after changing a key, an option or a public docstring. A test fails if the
 pages are out of date.
@@ -77,7 +77,7 @@ def keys_page() -> list[str]:
         section = key.rpartition(".")[0] or "Top level"
         rows_by_section[section].append([f"`{key}`", default, ", ".join(files), meaning])
 
-    parts = ["# Keys", KEYS_OPENING]
+    parts = ["# Settings", KEYS_OPENING]
     for section, rows in rows_by_section.items():
         parts += [f"## {section}", table(["Key", "Default", "In", "Meaning"], rows)]
     return parts
@@ -248,7 +248,7 @@ def markdown(docstring: str) -> str:
 
 def pages() -> dict[Path, str]:
     folder = Path(__file__).parent
-    parts_by_name = {"keys": keys_page(), "commands": commands_page(), "python": python_page()}
+    parts_by_name = {"settings": keys_page(), "commands": commands_page(), "python": python_page()}
     return {
         folder / f"{name}.md": "\n\n".join([title, NOTICE, *filter(None, parts)]) + "\n"
         for name, (title, *parts) in parts_by_name.items()
