@@ -36,9 +36,6 @@ WEIGHTS_ROUTE = "/v1/weights"
 OFFSET_HEADER = "upload-offset"
 """In a request, where a part of an upload begins. In the response, how many bytes have arrived."""
 
-_OMITTED_DEFAULTS = (("objective", "auto"), ("beta1", 0.9))
-"""Training settings that a task's header leaves out at these values."""
-
 Kind = Literal["screen", "train", "review", "evaluate", "done"]
 """What a task asks for. It is also the phase that the run is in."""
 Problem = Literal["policy", "model", "memory", "ledger", "other"]
@@ -74,7 +71,7 @@ class Plan(Settings):
     flat: bool
     """Whether the rule judges LoRA factors one by one, rather than their product."""
     transport: TransportName
-    signatures: list[tuple[str, str]] = Field(default_factory=list, exclude_if=lambda v: not v)
+    signatures: list[tuple[str, str]] = Field(default_factory=list)
     """The (trigger, payload) pairs that screening has confirmed for this organisation."""
 
 
@@ -167,8 +164,7 @@ def plan_of(job: Job, history: History, rule: Chain) -> Plan:
 
 def sign_header(header: TaskHeader, key: Signer) -> bytes:
     """Return a task's first line: the signature, and then the header."""
-    omitted = {name for name, value in header.plan.train if (name, value) in _OMITTED_DEFAULTS}
-    text = header.model_dump_json(exclude={"plan": {"train": omitted}})
+    text = header.model_dump_json()
     return f"{key.sign('task', text)} {text}\n".encode()
 
 

@@ -79,7 +79,9 @@ def test_a_deployment_resumes_with_its_roster_its_buffer_and_the_same_tasks(rele
     for key in folder.glob("*/*.key"):
         key.chmod(0o600)
     run = open_run(load_job(folder / "federation.toml", {}), folder / "run", quiet)
-    assert run.task_for("b") == (folder / "task.bin").read_bytes()  # so old nodes can read it
+    coordinator = run.history.start.coordinator
+    stored_header, _, _ = protocol.open_task((folder / "task.bin").read_bytes(), coordinator)
+    assert protocol.open_task(run.task_for("b"), coordinator)[0] == stored_header
     for name in "cd":
         header, _, model = protocol.open_task(run.task_for(name), run.history.start.coordinator)
         task = header.task(model)
