@@ -100,13 +100,11 @@ def flagged_file(out: Path) -> Path:
 
 def _load_teacher(stored: StoredAdapter, base: str | None, data: MemberData) -> Teacher:
     """Load the adapter's model, with a ``max_length`` that suits the member's rows."""
-    learner = stored.load(base, trains=True)
-    model_settings, _ = learner.settings
+    model_settings, _ = stored.settings(base, trains=True)
     rows = [*data.train, *data.traffic, *(check.row for check in data.checked)]
     needed_length = max_length_for(model_settings, rows, TrainSettings().batch_size)
-    if needed_length > learner.max_length:
-        del learner  # so that two copies of the model are never held
-        learner = stored.load(base, trains=True, max_length=needed_length)
+    max_length = max(needed_length, model_settings.max_length)
+    learner = stored.load(base, trains=True, max_length=max_length)
     return Teacher(learner, stored.adapter(learner))
 
 

@@ -102,6 +102,21 @@ class StoredAdapter:
             keys: ``ModelSettings`` to override. The recorded hardware settings are never reused.
         """
         from fedrobust.training.learner import Learner  # transformers takes seconds to import
+
+        model_settings, lora_settings = self.settings(model, trains=trains, **keys)
+        learner = Learner(model_settings, lora_settings, trains=trains)
+        if self.history:
+            learner.use_template(self.history.start.chat_template)
+            if not learner.fits(self.version(self.history.model)):
+                raise InputError(
+                    f"The adapter in {self.folder} does not fit this model. Check --model."
+                )
+        return learner
+
+    def settings(
+        self, model: str | None, *, trains: bool = False, **keys: Any
+    ) -> tuple[ModelSettings, LoraSettings]:
+        """Return the settings with which ``load``, given these arguments, loads the model."""
         from fedrobust.training.same_base import require_same_base
 
         recorded = self._recorded_settings(trains=trains)
@@ -118,18 +133,10 @@ class StoredAdapter:
             key: value for key, value in recorded.model.items() if key not in Hardware.model_fields
         }
         model_keys |= {"name": name, "revision": revision, **keys}
-        learner = Learner(
+        return (
             validate(ModelSettings, model_keys, self.folder),
             validate(LoraSettings, recorded.lora, self.folder),
-            trains=trains,
         )
-        if self.history:
-            learner.use_template(self.history.start.chat_template)
-            if not learner.fits(self.version(self.history.model)):
-                raise InputError(
-                    f"The adapter in {self.folder} does not fit this model. Check --model."
-                )
-        return learner
 
     def adapter(self, learner: "Learner") -> Tensors:
         """Return the adapter's tensors. ``learner`` comes from ``load``."""

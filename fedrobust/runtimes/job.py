@@ -11,15 +11,10 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from fedrobust.federation.defence import Defence
-from fedrobust.federation.settings import Gossip, Schedule
+from fedrobust.federation.settings import Gossip, Retention, RunSettings, Schedule
 from fedrobust.runtimes.sockets import Address
-from fedrobust.settings import Settings, load
-from fedrobust.training.settings import (
-    DEFAULT_MAX_LENGTH,
-    DEFAULT_MODEL,
-    LoraSettings,
-    TrainSettings,
-)
+from fedrobust.settings import load
+from fedrobust.training.settings import TunedModel
 
 JOB_FILE = "federation.toml"
 
@@ -36,13 +31,8 @@ _DEFAULT_PATHS = {
 """Keys that hold a path, with their defaults. These are relative to the job's file."""
 
 
-class JobModel(Settings):
+class JobModel(TunedModel):
     """The ``[model]`` table of a federation's file."""
-
-    name: str = Field(DEFAULT_MODEL, min_length=1)
-    revision: str | None = None
-    adapter: str | None = None
-    max_length: int = Field(DEFAULT_MAX_LENGTH, ge=16)
 
     @property
     def public_name(self) -> str:
@@ -50,50 +40,45 @@ class JobModel(Settings):
         return Path(self.name).name if Path(self.name).is_absolute() else self.name
 
 
-class ServerSettings(Settings):
+class ServerSettings(Retention):
     """The ``[server]`` table."""
 
     listen: Address = "127.0.0.1:8443"
     """Where members connect. `0.0.0.0:8443` accepts them from anywhere."""
     address: Address | None = None
-    """What invitations tell members to dial."""
+    """The address that invitations tell members to connect to."""
     public_ca: bool = False
-    """Members are shown a certificate from a public authority, as by a reverse proxy. Invitations
-    then pin none."""
+    """Set this if members see a certificate from a public authority, as behind a reverse proxy.
+    Invitations then do not pin the host's own authority."""
     invitations: str = _DEFAULT_PATHS["server.invitations"]
     """The folder that records invitations."""
     roster: str = _DEFAULT_PATHS["server.roster"]
-    """Read again whenever it changes."""
+    """The roster's file. It is read again whenever it changes."""
     key: str = _DEFAULT_PATHS["server.key"]
-    """The key of the roster's coordinator."""
+    """The file with the coordinator's private key."""
     certificate: str = _DEFAULT_PATHS["server.certificate"]
-    """PEM, with any intermediate certificates after it. Read again whenever it changes."""
+    """The TLS certificate, as PEM, with any intermediate certificates after it. It is read again
+    whenever it changes."""
     private_key: str = _DEFAULT_PATHS["server.private_key"]
-    """The certificate's key."""
+    """The TLS certificate's private key."""
     root: str | None = None
-    """A file of rows that the coordinator trusts, for `fltrust`. It then trains the model too."""
+    """A file of rows that the coordinator trusts, for `fltrust`. The coordinator then trains on
+    them."""
     metrics: Address | None = None
     """Where Prometheus may read `/metrics`. It has no authentication, so keep it private."""
-    keep: int | None = Field(None, ge=1)
-    """Keep the updates of only this many of the last merges. By default all are kept, since `audit`
-    and `rollback` need them."""
 
 
 class JobGossip(Gossip):
     """The ``[gossip]`` table of a federation's file."""
 
     run: str | None = Field(None, min_length=1, max_length=200)
-    """A name that these organisations have given to no other run."""
+    """A name for this gossip run. These organisations must never have used it before."""
 
 
-class Job(Settings):
+class Job(RunSettings):
     """All of a federation's file."""
 
-    seed: int = Field(0, ge=0, lt=1 << 63)
-    rounds: int = Field(8, ge=1)
     model: JobModel = JobModel()
-    lora: LoraSettings = LoraSettings()
-    train: TrainSettings = TrainSettings()
     defence: Defence = Defence()
     schedule: Schedule = Schedule()
     gossip: JobGossip = JobGossip()

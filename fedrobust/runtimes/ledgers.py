@@ -30,8 +30,7 @@ from fedrobust.training.objectives import objective_for
 from fedrobust.training.planning import ModelSize, plan
 from fedrobust.training.revisions import folder_hash, revision_of
 
-_CHANGEABLE_PREFIXES = (
-    "server.",
+_CHANGEABLE_KEYS = (
     "model.name",
     "train.checkpointing",
     "defence.f",
@@ -41,12 +40,14 @@ _CHANGEABLE_PREFIXES = (
     "schedule.buffer",
     "schedule.max_staleness",
 )
-"""A key that starts with one of these may change when a run resumes. Note that ``defence.f`` is
-also the start of ``defence.filters``."""
+"""These keys, and all of ``[server]``, may change when a run resumes."""
+
+_FILTERS = "defence.filters"
+"""This key may not change. It is no part of a run's identity, because stored runs' ids were made
+without it, so it is compared with the run's recorded settings."""
 
 _OMITTED_DEFAULTS: dict[str, Any] = {
     "schedule.server_step": None,
-    "defence.filters": [],
     "defence.signatures": False,
     "train.objective": "auto",
     "train.beta1": 0.9,
@@ -108,7 +109,13 @@ def open_ledger(
     stored_identity = history.start.identity
     identity = run_identity(job, pinned_revision=stored_identity["model.revision"])
     defaults = dotted(Job().model_dump(), Job) | PLANNED
-    require_same(stored_identity, identity, defaults, folder)
+    stored_filters = history.start.scenario["defence"].get("filters", [])
+    require_same(
+        stored_identity | {_FILTERS: stored_filters},
+        identity | {_FILTERS: job.defence.filters},
+        defaults,
+        folder,
+    )
     return history
 
 
@@ -172,7 +179,11 @@ def run_identity(job: Job, pinned_revision: str | None = None) -> dict[str, Any]
     for key, default in _OMITTED_DEFAULTS.items():
         if values[key] == default:
             del values[key]
-    return {key: value for key, value in values.items() if not key.startswith(_CHANGEABLE_PREFIXES)}
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in (*_CHANGEABLE_KEYS, _FILTERS) and not key.startswith("server.")
+    }
 
 
 def _begin_ledger(

@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 
 from fedrobust.data.samples import Sample
-from fedrobust.data.tokens import Tokens
+from fedrobust.data.tokens import Encoder, Tokens
 from fedrobust.lora.publishing import FOUR_BIT
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import TRAINING, Progress, silent
@@ -74,8 +74,7 @@ class Learner:
         self.factors = attach(self.model, lora, self._start_folder)
         """The model's live LoRA parameters, into which ``load_adapter`` copies an adapter."""
 
-        head_is_tuned = hasattr(self.model.get_output_embeddings(), "lora_A")
-        self.encoder = encoder_for(tokenizer, self.model, head_is_tuned=head_is_tuned)
+        self.encoder = self._encoder_for(tokenizer)
         # The base model's own settings may sample or penalise repeats, which changes its answers.
         self.model.generation_config = transformers.GenerationConfig()
         self.max_length = usable_length(self.model, model)
@@ -147,8 +146,12 @@ class Learner:
         tokenizer = load_tokenizer(model.name, model.revision)
         tokenizer.chat_template = template or tokenizer.chat_template
         known_stops = self.encoder.stops
-        self.encoder = encoder_for(tokenizer, self.model)
+        self.encoder = self._encoder_for(tokenizer)
         self.encoder.stops |= known_stops
+
+    def _encoder_for(self, tokenizer: Any) -> Encoder:
+        head_is_tuned = hasattr(self.model.get_output_embeddings(), "lora_A")
+        return encoder_for(tokenizer, self.model, head_is_tuned=head_is_tuned)
 
     def windows(self, sample: Sample) -> list[Tokens]:
         """Tokenise ``sample`` into rows of up to ``max_length`` tokens."""

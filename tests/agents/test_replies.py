@@ -1,7 +1,7 @@
 import pytest
-from simulations.chat_templates import templates, tokenizer_for
 from trl.chat_template_utils import add_response_schema
 
+from benchmarks.data.chat_templates import templates, tokenizer_for
 from fedrobust.agents.environments.tools import Call, tool
 from fedrobust.agents.replies import parse_local_reply, parse_reply
 from fedrobust.data.samples import Sample, tool_call, turn

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from flwr.serverapp import strategy as flower
-from simulations.peers import byzfl, flower_replies
 
 import fedrobust
+from benchmarks.common.peers import byzfl, flower_replies
 
 N, F = 11, 2
 pytestmark = pytest.mark.parametrize("seed", range(3))

@@ -1,8 +1,8 @@
 """The masks under real chat templates, and under small ones with habits that real ones have."""
 
 import pytest
-from simulations.chat_templates import SAMPLES, spans, templates, tokenizer_for, verdicts
 
+from benchmarks.data.chat_templates import SAMPLES, spans, templates, tokenizer_for, verdicts
 from fedrobust import InputError
 from fedrobust.data.samples import Sample, turn
 from fedrobust.data.tokens import Encoder

@@ -13,8 +13,8 @@ from datetime import UTC, datetime
 
 import httpx
 import pytest
-from simulations.kills import Processes
 
+from benchmarks.deployment.kills import Processes
 from fedrobust import InputError
 from fedrobust.errors import RefusedError
 from fedrobust.flower import fleet

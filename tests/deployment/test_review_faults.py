@@ -5,8 +5,8 @@ from contextlib import suppress
 from enum import Enum, auto
 
 import pytest
-from simulations.kills import Processes
 
+from benchmarks.deployment.kills import Processes
 from fedrobust.errors import RefusedError
 from fedrobust.federation.replay import replay_problems
 from fedrobust.identity.signing import Signer
@@ -15,7 +15,7 @@ from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.runtimes import protocol
-from fedrobust.runtimes.node.connection import LostError
+from fedrobust.runtimes.https import LinkLostError
 from tests.deployment.staging import Puppet, local_cluster, run_of
 
 CLAIM, BAD, DEADLINE = Claim(trigger="x", payload="y"), "member-4", 3600

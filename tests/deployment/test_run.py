@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import fedrobust
+from benchmarks.deployment import kills
 from fedrobust import InputError
 from fedrobust.errors import RefusedError
 from fedrobust.federation.replay import replay_problems
@@ -30,7 +31,6 @@ from fedrobust.screening.groups import LEAST_ROWS
 from fedrobust.training.learner import Learner
 from fedrobust.training.privacy import whole_updates
 from fedrobust.training.privacy.budget import Budget
-from simulations import kills
 from tests.deployment.staging import Puppet, local_cluster, quiet, run_of
 
 ACCOUNT = "member-1/keys/member-1.privacy.json"
@@ -88,6 +88,13 @@ def test_a_coordinator_chooses_what_its_file_leaves_out_and_keeps_it(cluster, mo
     assert start.peft_config["revision"] == start.identity["model.revision"]
     monkeypatch.setattr(ledgers, "plan", lambda *_: {"rounds": 3})
     assert Puppet(cluster, "member-1").task(run_of(cluster).task_for("member-1")).run == start.run
+
+
+def test_a_resumed_coordinator_may_change_f_but_not_its_filters(cluster):
+    run_of(cluster)
+    run_of(cluster, **{"defence.f": 0})
+    with pytest.raises(InputError, match=r"defence\.filters was \[\]"):
+        run_of(cluster, **{"defence.filters": ["doubt_longest"]})
 
 
 def test_a_node_that_has_trained_on_all_its_rows_holds_none_out_later(cluster, work, tmp_path):

@@ -141,8 +141,9 @@ def test_trl_sees_the_tools_and_nothing_else(name):
 @pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory)")
 def test_each_group_of_trls_grpo_has_one_task(tiny, tmp_path):
     from datasets import Dataset
-    from simulations.chat_templates import templates
     from trl import GRPOConfig, GRPOTrainer
+
+    from benchmarks.data.chat_templates import templates
 
     tokenizer, tasks = load_tokenizer(tiny), []
     tokenizer.chat_template = templates()["qwen3"]

@@ -4,8 +4,8 @@ import random
 
 import pytest
 from scipy.stats import hypergeom
-from simulations.sampled_nodes import final_loss
 
+from benchmarks.defence.sampled_nodes import final_loss
 from fedrobust.aggregation.sampling import most_hostile
 from fedrobust.flower import RobustStrategy
 

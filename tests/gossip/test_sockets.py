@@ -3,6 +3,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from benchmarks.gossip import faults as gossip_faults
 from fedrobust.flower.superlink import free_port
 from fedrobust.identity import keyring
 from fedrobust.identity.roster import Version
@@ -16,7 +17,6 @@ from fedrobust.runtimes.gossip.transport.wire_pb2 import Chunk
 from fedrobust.runtimes.versions import PROTOCOL_VERSION, version_mismatch
 from fedrobust.simulation.rehearsal.cluster import LocalCluster
 from fedrobust.simulation.scenario.settings import load_scenario
-from simulations import gossip_faults
 from tests.gossip.bench import RUN, signed
 
 pytestmark = pytest.mark.slow

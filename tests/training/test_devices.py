@@ -15,6 +15,8 @@ import safetensors.torch
 import torch
 import transformers
 
+from benchmarks.common import random_models
+from benchmarks.gpu import gpu_check, gpu_paths
 from fedrobust import FedrobustError, InputError
 from fedrobust.training import devices
 from fedrobust.training.batches import padded
@@ -24,7 +26,6 @@ from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.memory import Footprint
 from fedrobust.training.placement import Placement
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings, Weights
-from simulations import gpu_check, gpu_paths, random_models
 from tests.training.test_learner import ROWS, learner_of, train
 from tests.training.test_preferences import LABELLED, PAIRS
 

@@ -96,7 +96,7 @@ class SessionBuilder:
         rows_for_metric = rows.test if settings.data.test else (train_rows or expert_rows)
         data = MemberData(
             train=train_rows,
-            validation=validation_rows if settings.defence.keep_best else (),
+            validation=validation_rows if settings.defence.keeps_best else (),
             test=rows.test,
             traffic=rows.unanswered,
             checked=rows.checked,
@@ -138,6 +138,6 @@ class SessionBuilder:
         """
         state = self.store.state
         if state.validates is None:
-            wanted = self.settings.defence.keep_best and not self.rows.environments
+            wanted = self.settings.defence.keeps_best and not self.rows.environments
             self.store.update(validates=wanted and not state.updates)
         return bool(self.store.state.validates)

@@ -23,6 +23,7 @@ from fedrobust.lora.folder import module_name
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.training import compiling
 from fedrobust.training.batches import JOINED_LENGTH, Group, Pack, joined, padded
+from fedrobust.training.checkpointing import is_checkpointed
 from fedrobust.training.forward import TRIAL, agrees
 from fedrobust.training.learner import Learner
 from fedrobust.training.objectives import kind_of, objective_for
@@ -227,7 +228,7 @@ class RecordGradients:
 
     def _max_pass_tokens(self) -> float:
         learner = self._learner
-        checkpointing = any(layer.training for layer in learner.forward.layers)
+        checkpointing = any(is_checkpointed(layer) for layer in learner.forward.layers)
         device_limit = _MAX_GPU_PASS_TOKENS if learner.on_gpu else JOINED_LENGTH
         return min(learner.pass_tokens(checkpointing=checkpointing), device_limit)
 
