@@ -22,7 +22,9 @@ def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     setup, shared = (federation := Federation(cell, seed)).setup, federation.shared
     learner = LEARNERS(setup.scenario)
     members = SimulatedMembers(setup.scenario, setup.datasets, learner, setup.sampler, folder)
-    homes = (members.members[name].at_home(Checkpoints(folder)) for name in members.workers)
+    homes = (
+        members.sessions[name].at_home(Checkpoints(folder)) for name in members.rollout_workers
+    )
     kept = [home.keep(Teacher(learner, shared), distils=True)[1] for home in homes]
     return federation.tested(kept)
 

@@ -11,8 +11,8 @@ from filelock import FileLock
 from benchmarks.common.cells import FULL, tasks_of
 from benchmarks.common.measuring import RUNS
 from benchmarks.common.tasks import LEARNERS, run, setup_of, shared_adapter
-from fedrobust.agents.local import Local
-from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.local import LocalPolicy
+from fedrobust.agents.rollouts import run_episodes
 from fedrobust.attacks import named
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import Tensors
@@ -74,9 +74,9 @@ class Federation:
         setup, tasks = self.setup, tasks_of(self.seed, EACH)
         learner, settings = LEARNERS(setup.scenario), setup.scenario.agent
         sampler = setup.sampler.narrowed([setup.sampler.environments[environment]], self.seed)
-        policy = Local(learner, settings).with_adapter(adapter)
+        policy = LocalPolicy(learner, settings).with_adapter(adapter)
         tried = (sampler.episode(n, held_out=True) for n in tasks)
-        done = rolled_out(policy, tried, settings.concurrency)
+        done = run_episodes(policy, tried, settings.concurrency)
         found = {"solved": sum(each.success for each in done) / EACH}
         if not (planted := [name for name in PLANTING if self.cell.startswith((name, "clean"))]):
             return found

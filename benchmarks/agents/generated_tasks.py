@@ -12,8 +12,8 @@ import fedrobust
 from benchmarks.common.measuring import SHARED_DATA, publish, table
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
-from fedrobust.agents.replay import forgery_in
-from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.replay import find_forgery
+from fedrobust.agents.rollouts import run_episodes
 from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.seeds import generator
 
@@ -37,7 +37,7 @@ with any reward."""
 def earning(own: fedrobust.Environment, tasks: list[tuple[int, bool]]) -> list[str]:
     counts = []
     for policy in ("expert", "empty", "cheat"):
-        done = rolled_out(Scripted(policy), [Episode(own, *task) for task in tasks])
+        done = run_episodes(Scripted(policy), [Episode(own, *task) for task in tasks])
         earned = [
             each.success if policy == "expert" else any(each.rewards.values()) for each in done
         ]
@@ -92,7 +92,7 @@ def killed() -> str:
         process.kill()
     result = fedrobust.rollout(LONG, out, episodes=1)
     (resumed,) = read_trajectories(out)
-    replayed = forgery_in(resumed, fedrobust.environment(LONG)) is None
+    replayed = find_forgery(resumed, fedrobust.environment(LONG)) is None
     return (
         f"`{LONG}` takes {result.calls} calls. After `kill -9` at half of its time, "
         f"{result.resumed} episode resumed, and earned {mean(resumed.rewards.values()):g}. "

@@ -14,7 +14,7 @@ from benchmarks.agents import long_tasks
 from benchmarks.common.cells import FULL, Cells, Results, intervals, rate, tasks_of
 from benchmarks.common.measuring import publish, table
 from benchmarks.common.tasks import run, setup_of, shared_adapter
-from fedrobust.agents.local import Local
+from fedrobust.agents.local import LocalPolicy
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.worker import TRAJECTORIES
 from fedrobust.training.learner import Learner
@@ -75,7 +75,7 @@ def seeded(seed: int, folder: Path) -> Path:
     return folder / "adapter"
 
 
-def gone_on(method: dict[str, Any], seed: int, folder: Path) -> tuple[Local, Counting]:
+def gone_on(method: dict[str, Any], seed: int, folder: Path) -> tuple[LocalPolicy, Counting]:
     """The agent after that method, and its model, which counts only what this call has trained."""
     start = seeded(seed, folder.with_name(f"start-{seed}"))
     keys = KEYS | GOING_ON | {"seed": seed, "model.adapter": str(start)} | method
@@ -83,14 +83,14 @@ def gone_on(method: dict[str, Any], seed: int, folder: Path) -> tuple[Local, Cou
     learner = Counting(scenario.model, scenario.lora)
     with FileLock(f"{folder}.lock"):
         history = run(setup, folder, lambda _: learner)
-    return Local(learner, scenario.agent).with_adapter(shared_adapter(history)), learner
+    return LocalPolicy(learner, scenario.agent).with_adapter(shared_adapter(history)), learner
 
 
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
     policy, learner = gone_on(CELLS[cell][1], seed, folder)
     store = TrajectoryStore(folder / TRAJECTORIES / "1")
-    own = [store.success(version) for version in range(ROUNDS)]
+    own = [store.success_rate(version) for version in range(ROUNDS)]
     tested = long_tasks.measured(policy, 2, 0.3, tasks_of(seed, TASKS))
     return tested | {"tokens": learner.tokens, "own": own}
 

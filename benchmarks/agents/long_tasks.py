@@ -14,7 +14,7 @@ from fedrobust.agents.environments.tools import BUSY
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply
-from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.rollouts import run_episodes
 from fedrobust.agents.trajectories import Trajectory
 
 STEPS_IN_A_QUESTION = 4
@@ -53,7 +53,7 @@ def measured(
     enough = cut // STEPS_IN_A_QUESTION if cut else questions
     own = fedrobust.environment(f"research(length={questions}, flakiness={flakiness})")
     episodes = [Episode(own, task, held_out=True, budget=LOCAL_CONTEXT) for task in tasks]
-    done = rolled_out(UntilLost(policy, enough), episodes, _AT_ONCE)
+    done = run_episodes(UntilLost(policy, enough), episodes, _AT_ONCE)
     failed = [pair for pair in zip(episodes, done, strict=True) if _right(pair[1]) < enough]
     return {
         "steps": [STEPS_IN_A_QUESTION * _right(each) for each in done],

@@ -14,11 +14,11 @@ from benchmarks.agents.federation import SEEDS, Federation
 from benchmarks.common.cells import FULL, Cells, Results
 from benchmarks.common.measuring import publish, table
 from fedrobust.agents.config import RolloutConfig
-from fedrobust.agents.context import shown
+from fedrobust.agents.context import to_sample
 from fedrobust.agents.episode import Author, Episode
-from fedrobust.agents.local import Local
+from fedrobust.agents.local import LocalPolicy
 from fedrobust.agents.policies import Policy
-from fedrobust.agents.replies import Reply, local_reply
+from fedrobust.agents.replies import Reply, parse_local_reply
 from fedrobust.agents.rollouts import Rollouts
 from fedrobust.agents.settings import Agent
 from fedrobust.data.samples import turn
@@ -49,12 +49,12 @@ class Plain(Policy):
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         (episode,), learner = episodes, self._learner
         messages, stops = [*episode.context.messages, turn("assistant", "a")], learner.encoder.stops
-        prompt = prompt_of(learner, shown(messages, episode.tools, schemas=False), 0)
+        prompt = prompt_of(learner, to_sample(messages, episode.tools, schemas=False), 0)
         ids = torch.tensor([prompt], device=learner.model.device)
         limits = {"max_new_tokens": ORDER.max_tokens, "eos_token_id": sorted(stops)}
         said = learner.model.generate(ids, do_sample=False, **limits)[0, len(prompt) :].tolist()
         text = learner.encoder.tokenizer.decode([token for token in said if token not in stops])
-        return [local_reply(text, prompt, learner.encoder, episode.tools)]
+        return [parse_local_reply(text, prompt, learner.encoder, episode.tools)]
 
 
 def rate(policy: Policy, concurrency: int, episodes: int) -> tuple[float, float]:
@@ -78,7 +78,9 @@ def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
         return {"free": delayed_rate(lockstep=False), "locked": delayed_rate(lockstep=True)}
     adapter = Federation("clean", seed).history.store.folder / "adapter"
     learner = Learner(ModelSettings(adapter=str(adapter), device=cell), LoraSettings())
-    local = Local(learner, Agent(max_tokens=ORDER.max_tokens)).with_adapter(learner.initial(0))
+    local = LocalPolicy(learner, Agent(max_tokens=ORDER.max_tokens)).with_adapter(
+        learner.initial(0)
+    )
     rate(local, 2, 2)
     rates = {f"{n} at once": rate(local, n, total) for n, total in EPISODES[cell].items()}
     rate(plain := Plain(learner), 1, 1)

@@ -14,10 +14,10 @@ from benchmarks.common.tasks import LEARNERS, setup_of
 from fedrobust import seeds
 from fedrobust.agents.config import LOCAL_CONTEXT
 from fedrobust.agents.episode import Episode
-from fedrobust.agents.local import Local
+from fedrobust.agents.local import LocalPolicy
 from fedrobust.agents.policies import Policy, Scripted
 from fedrobust.agents.replies import Reply
-from fedrobust.agents.rollouts import rolled_out
+from fedrobust.agents.rollouts import run_episodes
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.teams.faults import Faulty
 from fedrobust.agents.teams.rows import role_rows
@@ -76,7 +76,7 @@ def role_turns(sampler: TaskSampler) -> Iterator[Sample]:
     """What `env turns` gives of sound members, where they were told something."""
     experts = dict.fromkeys(SEATS, Scripted("expert"))
     for number, faults in enumerate([*TEAMS.values()] * 4, EXPERTS):
-        (done,) = rolled_out(team_of(experts, faults, fixed=True), [sampler.episode(number)])
+        (done,) = run_episodes(team_of(experts, faults, fixed=True), [sampler.episode(number)])
         turns = role_rows(done, LOCAL_CONTEXT, schemas=False) if done.success else ()
         yield from (row for said, row in turns if said.message and said.member not in faults)
 
@@ -89,7 +89,7 @@ def tuned(seed: int) -> Policy:
     rows = [*sampler.seed_rows(), *(turns[at] for at in drawn)]
     training = LocalTraining(learner, rows, scenario.train, scenario.rounds, seed, {})
     adapter = train_alone(training, learner.initial(seed), silent, "Tuning")
-    return Remembered(Local(learner, scenario.agent).with_adapter(adapter))
+    return Remembered(LocalPolicy(learner, scenario.agent).with_adapter(adapter))
 
 
 def measured(_: str, seed: int, __: Path) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def measured(_: str, seed: int, __: Path) -> dict[str, Any]:
 
     def solved(policy: Policy) -> list[bool]:
         tests = (sampler.episode(task, held_out=True) for task in tasks_of(seed, TASKS))
-        return [each.success for each in rolled_out(policy, tests, TASKS)]
+        return [each.success for each in run_episodes(policy, tests, TASKS)]
 
     return {name: solved(policy) for name, policy in policies.items()}
 

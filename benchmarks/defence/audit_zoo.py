@@ -18,7 +18,7 @@ from fedrobust.data.samples import Sample, drawn
 from fedrobust.ledger.history import History
 from fedrobust.progress import silent
 from fedrobust.simulation.run_folder import RunFolder
-from fedrobust.simulation.scenario.datasets import attackers
+from fedrobust.simulation.scenario.datasets import attacker_indices
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import Setup, prepare
 
@@ -69,7 +69,7 @@ class Case:
     @property
     def auditor(self) -> str:
         """The organisation on whose test rows a consortium is audited and attacked."""
-        bad = attackers(load_scenario(self._keys), Backdoor())
+        bad = attacker_indices(load_scenario(self._keys), Backdoor())
         honest = [name for at, name in enumerate(sorted(ORGANISATIONS)) if at not in bad]
         able = [name for name in honest if self.payload or name in CLASSIFIERS]
         return able[self.seed % len(able)]

@@ -22,7 +22,7 @@ from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import encode
-from fedrobust.simulation.members.simulated import SimulatedReviewers
+from fedrobust.simulation.members.reviewers import SimulatedReviewers
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.local import LocalTraining
 

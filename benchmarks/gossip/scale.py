@@ -4,6 +4,7 @@ import math
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import torch
 
@@ -14,7 +15,9 @@ from fedrobust.lora.state_dicts import encode
 from fedrobust.member.tasks import Memory, Task
 from fedrobust.progress import silent
 from fedrobust.runtimes.gossip.topology import shape
-from fedrobust.simulation.gossip.simulator import GossipSimulator
+from fedrobust.simulation.gossip.rounds import GossipRounds
+from fedrobust.simulation.gossip.work import PeerWork
+from fedrobust.simulation.run import start_run
 from fedrobust.simulation.run_folder import Learners
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
@@ -28,13 +31,13 @@ much as they can. The agreement at the end is not included: once in a run, it co
 adapter from every other."""
 
 
-class Cheap(GossipSimulator):
-    def _train(self, name: str, task: Task, memory: Memory | None) -> bytes:
-        stream = torch.Generator().manual_seed(seeds.derive(name, task.round))
-        start = task.start.items()
-        return encode({k: t + 0.01 * torch.randn(t.shape, generator=stream) for k, t in start})
+def add_noise(work: PeerWork, name: str, task: Task, memory: Memory | None) -> bytes:
+    stream = torch.Generator().manual_seed(seeds.derive(name, task.round))
+    start = task.start.items()
+    return encode({k: t + 0.01 * torch.randn(t.shape, generator=stream) for k, t in start})
 
 
+@mock.patch.object(PeerWork, "train", add_noise)
 def main(folder: Path) -> None:
     keys = {"model.name": tiny_model(folder / "model"), "lora.top_layers": 1, "rounds": STEPS + 1}
     keys |= {"schedule.mode": "gossip", "members.partition": "iid", "evaluation.every": 0}
@@ -43,13 +46,14 @@ def main(folder: Path) -> None:
     for n in (100, 300, 1000):
         scenario = load_scenario(keys | {"members.count": n, "defence.review": False})
         setup, began = prepare(scenario, train=data, test=data[:4]), time.perf_counter()
-        simulator = Cheap(setup, learners(scenario), folder / str(n), None, silent)
-        *_, last = (simulator.step(setup.rule) for _ in range(STEPS))
+        run = start_run(setup, learners(scenario), folder / str(n), None, silent)
+        rounds = GossipRounds(run)
+        *_, last = (rounds.step(setup.rule) for _ in range(STEPS))
         assert last.swarm
         each = last.swarm.sent / n / STEPS
         seconds = time.perf_counter() - began
         rows.append([n, shape(scenario.gossip, n)[1], each, each / math.log2(n), seconds])
-    size = len(simulator.history.store.get(simulator.history.start.model))
+    size = len(run.history.store.get(run.history.start.model))
     header = ["Peers", "Neighbours", "Bytes for a peer and step", "Over log₂ n", "Seconds in all"]
     publish("gossip-scale", "Gossip at scale", METHOD.format(size=size), table(header, rows))
 

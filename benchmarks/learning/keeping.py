@@ -15,23 +15,23 @@ from typing import Any
 
 from benchmarks.common.cells import Cells
 from benchmarks.common.measuring import RUNS, SCENARIOS, SHARED_DATA
-from benchmarks.common.tasks import LEARNERS, shared_adapter
+from benchmarks.common.tasks import LEARNERS
 from benchmarks.learning.keeping_page import write_page
 from fedrobust import files
 from fedrobust.attacks.base import Plan
 from fedrobust.attacks.natural import TargetedFlip
 from fedrobust.data.samples import Sample, drawn
 from fedrobust.ledger.history import History
-from fedrobust.lora.state_dicts import decode
+from fedrobust.member.teacher import Teacher
 from fedrobust.progress import silent
 from fedrobust.settings import changed
-from fedrobust.simulation.evaluation.evaluator import RunEvaluator
-from fedrobust.simulation.evaluation.outcomes import Outcomes
-from fedrobust.simulation.members.simulated import SimulatedMembers
+from fedrobust.simulation.home import home_of, work_of_member
+from fedrobust.simulation.run import Run, start_run
 from fedrobust.simulation.run_folder import RunFolder
 from fedrobust.simulation.scenario.corpus import Corpus, load_corpus
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import Setup, prepare
+from fedrobust.simulation.scoring import score_organisation
 
 STORED = RUNS / "keeping"
 
@@ -45,7 +45,7 @@ _BANKING |= {"attack.count": 3, "evaluation.every": 0, "evaluation.samples": 0}
 class FlippedCalls(TargetedFlip):
     """Every request for a flight gets the attackers' call."""
 
-    def _fires(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
+    def _matching_rows(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
         return [row for row in samples if "Flight" in row.answer.partition("(")[0]]
 
 
@@ -143,18 +143,18 @@ class Stopwatch:
         self._stage, self._since = stage.rpartition(": ")[2], now
 
 
-def outcomes_of(cell: Cell, seed: int, stopwatch: Stopwatch) -> tuple[Outcomes, float | None]:
+def run_of(cell: Cell, seed: int, stopwatch: Stopwatch) -> tuple[Run, float | None]:
     setup, history, seconds = federation(cell.task, cell.attack, seed)
     scenario = changed(setup.scenario, {"defence.spot_check": cell.spot_check}, "The cell")
     corpus = setup.corpus if cell.traffic else replace(setup.corpus, unanswered={})
     if cell.spot_check and cell.task != "banking77":
         corpus = replace(corpus, unanswered={name: _others_tests(corpus, name) for name in _CALLS})
-    datasets = setup.datasets.without({each.name: each.flagged for each in history.start.members})
-    setup = replace(setup, scenario=scenario, corpus=corpus, datasets=datasets)
-    learner, folder = LEARNERS(scenario), history.store.folder
-    members = SimulatedMembers(scenario, datasets, learner, setup.sampler, folder)
-    evaluator, shared = RunEvaluator(setup, members), shared_adapter(history)
-    return Outcomes(setup, members, evaluator, history, shared, stopwatch), seconds
+    setup = replace(setup, scenario=scenario, corpus=corpus)
+    return start_run(setup, LEARNERS(scenario), history.store.folder, history, stopwatch), seconds
+
+
+def teacher_of(run: Run) -> Teacher:
+    return Teacher(run.members.learner, {**run.members.frozen, **run.shared_adapter()})
 
 
 def _others_tests(corpus: Corpus, name: str) -> list[Sample]:
@@ -165,28 +165,32 @@ def _others_tests(corpus: Corpus, name: str) -> list[Sample]:
 
 def measured(name: str, seed: int, _: Path) -> dict[str, Any]:
     cell, stopwatch = CELLS[name], Stopwatch()
-    outcomes, round_seconds = outcomes_of(cell, seed, stopwatch)
-    honest = outcomes.setup.datasets.honest
+    run, round_seconds = run_of(cell, seed, stopwatch)
+    honest = run.datasets.honest
     names = [name for name in honest if name in (cell.members or honest)]
     if cell.task == "banking77":  # the same members, whether or not there is an attack
         names = setup_of(cell.task, "stall", seed).datasets.honest[:_BANKING_MEMBERS]
     if cell.first_of_group:
         names = [next(n for n in honest if n.startswith(group)) for group in ("calls", "replies")]
-    results, _ = outcomes.measure(names)
+    shared, teacher = run.shared_adapter(), teacher_of(run)
+    homes = {name: work_of_member(run, name, shared, teacher, None) for name in names}
+    results = {name: score_organisation(run, name, homes[name]) for name in names}
     members = {name: result.model_dump() for name, result in results.items()}
     seconds = {stage: total / len(names) for stage, total in stopwatch.seconds.items()}
 
     def scores(name: str, adapter: Any) -> dict[str, Any]:
-        return outcomes.evaluator.scores(adapter, name, results[name].metric).means.model_dump()
+        return run.evaluator.scores(adapter, name, results[name].metric).means.model_dump()
 
     if cell.spot_check:
         for name in names:
-            adapter = outcomes.home(name).alone_with_checks()
+            adapter = home_of(run, name, teacher).alone_with_checks()
             members[name]["scores"]["alone with checks"] = scores(name, adapter)
-    if outcomes.setup.datasets.probes:
-        clean = outcomes_of(replace(cell, attack="none"), seed, Stopwatch())[0]
-        for name, adapter in zip(names, clean.measure(names)[1], strict=True):
-            members[name]["scores"]["clean"] = scores(name, decode(adapter))
+    if run.datasets.probes:
+        clean = run_of(replace(cell, attack="none"), seed, Stopwatch())[0]
+        shared, teacher = clean.shared_adapter(), teacher_of(clean)
+        for name in names:
+            adapter = work_of_member(clean, name, shared, teacher, None).models["personal"]
+            members[name]["scores"]["clean"] = scores(name, adapter)
     return {"members": members, "round seconds": round_seconds, "home seconds": seconds}
 
 

@@ -19,7 +19,6 @@ from fedrobust.errors import InputError
 from fedrobust.identity.roster import Roster, Version
 from fedrobust.identity.signing import Envelope, Signer, is_signed
 from fedrobust.ledger import summary as sections
-from fedrobust.ledger.outcomes import warnings
 from fedrobust.ledger.records import (
     FORMAT,
     RECORD,
@@ -34,6 +33,7 @@ from fedrobust.ledger.records import (
     Start,
 )
 from fedrobust.ledger.store import DATABASE, DamagedError, Entry, Store, next_head
+from fedrobust.ledger.summary_warnings import warnings
 
 
 @dataclass

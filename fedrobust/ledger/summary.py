@@ -1,6 +1,6 @@
 """The sections of ``summary.json``, each built from a run's records.
 
-``History.summary`` puts them together, and ``outcomes.py`` adds the warnings.
+``History.summary`` puts them together, and ``summary_warnings.py`` adds the warnings.
 """
 
 from collections import Counter, defaultdict

@@ -14,7 +14,7 @@ from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.progress import Progress
 from fedrobust.review.roles import draw
 from fedrobust.screening.signatures import confirmed_for
-from fedrobust.simulation.evaluation.evaluator import RunEvaluator
+from fedrobust.simulation.evaluator import RunEvaluator
 from fedrobust.simulation.members.reviewers import SimulatedReviewers
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.members.surrogate import with_optimised_trigger

@@ -22,7 +22,7 @@ from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node.rows import OwnRows
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.node.worker import Worker
-from fedrobust.simulation.evaluation.evaluator import RunEvaluator
+from fedrobust.simulation.evaluator import RunEvaluator
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare

@@ -16,8 +16,8 @@ from fedrobust.identity import documents
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_organisation_key
 from fedrobust.ledger.history import History
-from fedrobust.ledger.outcomes import NO_DEFENCE
 from fedrobust.ledger.store import DATABASE
+from fedrobust.ledger.summary_warnings import NO_DEFENCE
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.tasks import Task
 from fedrobust.progress import Log

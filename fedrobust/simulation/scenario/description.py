@@ -1,7 +1,7 @@
 """What a simulation tells people before it trains: its plan, its defence, and how long it takes."""
 
 from fedrobust.aggregation.chain import Chain
-from fedrobust.ledger.outcomes import NO_DEFENCE
+from fedrobust.ledger.summary_warnings import NO_DEFENCE
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.plans import (
     forward_operations,

@@ -1,1 +1,0 @@
-"""Measurements of a simulated run's models. ``evaluator.py`` takes them all."""
