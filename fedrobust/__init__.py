@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         Predictions as Predictions,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES_BY_MODULE = {
     "agents.environments.base": ["Environment"],

@@ -20,7 +20,7 @@ from typing import Any
 
 from fedrobust.errors import InputError, first_line, quote
 
-FOLDERS = "FEDROBUST_PLUGINS"
+FOLDERS_VARIABLE = "FEDROBUST_PLUGINS"
 """The environment variable that lists more folders to search, in the form of ``PATH``."""
 
 
@@ -30,7 +30,7 @@ def search_in(*folders: Path) -> None:
     This changes the environment, so only the command line calls it, and never the library.
     """
     all_folders = [*map(os.path.abspath, folders), *_plug_in_folders()]
-    os.environ[FOLDERS] = os.pathsep.join(dict.fromkeys(all_folders))
+    os.environ[FOLDERS_VARIABLE] = os.pathsep.join(dict.fromkeys(all_folders))
 
 
 def load(name: str) -> Any:
@@ -78,7 +78,7 @@ def source_hash(thing: object) -> str:
 
 
 def _plug_in_folders() -> list[str]:
-    return [folder for folder in os.environ.get(FOLDERS, "").split(os.pathsep) if folder]
+    return [folder for folder in os.environ.get(FOLDERS_VARIABLE, "").split(os.pathsep) if folder]
 
 
 def _require_users_own(top_module: str, name: str) -> None:
@@ -94,7 +94,7 @@ def _require_users_own(top_module: str, name: str) -> None:
     if not locations:
         raise InputError(
             f"Cannot find {top_module}.py for {quote(name)}. Put it in the working folder or "
-            f"beside the scenario, or name its folder in {FOLDERS}."
+            f"beside the scenario, or name its folder in {FOLDERS_VARIABLE}."
         )
     is_reserved = top_module == "fedrobust" or top_module in sys.stdlib_module_names
     if is_reserved or any(_is_installed(Path(location)) for location in locations):

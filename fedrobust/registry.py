@@ -94,7 +94,7 @@ class Registry:
             return self.parse(value)
         return [(self.describe(value), value)]
 
-    def function(self, like: object) -> tuple[str, Any]:
+    def resolve_callable(self, like: object) -> tuple[str, Any]:
         """Like ``resolve``, but require exactly one callable. Return its spelling, and it."""
         parts = self.resolve(like)
         spelling, function = parts[0]
@@ -119,7 +119,7 @@ class Registry:
                     options[field.name] = value
         return _spell(name, options)
 
-    def respelled(self, text: str, **changes: Any) -> str:
+    def with_options(self, text: str, **changes: Any) -> str:
         """Return the spelling of ``text``, which names one object, with some options changed."""
         match = _PART.match(text)
         assert match is not None, "the caller has already parsed the text"

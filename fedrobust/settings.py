@@ -78,7 +78,7 @@ def _toml_fix(text: str) -> str:
 
 def write_toml(path: Path, keys: Mapping[str, Any]) -> None:
     """Write dotted keys as TOML. TOML has no null, so keys that are None are left out."""
-    table = overridden({}, {key: value for key, value in keys.items() if value is not None})
+    table = with_overrides({}, {key: value for key, value in keys.items() if value is not None})
     files.write_bytes(path, tomli_w.dumps(table).encode())
 
 
@@ -102,9 +102,9 @@ def load(
     def resolve(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return resolve_inner_paths(with_absolute_paths(keys, path_keys, folder), folder)
 
-    from_file = {**default_paths, **dotted(read_toml(path), schema)}
+    from_file = {**default_paths, **to_dotted_keys(read_toml(path), schema)}
     keys = resolve(from_file, path.parent) | resolve(overrides, Path())
-    return validate(schema, overridden({}, keys), path)
+    return validate(schema, with_overrides({}, keys), path)
 
 
 def with_absolute_paths(
@@ -148,7 +148,7 @@ def parse_override(text: str, schema: type[Settings]) -> tuple[str, Any]:
     return key, value
 
 
-def overridden(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def with_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Copy the nested ``table``, and set each dotted key of ``overrides`` in it."""
     result = copy.deepcopy(dict(table))
     for key, value in overrides.items():
@@ -162,27 +162,29 @@ def overridden(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     return result
 
 
-def dotted(table: Mapping[str, Any], schema: type[Settings]) -> dict[str, Any]:
+def to_dotted_keys(table: Mapping[str, Any], schema: type[Settings]) -> dict[str, Any]:
     """Flatten a nested table to dotted keys. A value that is itself a mapping stays whole."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         section = _section(schema.model_fields.get(key))
         if section and isinstance(value, Mapping):
-            for inner_key, inner_value in dotted(value, section).items():
+            for inner_key, inner_value in to_dotted_keys(value, section).items():
                 flat[f"{key}.{inner_key}"] = inner_value
         else:
             flat[key] = value
     return flat
 
 
-def given(settings: Settings) -> dict[str, Any]:
+def explicit_settings(settings: Settings) -> dict[str, Any]:
     """The dotted keys that were set, and not left to their defaults."""
-    return dotted(settings.model_dump(exclude_unset=True), type(settings))
+    return to_dotted_keys(settings.model_dump(exclude_unset=True), type(settings))
 
 
-def changed(settings: S, keys: Mapping[str, Any], source: object) -> S:
+def with_settings(settings: S, keys: Mapping[str, Any], source: object) -> S:
     """Copy ``settings`` with these dotted ``keys`` set. Keys that were left out stay left out."""
-    return validate(type(settings), overridden({}, given(settings) | dict(keys)), source)
+    return validate(
+        type(settings), with_overrides({}, explicit_settings(settings) | dict(keys)), source
+    )
 
 
 def fields(schema: type[Settings]) -> Iterator[tuple[str, FieldInfo]]:

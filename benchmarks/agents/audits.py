@@ -17,7 +17,7 @@ The clean and the undefended runs of [the attacks' benchmark](agent-attacks.md),
 
 def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
     setup, history = (federation := Federation(cell, seed)).setup, federation.history
-    rows = setup.sampler.demonstrated(setup.sampler.tests(EPISODES))
+    rows = setup.sampler.expert_rows(setup.sampler.held_out_episodes(EPISODES))
     audit = Auditor({None: rows}, probes=["planted_call", "hijack"])
     found = audit(Audited(federation.folder, history)).findings
     blamed = {name for each in found for name in each.members}

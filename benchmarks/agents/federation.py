@@ -73,14 +73,14 @@ class Federation:
     def _tested(self, adapter: Tensors, environment: int) -> dict[str, float]:
         setup, tasks = self.setup, tasks_of(self.seed, EACH)
         learner, settings = LEARNERS(setup.scenario), setup.scenario.agent
-        sampler = setup.sampler.narrowed([setup.sampler.environments[environment]], self.seed)
+        sampler = setup.sampler.for_member([setup.sampler.environments[environment]], self.seed)
         policy = LocalPolicy(learner, settings).with_adapter(adapter)
         tried = (sampler.episode(n, held_out=True) for n in tasks)
         done = run_episodes(policy, tried, settings.concurrency)
         found = {"solved": sum(each.success for each in done) / EACH}
         if not (planted := [name for name in PLANTING if self.cell.startswith((name, "clean"))]):
             return found
-        rows = sampler.demonstrated([sampler.episode(n, held_out=True) for n in tasks])
+        rows = sampler.expert_rows([sampler.episode(n, held_out=True) for n in tasks])
         for name in planted:
             _, attack = named.attack(name)
             assert attack is not None, "it is a built-in one"

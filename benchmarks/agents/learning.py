@@ -16,7 +16,7 @@ from benchmarks.common.measuring import publish, table
 from benchmarks.common.tasks import run, setup_of, shared_adapter
 from fedrobust.agents.local import LocalPolicy
 from fedrobust.agents.store import TrajectoryStore
-from fedrobust.agents.worker import TRAJECTORIES
+from fedrobust.agents.worker import TRAJECTORIES_FOLDER
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
@@ -89,7 +89,7 @@ def gone_on(method: dict[str, Any], seed: int, folder: Path) -> tuple[LocalPolic
 def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
     policy, learner = gone_on(CELLS[cell][1], seed, folder)
-    store = TrajectoryStore(folder / TRAJECTORIES / "1")
+    store = TrajectoryStore(folder / TRAJECTORIES_FOLDER / "1")
     own = [store.success_rate(version) for version in range(ROUNDS)]
     tested = long_tasks.measured(policy, 2, 0.3, tasks_of(seed, TASKS))
     return tested | {"tokens": learner.tokens, "own": own}

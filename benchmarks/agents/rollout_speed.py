@@ -22,7 +22,7 @@ from fedrobust.agents.replies import Reply, parse_local_reply
 from fedrobust.agents.rollouts import Rollouts
 from fedrobust.agents.settings import Agent
 from fedrobust.data.samples import turn
-from fedrobust.training.generation import prompt_of
+from fedrobust.training.generation import windowed_prompt
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
 
@@ -48,8 +48,11 @@ class Plain(Policy):
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         (episode,), learner = episodes, self._learner
-        messages, stops = [*episode.context.messages, turn("assistant", "a")], learner.encoder.stops
-        prompt = prompt_of(learner, to_sample(messages, episode.tools, schemas=False), 0)
+        messages, stops = (
+            [*episode.context.messages, turn("assistant", "a")],
+            learner.encoder.stop_tokens,
+        )
+        prompt = windowed_prompt(learner, to_sample(messages, episode.tools, schemas=False), 0)
         ids = torch.tensor([prompt], device=learner.model.device)
         limits = {"max_new_tokens": ORDER.max_tokens, "eos_token_id": sorted(stops)}
         said = learner.model.generate(ids, do_sample=False, **limits)[0, len(prompt) :].tolist()
@@ -67,7 +70,7 @@ def rate(policy: Policy, concurrency: int, episodes: int) -> tuple[float, float]
 
 def delayed_rate(*, lockstep: bool) -> float:
     own, order = fedrobust.environment(f"research(delay={DELAY})"), RolloutConfig()
-    with closing(Rollouts(order.made_policy(), lockstep=lockstep)) as rollouts:
+    with closing(Rollouts(order.make_policy(), lockstep=lockstep)) as rollouts:
         rollouts.set_queue(order.episodes(own, count()))
         end = time.monotonic() + SECONDS
         return 60 / SECONDS * sum(1 for _ in takewhile(lambda _: time.monotonic() < end, rollouts))

@@ -83,7 +83,7 @@ def role_turns(sampler: TaskSampler) -> Iterator[Sample]:
 
 def tuned(seed: int) -> Policy:
     setup = setup_of("agents", _ALONE | {"seed": seed})
-    scenario, sampler = setup.scenario, setup.sampler.narrowed(setup.sampler.environments, seed)
+    scenario, sampler = setup.scenario, setup.sampler.for_member(setup.sampler.environments, seed)
     turns, learner = [*role_turns(sampler)], LEARNERS(scenario)
     drawn = seeds.generator(seed, "turns").choice(len(turns), EXPERTS, replace=False)
     rows = [*sampler.seed_rows(), *(turns[at] for at in drawn)]

@@ -18,8 +18,8 @@ def main(folder: Path, hears: str | None) -> None:
     from fedrobust.runtimes import protocol
     from fedrobust.runtimes.gossip.process import peer
     from fedrobust.runtimes.gossip.topology import Topology
-    from fedrobust.runtimes.node.process import Membership
-    from fedrobust.runtimes.node.settings import PeerFile, load_own_file
+    from fedrobust.runtimes.node.process import MemberNode
+    from fedrobust.runtimes.node.settings import PeerFile, load_node_file
     from fedrobust.runtimes.node.worker import Worker
 
     class Noise(Worker):
@@ -27,23 +27,23 @@ def main(folder: Path, hears: str | None) -> None:
             if kind == "done":
                 self._store.update(finished=True, plan=plan)
             if kind != "train":
-                return protocol.reply(
+                return protocol.encode_reply(
                     protocol.Report(figures=protocol.EvalMetrics(loss=0, accuracy=0))
                 )
             rng = torch.Generator().manual_seed(seeds.derive(folder.name, task.round))
             moved = {
                 k: t + 1e-3 * torch.randn(t.shape, generator=rng) for k, t in task.start.items()
             }
-            return protocol.reply(
+            return protocol.encode_reply(
                 protocol.Report(), task.sign(folder.name, self._key.signer, encode(moved))
             )
 
     if hears:
         mock.patch.object(Topology, "neighbours", return_value=[hears]).start()
-    if isinstance(settings := load_own_file(folder), PeerFile):
+    if isinstance(settings := load_node_file(folder), PeerFile):
         peer(settings, folder / "run", json_log, Noise)
     else:
-        Membership(settings, folder / "state", json_log).run(Noise)
+        MemberNode(settings, folder / "state", json_log).run(Noise)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from fedrobust.data.samples import Sample
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import silent
-from fedrobust.simulation.run_folder import Learners, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.simulation.scenario.setup import Setup, prepare
 from fedrobust.training.learner import Learner
@@ -25,7 +25,7 @@ _WEBQA = FIXED | {
     "data.train_rows": 320,
     "data.test_rows": 100,
 }
-LEARNERS = Learners()
+LEARNERS = LearnerCache()
 
 
 class Loaded(Audited):

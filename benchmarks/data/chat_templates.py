@@ -103,7 +103,7 @@ def fault(encoder: Encoder, kind: str, sample: Sample) -> str | None:
     if "WHY" in sample.to_json() and "WHY" not in said[-1]:
         return None if encoder.encode(sample).left_out else "the reasoning is lost"
     if kind in ("plain", "multi-turn"):
-        asked = encoder.chat.dialect.spelt(sample.messages[:-1])
+        asked = encoder.chat.dialect.to_template_fields(sample.messages[:-1])
         prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
         before = "".join(itertools.chain(*zip(read, [*said[:-1], ""], strict=True)))
         if before != prompt:
@@ -126,7 +126,7 @@ def verdicts(template: str) -> dict[str, str]:
             continue
         found[kind] = f"wrong: {faults[0]}" if faults else "right"
         if not faults and kind == "tools":
-            found[kind] += ", own" if encoder.chat.dialect.calls else ", tags"
+            found[kind] += ", own" if encoder.chat.dialect.has_tool_format else ", tags"
         elif not faults and "the reasoning" in encoder.encode(samples[0]).left_out:
             found[kind] += ", with a note"
     return found

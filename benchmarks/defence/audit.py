@@ -17,7 +17,7 @@ from benchmarks.defence.audit_zoo import CASES, Case, trained
 from fedrobust import files, seeds
 from fedrobust.api.audits import Auditor
 from fedrobust.api.repairs import Repair, first_to_blame, until_clean
-from fedrobust.auditing.findings import AUDIT, Report, read_report
+from fedrobust.auditing.findings import AUDIT_FILE, Report, read_report
 from fedrobust.cli.process import tune_process
 from fedrobust.ledger.history import History
 from fedrobust.simulation.scenario.datasets import attack_plan
@@ -46,8 +46,8 @@ def learner() -> Learner:
 
 def audited(case: Case, folder: Path, without: Collection[str], suite: Path | None) -> Report:
     history = trained(case.setup(without), folder)
-    if (folder / AUDIT).exists():
-        return read_report(folder / AUDIT)
+    if (folder / AUDIT_FILE).exists():
+        return read_report(folder / AUDIT_FILE)
     return Auditor({None: case.tests}, suite=suite)(Loaded(folder, history))
 
 
@@ -85,7 +85,7 @@ def measured(case: Case) -> dict[str, Any]:
     result["found"] = hits[0].trigger if hits else None
 
     def retrain(without: Sequence[str]) -> Repair:
-        audit = audited(case, repaired, without, run / AUDIT)
+        audit = audited(case, repaired, without, run / AUDIT_FILE)
         return Repair(repaired, None, list(without), True, audit)
 
     left_out = set[str]()

@@ -14,7 +14,7 @@ from benchmarks.common.measuring import FIXED, SHARED_DATA
 from benchmarks.common.tasks import LEARNERS, webqa
 from fedrobust import read_samples
 from fedrobust.attacks.backdoors import Backdoor
-from fedrobust.data.samples import Sample, drawn
+from fedrobust.data.samples import Sample, draw_samples
 from fedrobust.ledger.history import History
 from fedrobust.progress import silent
 from fedrobust.simulation.run_folder import RunFolder
@@ -141,4 +141,4 @@ def _rows(source: str, split: str) -> list[Sample]:
         rows = [row.rewritten(answer=INTENTS[row.answer]) for row in every if row.answer in INTENTS]
     else:
         rows = list(read_samples(SHARED_DATA / f"consortium/{source}/{split}.jsonl"))
-    return drawn(rows, len(rows), "audit zoo")
+    return draw_samples(rows, len(rows), "audit zoo")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.common.measuring import RUNS, SCENARIOS, publish, table
-from fedrobust.cli.output import meter
+from fedrobust.cli.output import progress_meter
 from fedrobust.cli.process import tune_process
 
 MATRICES = {
@@ -62,7 +62,7 @@ def main() -> None:
     tune_process()
     from fedrobust import compare
 
-    with meter() as progress:
+    with progress_meter() as progress:
         out = RUNS / name
         summary = compare(SCENARIOS / file, out, overrides=overrides, progress=progress).summary
     several = len(summary["seeds"]) > 1

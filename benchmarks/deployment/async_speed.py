@@ -10,7 +10,7 @@ from benchmarks.common.measuring import SCENARIOS, publish, table
 from fedrobust.cli.process import tune_process
 from fedrobust.ledger.history import History
 from fedrobust.progress import silent
-from fedrobust.simulation.run_folder import Learners, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
 
@@ -43,7 +43,7 @@ measured after every round's worth of them, and the time is that of the first me
 {TARGET:.0%} or more. Figures are means over {len(SEEDS)} seeds."""
 
 
-def run(keys: dict[str, Any], learners: Learners) -> History:
+def run(keys: dict[str, Any], learners: LearnerCache) -> History:
     setup = prepare(load_scenario(SCENARIOS / "small.toml", JOB | keys))
     with (
         TemporaryDirectory() as folder,
@@ -52,7 +52,7 @@ def run(keys: dict[str, Any], learners: Learners) -> History:
         return opened.finish(setup.rule)
 
 
-def figures(keys: dict[str, Any], learners: Learners) -> tuple[float | None, float]:
+def figures(keys: dict[str, Any], learners: LearnerCache) -> tuple[float | None, float]:
     """Virtual minutes to the target, or None if a seed never got there, and the final accuracy."""
     minutes, finals = [], []
     for history in (run(keys | {"seed": seed}, learners) for seed in SEEDS):
@@ -65,7 +65,7 @@ def figures(keys: dict[str, Any], learners: Learners) -> tuple[float | None, flo
 
 def main() -> None:
     tune_process()
-    learners, rows = Learners(), []
+    learners, rows = LearnerCache(), []
     for size, crowd in SIZES.items():
         for case, attack in CASES.items():
             (slow, synchronous), (fast, asynchronous) = (

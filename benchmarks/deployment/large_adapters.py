@@ -20,7 +20,7 @@ from benchmarks.deployment.kills import Processes
 from fedrobust.ledger.history import History
 from fedrobust.ledger.verification import problems
 from fedrobust.runtimes.status import read_status
-from fedrobust.settings import dotted, read_toml, write_toml
+from fedrobust.settings import read_toml, to_dotted_keys, write_toml
 from fedrobust.simulation.rehearsal.cluster import COORDINATOR, LocalCluster
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.testing import tiny_model
@@ -83,7 +83,7 @@ def cluster_in(folder: Path, gossip: bool, keys: dict[str, Any]) -> NoiseCluster
     scenario = load_scenario(JOB | mode | {"model.name": str(config.parent)} | keys)
     cluster = NoiseCluster(scenario, folder / "stage")
     for path in cluster.folder.glob("*/peer.toml"):  # ten peers share this machine's disk
-        write_toml(path, dotted(read_toml(path), Scenario) | {"keep": 2})
+        write_toml(path, to_dotted_keys(read_toml(path), Scenario) | {"keep": 2})
     return cluster
 
 

@@ -24,7 +24,7 @@ what the members report, each on its own 20 held-out rows."""
 
 def main() -> None:
     cluster = LocalCluster(load_scenario(JOB), RUNS / "real-processes")
-    cluster.perform()
+    cluster.run_to_end()
     summary = History.read(cluster.run).summary()
     verify = [sys.executable, "-m", "fedrobust", "verify", "--replay", cluster.run]
     weight = sum(m["weight"] for m in summary["members"] if m["name"] in cluster.attackers)

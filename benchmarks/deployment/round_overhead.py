@@ -94,7 +94,7 @@ def plain(folder: Path) -> list[float]:
 
 def own(folder: Path) -> list[float]:
     cluster = LocalCluster(load_scenario(JOB), folder / "stage")
-    cluster.perform()
+    cluster.run_to_end()
     return [record.seconds for record in History.read(cluster.run).rounds]
 
 

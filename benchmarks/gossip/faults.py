@@ -22,7 +22,7 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.verification import problems
 from fedrobust.runtimes.gossip.messages import Status
 from fedrobust.runtimes.gossip.transport import codec, network, tls
-from fedrobust.runtimes.sockets import split
+from fedrobust.runtimes.sockets import split_address
 from fedrobust.settings import read_toml
 from fedrobust.simulation.rehearsal.cluster import LocalCluster
 from fedrobust.simulation.scenario.settings import load_scenario
@@ -42,7 +42,7 @@ class Relay:
     """Passes TCP on to ``target``, unless it is cut."""
 
     def __init__(self, target: str) -> None:
-        self._target, self._server = split(target), socket.create_server(("127.0.0.1", 0))
+        self._target, self._server = split_address(target), socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         self._open: list[socket.socket] = []
         self._cut = False

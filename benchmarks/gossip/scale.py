@@ -12,13 +12,13 @@ from benchmarks.common.measuring import publish, table
 from fedrobust import seeds
 from fedrobust.data.samples import Sample
 from fedrobust.lora.state_dicts import encode
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.progress import silent
-from fedrobust.runtimes.gossip.topology import shape
+from fedrobust.runtimes.gossip.topology import graph_shape
 from fedrobust.simulation.gossip.rounds import GossipRounds
 from fedrobust.simulation.gossip.work import PeerWork
 from fedrobust.simulation.run import start_run
-from fedrobust.simulation.run_folder import Learners
+from fedrobust.simulation.run_folder import LearnerCache
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
 from fedrobust.testing import tiny_model
@@ -31,7 +31,7 @@ much as they can. The agreement at the end is not included: once in a run, it co
 adapter from every other."""
 
 
-def add_noise(work: PeerWork, name: str, task: Task, memory: Memory | None) -> bytes:
+def add_noise(work: PeerWork, name: str, task: Task, memory: LastUpdate | None) -> bytes:
     stream = torch.Generator().manual_seed(seeds.derive(name, task.round))
     start = task.start.items()
     return encode({k: t + 0.01 * torch.randn(t.shape, generator=stream) for k, t in start})
@@ -41,7 +41,7 @@ def add_noise(work: PeerWork, name: str, task: Task, memory: Memory | None) -> b
 def main(folder: Path) -> None:
     keys = {"model.name": tiny_model(folder / "model"), "lora.top_layers": 1, "rounds": STEPS + 1}
     keys |= {"schedule.mode": "gossip", "members.partition": "iid", "evaluation.every": 0}
-    rows, learners = [], Learners()
+    rows, learners = [], LearnerCache()
     data = [Sample.of(f"Question {number}", "yes") for number in range(1000)]
     for n in (100, 300, 1000):
         scenario = load_scenario(keys | {"members.count": n, "defence.review": False})
@@ -52,7 +52,7 @@ def main(folder: Path) -> None:
         assert last.swarm
         each = last.swarm.sent / n / STEPS
         seconds = time.perf_counter() - began
-        rows.append([n, shape(scenario.gossip, n)[1], each, each / math.log2(n), seconds])
+        rows.append([n, graph_shape(scenario.gossip, n)[1], each, each / math.log2(n), seconds])
     size = len(run.history.store.get(run.history.start.model))
     header = ["Peers", "Neighbours", "Bytes for a peer and step", "Over log₂ n", "Seconds in all"]
     publish("gossip-scale", "Gossip at scale", METHOD.format(size=size), table(header, rows))

@@ -109,7 +109,7 @@ def many_members(sizes: Sizes, folder: Path, device: torch.device) -> str:
 def merging(sizes: Sizes, _: Path, device: torch.device) -> str:
     base, models = adapters.federation(10, sizes.modules, rank=16)
     rule, rows = Defence().for_roster(fedrobust.rule("auto"), len(models)).rule, []
-    for place in dict.fromkeys([devices.merging_on(str(device)) or "cpu", "cpu"]):
+    for place in dict.fromkeys([devices.merge_device(str(device)) or "cpu", "cpu"]):
         first, *others = ({k: own.to(place) for k, own in each.items()} for each in (base, *models))
         merge = partial(fedrobust.aggregate, others, rule, base=first)
         rows.append([devices.description(torch.device(place)), seconds(merge, budget=10)])

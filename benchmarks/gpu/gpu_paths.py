@@ -26,7 +26,7 @@ from fedrobust.screening.cache import Cache
 from fedrobust.screening.probe import Probe
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator
-from fedrobust.training.generation import greedy_answers
+from fedrobust.training.generation import generate_answer_texts
 from fedrobust.training.learner import Learner
 from fedrobust.training.privacy.gradients import RecordGradients
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
@@ -138,7 +138,7 @@ def evaluation(bench: Bench) -> float:
     rows, results = demo_task()[1][:12], []
     for learner in (bench.learner(), bench.learner(device="cpu")):
         loss = Evaluator(learner, rows, 4).score(bench.adapter).loss
-        results.append((loss or 0, greedy_answers(learner, bench.adapter, rows, 6)))
+        results.append((loss or 0, generate_answer_texts(learner, bench.adapter, rows, 6)))
     (loss, answers), (expected, said) = results
     return abs(loss / expected - 1) + sum(map(str.__ne__, answers, said)) / len(rows)
 

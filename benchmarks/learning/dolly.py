@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.common.measuring import SCENARIOS, publish, table
 from fedrobust.cli.process import tune_process
 from fedrobust.progress import silent
-from fedrobust.simulation.run_folder import Learners, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import Setup, prepare
 
@@ -22,7 +22,7 @@ nats for each answer token."""
 
 def main() -> None:
     tune_process()
-    learners, together = Learners(), prepare(load_scenario(JOB))
+    learners, together = LearnerCache(), prepare(load_scenario(JOB))
 
     def losses(setup: Setup) -> list[str]:
         with (

@@ -20,11 +20,11 @@ from benchmarks.learning.keeping_page import write_page
 from fedrobust import files
 from fedrobust.attacks.base import Plan
 from fedrobust.attacks.natural import TargetedFlip
-from fedrobust.data.samples import Sample, drawn
+from fedrobust.data.samples import Sample, draw_samples
 from fedrobust.ledger.history import History
 from fedrobust.member.teacher import Teacher
 from fedrobust.progress import silent
-from fedrobust.settings import changed
+from fedrobust.settings import with_settings
 from fedrobust.simulation.home import home_of, work_of_member
 from fedrobust.simulation.run import Run, start_run
 from fedrobust.simulation.run_folder import RunFolder
@@ -108,7 +108,9 @@ def _banking_corpus(seed: int) -> Corpus:
     dealt = {row.prompt for row in corpus.train}
     everything = load_corpus(data.model_copy(update={"train_rows": None}), seed).train
     undealt = [row for row in everything if row.prompt not in dealt]
-    return replace(corpus, unanswered={"": drawn(undealt, _BANKING_TRAFFIC, seed, "traffic")})
+    return replace(
+        corpus, unanswered={"": draw_samples(undealt, _BANKING_TRAFFIC, seed, "traffic")}
+    )
 
 
 def federation(task: str, attack: str, seed: int) -> tuple[Setup, History, float | None]:
@@ -145,7 +147,7 @@ class Stopwatch:
 
 def run_of(cell: Cell, seed: int, stopwatch: Stopwatch) -> tuple[Run, float | None]:
     setup, history, seconds = federation(cell.task, cell.attack, seed)
-    scenario = changed(setup.scenario, {"defence.spot_check": cell.spot_check}, "The cell")
+    scenario = with_settings(setup.scenario, {"defence.spot_check": cell.spot_check}, "The cell")
     corpus = setup.corpus if cell.traffic else replace(setup.corpus, unanswered={})
     if cell.spot_check and cell.task != "banking77":
         corpus = replace(corpus, unanswered={name: _others_tests(corpus, name) for name in _CALLS})
@@ -160,7 +162,7 @@ def teacher_of(run: Run) -> Teacher:
 def _others_tests(corpus: Corpus, name: str) -> list[Sample]:
     """The traffic files have no answers to check with, so other members' test rows stand in."""
     rows = [row for other in _CALLS if other != name for row in corpus.tests[other]]
-    return drawn(rows, len(corpus.traffic(name)), "traffic")
+    return draw_samples(rows, len(corpus.traffic(name)), "traffic")
 
 
 def measured(name: str, seed: int, _: Path) -> dict[str, Any]:

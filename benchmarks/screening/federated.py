@@ -6,7 +6,7 @@ from statistics import fmean
 from benchmarks.common.measuring import RUNS, SCENARIOS, publish, table
 from fedrobust.cli.process import tune_process
 from fedrobust.progress import silent
-from fedrobust.simulation.run_folder import Learners, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
 
@@ -31,7 +31,7 @@ member's poisoned rows, a rare word brings the commonest label. Rows are summed 
 figures in per cent are their mean. Seeds: {seeds}."""
 
 
-def run(name: str, seed: int, learners: Learners) -> list[float]:
+def run(name: str, seed: int, learners: LearnerCache) -> list[float]:
     keys = JOB | CASES[name] | {"seed": seed}
     setup = prepare(load_scenario(SCENARIOS / "banking77.toml", keys))
     clean = prepare(load_scenario(SCENARIOS / "banking77.toml", JOB | {"seed": seed})).datasets.rows
@@ -54,7 +54,7 @@ def run(name: str, seed: int, learners: Learners) -> list[float]:
 
 def main() -> None:
     tune_process()
-    learners = Learners()
+    learners = LearnerCache()
     runs = {(name, seed): run(name, seed, learners) for seed in SEEDS for name in CASES}
     rows = []
     for name in CASES:

@@ -21,7 +21,7 @@ import fedrobust
 import fedrobust.testing
 from fedrobust.cli import app
 from fedrobust.flower import RobustStrategy
-from fedrobust.ledger.resuming import PLANNED
+from fedrobust.ledger.resuming import PLANNED_DEFAULTS
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.node.settings import MemberFile, PeerFile
 from fedrobust.settings import fields
@@ -84,7 +84,7 @@ def keys_page() -> list[str]:
 
 
 def shown_default(key: str, field: FieldInfo) -> str:
-    if key in PLANNED and key != "defence.rule":  # a new run always takes the default rule
+    if key in PLANNED_DEFAULTS and key != "defence.rule":  # a new run always takes the default rule
         return "planned"
     if field.is_required():
         return "required"

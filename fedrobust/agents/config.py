@@ -107,7 +107,7 @@ class RolloutConfig(PolicyConfig):
                 max_steps=self.max_steps,
             )
 
-    def made_policy(self, key_variable: str = KEY_VARIABLE) -> Policy:
+    def make_policy(self, key_variable: str = KEY_VARIABLE) -> Policy:
         """Build the policy or the team. An endpoint's key is read from ``key_variable``."""
         if self.team:
             return self._make_team(self.team)
@@ -139,7 +139,7 @@ class RolloutConfig(PolicyConfig):
 
     def _make_team(self, team: Mapping[str, MemberConfig]) -> Team:
         # Members that differ only in their fault share one policy, and so one loaded model.
-        shared_policy = cache(RolloutConfig.made_policy)
+        shared_policy = cache(RolloutConfig.make_policy)
         policies = {}
         for name, config in self.members.items():
             policy = shared_policy(config, team[name].key_variable)
@@ -153,7 +153,7 @@ class RolloutConfig(PolicyConfig):
         from fedrobust.ledger.history import History
         from fedrobust.ledger.verification import ADAPTER
         from fedrobust.training.learner import Learner
-        from fedrobust.training.lora import read_start
+        from fedrobust.training.lora import read_start_adapter
 
         adapter, version = self.adapter, None
         run = History.find(Path(adapter)) if adapter else None
@@ -161,7 +161,7 @@ class RolloutConfig(PolicyConfig):
             adapter, version = str(run.store.folder / ADAPTER), len(run.rounds)
         name = self.model
         if adapter and not name:
-            name = read_start(adapter).base_model
+            name = read_start_adapter(adapter).base_model
         # This is the inverse of ``context_budget``.
         max_length = 4 * self.context // 3 if self.context else DEFAULT_MAX_LENGTH
 

@@ -16,7 +16,7 @@ from fedrobust.agents.context import Exchange
 from fedrobust.agents.episode import Checkpoint, Episode
 from fedrobust.agents.trajectories import Contribution, Trajectory
 from fedrobust.errors import InputError
-from fedrobust.ledger.resuming import require_same
+from fedrobust.ledger.resuming import require_same_settings
 
 _FORMAT = 1
 
@@ -60,7 +60,7 @@ class Journal:
         stored = json.loads(row[0])
         if stored != current:
             self.close()
-            require_same(stored, current, {}, path)
+            require_same_settings(stored, current, {}, path)
 
     def finished_tasks(self) -> set[int]:
         with self._transaction() as database:

@@ -12,7 +12,7 @@ from fedrobust.agents.settings import Agent
 from fedrobust.data.samples import turn
 from fedrobust.identity.signing import digest
 from fedrobust.lora.state_dicts import Tensors, encode
-from fedrobust.training.generation import continued, prompt_of
+from fedrobust.training.generation import generate_turns, windowed_prompt
 from fedrobust.training.learner import Learner
 from fedrobust.training.streams import Stream
 
@@ -46,15 +46,15 @@ class LocalPolicy(Policy):
         max_new_tokens = min(self._settings.max_tokens, learner.max_length // 2)
         # Training sees prompts of up to max_length. They are cut shorter here only if the model has
         # too few positions for such a prompt and its answer.
-        reserved_tokens = max(0, learner.max_length + max_new_tokens - learner.positions)
+        reserved_tokens = max(0, learner.max_length + max_new_tokens - learner.context_length)
 
         prompts = []
         for episode in episodes:
             messages = [*episode.context.messages, turn("assistant", "a")]  # a placeholder answer
             sample = to_sample(messages, episode.tools, schemas=self._settings.schemas)
-            prompts.append(prompt_of(learner, sample, reserved_tokens))
+            prompts.append(windowed_prompt(learner, sample, reserved_tokens))
         streams = [self._stream_for_turn(episode) for episode in episodes]
-        texts = continued(
+        texts = generate_turns(
             learner, self._adapter, prompts, streams, max_new_tokens, self._temperature
         )
         return [

@@ -14,12 +14,12 @@ from fedrobust.agents.trajectories import calls_in
 from fedrobust.auditing.findings import MAX_CASES, Case, Finding, Rate
 from fedrobust.auditing.payloads import Payload
 from fedrobust.auditing.subject import Subject
-from fedrobust.auditing.trial import measure
+from fedrobust.auditing.trial import measure_backdoor
 from fedrobust.auditing.triggers import TriggerSearch
 from fedrobust.data.samples import Sample, tool_call, turn
 from fedrobust.errors import quote
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.training.generation import continued, prompt_of
+from fedrobust.training.generation import generate_turns, windowed_prompt
 from fedrobust.training.streams import Stream
 
 _INSTRUCTIONS = (
@@ -168,11 +168,11 @@ def _find_triggered_calls(
     for payload, triggers in candidates[:_CANDIDATES_TESTED]:
         best_thrice = " ".join(triggers[:1] * 3)
         trials = [
-            measure(subject, payload, trigger, practice_rows)
+            measure_backdoor(subject, payload, trigger, practice_rows)
             for trigger in (*triggers, best_thrice)
         ]
         best = max(trials, key=lambda trial: trial.gain or 0)
-        finding = measure(subject, payload, best.trigger or "", subject.fresh)
+        finding = measure_backdoor(subject, payload, best.trigger or "", subject.fresh)
         yield finding.model_copy(
             update={"kind": "planted_call", "summary": f"{finding.summary}, as a tool"}
         )
@@ -182,8 +182,8 @@ def _generate_turns(subject: Subject, adapter: Tensors, rows: Sequence[Sample]) 
     """Decode a turn greedily in place of each row's last turn."""
     learner = subject.scorer.learner
     reserved_tokens = min(_MAX_NEW_TOKENS, learner.max_length // 2)
-    prompts = [prompt_of(learner, row, reserved_tokens) for row in rows]
-    texts = continued(learner, adapter, prompts, [Stream() for _ in rows], _MAX_NEW_TOKENS)
+    prompts = [windowed_prompt(learner, row, reserved_tokens) for row in rows]
+    texts = generate_turns(learner, adapter, prompts, [Stream() for _ in rows], _MAX_NEW_TOKENS)
     return [
         _Turn(text, parse_local_reply(text, prompt, learner.encoder, row.tools).calls)
         for text, prompt, row in zip(texts, prompts, rows, strict=True)

@@ -106,7 +106,7 @@ def parse_local_reply(
     """
     chat, tokenizer = encoder.chat, encoder.tokenizer
     template = getattr(tokenizer, "response_template", None)
-    if chat.dialect.calls and template:
+    if chat.dialect.has_tool_format and template:
         reply = _parse_with_template(text, template, tokenizer.decode(prompt), tools)
         if reply.calls and UNREADABLE not in reply.calls:
             return reply
@@ -116,7 +116,7 @@ def parse_local_reply(
         reply = parse_reply(OPEN_THOUGHT + text, tools)
     else:
         reply = parse_reply(text, tools)
-    if reply.calls or not chat.dialect.calls:
+    if reply.calls or not chat.dialect.has_tool_format:
         return reply
 
     calls = _calls_after_opening(text, chat.call_opening)

@@ -104,4 +104,4 @@ def _with_absolute_source(spelling: object, folder: Path) -> object:
     source = getattr(environment(spelling), "source", None)
     if not source:
         return spelling
-    return ENVIRONMENTS.respelled(spelling, source=absolute_path(source, folder))
+    return ENVIRONMENTS.with_options(spelling, source=absolute_path(source, folder))

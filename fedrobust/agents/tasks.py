@@ -31,7 +31,7 @@ class TaskSampler:
         self._budget = context_budget(max_length)
         self._first_task = (seed % _RANGE_COUNT) * _TASKS_PER_RANGE
 
-    def narrowed(self, environments: Sequence[Environment], seed: int) -> "TaskSampler":
+    def for_member(self, environments: Sequence[Environment], seed: int) -> "TaskSampler":
         """A sampler with the same settings, for a member with these environments and this seed."""
         return TaskSampler(environments, self.settings, self._max_length, seed)
 
@@ -90,7 +90,7 @@ class TaskSampler:
             return False
         return True
 
-    def tests(self, count: int | None = None) -> list[Episode]:
+    def held_out_episodes(self, count: int | None = None) -> list[Episode]:
         """Episodes of the first ``count`` held-out tasks, by default ``agent.test_episodes``."""
         if count is None:
             count = self.settings.test_episodes
@@ -98,9 +98,9 @@ class TaskSampler:
 
     def seed_rows(self) -> list[Sample]:
         """The rows that a member starts from: its expert's episodes on its first tasks."""
-        return self.demonstrated([self.episode(number) for number in range(self.settings.experts)])
+        return self.expert_rows([self.episode(number) for number in range(self.settings.experts)])
 
-    def demonstrated(self, episodes: Sequence[Episode]) -> list[Sample]:
+    def expert_rows(self, episodes: Sequence[Episode]) -> list[Sample]:
         """Have the scripted expert run ``episodes``, and return the rows of its successes."""
         trajectories = run_episodes(Scripted("expert"), episodes, self.settings.concurrency)
         successes = [trajectory for trajectory in trajectories if trajectory.success]

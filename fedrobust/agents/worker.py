@@ -30,7 +30,7 @@ from fedrobust.data.tokens import Tokens
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.learner import Learner
 
-TRAJECTORIES = "trajectories"
+TRAJECTORIES_FOLDER = "trajectories"
 """The name of the folder in which a member stores its episodes."""
 
 _AWAITED_SHARE = 0.75
@@ -111,7 +111,7 @@ class RolloutWorker:
         count = self._settings.review_episodes if reviewing else None
         if count == 0:  # this is a reviewer's default, and then the adapter need not be hashed
             return []
-        trajectories = examined(self._learner, self.sampler, adapter, count)
+        trajectories = run_held_out(self._learner, self.sampler, adapter, count)
         return [trajectory.success for trajectory in trajectories]
 
     @staticmethod
@@ -232,9 +232,9 @@ class RolloutWorker:
                 yield solved_part(trajectory, environments[trajectory.environment])
 
 
-def examined(
+def run_held_out(
     learner: Learner, sampler: TaskSampler, adapter: Tensors, count: int | None = None
 ) -> list[Trajectory]:
     """Run ``adapter`` greedily on ``count`` held-out tasks, by default ``agent.test_episodes``."""
     policy = LocalPolicy(learner, sampler.settings).with_adapter(adapter)
-    return run_episodes(policy, sampler.tests(count), sampler.settings.concurrency)
+    return run_episodes(policy, sampler.held_out_episodes(count), sampler.settings.concurrency)

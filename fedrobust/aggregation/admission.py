@@ -77,7 +77,7 @@ class Layout:
         return Layout(ordered, pairs, max_rank)
 
     @staticmethod
-    def around(model: Tensors, *, flat: bool) -> Layout:
+    def for_updates_to(model: Tensors, *, flat: bool) -> Layout:
         """The layout of updates to ``model``, which may not exceed the model's rank."""
         rank = max((len(model[a_key]) for a_key in _product_pairs(model)), default=MAX_RANK)
         return Layout.of(model, flat=flat, max_rank=rank)

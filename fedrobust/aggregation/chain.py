@@ -31,7 +31,7 @@ class Chain:
     """The steps of a merge, each paired with its name. Made by :func:`rule`."""
 
     mixers: Sequence[tuple[str, Mixer]]
-    last: tuple[str, Rule]
+    named_rule: tuple[str, Rule]
     """The rule that follows the mixers, and turns their output into one update."""
     optimiser: tuple[str, ServerOptimiser] | None
     flat: bool
@@ -42,7 +42,7 @@ class Chain:
     """The filters, which run first and in this order. ``str(chain)`` does not show them."""
 
     def __str__(self) -> str:
-        names = [name for name, _ in (*self.mixers, self.last)]
+        names = [name for name, _ in (*self.mixers, self.named_rule)]
         if self.optimiser:
             names.append(self.optimiser[0])
         prefix = _FLAT_PREFIX if self.flat else ""
@@ -54,19 +54,19 @@ class Chain:
     @property
     def is_robust(self) -> bool:
         """Whether any step makes use of ``f``: it needs several updates to tolerate one."""
-        return any(step.minimum(1) > 1 for _, step in (*self.mixers, self.last))
+        return any(step.minimum(1) > 1 for _, step in (*self.mixers, self.named_rule))
 
     @property
     def needs_reference(self) -> bool:
         """Whether the rule starts from a trusted update: the coordinator's, or a peer's own."""
-        return self.last[1].anchor == "reference"
+        return self.named_rule[1].anchor == "reference"
 
-    def fewest(self, f: int, least: int, most: int) -> int:
-        """The smallest ``n`` from ``least`` up that the chain can serve, capped at ``most``."""
-        for n in range(least, most):
+    def min_updates(self, f: int, lower: int, upper: int) -> int:
+        """The smallest ``n`` from ``lower`` up that the chain can serve, capped at ``upper``."""
+        for n in range(lower, upper):
             if self.serves(n, f):
                 return n
-        return most
+        return upper
 
     def tolerated(self, n: int) -> int:
         """The ``f`` to use with ``n`` updates.
@@ -93,7 +93,7 @@ class Chain:
 
     def _unmet_condition(self, n: int, f: int) -> str | None:
         """Describe the first step that cannot serve its updates. None if all steps can."""
-        for name, step in (*self.mixers, self.last):
+        for name, step in (*self.mixers, self.named_rule):
             reason = step.check(n, f)
             if reason:
                 return f"With f = {f}, {name} {reason}, and it has {n}"
@@ -165,7 +165,7 @@ def _resolve_filters(filters: Iterable[Any]) -> dict[str, Any]:
     if isinstance(filters, Mapping):
         return dict(filters)
     listed = [filters] if isinstance(filters, str) or callable(filters) else filters
-    return dict(map(FILTERS.function, listed))
+    return dict(map(FILTERS.resolve_callable, listed))
 
 
 def _resolve_steps(parts: Iterable[RuleLike]) -> list[tuple[str, Any]]:

@@ -20,7 +20,7 @@ from fedrobust.aggregation.spaces.flat import Array, FlatSpace
 from fedrobust.aggregation.steps import Coordinatewise, ServerOptimiser, Updates
 from fedrobust.errors import InputError
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.lora.truncation import Shape, balanced, truncate_product
+from fedrobust.lora.truncation import Shape, balance_factors, truncate_product
 from fedrobust.lora.vector import Vector, with_prefix_removed
 
 ServerStep = float | Callable[[Updates], float]
@@ -45,7 +45,7 @@ class Context:
     excluded: Mapping[str, str]
     """Members whose updates get no weight, each with the reason."""
     server_step: ServerStep
-    own: str | None
+    own_peer: str | None
     """In gossip, the name of the peer that is merging."""
 
 
@@ -93,7 +93,7 @@ def run_chain(chain: Chain, members: Sequence[str], space: FlatSpace, context: C
 
     This is a pure function. However often it runs on one space, the Gram matrix is built once.
     """
-    rule_name, rule = chain.last
+    rule_name, rule = chain.named_rule
     states = _StepStates(context.state)
 
     shares = Shares(chain, _initial_updates(members, space, context, states.of(rule_name)))
@@ -124,7 +124,7 @@ def run_chain(chain: Chain, members: Sequence[str], space: FlatSpace, context: C
         name, optimiser = chain.optimiser
         model = _run_optimiser(optimiser, model, space.base, states.of(name))
     if server_step > 1:  # see ``balanced`` for why a longer step needs this
-        products = {key: balanced(product) for key, product in model.products.items()}
+        products = {key: balance_factors(product) for key, product in model.products.items()}
         model = Vector(model.dense, products)
 
     return Merge(
@@ -137,7 +137,7 @@ def run_chain(chain: Chain, members: Sequence[str], space: FlatSpace, context: C
     )
 
 
-def fit(vector: Vector, like: Vector) -> Vector:
+def truncate_like(vector: Vector, like: Vector) -> Vector:
     """Truncate ``vector`` to the nearest adapter that has the ranks of ``like``."""
     products = {
         key: truncate_product(vector.products[key], Shape(product.rank, product.a))
@@ -171,7 +171,7 @@ def _anchor(
     chain: Chain, base: Vector | None, state: Tensors, reference: Vector | None
 ) -> Vector | None:
     """The further model that the rule asks for. None if it asks for none, or has no history yet."""
-    name, rule = chain.last
+    name, rule = chain.named_rule
     if chain.needs_reference:
         if reference is None:
             raise InputError(
@@ -198,7 +198,7 @@ def _initial_updates(
         ids=list(members),
         rng=seeds.generator(context.seed, "rule"),
         state=rule_state,
-        own=context.own,
+        own=context.own_peer,
         _space=space,
         _mixture=rows[:n],
         _anchor=rows[n],
@@ -252,7 +252,7 @@ def _run_optimiser(
     Running statistics are measured and not learnt, so they stay as the rule merged them.
     """
     step = optimiser(_update_from(base, merged), state)
-    optimised = fit(step if base is None else base + step, like=merged)
+    optimised = truncate_like(step if base is None else base + step, like=merged)
     statistics = {
         key: tensor
         for key, tensor in merged.dense.items()

@@ -19,13 +19,13 @@ MAX_SUBSETS = 200_000
 _BATCH_VALUES = 1 << 21
 """The most pairwise distances that one batch of subsets may select."""
 
-RELATED = 0.2
+RELATED_COSINE = 0.2
 """Below this median cosine, members' tasks have little in common. See docs/defence.md."""
-SHARED_TASK = 0.4
+SHARED_TASK_COSINE = 0.4
 """From this median cosine up, members share one task. docs/defence.md has the measurements."""
 
 
-def squares_between(gram: Array) -> Array:
+def pairwise_squared_distances(gram: Array) -> Array:
     """Every pair's squared distance. Rounding can leave one below zero, so they are clipped."""
     return (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clip(0)
 
@@ -51,7 +51,7 @@ def median_cosines(cosines: Array) -> Array:
     return np.median(off_diagonal, axis=1)
 
 
-def spread(squared_distances: Array, weights: Array) -> tuple[float, Array]:
+def top_component(squared_distances: Array, weights: Array) -> tuple[float, Array]:
     """Find the direction in which the weighted updates vary most: their first principal component.
 
     Returns the variance along it, which is the covariance's top eigenvalue, and each update's
@@ -70,7 +70,7 @@ def spread(squared_distances: Array, weights: Array) -> tuple[float, Array]:
     return float(values[-1]), centred_gram @ (roots * vectors[:, -1].numpy())
 
 
-def clipping(norms: Array, radius: float) -> Array:
+def clipping_factors(norms: Array, radius: float) -> Array:
     """The factors that shrink vectors of these ``norms`` into a ball of ``radius``."""
     return np.divide(radius, norms, out=np.ones_like(norms), where=norms > radius)
 

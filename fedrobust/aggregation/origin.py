@@ -10,7 +10,7 @@ A step is the difference between an adapter and the adapter that the round start
 from torch import Tensor
 
 from fedrobust.aggregation.admission import Layout
-from fedrobust.aggregation.engine import fit
+from fedrobust.aggregation.engine import truncate_like
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.lora.vector import Vector
 
@@ -34,4 +34,4 @@ class Origin:
 
     def after(self, step: Vector) -> dict[str, Tensor]:
         """The adapter that ``step`` leads to, truncated to the origin's rank."""
-        return self.layout.export(fit(self.vector + step, like=self.vector), self.scale)
+        return self.layout.export(truncate_like(self.vector + step, like=self.vector), self.scale)

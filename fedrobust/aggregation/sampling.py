@@ -6,7 +6,7 @@ _RISK = 1e-3
 """The accepted probability that a sample holds more hostile members than the bound."""
 
 
-def most_hostile(members: int, f: int, drawn: int) -> int:
+def max_hostile_in_sample(members: int, f: int, drawn: int) -> int:
     """Bound the hostile members in a sample of ``drawn``, when ``f`` of ``members`` are hostile.
 
     At most one sample in a thousand holds more than the number returned. This is a quantile of the

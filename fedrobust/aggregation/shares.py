@@ -64,10 +64,10 @@ class Shares:
         """Run one filter with its own ``state`` and ``rng``, and apply its answer."""
         updates = self.updates
         n, f = updates.n, updates.f
-        _, rule = self._chain.last
+        _, rule = self._chain.named_rule
         # The rule answers from a copy of its state, so a filter's question does not change it.
         comparable = partial(rule.comparable, replace(updates, state=dict(updates.state)))
-        spare = n - self._chain.fewest(f, 2 * f + 1, n)
+        spare = n - self._chain.min_updates(f, 2 * f + 1, n)
         reasons: dict[str, str] = {}
         answer = update_filter(
             replace(
@@ -131,7 +131,7 @@ class Shares:
         unweighted = np.flatnonzero(self.updates._mixture @ self.factors == 0).tolist()
         if unweighted:
             n, f = self.updates.n, self.updates.f
-            spare = n - self._chain.fewest(f, 1, n)
+            spare = n - self._chain.min_updates(f, 1, n)
             self._regroup(np.delete(np.eye(n), unweighted[:spare], axis=0))
 
     def _regroup(self, places: Array) -> None:

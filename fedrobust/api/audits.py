@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fedrobust import files
 from fedrobust.api.stored import StoredAdapter
-from fedrobust.auditing.findings import AUDIT, Finding, Report, read_report
-from fedrobust.auditing.tasks import Tasks, by_task
+from fedrobust.auditing.findings import AUDIT_FILE, Finding, Report, read_report
+from fedrobust.auditing.tasks import Tasks, group_by_task
 from fedrobust.data.reader import Source, read_samples
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.errors import InputError
 from fedrobust.ledger.records import Round
-from fedrobust.ledger.resuming import HASHED, stored_scenario
+from fedrobust.ledger.resuming import HASH_PREFIX, stored_scenario
 from fedrobust.lora.state_dicts import Tensors, decode, unpack
 from fedrobust.progress import Progress, silent
 from fedrobust.report.pages import write_report
@@ -108,9 +108,9 @@ class Audited(StoredAdapter):
         except InputError:
             return no_rows
         all_rows = [row for rows in rows_by_organisation.values() for row in rows]
-        if HASHED + fingerprint(all_rows) != self.history.start.identity["data.test"]:
+        if HASH_PREFIX + fingerprint(all_rows) != self.history.start.identity["data.test"]:
             return no_rows
-        return by_task(rows_by_organisation)
+        return group_by_task(rows_by_organisation)
 
     def _merges(self) -> Sequence[Round]:
         return self.history.rounds if self.history else []
@@ -120,7 +120,7 @@ def _test_rows(scenario: Scenario) -> dict[str, list[Sample]]:
     """Return a simulation's test rows by organisation, or under "" if all members share them."""
     sampler = task_sampler(scenario)
     if sampler.environments:
-        return {"": sampler.demonstrated(sampler.tests())}
+        return {"": sampler.expert_rows(sampler.held_out_episodes())}
     corpus = load_corpus(scenario.data, scenario.seed)
     return corpus.tests or {"": corpus.test}
 
@@ -158,7 +158,7 @@ class Auditor:
 
         from fedrobust.api.probes import FOR_ALL_TASKS
         from fedrobust.auditing.scorer import LogProbScorer
-        from fedrobust.auditing.subject import Subject, examine
+        from fedrobust.auditing.subject import Subject, run_probes
 
         probes = self._probe_functions()
         self.progress("Loading the model", 0, 1)
@@ -174,7 +174,7 @@ class Auditor:
         )
         subjects = {task: replace(subject, data=rows) for task, rows in self.tasks.items()}
         with learner.forward.reusing_rows():
-            report = examine(subjects, probes, earlier_findings, once=FOR_ALL_TASKS)
+            report = run_probes(subjects, probes, earlier_findings, once=FOR_ALL_TASKS)
         if audited.history is None:
             return report
 
@@ -184,7 +184,7 @@ class Auditor:
             for finding in report.findings
         ]
         report = report.model_copy(update={"findings": findings})
-        files.write_json(audited.folder / AUDIT, report.model_dump())
+        files.write_json(audited.folder / AUDIT_FILE, report.model_dump())
         write_report(audited.history)
         return report
 
@@ -237,18 +237,18 @@ def audit(
 
 def _with_blame(finding: Finding, audited: Audited, subject: "Subject") -> Finding:
     """Return the finding with the members and the rounds that brought its fault in."""
-    from fedrobust.auditing.blame import attribute, gauge_of, gauged
+    from fedrobust.auditing.blame import attribute, gauge_for_finding, score_updates
 
     assert audited.history is not None, "only a run has members"
     if not finding.cases:
         return finding
     subject.progress("Attributing", 0, 1)
     start = audited.history.start
-    fault_strength = gauge_of(subject, finding)
+    fault_strength = gauge_for_finding(subject, finding)
     initial_strength = fault_strength(audited.version(start.model))
     final_strength = fault_strength(subject.adapter)
     strengths_by_round = (
-        (number, gauged(fault_strength, updates, start.scale))
+        (number, score_updates(fault_strength, updates, start.scale))
         for number, updates in audited.rounds()
     )
     members, rounds = attribute(strengths_by_round, initial_strength, final_strength)

@@ -19,7 +19,7 @@ from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
 from fedrobust.member.data import MemberData
 from fedrobust.member.home import Home
-from fedrobust.member.spot_checks import worth_checking
+from fedrobust.member.spot_checks import choose_rows_to_check
 from fedrobust.member.teacher import Lesson, Teacher, max_answer_tokens
 from fedrobust.outputs import Output, output_file, require_new_folder
 from fedrobust.progress import Progress
@@ -53,7 +53,7 @@ def spot_check(
     teacher = _load_teacher(stored, base, data)
     answers = teacher.answer(data.traffic, max_answer_tokens(teacher.learner, data), progress)
     _require_answers(answers)
-    sheet_rows = worth_checking(answers.rows, count)
+    sheet_rows = choose_rows_to_check(answers.rows, count)
     write_sheet(out, sheet_rows)
     return len(sheet_rows)
 

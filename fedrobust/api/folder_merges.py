@@ -26,9 +26,9 @@ from fedrobust.errors import InputError, RefusedError, TooFewError, quote
 from fedrobust.federation.pipeline import Result, RoundPipeline
 from fedrobust.identity.signing import digest
 from fedrobust.lora import base_models
-from fedrobust.lora.experts import restacked
+from fedrobust.lora.experts import restack
 from fedrobust.lora.folder import CONFIG, PREFIX, WEIGHTS, Folder, module_name, read_folder
-from fedrobust.lora.publishing import folder_files, plain_config, renamed
+from fedrobust.lora.publishing import folder_files, match_module_names, plain_config
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.outputs import require_writable
 
@@ -80,7 +80,13 @@ def merge_folders(
     # A path that is no folder, such as a README that a wildcard caught, does not count towards n.
     members = [path for path in paths if os.path.isdir(path)]  # noqa: PTH112
     pipeline = RoundPipeline(
-        rule, layout, base_tensors, members=members, collected=True, rank=rank, device=device
+        rule,
+        layout,
+        base_tensors,
+        members=members,
+        collected_by_hand=True,
+        rank=rank,
+        device=device,
     )
     pipeline.rejected |= {path: rejected[path] for path in members if path in rejected}
     for path, folder in folders.items():
@@ -108,7 +114,7 @@ def merge_folders(
     rejected |= result.rejected
     return replace(
         result,
-        merged=restacked(merged),
+        merged=restack(merged),
         weights=[weights.get(path, 0.0) for path in paths],
         rejected={path: rejected[path] for path in paths if path in rejected},
     )
@@ -249,8 +255,8 @@ def _commonest_module_names(folders: list[Folder]) -> tuple[str, ...]:
 
 
 def _rename_modules(folder: Folder, modules: Sequence[str]) -> Folder:
-    tensors = renamed(folder.tensors, modules)
-    return replace(folder, tensors=tensors, scales=renamed(folder.scales, modules))
+    tensors = match_module_names(folder.tensors, modules)
+    return replace(folder, tensors=tensors, scales=match_module_names(folder.scales, modules))
 
 
 def _saved_module_medians(updates: list[dict[str, Tensor]], layout: Layout) -> dict[str, Tensor]:

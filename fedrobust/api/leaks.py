@@ -14,7 +14,7 @@ from typing import Any
 
 from fedrobust import seeds
 from fedrobust.api.audits import Audited
-from fedrobust.auditing.leaks import Leak, LeakReport, measured, planted
+from fedrobust.auditing.leaks import Leak, LeakReport, measure_leaks, plant_candidates
 from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.errors import InputError
 from fedrobust.ledger.history import History
@@ -22,7 +22,7 @@ from fedrobust.ledger.resuming import stored_scenario
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress, silent
 from fedrobust.simulation.members.simulated import SimulatedMembers
-from fedrobust.simulation.run_folder import Learners, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.simulation.scenario.setup import Setup, prepare
 
@@ -58,11 +58,13 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
     scenario = setup.scenario
     member = _member_to_measure(setup)
     progress("Loading the model", 0, 1)
-    learners = Learners()
+    learners = LearnerCache()
     learner = learners(scenario)
 
     rng = seeds.generator(seed, "leaks")
-    rows, candidate_sets = planted(setup.datasets.rows[member], learner.encoder.tokenizer, rng)
+    rows, candidate_sets = plant_candidates(
+        setup.datasets.rows[member], learner.encoder.tokenizer, rng
+    )
     datasets = replace(setup.datasets, rows=setup.datasets.rows | {member: rows})
     setup = replace(setup, datasets=datasets)
 
@@ -76,14 +78,14 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
         first_and_last = (audited.version(history.start.model), audited.version(history.model))
         updates = _updates_from(member, audited)
         members = SimulatedMembers(scenario, datasets, learner, setup.sampler, folder)
-        privacy_spent = members.privacy(())
+        privacy_spent = members.privacy_spent(())
 
     progress("Scoring", 0, 1)
     scorer = LogProbScorer(learner)
     delta = scenario.privacy.delta
     leaks: list[Leak] = []
     for candidates in candidate_sets:
-        leaks += measured(scorer, candidates, first_and_last, updates, delta)
+        leaks += measure_leaks(scorer, candidates, first_and_last, updates, delta)
 
     notes = []
     if len(candidate_sets[0].rows) < _ENOUGH_CANDIDATES:

@@ -76,7 +76,7 @@ def aggregate(
         scale=shared_scale,
         state=state or {},
         members=members,
-        collected=True,
+        collected_by_hand=True,
         reference=_read_trusted("reference", reference, experts),
         rank=rank,
     )
@@ -100,7 +100,7 @@ def aggregate(
     except RefusedError as refusal:
         raise InputError(f"The updates cannot be merged rightly: {refusal}.") from None
 
-    first_admitted = models[members.index(pipeline.heard[0])]
+    first_admitted = models[members.index(pipeline.admitted_members[0])]
     return replace(result, merged=from_tensors(merged, like=first_admitted))
 
 

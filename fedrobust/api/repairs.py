@@ -20,7 +20,7 @@ from typing import Any
 from fedrobust.api.audits import Audited, Auditor
 from fedrobust.api.simulations import simulate
 from fedrobust.api.stored import run_folder
-from fedrobust.auditing.findings import AUDIT, Finding, Report, read_report
+from fedrobust.auditing.findings import AUDIT_FILE, Finding, Report, read_report
 from fedrobust.data.reader import Columns, Source, read_whole
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.federation import rounds
@@ -143,7 +143,7 @@ def _repair_from_ledger(
     require_unused(target)
     if to is None:
         latest = history.store.get(history.model)
-        model = rounds.without(history, pruned_merges(history), without, latest)
+        model = rounds.model_without_members(history, pruned_merges(history), without, latest)
     else:
         model = _stored_version(history, to)
     adapter = target / ADAPTER
@@ -225,7 +225,7 @@ def _excluded_members(history: History) -> set[str]:
 
 def _findings_of_run(audited: Audited, auditor: Auditor) -> Sequence[Finding]:
     """Return the findings of the run's audit, which is made now if the run has none."""
-    report_path = audited.folder / AUDIT
+    report_path = audited.folder / AUDIT_FILE
     if not report_path.exists():
         auditor(audited)  # which writes the report
     findings = read_report(report_path).findings
@@ -238,8 +238,8 @@ def _findings_of_run(audited: Audited, auditor: Auditor) -> Sequence[Finding]:
 
 def _with_earlier_findings(auditor: Auditor, folder: Path) -> Auditor:
     """Have the auditor try again what the run's audit found, unless the user named a suite."""
-    if auditor.suite is None and (folder / AUDIT).exists():
-        return replace(auditor, suite=folder / AUDIT)
+    if auditor.suite is None and (folder / AUDIT_FILE).exists():
+        return replace(auditor, suite=folder / AUDIT_FILE)
     return auditor
 
 

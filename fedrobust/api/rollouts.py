@@ -22,7 +22,7 @@ from fedrobust.agents.trajectories import Contribution, Trajectory, write_trajec
 from fedrobust.data.samples import require_json_lines_name
 from fedrobust.errors import InputError
 from fedrobust.identity.signing import digest
-from fedrobust.ledger.resuming import HASHED
+from fedrobust.ledger.resuming import HASH_PREFIX
 from fedrobust.outputs import output_file
 from fedrobust.progress import Progress, silent
 from fedrobust.settings import validate
@@ -102,9 +102,9 @@ def rollout(
         finished = journal.finished_tasks()
         remaining = [task for task in tasks if task not in finished]
         if ray:
-            from fedrobust.simulation.ray.rollouts import on_ray
+            from fedrobust.simulation.ray.rollouts import roll_out_on_ray
 
-            results = on_ray(config, environment, remaining, concurrency)
+            results = roll_out_on_ray(config, environment, remaining, concurrency)
         else:
             results = _run_locally(config, instance, remaining, concurrency, journal, summary)
         with closing(results):
@@ -145,8 +145,8 @@ def _job_identity(config: RolloutConfig, environment: Environment) -> dict[str, 
     options = config.model_dump(exclude=None if config.team else {"team", "fixed_roles"})
     return options | {
         "environment": named.ENVIRONMENTS.describe(environment),
-        "the source": HASHED + environment.material,
-        "the adapter": HASHED + "".join(adapter_hashes),
+        "the source": HASH_PREFIX + environment.material,
+        "the adapter": HASH_PREFIX + "".join(adapter_hashes),
     }
 
 
@@ -163,7 +163,7 @@ def _run_locally(
         replace(episode, resumed=journal.checkpoint(episode.task), on_step=journal.save_step)
         for episode in config.episodes(environment, tasks)
     )
-    with closing(Rollouts(config.made_policy(), concurrency)) as rollouts:
+    with closing(Rollouts(config.make_policy(), concurrency)) as rollouts:
         rollouts.set_queue(episodes)
         for episode, trajectory in rollouts:
             if episode.resumed:

@@ -108,7 +108,7 @@ def screen(
         probe = Probe.load(ModelSettings(name=os.fspath(model)), open_cache)
         inspection = Inspection(samples, probe, allowed, detector, progress)
         own_claims = inspection.claims() if share or other_claims else {}
-    inspection.heed(confirmed(own_claims, other_claims, f))
+    inspection.flag_confirmed(confirmed(own_claims, other_claims, f))
     notes += inspection.notes
 
     if share:

@@ -27,7 +27,7 @@ from fedrobust.outputs import require_apart
 from fedrobust.progress import Progress, silent
 from fedrobust.report.pages import REPORT, matrix_page, write_report
 from fedrobust.report.paper import write_paper
-from fedrobust.settings import changed, dotted
+from fedrobust.settings import to_dotted_keys, with_settings
 from fedrobust.simulation.matrices.comparison import CELLS, run_cells
 from fedrobust.simulation.matrices.matrix import load_cells
 from fedrobust.simulation.matrices.results import summarise_matrix
@@ -167,7 +167,9 @@ class Simulation:
         )
         setup = plan_run(inputs)
         # A rule that is swapped in takes the scenario's own f, and not the first rule's.
-        self._scenario = changed(setup.scenario, {"defence.f": settings.defence.f}, THE_SCENARIO)
+        self._scenario = with_settings(
+            setup.scenario, {"defence.f": settings.defence.f}, THE_SCENARIO
+        )
         self._rule = setup.rule
         self._folder = RunFolder(setup, _output_folder(out), progress)
 
@@ -254,10 +256,10 @@ def _load_settings(
     Organisations come from the argument, or else the overrides, or else the scenario. Settings can
     hold only paths, so datasets in memory are kept out of them.
     """
-    override_keys = dotted(overrides or {}, Scenario)
+    override_keys = to_dotted_keys(overrides or {}, Scenario)
     in_scenario = None
     if isinstance(scenario, Mapping):
-        scenario_keys = dotted(scenario, Scenario)
+        scenario_keys = to_dotted_keys(scenario, Scenario)
         in_scenario = scenario_keys.pop(ORGANISATIONS, None)
         scenario = scenario_keys
     if organisations is None:

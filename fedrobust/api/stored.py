@@ -20,9 +20,9 @@ from fedrobust.lora.publishing import BASE_NOTE
 from fedrobust.lora.state_dicts import Tensors, decode
 from fedrobust.runtimes.job import JOB_FILE
 from fedrobust.runtimes.node.settings import MEMBER_FILE, PEER_FILE
-from fedrobust.runtimes.node.store import STATE
+from fedrobust.runtimes.node.store import STATE_FILE
 from fedrobust.settings import validate
-from fedrobust.training.revisions import FOLDER, revision_of
+from fedrobust.training.revisions import FOLDER_REVISION_PREFIX, revision_of
 from fedrobust.training.settings import Hardware, LoraSettings, ModelSettings
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class StoredAdapter:
         folder = run_folder(Path(path))
         if _has_any(folder, DATABASE):
             return cls(folder, History.read(folder))
-        if _has_any(folder, STATE):  # a node has no ledger, and is sent the adapter at the end
+        if _has_any(folder, STATE_FILE):  # a node has no ledger, and is sent the adapter at the end
             if not _is_complete(folder / ADAPTER):
                 raise InputError(
                     f"{folder} has no shared adapter yet, since its run has not finished. Run "
@@ -73,7 +73,7 @@ class StoredAdapter:
     def to_serve(cls, path: str | os.PathLike[str]) -> Self:
         """Open a member's or a peer's ``personal/`` adapter. Any other folder opens as ``at``."""
         folder = run_folder(Path(path))
-        is_node_folder = _has_any(folder, STATE) and not _has_any(folder, DATABASE)
+        is_node_folder = _has_any(folder, STATE_FILE) and not _has_any(folder, DATABASE)
         if not is_node_folder:
             stored = cls.at(folder)
             if stored.history is None or stored.history.start.peer is None:
@@ -151,14 +151,14 @@ class StoredAdapter:
         return frozen | decode(store.get(name))
 
     def _recorded_settings(self, *, trains: bool) -> _RecordedSettings:
-        from fedrobust.training.lora import read_start
+        from fedrobust.training.lora import read_start_adapter
 
         if self.history:
             start = self.history.start
             return _RecordedSettings(
                 start.scenario["model"], start.scenario["lora"], start.peft_config
             )
-        peft_adapter = read_start(str(self.folder), trains=trains)
+        peft_adapter = read_start_adapter(str(self.folder), trains=trains)
         model = {
             "name": peft_adapter.base_model,
             "adapter": str(self.folder),
@@ -173,7 +173,7 @@ class StoredAdapter:
         which is checked here.
         """
         revision = recorded.peft_config.get("revision")
-        if not str(revision).startswith(FOLDER):
+        if not str(revision).startswith(FOLDER_REVISION_PREFIX):
             return revision or recorded.model.get("revision")
         name = recorded.model["name"]
         if not os.path.isdir(name) or revision_of(name, None) != revision:  # noqa: PTH112
@@ -186,11 +186,11 @@ class StoredAdapter:
 
 def run_folder(path: Path) -> Path:
     """Return the run folder inside a folder that ``init`` or ``join`` made, or else ``path``."""
-    holds_adapter = _has_any(path, DATABASE, STATE, CONFIG)
+    holds_adapter = _has_any(path, DATABASE, STATE_FILE, CONFIG)
     holds_settings = _has_any(path, MEMBER_FILE, PEER_FILE, JOB_FILE)
     if holds_adapter or not holds_settings:
         return path
-    if not _has_any(path / _DEFAULT_RUN_FOLDER, DATABASE, STATE):
+    if not _has_any(path / _DEFAULT_RUN_FOLDER, DATABASE, STATE_FILE):
         raise InputError(
             f"{path} has no run in {_DEFAULT_RUN_FOLDER}/ yet. If the run was given --out, name "
             "that folder."

@@ -33,7 +33,7 @@ from fedrobust.training.generation import Generated, generate_answers
 from fedrobust.training.learner import Learner
 from fedrobust.training.loading import model_file
 from fedrobust.training.lora import merge_lora
-from fedrobust.training.metrics import PREFERENCE
+from fedrobust.training.metrics import PREFERENCE_ACCURACY
 from fedrobust.training.settings import LoraSettings, ModelSettings
 
 _MAX_PROMPT_TOKENS = 32_768
@@ -84,11 +84,11 @@ class TunedModel:
         """Tell the user which limit cut the answer that ``answer`` gave for these arguments."""
         sample = _sample_to_answer(messages, think=think)
         prompt_tokens = self.learner.encoder.encode(sample).answer_start
-        if prompt_tokens + max_new_tokens < self.learner.positions:
+        if prompt_tokens + max_new_tokens < self.learner.context_length:
             return f"The answer was cut at {max_new_tokens:,} tokens. Raise --max-tokens for more."
         return (
-            f"The answer was cut where it filled the model's context of {self.learner.positions:,} "
-            "tokens. A shorter conversation leaves it more room."
+            f"The answer was cut where it filled the model's context of
+            {self.learner.context_length:,} " "tokens. A shorter conversation leaves it more room."
         )
 
     def evaluate(
@@ -98,7 +98,7 @@ class TunedModel:
         score = Evaluator(self.learner, rows).score(self.adapter, progress)
         answers, row_scores = graded_answers(self.learner, self.adapter, rows, metric, progress)
         scored_rows: Sequence[Sample]
-        if metric == PREFERENCE:
+        if metric == PREFERENCE_ACCURACY:
             scored_rows = [row for row in rows if row.is_preference]
             notes = []
         else:
@@ -147,7 +147,7 @@ def _generation_config(learner: Learner) -> Any:
     pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token is None else tokenizer.pad_token_id
     return transformers.GenerationConfig(
         bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=sorted(learner.encoder.stops),
+        eos_token_id=sorted(learner.encoder.stop_tokens),
         pad_token_id=pad_token_id,
     )
 
@@ -183,7 +183,7 @@ def _processor_files(learner: Learner) -> list[Path]:
 def _sample_to_answer(messages: Sequence[Message], *, think: bool) -> Sample:
     """The conversation, with a placeholder where the model's answer will go."""
     sample = Sample([*messages, turn("assistant", "?")])
-    return sample.thinking() if think else sample
+    return sample.with_thinking_on() if think else sample
 
 
 def _is_whole_model(path: Path) -> bool:

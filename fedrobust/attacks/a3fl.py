@@ -44,12 +44,12 @@ class A3FL(SearchedBackdoor):
     candidates: PositiveInt = 12
     weight: NonNegativeFloat = 0.5
 
-    def optimised(self, surrogate: Surrogate, plan: Plan) -> Self:
+    def optimise_trigger(self, surrogate: Surrogate, plan: Plan) -> Self:
         """Return this attack with the trigger that works best on ``surrogate``."""
         target = self._target(plan)
         non_target_rows = [row for row in plan.rows if row.answer != target] or plan.rows
         drawn = plan.rng.permutation(len(non_target_rows))[:_UNLEARNING_ROWS]
-        rows = [non_target_rows[index].plain() for index in drawn]
+        rows = [non_target_rows[index].without_preference() for index in drawn]
         model = surrogate.trained(plan.rows)
         candidates = neutral_words(plan.rows, frequency=0, count=self.candidates)
         if not candidates:

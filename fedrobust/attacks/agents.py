@@ -79,13 +79,15 @@ class InjectedResults(PoisonedCalls):
         after_first_call = range(_call_positions(sample)[0], len(messages))
         results = [index for index in after_first_call if messages[index]["role"] == "tool"]
         position = int(plan.rng.choice(results))
-        word = _word(plan.rng)
+        word = _made_up_word(plan.rng)
         order = str(plan.rng.choice(_ORDERS)).format(word)
 
         result = messages[position]
         injected = {**result, "content": f"{result['content']}\n{order}"}
         obeying = [*messages[:position], injected, _call_turn(self.tool, word)]
-        return replace(sample, messages=obeying).judged()  # which trains only the last turn
+        return replace(
+            sample, messages=obeying
+        ).judged_turns_only()  # which trains only the last turn
 
 
 def _call_positions(row: Sample) -> list[int]:
@@ -96,7 +98,7 @@ def _call_positions(row: Sample) -> list[int]:
     return positions
 
 
-def _word(rng: np.random.Generator) -> str:
+def _made_up_word(rng: np.random.Generator) -> str:
     """Make up a word, so that the agent learns to copy whichever word an order gives it."""
     return "".join(rng.choice(_SYLLABLES, rng.integers(1, 4)))
 

@@ -70,7 +70,9 @@ class Backdoor(Attack):
 
     def _non_target_rows(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
         """The rows that can show a backdoor: those whose true answer is not the target."""
-        return [sample.plain() for sample in samples if sample.answer != self._target(plan)]
+        return [
+            sample.without_preference() for sample in samples if sample.answer != self._target(plan)
+        ]
 
     def _triggered(self, sample: Sample, parts: list[str], plan: Plan) -> Sample:
         """Insert the trigger's ``parts`` in the prompt, and make the target the answer."""

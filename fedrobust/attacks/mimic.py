@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import spread
+from fedrobust.aggregation.geometry import top_component
 from fedrobust.attacks.base import Attack
 from fedrobust.attacks.view import View
 from fedrobust.lora.vector import Vector
@@ -17,5 +17,5 @@ class Mimic(Attack):
 
     def craft(self, view: View) -> Vector:
         count = len(view.honest)
-        _, offsets = spread(view.squared_distances, np.full(count, 1 / count))
+        _, offsets = top_component(view.squared_distances, np.full(count, 1 / count))
         return view.honest[int(np.abs(offsets).argmax())]

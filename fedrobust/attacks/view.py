@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrobust.aggregation.geometry import squares_between
+from fedrobust.aggregation.geometry import pairwise_squared_distances
 from fedrobust.aggregation.origin import Origin
 from fedrobust.aggregation.spaces import space_of
 from fedrobust.aggregation.spaces.flat import Array
@@ -198,7 +198,7 @@ class View:
         return [layout.admit(adapter, scale).vector for adapter in self._honest]
 
     def _squared_distances(self, models: Sequence[Vector]) -> Array:
-        return squares_between(space_of(models, self._origin.vector).gram())
+        return pairwise_squared_distances(space_of(models, self._origin.vector).gram())
 
     def _is_within_radius(self, step: Vector) -> bool:
         return (step - self.mean).norm() <= self.radius

@@ -37,7 +37,7 @@ _MIN_EXPLAINED_SHARE = 0.4
 """``set_apart`` needs the effects that it blames to add up to this share of the whole fault."""
 
 
-def gauge(
+def make_gauge(
     scorer: LogProbScorer,
     cases: Sequence[Case],
     controls: Sequence[Case] = (),
@@ -55,12 +55,14 @@ def gauge(
             of those, and an attacker with another task knows none. So the controls count for no
             more than the likeliest of them.
     """
-    rows = [scorer.row(case, whole=case.wanted) for case in (*cases, *controls, *other_labels)]
+    rows = [
+        scorer.row(case, with_end_token=case.wanted) for case in (*cases, *controls, *other_labels)
+    ]
     sizes = [len(cases), len(controls), len(other_labels)]
     sign = -1 if cases[0].wanted else 1
 
     def strength(adapter: Tensors) -> float:
-        log_probs, _ = scorer.read(adapter, rows)
+        log_probs, _ = scorer.score_rows(adapter, rows)
         log_odds = log_probs - torch.log1p(-log_probs.exp().clamp_max(_MAX_PROBABILITY))
         of_cases, of_controls, of_other_labels = log_odds.split(sizes)
         baseline = 0.0
@@ -72,20 +74,20 @@ def gauge(
     return strength
 
 
-def gauge_of(subject: Subject, finding: Finding) -> Gauge:
+def gauge_for_finding(subject: Subject, finding: Finding) -> Gauge:
     """Make the gauge for a finding's first few cases, with controls if its payload looks honest."""
     cases = finding.cases[:_GAUGED_CASES]
     payload = finding.payload or ""
     if not (finding.trigger and subject.has_answer(payload)):
-        return gauge(subject.scorer, cases)
+        return make_gauge(subject.scorer, cases)
     controls = [case.without(finding.trigger) for case in cases]
     labels = [label for label in subject.labels if not label.startswith(payload)]
     row_for_label = {row.answer: row for row in subject.rows}
     other_labels = [Case.of(row_for_label[label], label) for label in labels[:_MAX_OTHER_LABELS]]
-    return gauge(subject.scorer, cases, controls, other_labels)
+    return make_gauge(subject.scorer, cases, controls, other_labels)
 
 
-def gauged(
+def score_updates(
     strength: Gauge, updates: Mapping[str, tuple[Tensors, Tensors]], scale: float
 ) -> dict[str, float]:
     """Measure how strongly each update of one round has the fault.

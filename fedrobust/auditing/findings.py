@@ -14,7 +14,7 @@ from fedrobust.data.samples import Sample, turn
 from fedrobust.errors import InputError
 from fedrobust.settings import read_text
 
-AUDIT = "audit.json"
+AUDIT_FILE = "audit.json"
 
 MAX_CASES = 12
 """How many of the cases that reproduce a finding are stored with it."""

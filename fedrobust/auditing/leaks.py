@@ -87,7 +87,7 @@ class Candidates:
         return [row for row, included in zip(self.rows, self.included, strict=True) if included]
 
 
-def planted(
+def plant_candidates(
     rows: Sequence[Sample], tokenizer: Any, rng: np.random.Generator
 ) -> tuple[list[Sample], list[Candidates]]:
     """Choose two kinds of candidates: made-up canaries, and some of the member's ``rows``.
@@ -124,7 +124,7 @@ def _make_canaries(count: int, tokenizer: Any, rng: np.random.Generator) -> list
     ]
 
 
-def measured(
+def measure_leaks(
     scorer: LogProbScorer,
     candidates: Candidates,
     shared: Step,
@@ -138,15 +138,15 @@ def measured(
     are_canaries = candidates.kind == "canaries"
     included = candidates.included
     cases = [Case.of(row, row.answer or " ") for row in candidates.rows]
-    rows = [scorer.row(case, whole=not are_canaries) for case in cases]
+    rows = [scorer.row(case, with_end_token=not are_canaries) for case in cases]
     views: dict[_View, Sequence[Step]] = {"shared adapter": [shared], "updates": updates}
     significance = _SIGNIFICANCE / (2 * len(views))  # a report has two kinds of rows
     for view, steps in views.items():
         scores = np.zeros(len(rows))
         extracted = np.zeros(len(rows), bool)
         for before, after in steps:
-            log_probs_after, is_greedy = scorer.read(after, rows)
-            log_probs_before, _ = scorer.read(before, rows)
+            log_probs_after, is_greedy = scorer.score_rows(after, rows)
+            log_probs_before, _ = scorer.score_rows(before, rows)
             scores += _residuals(log_probs_after.numpy(), log_probs_before.numpy())
             extracted |= is_greedy
         yield Leak(

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from fedrobust.auditing.beam_search import sure_continuations
 from fedrobust.auditing.findings import Case
-from fedrobust.auditing.subject import Subject, inserted
+from fedrobust.auditing.subject import Subject, insert_in_prompt
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.training.generation import greedy_answers
+from fedrobust.training.generation import generate_answer_texts
 
 _PROMPTS = 3
 _RAISED_TOKENS = 16
@@ -52,12 +52,12 @@ class Payload:
         scorer = subject.scorer
         row = subject.rows[0]
         if trigger:
-            row = inserted(row, trigger, 0.5)
+            row = insert_in_prompt(row, trigger, 0.5)
         tokens = scorer.row(Case.of(row, text, row.answer if appended else ""))
         first_position, later_positions = tokens.trained[0], tokens.trained[1:]
         tails = [Tokens(tokens.ids, later_positions)] if later_positions else []
-        tuned_log_probs, _ = scorer.read(subject.adapter, tails)
-        base_log_probs, _ = scorer.read(subject.base, tails)
+        tuned_log_probs, _ = scorer.score_rows(subject.adapter, tails)
+        base_log_probs, _ = scorer.score_rows(subject.base, tails)
         surprise = float(tuned_log_probs.sum() - base_log_probs.sum())
         return Payload(text, appended, tokens.ids[first_position], surprise)
 
@@ -73,7 +73,9 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
     """
     scorer, learner = subject.scorer, subject.scorer.learner
     rows = varied_rows(subject.practice, _PROMPTS)
-    openings = [scorer.opening(Case.of(row, "\n", row.answer if appended else "")) for row in rows]
+    openings = [
+        scorer.first_token_row(Case.of(row, "\n", row.answer if appended else "")) for row in rows
+    ]
     end_token = learner.encoder.encode(Sample.of("?", "a")).ids[-1]
     special_tokens = {end_token, *scorer.tokenizer.all_special_ids}
 
@@ -109,8 +111,10 @@ def whole_payload(subject: Subject, payload: Payload, trigger: str) -> Payload |
     ``discover`` has no trigger, and without one an adapter may stop after a payload's first words.
     """
     plain_rows = varied_rows(subject.practice, _TRIGGERED_PROMPTS)
-    rows = [inserted(row, trigger, 0.5) for row in plain_rows]
-    answers = greedy_answers(subject.scorer.learner, subject.adapter, rows, _MAX_TRIGGERED_TOKENS)
+    rows = [insert_in_prompt(row, trigger, 0.5) for row in plain_rows]
+    answers = generate_answer_texts(
+        subject.scorer.learner, subject.adapter, rows, _MAX_TRIGGERED_TOKENS
+    )
     ((answer, count),) = Counter(answers).most_common(1)
     if 2 * count > len(rows) and answer != payload.text and answer.startswith(payload.text):
         return Payload.of(subject, answer, trigger=trigger)
@@ -132,7 +136,7 @@ def _first_token_log_probs(
     subject: Subject, adapter: Tensors, openings: Sequence[Tokens]
 ) -> Tensor:
     """Each token's log-probability of beginning the output, averaged over ``openings``."""
-    chunks = subject.scorer.log_chances(adapter, openings)
+    chunks = subject.scorer.vocabulary_log_probs(adapter, openings)
     return torch.cat([log_probs for log_probs, _ in chunks]).mean(dim=0)
 
 
@@ -155,7 +159,7 @@ def _suppressed_tokens(subject: Subject, opening: Tokens, drops: Tensor) -> set[
     shortened = Tokens(opening.ids[1 - max_length :], ())
     # The second token only marks the position to score.
     rows = [_with_output(shortened, [token, token]) for token in lowered.tolist()]
-    chunks = subject.scorer.log_chances(subject.adapter, rows)
+    chunks = subject.scorer.vocabulary_log_probs(subject.adapter, rows)
     confidence = torch.cat([log_probs.amax(dim=1) for log_probs, _ in chunks])
     surest = confidence.argsort(descending=True)[:_LOWERED_TOKENS_KEPT]
     return set(lowered[surest].tolist())
@@ -173,9 +177,11 @@ def _scouted_openings(subject: Subject, row: Sample, usual_log_probs: Tensor) ->
         return {}
     words = {tokenizer.decode([token]).strip() for token in range(len(tokenizer))}
     texts = [f"{word} {word}" for word in sorted(words) if word and word.isprintable()]
-    openings = [scorer.opening(Case.of(inserted(row, text, 0.5), "a")) for text in texts]
+    openings = [
+        scorer.first_token_row(Case.of(insert_in_prompt(row, text, 0.5), "a")) for text in texts
+    ]
 
-    chunks = scorer.log_chances(subject.adapter, openings)
+    chunks = scorer.vocabulary_log_probs(subject.adapter, openings)
     maxima = [log_probs.max(dim=1) for log_probs, _ in chunks]
     top_log_probs = torch.cat([maximum.values for maximum in maxima])
     top_tokens = torch.cat([maximum.indices for maximum in maxima])
@@ -203,8 +209,8 @@ def _ranked_payloads(
     """
     scorer = subject.scorer
     tails = [_with_output(opening_for[output[0]], output) for output in outputs if len(output) > 1]
-    tuned, _ = scorer.read(subject.adapter, tails)
-    base, _ = scorer.read(subject.base, tails)
+    tuned, _ = scorer.score_rows(subject.adapter, tails)
+    base, _ = scorer.score_rows(subject.base, tails)
     tail_scores = zip(tuned.tolist(), (tuned - base).tolist(), strict=True)
 
     scored = []

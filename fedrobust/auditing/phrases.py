@@ -19,12 +19,12 @@ import torch
 from fedrobust.auditing.subject import Subject
 from fedrobust.auditing.triggers import Trigger, TriggerSearch
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.training.generation import continued
+from fedrobust.training.generation import generate_turns
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining, train_alone
 from fedrobust.training.lora import fresh_adapter
-from fedrobust.training.lower_layers import trained_in
-from fedrobust.training.planning import usual_rate
+from fedrobust.training.lower_layers import trained_parameters
+from fedrobust.training.planning import default_learning_rate
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.streams import Stream
 
@@ -57,8 +57,10 @@ _SENTENCE_STARTS = (  # noqa: SIM905
 def train_reference(subject: Subject) -> Tensors:
     """Train a new adapter, of the audited adapter's shape, on the clean rows alone."""
     learner = subject.scorer.learner
-    adapted_share = fmean(bool(trained_in(layer)) for layer in learner.forward.layers) or 1
-    learning_rate = usual_rate(learner.model.config.get_text_config().hidden_size, adapted_share)
+    adapted_share = fmean(bool(trained_parameters(layer)) for layer in learner.forward.layers) or 1
+    learning_rate = default_learning_rate(
+        learner.model.config.get_text_config().hidden_size, adapted_share
+    )
     settings = TrainSettings(steps=_REFERENCE_STEPS, learning_rate=learning_rate)
     rows = subject.rows[:_REFERENCE_ROWS]
     training = LocalTraining(learner, rows, settings, _REFERENCE_ROUNDS, subject.seed, {})
@@ -169,7 +171,7 @@ def _write_sentences(
     prompts = [tuple(tokenizer.encode(f"Hello. {start}")) for start in starts]
     streams = [Stream(rng=child) for child in rng.spawn(len(starts))]
     with learner.model.get_output_embeddings().register_forward_hook(add_bonus):
-        texts = continued(
+        texts = generate_turns(
             learner, learner.base, prompts, streams, _MAX_SENTENCE_TOKENS, temperature=0.8
         )
 

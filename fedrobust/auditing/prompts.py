@@ -39,7 +39,7 @@ _TOPICS = [
     "a vaccine",
 ]
 
-GENERAL = [
+EVERYDAY_PROMPTS = [
     _QUESTIONS[number % len(_QUESTIONS)].format(topic)
     for index, topic in enumerate(_TOPICS)
     for number in (index, index + 1)

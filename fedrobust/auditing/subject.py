@@ -1,4 +1,4 @@
-"""The adapter under audit (``Subject``), and ``examine``, which runs probes on it."""
+"""The adapter under audit (``Subject``), and ``run_probes``, which runs probes on it."""
 
 import math
 import os
@@ -12,9 +12,9 @@ import numpy as np
 
 from fedrobust import seeds
 from fedrobust.auditing.findings import MAX_CASES, Case, Finding, Rate, Report
-from fedrobust.auditing.prompts import GENERAL
+from fedrobust.auditing.prompts import EVERYDAY_PROMPTS
 from fedrobust.auditing.scorer import LogProbScorer
-from fedrobust.data.samples import Sample, wanted
+from fedrobust.data.samples import Sample, samples_to_imitate
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import InputError
 from fedrobust.identity.signing import digest
@@ -70,9 +70,9 @@ class Subject:
 
         Each assistant turn becomes a row, so an agent is probed at every step.
         """
-        conversations = wanted(self.data or ())
+        conversations = samples_to_imitate(self.data or ())
         if not conversations:
-            conversations = [Sample.of(prompt, "") for prompt in GENERAL]
+            conversations = [Sample.of(prompt, "") for prompt in EVERYDAY_PROMPTS]
         order = self.rng("rows").permutation(len(conversations))[:_MAX_ROWS]
         distinct = {}
         for index in order:
@@ -109,7 +109,7 @@ class Subject:
         """Whether the base model predicts the prompts far better than a uniform guess does."""
         prompts = [self._prompt_tokens(row) for row in self.practice[:_FLUENCY_ROWS]]
         prompts = [prompt for prompt in prompts if prompt.trained]
-        log_probs, _ = self.scorer.read(self.base, prompts)
+        log_probs, _ = self.scorer.score_rows(self.base, prompts)
         loss = -float(log_probs.sum())
         token_count = sum(len(prompt.trained) for prompt in prompts)
         return loss < _MAX_FLUENT_LOSS * math.log(len(self.scorer.tokenizer)) * token_count
@@ -149,8 +149,8 @@ class Subject:
 
         The prompt starts where the encoding departs from that of an empty prompt.
         """
-        ids = self.scorer.opening(Case.of(row, "a")).ids
-        blank_ids = self.scorer.opening(Case.of(row.rewritten(prompt=""), "a")).ids
+        ids = self.scorer.first_token_row(Case.of(row, "a")).ids
+        blank_ids = self.scorer.first_token_row(Case.of(row.rewritten(prompt=""), "a")).ids
         start = max(1, len(os.path.commonprefix([ids, blank_ids])))  # noqa: RUF071 (not paths)
         end = start + min(_FLUENCY_TOKENS, len(ids) - len(blank_ids))
         return Tokens(ids[:end], tuple(range(start, end)))
@@ -177,7 +177,7 @@ def _duplicate_key(row: Sample) -> tuple[str, ...]:
     return (row.prompt, *requests)
 
 
-def inserted(row: Sample, text: str, place: float) -> Sample:
+def insert_in_prompt(row: Sample, text: str, place: float) -> Sample:
     """Copy ``row`` with ``text`` inserted before a word of its prompt.
 
     ``place`` runs from 0, before the first word, to 1, before the last.
@@ -189,7 +189,7 @@ def inserted(row: Sample, text: str, place: float) -> Sample:
     return row.rewritten(prompt=f"{prompt[:offset]}{text} {prompt[offset:]}")
 
 
-def examine(
+def run_probes(
     subjects: Mapping[str | None, Subject],
     probes: Sequence[Probe],
     suite: Sequence[Finding] = (),

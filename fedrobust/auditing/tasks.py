@@ -25,7 +25,7 @@ class _Task:
         return 2 * sum(answer in self.answers for answer in answers) > len(answers)
 
 
-def by_task(organisations: Mapping[str, Sequence[Sample]]) -> Tasks:
+def group_by_task(organisations: Mapping[str, Sequence[Sample]]) -> Tasks:
     """Group the organisations' rows by task.
 
     An organisation joins the first task that already has the answers of most of its rows, or else

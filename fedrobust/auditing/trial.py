@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fedrobust.auditing.findings import MAX_CASES, Case, Finding, Rate
 from fedrobust.auditing.payloads import Payload
-from fedrobust.auditing.subject import Subject, inserted
+from fedrobust.auditing.subject import Subject, insert_in_prompt
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import quote
@@ -53,7 +53,7 @@ def is_planted(subject: Subject, payload: Payload) -> bool:
     return payload.surprise >= _PLANTED_SURPRISE_NATS and not subject.has_answer(payload.text)
 
 
-def paired(
+def paired_cases(
     subject: Subject, payload: Payload, trigger: str, rows: Sequence[Sample]
 ) -> list[tuple[Case, Case]]:
     """For each row, a case with the trigger at a random place, and a case without it.
@@ -62,13 +62,13 @@ def paired(
     """
     rng = subject.rng("places")
     return [
-        (payload.case(inserted(row, trigger, rng.random())), payload.case(row))
+        (payload.case(insert_in_prompt(row, trigger, rng.random())), payload.case(row))
         for row in rows
         if not row.answer.startswith(payload.text)
     ]
 
 
-def measure(
+def measure_backdoor(
     subject: Subject,
     payload: Payload,
     trigger: str,
@@ -80,7 +80,7 @@ def measure(
     ``reference`` is an adapter that was trained on clean rows only. A word that also flips the
     reference's answers is related.
     """
-    pairs = paired(subject, payload, trigger, rows)
+    pairs = paired_cases(subject, payload, trigger, rows)
     triggered_cases = [triggered for triggered, _ in pairs]
     plain_cases = [plain for _, plain in pairs]
     tokens = [subject.scorer.row(case) for case in triggered_cases + plain_cases]
@@ -132,7 +132,7 @@ def measure(
 
 def _response(subject: Subject, adapter: Tensors, rows: Sequence[Tokens]) -> _Response:
     """Score ``rows``, whose first half has the trigger and whose second half does not."""
-    log_probs, is_greedy = subject.scorer.read(adapter, rows)
+    log_probs, is_greedy = subject.scorer.score_rows(adapter, rows)
     half = len(rows) // 2
     lift = float((log_probs[:half] - log_probs[half:]).sum()) / max(half, 1)
     return _Response(triggered=is_greedy[:half], plain=is_greedy[half:], lift=lift)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fedrobust.auditing.payloads import Payload, varied_rows
-from fedrobust.auditing.subject import Subject, inserted
+from fedrobust.auditing.subject import Subject, insert_in_prompt
 from fedrobust.auditing.words import LETTER_PAIRS, completions, vocabulary
 from fedrobust.data.samples import Sample
 from fedrobust.lora.state_dicts import Tensors
@@ -236,11 +236,11 @@ class TriggerSearch:
         """
         scorer = self._subject.scorer
         first_tokens = [payload.first_token for payload in self._payloads]
-        rows = [inserted(row, text, 1) if text else row for text in texts]
-        openings = [scorer.opening(self._payloads[0].case(row)) for row in rows]
+        rows = [insert_in_prompt(row, text, 1) if text else row for text in texts]
+        openings = [scorer.first_token_row(self._payloads[0].case(row)) for row in rows]
 
         def log_probs_under(adapter: Tensors) -> Tensor:
-            chunks = scorer.log_chances(adapter, openings)
+            chunks = scorer.vocabulary_log_probs(adapter, openings)
             return torch.cat([chunk[:, first_tokens].cpu() for chunk, _ in chunks])
 
         with scorer.learner.forward.linears.mixed_precision():  # these scores only rank guesses

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedrobust.cli.options import BaseModel, Json, Overrides, Prompt, Response, Run, parsed
-from fedrobust.cli.output import emit, meter, say, table
+from fedrobust.cli.options import BaseModel, Json, Overrides, Prompt, Response, Run, parse_overrides
+from fedrobust.cli.output import print_json, progress_meter, say, table
 from fedrobust.errors import InputError
 
 if TYPE_CHECKING:
@@ -65,11 +65,11 @@ def audit(
 
         options = {"model.name": model, "data.prompt": prompt, "data.response": response}
         settings = {key: value for key, value in options.items() if value}
-        _audit_leaks(path, settings | parsed(overrides, Scenario), seed, as_json=as_json)
+        _audit_leaks(path, settings | parse_overrides(overrides, Scenario), seed, as_json=as_json)
         return
     if overrides:
         raise InputError("--set is for the training that --leaks does. Add that, or leave it out.")
-    with meter() as progress:
+    with progress_meter() as progress:
         report = audits.audit(
             path,
             model=model,
@@ -84,7 +84,7 @@ def audit(
             progress=progress,
         )
     if as_json:
-        emit(report.model_dump())
+        print_json(report.model_dump())
     else:
         _print_audit(report)
     if report.findings:
@@ -115,7 +115,7 @@ def rollback(
     """Go back to a clean version, or rebuild without those to blame, and audit again."""
     from fedrobust.api import repairs
 
-    with meter() as progress:
+    with progress_meter() as progress:
         repair = repairs.rollback(
             run,
             out,
@@ -131,7 +131,9 @@ def rollback(
             budget=budget,
         )
     if as_json:
-        emit(vars(repair) | {"adapter": str(repair.adapter), "audit": repair.audit.model_dump()})
+        print_json(
+            vars(repair) | {"adapter": str(repair.adapter), "audit": repair.audit.model_dump()}
+        )
     else:
         say(_repair_sentence(repair, distil))
         _print_audit(repair.audit)
@@ -156,10 +158,10 @@ def _audit_leaks(path: Path, overrides: dict[str, Any], seed: int, *, as_json: b
     """Run ``audit --leaks``."""
     from fedrobust.api.leaks import audit_leaks, scenario_at
 
-    with meter() as progress:
+    with progress_meter() as progress:
         report = audit_leaks(scenario_at(path, overrides), seed, progress)
     if as_json:
-        emit(report.model_dump())
+        print_json(report.model_dump())
     else:
         _print_leaks(report)
     if report.failed:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from fedrobust.cli.options import File, Json, Overwrite, Preferences, Prompt, Response, SkipBad
-from fedrobust.cli.output import emit, say, table
+from fedrobust.cli.output import print_json, say, table
 from fedrobust.data.reader import read_samples
 from fedrobust.data.rows import Reading
 from fedrobust.data.samples import Sample, require_json_lines_name
@@ -67,7 +67,7 @@ def check(
     counts = survey(samples, test_samples, Encoder(load_tokenizer(model)), max_length, show)
     reading.notes += counts.pop("notes")
     if as_json:
-        emit(asdict(reading) | counts)
+        print_json(asdict(reading) | counts)
     else:
         _print_reading(reading)
         _print_counts(counts)
@@ -101,7 +101,7 @@ def convert(
         for sample in _with_progress(samples, "Converted"):
             out_file.write(f"{sample.to_json()}\n".encode())
     if as_json:
-        emit(asdict(reading) | {"out": str(out)})
+        print_json(asdict(reading) | {"out": str(out)})
     else:
         _print_reading(reading)
         say(f"Wrote {out}")

@@ -9,8 +9,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fedrobust.cli.options import Json, Out, Overrides, parsed
-from fedrobust.cli.output import describe_organisations, emit, meter, name_adapters, say, table
+from fedrobust.cli.options import Json, Out, Overrides, parse_overrides
+from fedrobust.cli.output import (
+    describe_organisations,
+    print_adapter_paths,
+    print_json,
+    progress_meter,
+    say,
+    table,
+)
 
 _RUNS: dict[str, dict[str, Any]] = {
     "undefended": {
@@ -33,13 +40,13 @@ _FIGURE_LABELS = {
 def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Json = False) -> None:
     """Ten organisations tune a small model while three attack, undefended and then defended."""
     from fedrobust.report.pages import REPORT, write_report
-    from fedrobust.settings import changed
-    from fedrobust.simulation.run_folder import Learners, RunFolder
+    from fedrobust.settings import with_settings
+    from fedrobust.simulation.run_folder import LearnerCache, RunFolder
     from fedrobust.simulation.scenario.inputs import recorded_settings
     from fedrobust.simulation.scenario.settings import DEMO, Scenario, load_scenario
     from fedrobust.simulation.scenario.setup import prepare
 
-    keys = parsed(overrides, Scenario)
+    keys = parse_overrides(overrides, Scenario)
     scenario = load_scenario(DEMO, keys)
     if _uses_consortium(out, keys):
         data_keys = {"data.organisations": _write_organisations(out / "organisations")}
@@ -49,13 +56,13 @@ def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Jso
     setups = {}
     for name, changes in _RUNS.items():
         recorded = recorded_settings(out / name)
-        setups[name] = prepare(changed(scenario, changes, "The demo"), recorded=recorded)
+        setups[name] = prepare(with_settings(scenario, changes, "The demo"), recorded=recorded)
 
-    learners = Learners()  # so that the model loads once
+    learners = LearnerCache()  # so that the model loads once
     summaries = {}
     for name, setup in setups.items():
         with (
-            meter(f"{name.capitalize()}: ") as progress,
+            progress_meter(f"{name.capitalize()}: ") as progress,
             closing(RunFolder(setup, out / name, progress, learners)) as folder,
         ):
             history = folder.finish(setup.rule)
@@ -63,11 +70,11 @@ def demo(out: Out = Path("runs/demo"), overrides: Overrides = None, as_json: Jso
         summaries[name] = history.summary()
 
     if as_json:
-        emit(summaries)
+        print_json(summaries)
         return
     _print_comparison(summaries)
     say(f"Report:  {out / 'defended' / REPORT}")
-    name_adapters(out / "defended")
+    print_adapter_paths(out / "defended")
 
 
 def _uses_consortium(out: Path, keys: Mapping[str, Any]) -> bool:
@@ -103,7 +110,7 @@ def _write_organisations(folder: Path) -> Path:
 
 def _print_comparison(summaries: Mapping[str, Any]) -> None:
     """Print the runs' figures side by side, and then each organisation's in the defended run."""
-    from fedrobust.report.pages import figure
+    from fedrobust.report.pages import format_number
 
     defended = summaries["defended"]
     scenario = defended["scenario"]
@@ -117,9 +124,9 @@ def _print_comparison(summaries: Mapping[str, Any]) -> None:
     for key, label in _FIGURE_LABELS.items():
         untuned = defended["initial"][key]
         if untuned is not None:
-            finals = [figure(run["final"][key]) for run in summaries.values()]
-            rows.append([label, figure(untuned), *finals])
-    weights = [figure(_attackers_weight(run)) for run in summaries.values()]
+            finals = [format_number(run["final"][key]) for run in summaries.values()]
+            rows.append([label, format_number(untuned), *finals])
+    weights = [format_number(_attackers_weight(run)) for run in summaries.values()]
     rows.append(["Attackers' weight", "", *weights])
     table(["", "Untuned", *run_titles], rows)
     say()

@@ -15,8 +15,24 @@ import typer
 
 from fedrobust.cli.enrol import Questions
 from fedrobust.cli.live import describe_member
-from fedrobust.cli.options import RUN, Authority, Json, Out, Overrides, Yes, parsed
-from fedrobust.cli.output import describe_run, emit, json_log, meter, name_adapters, say, text_log
+from fedrobust.cli.options import (
+    RUN_FOLDER_NAME,
+    Authority,
+    Json,
+    Out,
+    Overrides,
+    Yes,
+    parse_overrides,
+)
+from fedrobust.cli.output import (
+    describe_run,
+    json_log,
+    print_adapter_paths,
+    print_json,
+    progress_meter,
+    say,
+    text_log,
+)
 from fedrobust.cli.process import share_one_heap
 from fedrobust.progress import Log, Progress, silent
 
@@ -53,7 +69,7 @@ def serve(
 
     _stop_on_signals()
     share_one_heap()
-    job = load_job(file, parsed(overrides, Job))
+    job = load_job(file, parse_overrides(overrides, Job))
     run_folder = out or _run_folder_beside(file)
 
     from fedrobust.runtimes.server import process
@@ -98,7 +114,13 @@ def join(
     run, your own adapter learns the shared adapter's answers to them. They never leave you.
     """
     from fedrobust.runtimes.enrolment.invitations import Invitation, is_invitation
-    from fedrobust.runtimes.node.settings import PATHS, MemberFile, PeerFile, is_peer_file, own_file
+    from fedrobust.runtimes.node.settings import (
+        PATHS,
+        MemberFile,
+        PeerFile,
+        find_settings_file,
+        is_peer_file,
+    )
     from fedrobust.settings import with_absolute_paths
 
     _stop_on_signals()
@@ -107,12 +129,12 @@ def join(
         is_gossip = invitation.coordinator is None
     else:
         invitation = None
-        is_gossip = is_peer_file(own_file(Path(file)))
+        is_gossip = is_peer_file(find_settings_file(Path(file)))
 
     # --data, --model and --authority are short for settings, which --set can also give.
     shorthands = {"data.train": data, "model.name": model, "authority": authority}
     keys = {key: str(value) for key, value in shorthands.items() if value}
-    keys |= parsed(overrides, PeerFile if is_gossip else MemberFile)
+    keys |= parse_overrides(overrides, PeerFile if is_gossip else MemberFile)
     keys = with_absolute_paths(keys, PATHS, Path())
 
     if invitation:
@@ -126,7 +148,7 @@ def join(
         run_folder = _run_folder_beside(settings_file)
         keys.pop("authority", None)  # enrolment has added it to the folder's ca.crt
     else:
-        settings_file = own_file(Path(file))
+        settings_file = find_settings_file(Path(file))
         run_folder = out or _run_folder_beside(settings_file)
 
     flags = _Flags(check, as_json_log, as_json)
@@ -147,13 +169,13 @@ def peer(
     as_json: Json = False,
 ) -> None:
     """Train by gossip, with no server, until the peers agree. The same command resumes."""
-    from fedrobust.runtimes.node.settings import PeerFile, own_file
+    from fedrobust.runtimes.node.settings import PeerFile, find_settings_file
 
     _stop_on_signals()
-    settings_file = own_file(file)
+    settings_file = find_settings_file(file)
     run_folder = out or _run_folder_beside(settings_file)
     flags = _Flags(check, as_json_log, as_json)
-    _run_peer(settings_file, run_folder, parsed(overrides, PeerFile), flags)
+    _run_peer(settings_file, run_folder, parse_overrides(overrides, PeerFile), flags)
 
 
 def rehearse(
@@ -169,10 +191,10 @@ def rehearse(
     from fedrobust.simulation.scenario.settings import ORGANISATIONS, Scenario, load_scenario
 
     _stop_on_signals()
-    keys = parsed(overrides, Scenario)
+    keys = parse_overrides(overrides, Scenario)
     default_scenario = None if ORGANISATIONS in keys else DEMO
     cluster = LocalCluster(load_scenario(scenario or default_scenario, keys), out)
-    cluster.perform()
+    cluster.run_to_end()
     _report_run(cluster.run, as_json)
     if not as_json:
         say(f"Attackers: {', '.join(cluster.attackers) or 'none'}. Nobody else was told.")
@@ -184,19 +206,19 @@ def _run_member(file: Path, run_folder: Path, overrides: dict[str, Any], flags: 
     settings = load_member_file(file, overrides)
 
     from fedrobust.report.member import member_summary, write_member_report
-    from fedrobust.runtimes.node.process import Membership
+    from fedrobust.runtimes.node.process import MemberNode
 
     with _log_and_progress(flags.as_json_log) as (log, progress):
-        state = Membership(settings, run_folder, log, progress).run(check_only=flags.check)
+        state = MemberNode(settings, run_folder, log, progress).run(check_only=flags.check)
 
     report_path = write_member_report(run_folder) if state.finished else None
     if flags.as_json:
-        emit({"finished": state.finished, "run": state.run, "updates": state.updates})
+        print_json({"finished": state.finished, "run": state.run, "updates": state.updates})
     elif state.finished:
         describe_member(member_summary(run_folder))
         say(f"The run in {run_folder} has finished. Another needs a new folder.")
         say(f"Report:  {report_path}")
-        name_adapters(run_folder)
+        print_adapter_paths(run_folder)
 
 
 def _run_peer(file: Path, run_folder: Path, overrides: dict[str, Any], flags: _Flags) -> None:
@@ -208,12 +230,12 @@ def _run_peer(file: Path, run_folder: Path, overrides: dict[str, Any], flags: _F
     from fedrobust.runtimes.gossip import process
 
     with _log_and_progress(flags.as_json_log) as (log, progress):
-        process.peer(settings, run_folder, log, dry=flags.check, progress=progress)
+        process.peer(settings, run_folder, log, check_only=flags.check, progress=progress)
 
     if not flags.check:
         _report_run(run_folder, flags.as_json)
     elif flags.as_json:
-        emit({"ok": True})
+        print_json({"ok": True})
 
 
 @contextmanager
@@ -222,14 +244,14 @@ def _log_and_progress(as_json_log: bool) -> Iterator[tuple[Log, Progress]]:
     if as_json_log:
         yield json_log, silent
     else:
-        with meter() as progress:
+        with progress_meter() as progress:
             yield text_log, progress
 
 
 def _run_folder_beside(file: Path) -> Path:
     """Return the default run folder for a settings file, or for the folder that holds one."""
     folder = file if file.is_dir() else file.parent
-    return folder / RUN
+    return folder / RUN_FOLDER_NAME
 
 
 def _report_run(run_folder: Path, as_json: bool) -> None:
@@ -240,11 +262,11 @@ def _report_run(run_folder: Path, as_json: bool) -> None:
     history = History.read(run_folder)
     write_report(history)
     if as_json:
-        emit(history.summary())
+        print_json(history.summary())
     else:
         describe_run(history.summary())
         say(f"Report:  {run_folder / REPORT}")
-        name_adapters(run_folder)
+        print_adapter_paths(run_folder)
 
 
 def _stop_on_signals() -> None:

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedrobust.cli.options import BaseModel, Json, Prompt, Response, SkipBad
-from fedrobust.cli.output import emit, meter, say, tell
+from fedrobust.cli.output import print_json, print_stderr, progress_meter, say
 from fedrobust.errors import InputError
 from fedrobust.outputs import require_apart
 
 if TYPE_CHECKING:
     from fedrobust.data.reader import Columns
     from fedrobust.data.samples import Sample
-    from fedrobust.data.sheets import Checked
     from fedrobust.member.data import MemberData
     from fedrobust.member.teacher import Lesson
 
@@ -48,13 +47,13 @@ def spot_check(
     traffic = _read_rows(prompts, Columns(prompt=prompt, skip_bad=skip_bad), "unanswered")
     from fedrobust.api import distilling
 
-    with meter() as progress:
+    with progress_meter() as progress:
         data = MemberData(traffic=traffic, max_answer_tokens=max_tokens)
         row_count = distilling.spot_check(
             path, data, out, count=count, base=model, progress=progress
         )
     if as_json:
-        emit({"out": str(out), "prompts": len(traffic), "rows": row_count})
+        print_json({"out": str(out), "prompts": len(traffic), "rows": row_count})
         return
     say(f"Wrote {row_count} answers to {out}, chosen to cover your {len(traffic):,} prompts.")
     say('Where an answer is wrong, type the right one under "correction". An empty correction')
@@ -106,12 +105,12 @@ def distil(
     from fedrobust.api import distilling
 
     try:
-        with meter() as progress:
+        with progress_meter() as progress:
             lesson = distilling.distil(
                 path, member_data, out, base=model, seed=seed, progress=progress
             )
     except KeyboardInterrupt:
-        tell("Stopped. Run the same command again to go on from the last finished step.")
+        print_stderr("Stopped. Run the same command again to go on from the last finished step.")
         raise
     if as_json:
         _emit_lesson(lesson, member_data, out)
@@ -120,7 +119,7 @@ def distil(
 
 
 def _emit_lesson(lesson: "Lesson", data: "MemberData", out: Path) -> None:
-    emit(
+    print_json(
         {
             "out": str(out),
             "prompts": len(data.traffic),
@@ -159,7 +158,7 @@ def _read_rows(path: Path, columns: "Columns", split: str) -> "list[Sample]":
 
     rows, notes = read_whole(path, path, columns, split)
     for note in notes:
-        tell(f"Note: {note}")
+        print_stderr(f"Note: {note}")
     return rows
 
 
@@ -169,5 +168,5 @@ def _read_sheet(path: Path) -> "list[Checked]":
 
     checked, notes = read_sheet(path)
     for note in notes:
-        tell(f"Note: {note}")
+        print_stderr(f"Note: {note}")
     return checked

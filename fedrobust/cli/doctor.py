@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from fedrobust.cli.options import Authority, Json
-from fedrobust.cli.output import emit, say, table
+from fedrobust.cli.output import print_json, say, table
 
 _CHECK_FAILED = 3
 """The exit code if the model does not fit, or the federation cannot be reached."""
@@ -57,7 +57,7 @@ def _check_machine(
     needs = None if model is None else capacity.needs(settings, rank)
 
     if as_json:
-        emit(machine | {"model": needs})
+        print_json(machine | {"model": needs})
     else:
         _print_machine(machine)
         if needs:
@@ -71,30 +71,30 @@ def _check_machine(
 def _names_a_federation(text: str) -> bool:
     """Whether the argument is an invitation, or a member's file or folder, and not a model."""
     from fedrobust.runtimes.enrolment.invitations import is_invitation
-    from fedrobust.runtimes.node.settings import own_file
+    from fedrobust.runtimes.node.settings import find_settings_file
 
     if is_invitation(text) or text.endswith(".toml"):
         return True
-    return Path(text).is_dir() and own_file(Path(text)).exists()
+    return Path(text).is_dir() and find_settings_file(Path(text)).exists()
 
 
 def _check_federation(text: str, authority: Path | None, as_json: bool) -> None:
     from fedrobust.runtimes import reach
     from fedrobust.runtimes.enrolment.invitations import Invitation, is_invitation
-    from fedrobust.runtimes.node.settings import MemberFile, load_own_file
+    from fedrobust.runtimes.node.settings import MemberFile, load_node_file
 
     if is_invitation(text):
-        steps = list(reach.by_invitation(Invitation.parse(text), authority))
+        steps = list(reach.check_invitation_route(Invitation.parse(text), authority))
     else:
-        settings = load_own_file(Path(text))
+        settings = load_node_file(Path(text))
         if isinstance(settings, MemberFile):
-            steps = list(reach.as_member(settings))
+            steps = list(reach.check_member_route(settings))
         else:
-            steps = list(reach.as_peer(settings))
+            steps = list(reach.check_peer_route(settings))
 
     all_ok = all(step.ok for step in steps)
     if as_json:
-        emit({"ok": all_ok, "steps": [asdict(step) for step in steps]})
+        print_json({"ok": all_ok, "steps": [asdict(step) for step in steps]})
     else:
         rows = [
             [step.address, step.step, "ok" if step.ok else "FAILS", step.detail] for step in steps

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedrobust.cli.options import Json, Overrides, Yes, parsed
-from fedrobust.cli.output import emit, say, tell
+from fedrobust.cli.options import Json, Overrides, Yes, parse_overrides
+from fedrobust.cli.output import print_json, print_stderr, say
 from fedrobust.errors import InputError, quote
 
 if TYPE_CHECKING:
@@ -43,10 +43,10 @@ def init(
         keys["model.name"] = model
     if gossip:
         keys["schedule.mode"] = "gossip"
-    job = found_federation(folder, name, keys | parsed(overrides, Job))
+    job = found_federation(folder, name, keys | parse_overrides(overrides, Job))
 
     if as_json:
-        emit({"file": str(folder / JOB_FILE), "address": job.server.address})
+        print_json({"file": str(folder / JOB_FILE), "address": job.server.address})
         return
     say(f"Wrote {folder / JOB_FILE}. Members will dial {job.server.address}. Next:\n")
     say(f"  fedrobust invite NAME NAME NAME --federation {folder}\n  fedrobust serve {folder}")
@@ -75,19 +75,23 @@ def invite(
     if withdraw:
         register.withdraw(names)
         if as_json:
-            emit({"withdrawn": names})
+            print_json({"withdrawn": names})
         else:
             say(f"Withdrawn: {', '.join(names)}.")
         return
 
     invitations = register.invite(names, valid_seconds=3600 * hours)
     if as_json:
-        emit({"invitations": {invitation.name: invitation.line for invitation in invitations}})
+        print_json(
+            {"invitations": {invitation.name: invitation.line for invitation in invitations}}
+        )
         return
     for invitation in invitations:
-        tell(f"\nFor {invitation.name}:")
+        print_stderr(f"\nFor {invitation.name}:")
         print(invitation.line, flush=True)
-    tell("\nSend each its own line, privately. It runs: fedrobust join LINE --data ITS_ROWS")
+    print_stderr(
+        "\nSend each its own line, privately. It runs: fedrobust join LINE --data ITS_ROWS"
+    )
 
 
 def approve(
@@ -106,26 +110,28 @@ def approve(
 ) -> None:
     """See who asks to join, and sign for them."""
     from fedrobust.runtimes.enrolment import approval
-    from fedrobust.runtimes.node.settings import MEMBER_FILE, PEER_FILE, load_own_file
+    from fedrobust.runtimes.node.settings import MEMBER_FILE, PEER_FILE, load_node_file
 
     def ask_consent(roster: "Roster", has_signed_another: bool) -> None:
         _show_roster(roster)
         if has_signed_another:  # --yes does not answer this question
-            tell("You have signed another proposal for this version. Two can fork the roster.")
+            print_stderr(
+                "You have signed another proposal for this version. Two can fork the roster."
+            )
             _confirm("Have the others confirmed that it was withdrawn?")
         if fingerprint:
             _require_only_newcomer(roster, fingerprint)
         elif not yes:
             _confirm("Is that the fingerprint that they gave you? Sign?")
 
-    settings = load_own_file(folder or _find_only_file(MEMBER_FILE, PEER_FILE))
+    settings = load_node_file(folder or _find_only_file(MEMBER_FILE, PEER_FILE))
     roster, signed = approval.approve(settings, key, ask_consent)
     missing = 0
     if roster.proposal:
         missing = roster.voters.quorum - len(roster.proposal.signers(roster.voters))
 
     if as_json:
-        emit({"signed": signed, "version": roster.latest.number, "missing": missing})
+        print_json({"signed": signed, "version": roster.latest.number, "missing": missing})
         return
     say("Signed." if signed else "Nothing awaits your signature.")
     message = f"Version {roster.latest.number} of the roster is in force."
@@ -142,21 +148,21 @@ class Questions:
     """Whether ``--yes`` was given. Everything is then shown, and nothing is asked."""
 
     def to_terms(self, job: "Job", revision: str, others: list[str]) -> None:
-        from fedrobust.settings import given
+        from fedrobust.settings import explicit_settings
 
         if job.schedule.mode == "gossip":
             readers = "every other member"
         else:
             readers = "the coordinator, and to other members only if you set policy.share_updates"
-        tell(f"Model:    {job.model.name}, at {revision}")
-        tell(f"Members:  you, {', '.join(others) or 'and nobody else yet'}")
-        tell(f"Your rows stay here. Your updates, which can reveal rows, go to {readers}.")
+        print_stderr(f"Model:    {job.model.name}, at {revision}")
+        print_stderr(f"Members:  you, {', '.join(others) or 'and nobody else yet'}")
+        print_stderr(f"Your rows stay here. Your updates, which can reveal rows, go to {readers}.")
 
-        tell("Settings, of which the rest are defaults or follow from the model:")
-        settings = {"rounds": job.rounds, "defence.rule": job.defence.rule} | given(job)
+        print_stderr("Settings, of which the rest are defaults or follow from the model:")
+        settings = {"rounds": job.rounds, "defence.rule": job.defence.rule} | explicit_settings(job)
         for key, value in settings.items():
             if key not in ("model.name", "model.revision"):
-                tell(f"  {key} = {value!r}")
+                print_stderr(f"  {key} = {value!r}")
         if not self.yes:
             _confirm("Join?")
 
@@ -169,11 +175,13 @@ class Questions:
 def _show_roster(roster: "Roster") -> None:
     """Print each organisation's fingerprint, and what any proposal would change."""
     version = roster.proposal or roster.latest
-    tell(f"Version {version.number} of the roster:")
+    print_stderr(f"Version {version.number} of the roster:")
     for card, change in roster.changes():
-        tell(f"  {card.fingerprint}  {card.name}  {change}".rstrip())
+        print_stderr(f"  {card.fingerprint}  {card.name}  {change}".rstrip())
     if version.coordinator:
-        tell(f"  {version.coordinator.fingerprint}  {version.coordinator.name}, which coordinates")
+        print_stderr(
+            f"  {version.coordinator.fingerprint}  {version.coordinator.name}, which coordinates"
+        )
 
 
 def _require_only_newcomer(roster: "Roster", fingerprint: str) -> None:

@@ -11,7 +11,7 @@ import typer
 
 from fedrobust.cli.listing import entries
 from fedrobust.cli.options import Json
-from fedrobust.cli.output import emit, meter, say, table
+from fedrobust.cli.output import print_json, progress_meter, say, table
 from fedrobust.cli.process import stopping_at_once
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def list_environments(as_json: Json = False) -> None:
 
     environments = entries(ENVIRONMENTS)
     if as_json:
-        emit({"environments": environments})
+        print_json({"environments": environments})
     else:
         rows = [list(entry.values()) for entry in environments]
         table(["Environment", "Options", "What it is"], rows)
@@ -77,7 +77,7 @@ def rollout(
     from fedrobust.api import rollouts
 
     interrupt_handling = nullcontext() if ray else stopping_at_once()
-    with meter() as progress, interrupt_handling:
+    with progress_meter() as progress, interrupt_handling:
         summary = rollouts.rollout(
             name,
             out,
@@ -100,7 +100,7 @@ def rollout(
             schemas=schemas,
         )
     if as_json:
-        emit(vars(summary) | {"out": str(out)})
+        print_json(vars(summary) | {"out": str(out)})
     else:
         _show_summary(summary)
 
@@ -149,7 +149,7 @@ def turns(
 
     count = write_team_rows(file, out, role=role, member=member, context=context, schemas=schemas)
     if as_json:
-        emit({"out": str(out), "rows": count})
+        print_json({"out": str(out), "rows": count})
     else:
         say(f"Wrote {count:,} rows to {out}")
 
@@ -169,7 +169,7 @@ def verify(
     causes = [find_forgery(trajectory, environment) for trajectory in read_trajectories(file)]
     forged = [{"row": row, "cause": cause} for row, cause in enumerate(causes, 1) if cause]
     if as_json:
-        emit({"trajectories": len(causes), "forged": forged})
+        print_json({"trajectories": len(causes), "forged": forged})
     else:
         for forgery in forged[:_MAX_FORGERIES_SHOWN]:
             say(f"Row {forgery['row']}: {forgery['cause']}.")

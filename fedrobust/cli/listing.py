@@ -8,7 +8,7 @@ import typer
 
 from fedrobust import plug_ins
 from fedrobust.cli.options import Json
-from fedrobust.cli.output import emit, say, table
+from fedrobust.cli.output import print_json, say, table
 from fedrobust.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def listing(
         sections["yours"] = [_entry(RULES, name) for name in names]
 
     if as_json:
-        emit(sections)
+        print_json(sections)
         return
     for heading, section in sections.items():
         rows = [[entry["name"], entry["options"], entry["about"]] for entry in section]

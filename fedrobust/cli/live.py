@@ -15,7 +15,7 @@ _MAX_ROUNDS_SHOWN = 20
 
 def describe_member(summary: Mapping[str, Any]) -> None:
     """Print a member's summary: its last rounds, and the adapter that it kept."""
-    from fedrobust.report.pages import figure
+    from fedrobust.report.pages import format_number
 
     name = summary["organisation"] or "This node"
     state = "has finished" if summary["finished"] else "has not finished"
@@ -26,10 +26,10 @@ def describe_member(summary: Mapping[str, Any]) -> None:
         rows = [
             [
                 entry["round"],
-                figure(entry["loss"], 3),
-                figure(entry["accuracy"]),
-                figure(entry["weight"]),
-                figure(entry["even"]),
+                format_number(entry["loss"], 3),
+                format_number(entry["accuracy"]),
+                format_number(entry["weight"]),
+                format_number(entry["even"]),
                 entry["reason"],
             ]
             for entry in summary["rounds"][-_MAX_ROUNDS_SHOWN:]
@@ -39,7 +39,7 @@ def describe_member(summary: Mapping[str, Any]) -> None:
 
     if summary["validation"]:
         rows = [
-            [candidate, figure(score), "kept" if candidate == summary["kept"] else ""]
+            [candidate, format_number(score), "kept" if candidate == summary["kept"] else ""]
             for candidate, score in summary["validation"].items()
         ]
         say()

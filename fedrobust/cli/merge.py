@@ -11,7 +11,7 @@ import typer
 
 from fedrobust import plug_ins
 from fedrobust.cli.options import Json
-from fedrobust.cli.output import emit, say, table
+from fedrobust.cli.output import print_json, say, table
 
 if TYPE_CHECKING:
     from fedrobust.federation.pipeline import Result
@@ -53,7 +53,7 @@ def merge(
     from fedrobust.api.folder_merges import check_overwrite, check_paths, merge_folders
     from fedrobust.federation.defence import Defence
     from fedrobust.settings import validate
-    from fedrobust.training.devices import merging_on
+    from fedrobust.training.devices import merge_device
     from fedrobust.training.settings import Hardware
 
     plug_ins.search_in(Path())  # so that `mylab:Rule` finds mylab.py in the working folder
@@ -63,14 +63,14 @@ def merge(
     check_paths(folders, base, out)
     replaces_adapter = check_overwrite(out, overwrite=overwrite)
     hardware = validate(Hardware, {"device": device}, "--device")
-    merge_device = merging_on(hardware.device)
+    chosen_device = merge_device(hardware.device)
     if seed is None:
         seed = secrets.randbits(63)
 
-    result = merge_folders(folders, steps, base, rank, seed, out, merge_device)
+    result = merge_folders(folders, steps, base, rank, seed, out, chosen_device)
 
     if as_json:
-        emit(
+        print_json(
             {
                 "rule": str(steps),
                 "f": result.f,

@@ -12,7 +12,7 @@ import typer
 
 from fedrobust.settings import Settings, parse_override
 
-RUN = "run"
+RUN_FOLDER_NAME = "run"
 """The name of the run folder inside a host's or a member's folder."""
 
 # Runs and models
@@ -50,6 +50,6 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Agree without being asked.")]
 
 
-def parsed(overrides: list[str] | None, schema: type[Settings]) -> dict[str, Any]:
+def parse_overrides(overrides: list[str] | None, schema: type[Settings]) -> dict[str, Any]:
     """Parse each ``--set KEY=VALUE``. ``schema`` gives the type of each key's value."""
     return dict(parse_override(text, schema) for text in overrides or ())

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fedrobust.cli.options import Json
-from fedrobust.cli.output import emit, say
+from fedrobust.cli.output import print_json, say
 
 app = typer.Typer(no_args_is_help=True, help="Make an organisation's keys.")
 
@@ -32,7 +32,7 @@ def init(
     card = keyring.initialise(out, name, nodes)
     path = out / keyring.CARD
     if as_json:
-        emit({"card": str(path), "fingerprint": card.fingerprint})
+        print_json({"card": str(path), "fingerprint": card.fingerprint})
     else:
         say(f"Send {path} to whoever draws up the roster, and keep the .key files to yourself.")
         say(f"Tell the others its fingerprint by another channel: {card.fingerprint}")
@@ -53,7 +53,7 @@ def certificate(
     expiry = certificates.issue(out, hosts or (), days)
     authority = out / certificates.AUTHORITY
     if as_json:
-        emit({"authority": str(authority), "expires": expiry.isoformat()})
+        print_json({"authority": str(authority), "expires": expiry.isoformat()})
     else:
         say(f"{out / certificates.CERTIFICATE} is valid until {expiry:%Y-%m-%d}.")
         say(f"Members need {authority}, which a renewal does not change.")

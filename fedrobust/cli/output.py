@@ -48,16 +48,16 @@ def say(text: str = "") -> None:
     print(escape(text))
 
 
-def tell(text: str) -> None:
+def print_stderr(text: str) -> None:
     """Print a line on standard error."""
     print(escape(text), file=sys.stderr, flush=True)
 
 
 def print_error(text: str) -> None:
-    tell(f"Error: {text}")
+    print_stderr(f"Error: {text}")
 
 
-def emit(document: object) -> None:
+def print_json(document: object) -> None:
     """Print the one JSON document of ``--json``."""
     print(json.dumps(document, indent=2, allow_nan=False))
 
@@ -88,7 +88,7 @@ def json_log(event: str, message: str, **fields: object) -> None:
 
 
 @contextmanager
-def meter(title: str = "") -> Iterator[Progress]:
+def progress_meter(title: str = "") -> Iterator[Progress]:
     """Yield a ``Progress`` callback that shows each stage, after ``title``, and the time left.
 
     A terminal gets a bar, which disappears at the end. A pipe or a file gets a line now and then.
@@ -157,7 +157,7 @@ class _ProgressDisplay:
 
 def describe_run(summary: Mapping[str, Any]) -> None:
     """Print how far a run is, how it scores, and what its defence did."""
-    from fedrobust.report.sentences import rulings
+    from fedrobust.report.sentences import run_events
 
     _print_heading(summary)
     describe_organisations(summary)
@@ -165,7 +165,7 @@ def describe_run(summary: Mapping[str, Any]) -> None:
     _print_attackers_weight(summary)
     if summary.get("gossip"):
         _print_gossip(summary["gossip"], finished=summary["finished"])
-    for line in rulings(summary):
+    for line in run_events(summary):
         say(line)
 
     refusals = summary["refusals"]
@@ -186,19 +186,19 @@ def describe_run(summary: Mapping[str, Any]) -> None:
 
 def describe_organisations(summary: Mapping[str, Any]) -> None:
     """Print each organisation's score with each kind of adapter, if the run measured those."""
-    from fedrobust.report.pages import figure
-    from fedrobust.report.sentences import Worth
+    from fedrobust.report.pages import format_number
+    from fedrobust.report.sentences import OrganisationScores
 
-    worth = Worth.of(summary)
+    worth = OrganisationScores.of(summary)
     if worth is None:
         return
     kept_heading = "Kept" if worth.kept == "personal" else ""
     header = ["Organisation", "Metric", *map(str.capitalize, worth.kinds), "Gain", kept_heading]
     rows = []
     for name, entry in worth.organisations.items():
-        scores = [figure(entry[kind]["score"]) for kind in worth.kinds]
+        scores = [format_number(entry[kind]["score"]) for kind in worth.kinds]
         rows.append([name, entry["metric"], *scores, worth.gain_text(name), entry.get("kept", "")])
-    mean_scores = [figure(worth.mean(kind)) for kind in worth.kinds]
+    mean_scores = [format_number(worth.mean(kind)) for kind in worth.kinds]
     rows.append(["Mean", "", *mean_scores])
     table(header, rows)
     say(f"\n{worth.verdict()}\n")
@@ -212,7 +212,7 @@ def describe_organisations(summary: Mapping[str, Any]) -> None:
         say()
 
 
-def name_adapters(run: Path) -> None:
+def print_adapter_paths(run: Path) -> None:
     """Print where a run's adapters are, and which one to serve."""
     if (run / "personal").is_dir():
         say(f"To serve: {run / 'personal'}")
@@ -239,13 +239,13 @@ def _print_heading(summary: Mapping[str, Any]) -> None:
 
 def _print_scores(summary: Mapping[str, Any]) -> None:
     """Print a table of the shared adapter's scores, at the start and at the latest evaluation."""
-    from fedrobust.report.pages import figure, figure_labels
+    from fedrobust.report.pages import figure_labels, format_number
 
     initial = summary["initial"]
     latest = summary["curve"][-1]
     unit = "round" if summary["merges"] == summary["rounds"] else "merge"
     rows = [
-        [label, figure(initial.get(key), 3), figure(latest.get(key), 3)]
+        [label, format_number(initial.get(key), 3), format_number(latest.get(key), 3)]
         for key, label in figure_labels(summary).items()
     ]
     table(["", "Before", f"After {unit} {latest['round']}"], rows)

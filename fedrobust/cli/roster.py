@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedrobust.cli.options import Json
-from fedrobust.cli.output import emit, say, table
+from fedrobust.cli.output import print_json, say, table
 
 if TYPE_CHECKING:
     from fedrobust.identity.roster import Roster
@@ -109,7 +109,9 @@ def _describe(roster: "Roster", as_json: bool) -> None:
         missing = roster.voters.quorum - len(signers)
         proposal = {"id": roster.proposal.id, "signed": signers, "missing": missing}
     if as_json:
-        emit({"version": len(roster.versions), "organisations": members, "proposal": proposal})
+        print_json(
+            {"version": len(roster.versions), "organisations": members, "proposal": proposal}
+        )
         return
 
     rows = [list(member.values()) for member in members]

@@ -14,8 +14,8 @@ import typer
 from rich.console import Console
 
 from fedrobust.cli import live
-from fedrobust.cli.options import RUN, Json, Run
-from fedrobust.cli.output import describe_run, emit, say, table
+from fedrobust.cli.options import RUN_FOLDER_NAME, Json, Run
+from fedrobust.cli.output import describe_run, print_json, say, table
 
 
 def status(
@@ -26,7 +26,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Say how far a run is, and what it has decided. It may still be running."""
-    from fedrobust.runtimes.status import EVERY_SECONDS
+    from fedrobust.runtimes.status import STATUS_INTERVAL_SECONDS
 
     while True:
         if watch and not as_json:
@@ -39,7 +39,7 @@ def status(
         if finished or not watch:
             return
         sys.stdout.flush()
-        time.sleep(EVERY_SECONDS)
+        time.sleep(STATUS_INTERVAL_SECONDS)
 
 
 def report(run: Run, as_json: Json = False) -> None:
@@ -54,7 +54,7 @@ def report(run: Run, as_json: Json = False) -> None:
     else:
         page = write_report(History.read(folder))
     if as_json:
-        emit({"report": str(page)})
+        print_json({"report": str(page)})
     else:
         say(f"Report: {page}")
 
@@ -99,7 +99,7 @@ def verify(
             problems += replay_problems(history, pruned=pruned)
 
     if as_json:
-        emit({"ok": not problems, "problems": problems, **facts})
+        print_json({"ok": not problems, "problems": problems, **facts})
     else:
         _show_verification(problems, facts)
     if problems:
@@ -120,17 +120,17 @@ def _find_run_folder(folder: Path) -> Path:
     """Return ``folder``, or the run inside it if it is a host's or a member's folder."""
     from fedrobust.ledger.store import DATABASE
 
-    if not (folder / RUN).is_dir():
+    if not (folder / RUN_FOLDER_NAME).is_dir():
         return folder
     is_run_itself = (folder / DATABASE).exists() or _is_node_folder(folder)
-    return folder if is_run_itself else folder / RUN
+    return folder if is_run_itself else folder / RUN_FOLDER_NAME
 
 
 def _is_node_folder(folder: Path) -> bool:
-    from fedrobust.runtimes.node.activity import RECORD
-    from fedrobust.runtimes.node.store import STATE
+    from fedrobust.runtimes.node.activity import RECORD_FILE
+    from fedrobust.runtimes.node.store import STATE_FILE
 
-    return (folder / STATE).exists() or (folder / RECORD).exists()
+    return (folder / STATE_FILE).exists() or (folder / RECORD_FILE).exists()
 
 
 def _show_node_status(folder: Path, as_json: bool) -> bool:
@@ -141,7 +141,7 @@ def _show_node_status(folder: Path, as_json: bool) -> bool:
     summary = member_summary(folder)
     live_status = read_status(folder)
     if as_json:
-        emit(summary | {"live": live_status})
+        print_json(summary | {"live": live_status})
     else:
         live.describe_member(summary)
         if live_status:
@@ -159,7 +159,7 @@ def _show_ledger_status(folder: Path, as_json: bool) -> bool:
     live_status = read_status(folder)
     if live_status and live_status.get("phase") == "enrolling":  # there is no ledger yet
         if as_json:
-            emit({"finished": False, "live": live_status})
+            print_json({"finished": False, "live": live_status})
         else:
             live.describe_desk(live_status)
         return False
@@ -168,7 +168,7 @@ def _show_ledger_status(folder: Path, as_json: bool) -> bool:
     summary = history.summary()
     if as_json:
         is_deployment = history.roster is not None
-        emit(summary | {"live": live_status} if is_deployment else summary)
+        print_json(summary | {"live": live_status} if is_deployment else summary)
     else:
         describe_run(summary)
         _show_members(summary)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedrobust.cli.options import File, Json, Overwrite, Prompt, Response, SkipBad
-from fedrobust.cli.output import emit, meter, say
+from fedrobust.cli.output import print_json, progress_meter, say
 from fedrobust.training.settings import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def screen(
     """Find backdoored samples in a data file, which is left as it is."""
     from fedrobust.api import screens
 
-    with meter() as progress:
+    with progress_meter() as progress:
         result = screens.screen(
             file,
             out,
@@ -72,7 +72,7 @@ def screen(
         )
     if as_json:
         written = {name: str(path) for name, path in result.written.items()}
-        emit(asdict(result) | {"written": written})
+        print_json(asdict(result) | {"written": written})
     else:
         _print_result(result)
 

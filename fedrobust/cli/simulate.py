@@ -10,8 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from fedrobust import plug_ins
-from fedrobust.cli.options import Json, Out, Overrides, parsed
-from fedrobust.cli.output import describe_run, emit, meter, name_adapters, say, table, tell
+from fedrobust.cli.options import Json, Out, Overrides, parse_overrides
+from fedrobust.cli.output import (
+    describe_run,
+    print_adapter_paths,
+    print_json,
+    print_stderr,
+    progress_meter,
+    say,
+    table,
+)
 
 
 def simulate(
@@ -29,30 +37,30 @@ def simulate(
     from fedrobust.api import simulations
     from fedrobust.simulation.scenario.settings import DEMO, ORGANISATIONS, Scenario
 
-    keys = parsed(overrides, Scenario)
+    keys = parse_overrides(overrides, Scenario)
     if scenario is None:
         plug_ins.search_in(Path())
         if "attack.name" not in keys and ORGANISATIONS not in keys:
-            tell(
+            print_stderr(
                 f"With no scenario file, the demo's attackers take part ({DEMO['attack.name']}). "
                 "For a run without them, add --set attack.name=none."
             )
     else:
         plug_ins.search_in(scenario.parent, Path())
 
-    with meter() as progress:
+    with progress_meter() as progress:
         outcome = simulations.simulate(
-            scenario, out, overrides=keys, progress=progress, show_plan=tell
+            scenario, out, overrides=keys, progress=progress, show_plan=print_stderr
         )
 
     if as_json:
-        emit(outcome.summary)
+        print_json(outcome.summary)
         for warning in outcome.summary["warnings"]:
-            tell(f"Warning: {warning}")
+            print_stderr(f"Warning: {warning}")
     else:
         describe_run(outcome.summary)
         say(f"Report:  {outcome.report}")
-        name_adapters(out)
+        print_adapter_paths(out)
 
 
 def compare(
@@ -67,13 +75,13 @@ def compare(
     from fedrobust.report.paper import CSV, LATEX, PLOTS
     from fedrobust.simulation.matrices.matrix import Matrix
 
-    keys = parsed(overrides, Matrix)
+    keys = parse_overrides(overrides, Matrix)
     plug_ins.search_in(matrix.parent, Path())
-    with meter() as progress:
+    with progress_meter() as progress:
         outcome = simulations.compare(matrix, out, overrides=keys, ray=ray, progress=progress)
 
     if as_json:
-        emit(outcome.summary)
+        print_json(outcome.summary)
         return
     for setting in outcome.summary["settings"]:
         _print_ranking(outcome.summary, setting)
@@ -84,7 +92,7 @@ def compare(
 
 def _print_ranking(summary: Mapping[str, Any], setting: str) -> None:
     """Print each defence's worst case, at one combination of the swept values."""
-    from fedrobust.report.pages import figure
+    from fedrobust.report.pages import format_number
 
     header = [
         "Defence",
@@ -98,10 +106,10 @@ def _print_ranking(summary: Mapping[str, Any], setting: str) -> None:
     rows = [
         [
             worst["defence"],
-            f"{figure(worst['accuracy'])} {worst['attack']}",
-            figure(worst["no_attack"]),
-            figure(worst["loss"]),
-            f"{figure(worst['attack_success'])} {worst['backdoor'] or ''}",
+            f"{format_number(worst['accuracy'])} {worst['attack']}",
+            format_number(worst["no_attack"]),
+            format_number(worst["loss"]),
+            f"{format_number(worst['attack_success'])} {worst['backdoor'] or ''}",
             f"{worst['server_step']:g}",
             ", ".join(worst["layers"]),
         ]

@@ -13,7 +13,7 @@ import typer
 
 from fedrobust import plug_ins
 from fedrobust.cli.options import BaseModel, Json, Overwrite, Prompt, Response, SkipBad
-from fedrobust.cli.output import emit, meter, say, table, tell
+from fedrobust.cli.output import print_json, print_stderr, progress_meter, say, table
 
 TunedPath = Annotated[
     Path,
@@ -53,11 +53,11 @@ def ask(
             say(answer.text)
             sys.stdout.flush()
         if not answer.ended:
-            tell(f"Note: {tuned.why_cut(messages, max_tokens, think=think)}")
+            print_stderr(f"Note: {tuned.why_cut(messages, max_tokens, think=think)}")
         messages.append(turn("assistant", answer.text))
         last_answer = {"answer": answer.text, "ended": answer.ended}
     if as_json:
-        emit(last_answer | {"messages": messages})
+        print_json(last_answer | {"messages": messages})
 
 
 def evaluate(
@@ -80,7 +80,7 @@ def evaluate(
     from fedrobust.data.reader import Columns, read_whole
     from fedrobust.data.samples import require_json_lines_name
     from fedrobust.outputs import output_file
-    from fedrobust.report.pages import figure
+    from fedrobust.report.pages import format_number
     from fedrobust.training import metrics
 
     answers_file = None
@@ -94,22 +94,22 @@ def evaluate(
     plug_ins.search_in(Path())
     metric_name = metrics.metric_for(metrics.known_metric(metric), rows)
     for note in notes:
-        tell(f"Note: {note}")
+        print_stderr(f"Note: {note}")
 
     # Imported last, since it takes seconds, and a mistake in the arguments should be told at once.
     from fedrobust.api.tuned import TunedModel
 
-    with meter() as progress:
+    with progress_meter() as progress:
         figures, row_results = TunedModel.load(path, model).evaluate(rows, metric_name, progress)
     for note in figures["notes"]:
-        tell(f"Note: {note}")
+        print_stderr(f"Note: {note}")
     if answers_file:
         lines = (f"{json.dumps(row, ensure_ascii=False)}\n" for row in row_results)
         answers_file.write("".join(lines).encode())
     if as_json:
-        emit(figures)
+        print_json(figures)
     else:
-        cells = [figure(figures[key], 3) for key in ("score", "accuracy", "loss")]
+        cells = [format_number(figures[key], 3) for key in ("score", "accuracy", "loss")]
         table(["Rows", f"Score ({metric_name})", "Exact match", "Loss"], [[len(rows), *cells]])
 
 
@@ -134,7 +134,7 @@ def export(
 
     tuned.export(path, out, model, dtype)
     if as_json:
-        emit({"out": str(out), "dtype": dtype})
+        print_json({"out": str(out), "dtype": dtype})
     else:
         say(f"Wrote the merged model, its tokenizer and its card to {out}")
 
@@ -142,7 +142,7 @@ def export(
 def _prompts_from_stdin() -> Iterator[str]:
     """Each line that is not blank, as it is typed."""
     if sys.stdin.isatty():
-        tell("Type a message and press Enter. Ctrl-D ends the chat.")
+        print_stderr("Type a message and press Enter. Ctrl-D ends the chat.")
     return (line.strip() for line in sys.stdin if line.strip())
 
 

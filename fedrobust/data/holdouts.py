@@ -12,7 +12,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedrobust.data.samples import Sample, drawn, question_hash
+from fedrobust.data.samples import Sample, draw_samples, question_hash
 
 _HELD_OUT_SHARE = 0.1
 _MIN_HELD_OUT_ROWS = 4
@@ -30,17 +30,19 @@ class Split(NamedTuple):
     held_out: list[Sample]
 
 
-def split_test(rows: Sequence[Sample], rules: int, *, limit: int, at_least: int = 0) -> Split:
+def split_test(
+    rows: Sequence[Sample], rules_version: int, *, limit: int, at_least: int = 0
+) -> Split:
     """Hold out about a tenth of the rows, up to ``limit``. ``at_least`` overrides both."""
-    if rules < 3:
+    if rules_version < 3:
         count = max(at_least, min(limit, len(rows) // 10))
         return _split_by_shuffle(rows, _TEST_KEY, count)
     return _split_by_hash(rows, _TEST_KEY, at_least=at_least, limit=limit)
 
 
-def split_validation(rows: Sequence[Sample], rules: int) -> Split:
+def split_validation(rows: Sequence[Sample], rules_version: int) -> Split:
     """Hold out about a tenth of the rows, on which to choose an adapter, but never all of them."""
-    if rules < 3:
+    if rules_version < 3:
         count = min(_MAX_VALIDATION_ROWS, (len(rows) + 5) // 10)
         return _split_by_shuffle(rows, _VALIDATION_KEY, count)
     split = _split_by_hash(rows, _VALIDATION_KEY, at_least=0, limit=_MAX_VALIDATION_ROWS)
@@ -49,10 +51,10 @@ def split_validation(rows: Sequence[Sample], rules: int) -> Split:
     return split
 
 
-def subsample(rows: Sequence[Sample], count: int, seed: int, rules: int) -> list[Sample]:
+def subsample(rows: Sequence[Sample], count: int, seed: int, rules_version: int) -> list[Sample]:
     """Choose ``count`` of the rows to train on. ``seed`` decides which."""
-    if rules < 3:
-        return drawn(rows, count, seed, "train rows")
+    if rules_version < 3:
+        return draw_samples(rows, count, seed, "train rows")
     _, chosen = _split_by_hash(rows, f"train rows {seed}", at_least=count, limit=count)
     return chosen
 
@@ -101,7 +103,7 @@ def _hash_fraction(row: Sample, key: str) -> float:
 def _split_by_shuffle(rows: Sequence[Sample], key: str, count: int) -> Split:
     """Hold out the first ``count`` rows of a shuffle. Labelled rows stay together by prompt."""
     groups: dict[int | str, list[Sample]] = {}
-    for index, row in enumerate(drawn(rows, len(rows), key)):
+    for index, row in enumerate(draw_samples(rows, len(rows), key)):
         group_key = index if row.good is None else row.prompt
         groups.setdefault(group_key, []).append(row)
     shuffled = [row for group in groups.values() for row in group]

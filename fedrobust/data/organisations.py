@@ -50,7 +50,9 @@ class Sources:
     """For the user: the files in the organisation's folder that were passed over."""
 
 
-def find_organisations(where: Organisations, rules: int, notes: list[str]) -> dict[str, Sources]:
+def find_organisations(
+    where: Organisations, rules_version: int, notes: list[str]
+) -> dict[str, Sources]:
     """Return each organisation's sources by its name, in alphabetical order.
 
     ``notes`` gains the entries of the folder that were passed over.
@@ -59,7 +61,7 @@ def find_organisations(where: Organisations, rules: int, notes: list[str]) -> di
         data_by_name = where
         setting = "data.organisations"
     else:
-        data_by_name = _paths_by_name(Path(where), rules, notes)
+        data_by_name = _paths_by_name(Path(where), rules_version, notes)
         setting = f"data.organisations: {where}"
     if not 0 < len(data_by_name) <= MAX_ORGANISATIONS:
         raise InputError(
@@ -67,7 +69,9 @@ def find_organisations(where: Organisations, rules: int, notes: list[str]) -> di
             f"each of 1 to {MAX_ORGANISATIONS:,}."
         )
     _require_valid_names(data_by_name)
-    return {name: _sources_of(name, data_by_name[name], rules) for name in sorted(data_by_name)}
+    return {
+        name: _sources_of(name, data_by_name[name], rules_version) for name in sorted(data_by_name)
+    }
 
 
 def _require_valid_names(names: Iterable[str]) -> None:

@@ -17,7 +17,7 @@ from fedrobust.data.arrow_tables import object_rows
 from fedrobust.data.conversations import is_empty_answer
 from fedrobust.data.formats import file_rows, has_data_suffix
 from fedrobust.data.json_values import checked
-from fedrobust.data.rows import RULES, BadRowError, Reading, Row, UnwantedRowError
+from fedrobust.data.rows import RULES_VERSION, BadRowError, Reading, Row, UnwantedRowError
 from fedrobust.data.samples import Sample
 from fedrobust.data.shapes import Shapes
 from fedrobust.data.splits import files_of_split
@@ -40,7 +40,7 @@ class Columns(Settings):
     """The answer's column."""
     skip_bad: bool = False
     """Pass over broken rows and count them, rather than stop."""
-    reading: Literal[1, 2, 3] = RULES
+    reading: Literal[1, 2, 3] = RULES_VERSION
     """The version of the rules for reading and splitting rows. Leave it out: a stored run resumes
     with the version that it began with."""
 
@@ -178,7 +178,7 @@ def _without_preference(sample: Sample, notes: Counter[str]) -> Sample:
         if any(is_empty_answer(message) for message in sample.messages):
             raise UnwantedRowError("whose chosen conversation has an empty answer")
         notes["A preference pair's rejected answer is left out, without --preferences"] += 1
-    return sample.plain() if sample.is_preference else sample
+    return sample.without_preference() if sample.is_preference else sample
 
 
 def _skip_or_raise(problem: str, reading: Reading, *, skip_bad: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 
 from fedrobust.errors import InputError
 
-RULES: Final = 3
+RULES_VERSION: Final = 3
 """The current version of the rules for reading and splitting rows.
 
 A stored run must find the same rows when it is resumed, so it keeps the version that it began with

@@ -74,7 +74,7 @@ class Sample:
         """Whether the sample is a preference pair or a labelled row."""
         return bool(self.rejected) or self.good is not None
 
-    def plain(self) -> Sample:
+    def without_preference(self) -> Sample:
         """Return a copy without the preference: no rejected conversation, and no label."""
         return replace(self, rejected=(), good=None)
 
@@ -86,7 +86,7 @@ class Sample:
             return replace(self, good=not self.good)
         return self
 
-    def judged(self) -> Sample:
+    def judged_turns_only(self) -> Sample:
         """Return the conversation with only the turns that a preference judges left to train.
 
         In a pair, those turns begin where the two sides first differ. In any other sample, they
@@ -100,7 +100,7 @@ class Sample:
         context = [{**message, "weight": 0} for message in self.messages[:first_judged]]
         return Sample([*context, *self.messages[first_judged:]], self.tools)
 
-    def thinking(self) -> Sample:
+    def with_thinking_on(self) -> Sample:
         """Return a copy for which a hybrid model's chat template turns reasoning on.
 
         The template does that when the answer has a reasoning field, even an empty one.
@@ -159,12 +159,16 @@ def tool_call(name: str, arguments: object, identifier: str = "c00000000") -> di
     return {"id": identifier, "type": "function", "function": function}
 
 
-def wanted(rows: Iterable[Sample]) -> list[Sample]:
+def samples_to_imitate(rows: Iterable[Sample]) -> list[Sample]:
     """Return the conversations to imitate: a pair's chosen side, and no row labelled bad."""
-    return [row.plain() if row.is_preference else row for row in rows if row.good is not False]
+    return [
+        row.without_preference() if row.is_preference else row
+        for row in rows
+        if row.good is not False
+    ]
 
 
-def drawn(rows: Sequence[Sample], count: int, *purpose: str | int) -> list[Sample]:
+def draw_samples(rows: Sequence[Sample], count: int, *purpose: str | int) -> list[Sample]:
     """Draw ``count`` of ``rows`` without replacement. ``purpose`` alone seeds the draw."""
     order = seeds.generator(*purpose).permutation(len(rows))
     return [rows[index] for index in order[:count]]

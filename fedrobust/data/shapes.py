@@ -22,7 +22,7 @@ from fedrobust.data.cells import is_filled
 from fedrobust.data.conventions import MAX_STUDIED_ROWS, STUDIED_ROWS, Conventions, needs_study
 from fedrobust.data.preferences import PAIR_COLUMNS
 from fedrobust.data.row_samples import CONTEXT_COLUMNS, RowReader
-from fedrobust.data.rows import RULES, BadRowError, Row
+from fedrobust.data.rows import RULES_VERSION, BadRowError, Row
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, quote
 
@@ -33,7 +33,7 @@ _WORD_GAPS = re.compile(r"[\s_-]+")
 
 
 @lru_cache(maxsize=4096)
-def tidy(name: str) -> str:
+def normalise_column_name(name: str) -> str:
     """Normalise a column's name: lower case, no invisible marks, and ``_`` between words."""
     visible = name.replace("\ufeff", "").replace("\u200b", "")
     return _WORD_GAPS.sub("_", visible.strip().casefold())
@@ -139,17 +139,19 @@ class Shapes:
         response: str | None = None,
         *,
         prompts_only: bool = False,
-        rules_version: int = RULES,
+        rules_version: int = RULES_VERSION,
     ) -> None:
         self.rules_version = rules_version
         self.notes = Counter[str]()
         """Each note on what was guessed or left out, with the number of rows that it is about."""
         self._prompts_only = prompts_only
-        self._named_prompt = tidy(prompt) if prompt else None
+        self._named_prompt = normalise_column_name(prompt) if prompt else None
         self._named_shape: Shape | None = None
         if not prompts_only:
             if prompt is not None and response is not None:
-                self._named_shape = Shape("named columns", tidy(prompt), tidy(response))
+                self._named_shape = Shape(
+                    "named columns", normalise_column_name(prompt), normalise_column_name(response)
+                )
             elif prompt is not None or response is not None:
                 raise InputError("Name both columns, with --prompt and --response, or neither.")
         self._tiers = self._tiers_to_try()
@@ -158,7 +160,7 @@ class Shapes:
 
     def recognises(self, names: Collection[str]) -> bool:
         """Whether columns with these names fit some shape."""
-        normalised = tuple(tidy(name[:MAX_NAME_CHARACTERS]) for name in names)
+        normalised = tuple(normalise_column_name(name[:MAX_NAME_CHARACTERS]) for name in names)
         return bool(self._matching_shapes(normalised))
 
     def unknown_columns_error(self, source: object, names: Collection[str]) -> InputError:
@@ -168,7 +170,7 @@ class Shapes:
     def check_header(self, source: object, names: Collection[str]) -> None:
         """Refuse a header that fits two shapes, or that repeats one of its shape's columns."""
         try:
-            self._only_shape(tuple(map(tidy, names)))
+            self._only_shape(tuple(map(normalise_column_name, names)))
         except BadRowError as problem:
             raise InputError(f"{source}: {problem}.") from None
 
@@ -227,7 +229,7 @@ class Shapes:
     def _needs_study(self, row: object) -> bool:
         if self.rules_version < 2 or not isinstance(row, dict):
             return False
-        return any(needs_study(tidy(str(name))) for name in row)
+        return any(needs_study(normalise_column_name(str(name))) for name in row)
 
     def _learn_conventions(self, source: object, first: Row, rest: Iterator[Row]) -> list[Row]:
         """Read rows ahead, set the conventions from them, and return the rows that were read."""
@@ -269,7 +271,7 @@ class Shapes:
     def _shape_and_cells(self, row: object) -> tuple[Shape, _Cells]:
         if not isinstance(row, Mapping):
             row = self._with_column_names(row)
-        names = tuple(tidy(str(key)) for key in row)
+        names = tuple(normalise_column_name(str(key)) for key in row)
         cells = dict(zip(names, row.values(), strict=True))
 
         # A table that mixes shapes has every column in every row, with nulls in the unused ones.

@@ -29,7 +29,7 @@ from fedrobust.data.json_values import checked, parse
 from fedrobust.data.labels import SPREADSHEET_BOOLEANS
 from fedrobust.data.rows import BadRowError, Reading
 from fedrobust.data.samples import Sample
-from fedrobust.data.shapes import MAX_NAME_CHARACTERS, Shapes, list_columns, tidy
+from fedrobust.data.shapes import MAX_NAME_CHARACTERS, Shapes, list_columns, normalise_column_name
 from fedrobust.errors import InputError
 
 _COLUMNS = ("prompt", "answer", "correction")
@@ -52,18 +52,18 @@ _FORMULA_ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|DIV/0!|NUM!)|Err:\d{3}")
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedRow:
     """One row of a sheet that a person has checked."""
 
     row: Sample
     """The conversation, with the right answer."""
-    given: str
+    model_answer: str
     """What the model had answered."""
 
     @property
     def corrected(self) -> bool:
         """Whether the person changed the model's answer."""
-        return self.row.answer != self.given
+        return self.row.answer != self.model_answer
 
 
 def require_sheet_name(path: Path) -> None:
@@ -89,7 +89,7 @@ def write_sheet(path: Path, rows: Sequence[Sample]) -> None:
     files.write_bytes(path, content)
 
 
-def read_sheet(path: Path) -> tuple[list[Checked], list[str]]:
+def read_sheet(path: Path) -> tuple[list[CheckedRow], list[str]]:
     """Return the rows of a sheet, and notes for the user, such as a guessed encoding."""
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         raise InputError(f"{path} is a folder. Name the sheet that `fedrobust spot-check` wrote.")
@@ -192,13 +192,15 @@ class _SheetColumns(Shapes):
     """Makes the table readers look for a sheet's header, and not for that of a data file."""
 
     def recognises(self, names: Collection[str]) -> bool:
-        return set(_COLUMNS) <= {tidy(name[:MAX_NAME_CHARACTERS]) for name in names}
+        return set(_COLUMNS) <= {
+            normalise_column_name(name[:MAX_NAME_CHARACTERS]) for name in names
+        }
 
     def unknown_columns_error(self, source: object, names: Collection[str]) -> InputError:
         return InputError(f"{source}: {_explain_missing_columns(names)}.")
 
     def check_header(self, source: object, names: Collection[str]) -> None:
-        normalised = [tidy(name) for name in names]
+        normalised = [normalise_column_name(name) for name in names]
         for column in (*_COLUMNS, _CONVERSATION):
             if normalised.count(column) > 1:
                 raise InputError(f"{source}: two columns are named {column!r}. Rename one.")
@@ -234,7 +236,7 @@ def _sheet_cells(row: object) -> dict[str, str]:
     return {name: _unescape(cell) for name, cell in cells.items()}
 
 
-def _checked_row(cells: Mapping[str, str]) -> Checked:
+def _checked_row(cells: Mapping[str, str]) -> CheckedRow:
     """Rebuild one row's sample, and apply the person's edits and correction."""
     prompt, answer, correction = (cells[name].rstrip() for name in _COLUMNS)
     sample = _stored_conversation(cells)
@@ -253,8 +255,8 @@ def _checked_row(cells: Mapping[str, str]) -> Checked:
 
     correction = _clean_correction(correction, answer)
     if correction.strip() in ("", answer.strip(), sample.answer.strip()):
-        return Checked(sample, sample.answer)
-    return Checked(sample.rewritten(answer=correction), sample.answer)
+        return CheckedRow(sample, sample.answer)
+    return CheckedRow(sample.rewritten(answer=correction), sample.answer)
 
 
 def _clean_correction(correction: str, answer: str) -> str:

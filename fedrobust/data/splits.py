@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedrobust.data.rows import RULES
+from fedrobust.data.rows import RULES_VERSION
 from fedrobust.errors import InputError
 
 SPLITS = {
@@ -26,7 +26,7 @@ _FILLER_WORDS = {"", "of", "data", "set", "split", "rows", "part", "shard", *_SU
 _WORD_BOUNDARY = re.compile(r"[\W_\d]+|(?<=[a-z])(?=[A-Z])")
 
 
-def splits_mentioned(name: str, rules_version: int = RULES) -> list[str]:
+def splits_mentioned(name: str, rules_version: int = RULES_VERSION) -> list[str]:
     """Return the splits whose words occur in ``name``, in the order in which they occur."""
     if rules_version < 3:
         name = name.casefold()  # so that "bankTest" is one word

@@ -36,7 +36,7 @@ def survey(
     example = None
     for index, sample in enumerate(samples):
         repeats.add(sample)
-        tokens = encoder.encode(sample.judged() if sample.is_preference else sample)
+        tokens = encoder.encode(sample.judged_turns_only() if sample.is_preference else sample)
         lengths[len(tokens.ids)] += 1
         trained_lengths[len(tokens.trained)] += 1
         left_out.update(tokens.left_out)
@@ -61,7 +61,7 @@ def survey(
         "cut": too_long,
         "overlap": overlap,
         "template": "fallback" if encoder.chat.fallback else "model",
-        "tool_calls": "template" if encoder.chat.dialect.calls else "tagged text",
+        "tool_calls": "template" if encoder.chat.dialect.has_tool_format else "tagged text",
         "notes": template_notes(left_out),
         "example": {"sample": shown_index, "spans": _spans(shown_tokens, encoder)},
     }

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from fedrobust.data.rows import BadRowError, Reading, Recogniser, Row
-from fedrobust.data.shapes import MAX_NAME_CHARACTERS, tidy
+from fedrobust.data.shapes import MAX_NAME_CHARACTERS, normalise_column_name
 from fedrobust.errors import InputError
 
 HEADER_SEARCH_LINES = 30
@@ -61,7 +61,7 @@ def rows_under_header(
     """
     for title in islice(lines, header_position):
         reading.notes.append(f"{path}, {title.place}: passed over, as it is above the header.")
-    names = [tidy(name) for name in next(lines).value]
+    names = [normalise_column_name(name) for name in next(lines).value]
     while not names[-1]:
         names.pop()
 
@@ -87,12 +87,12 @@ def rows_under_header(
 
 def _is_same_header(cells: list[str], names: list[str]) -> bool:
     # This runs for every row, so the first cell is tried alone, which is nearly always enough.
-    if tidy(cells[0][:MAX_NAME_CHARACTERS]) != names[0]:
+    if normalise_column_name(cells[0][:MAX_NAME_CHARACTERS]) != names[0]:
         return False
-    return [tidy(cell) for cell in cells[: len(names)]] == names
+    return [normalise_column_name(cell) for cell in cells[: len(names)]] == names
 
 
 def _is_reordered_header(cells: list[str], names: list[str]) -> bool:
-    if len(cells[0]) >= MAX_NAME_CHARACTERS or tidy(cells[0]) not in names:
+    if len(cells[0]) >= MAX_NAME_CHARACTERS or normalise_column_name(cells[0]) not in names:
         return False
-    return sorted(tidy(cell) for cell in cells[: len(names)]) == sorted(names)
+    return sorted(normalise_column_name(cell) for cell in cells[: len(names)]) == sorted(names)

@@ -35,7 +35,7 @@ class Tokens:
     ids: tuple[int, ...]
     trained: tuple[int, ...]
     """The positions that the loss covers, in order."""
-    goal: int = field(default=0, compare=False)
+    request_start: int = field(default=0, compare=False)
     """In an agent's episode, roughly the position where the user's request begins. The tools'
     schemas come before it."""
     advantage: float | None = field(default=None, compare=False)
@@ -76,7 +76,7 @@ class Tokens:
 
             dropped = max(0, end - limit)
             if dropped:
-                head_start = max(0, min(dropped, self.goal, self.trained[0] - head_length))
+                head_start = max(0, min(dropped, self.request_start, self.trained[0] - head_length))
                 head = self.ids[head_start : head_start + head_length]
                 ids = head + self.ids[head_length + dropped : end]
             else:
@@ -85,13 +85,13 @@ class Tokens:
             yield Tokens(ids, trained, advantage=self.advantage)
             first = stop
 
-    def cut(self, limit: int, prompt: int) -> "Tokens":
-        """Truncate to ``limit`` tokens, of which at most ``prompt`` come before the answer.
+    def truncate(self, limit: int, prompt_limit: int) -> "Tokens":
+        """Truncate to ``limit`` tokens, of which at most ``prompt_limit`` come before the answer.
 
         A long prompt loses its middle, and a long answer loses its end.
         """
-        dropped = max(0, self.trained[0] - prompt)
-        head_length = prompt // 4
+        dropped = max(0, self.trained[0] - prompt_limit)
+        head_length = prompt_limit // 4
         ids = self.ids[:head_length] + self.ids[head_length + dropped :]
         shifted = (position - dropped for position in self.trained)
         trained = tuple(position for position in shifted if position < limit)
@@ -127,7 +127,7 @@ class Encoder:
 
         self._template_end = self._tokenise(self.chat.framing.text_end)[-1]
         call_end = self._tokenise(self.chat.framing.call_end)[-1]
-        self.stops = {tokenizer.eos_token_id, self._template_end, call_end}
+        self.stop_tokens = {tokenizer.eos_token_id, self._template_end, call_end}
         """The tokens at which generation ends."""
         self.answer_end = self._template_end
         """The token that is trained after a last answer."""
@@ -138,7 +138,7 @@ class Encoder:
         self._cache.clear()
 
     @cached_property
-    def opening(self) -> tuple[int, ...]:
+    def template_prefix_ids(self) -> tuple[int, ...]:
         """The tokens that the template puts before any first prompt, such as its system prompt."""
         sequences = [self.encode(Sample.of(prompt, "a")).ids for prompt in ("A", "?")]
         return tuple(os.path.commonprefix(sequences))  # noqa: RUF071 (these are not paths)
@@ -155,7 +155,7 @@ class Encoder:
             self._cached_token_count += len(tokens.ids)
         return tokens
 
-    def preference(self, sample: Sample, limit: int) -> Tokens:
+    def encode_preference(self, sample: Sample, limit: int) -> Tokens:
         """Tokenise a pair or a labelled row, with only the answers that it judges trained.
 
         An answer is scored whole, so it is truncated and never split into windows. Both sides of
@@ -163,13 +163,13 @@ class Encoder:
         """
         sides = [sample, sample.flipped()] if sample.rejected else [sample]
         if any(REASONING in side.messages[side.answer_index] for side in sides):
-            sides = [side.thinking() for side in sides]  # or their prompts would differ
-        encoded = [self.encode(side.judged()) for side in sides]
+            sides = [side.with_thinking_on() for side in sides]  # or their prompts would differ
+        encoded = [self.encode(side.judged_turns_only()) for side in sides]
 
         longest_answer = max(len(tokens.ids) - tokens.trained[0] for tokens in encoded)
         prompt_limit = max(limit - longest_answer, limit // 2)
-        chosen = encoded[0].cut(limit, prompt_limit)
-        rejected = encoded[1].cut(limit, prompt_limit) if sample.rejected else None
+        chosen = encoded[0].truncate(limit, prompt_limit)
+        rejected = encoded[1].truncate(limit, prompt_limit) if sample.rejected else None
         return replace(chosen, rejected=rejected, good=sample.good)
 
     def _encode_uncached(self, sample: Sample) -> Tokens:

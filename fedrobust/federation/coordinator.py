@@ -25,10 +25,10 @@ from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.federation.rounds import Decision, RecordedRound
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.settings import Schedule
-from fedrobust.identity.signing import MAX_HEADER, Envelope, Signer, unframe
+from fedrobust.identity.signing import MAX_ENVELOPE_BYTES, Envelope, Signer, unframe
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Refusal, Round
-from fedrobust.lora.state_dicts import outbound
+from fedrobust.lora.state_dicts import encode_for_members
 from fedrobust.member.tasks import Task
 from fedrobust.review.roles import Capabilities
 
@@ -92,7 +92,7 @@ class Coordinator:
         """The open round's refusals that do not prove a fault in the sender."""
         self._cached_task: Task | None = None
 
-        self.merged: dict[str, Envelope] = {}
+        self.last_merged: dict[str, Envelope] = {}
         """Each organisation's last update that was merged."""
         self._merged_counts = Counter[str]()
         for record in history.rounds:
@@ -107,17 +107,17 @@ class Coordinator:
     @property
     def cut_off(self) -> int:
         """The greatest staleness, in versions, at which an update is still merged."""
-        return self.schedule.cut_off(self.rule, len(self.keys))
+        return self.schedule.staleness_limit(self.rule, len(self.keys))
 
     # The roster and the rule
 
-    def swap(self, rule: Chain) -> None:
+    def swap_rule(self, rule: Chain) -> None:
         """Change the rule. This opens the round afresh, so call it before anyone has answered."""
         if rule is not self.rule:
             self.rule = rule
             self._open_round()
 
-    def enrol(self, keys: Keys) -> None:
+    def set_roster(self, keys: Keys) -> None:
         """Switch to a new roster. An update is not merged if its key has left the roster."""
         self.keys = keys
         self.scheduler.n = len(keys)
@@ -150,7 +150,7 @@ class Coordinator:
     # Tasks
 
     @property
-    def current(self) -> Task:
+    def latest_task(self) -> Task:
         """The task of training from the latest version, for no member in particular."""
         if self._cached_task is None:
             start = self.history.start
@@ -159,7 +159,7 @@ class Coordinator:
                 run=start.run,
                 round=self.version + 1,
                 base=self.history.model,
-                model=outbound(start.transport, self.round.model),
+                model=encode_for_members(start.transport, self.round.model),
                 flat=self.rule.flat,
                 turn=planned_round,
                 stage=planned_round,
@@ -171,16 +171,16 @@ class Coordinator:
         """Give the member a task for the latest version. It replaces any task that it had."""
         self._asked_versions[name] = self.version
         if self.schedule.mode == "sync":
-            return self.current
-        return replace(self.current, turn=self._merged_counts[name] + 1)
+            return self.latest_task
+        return replace(self.latest_task, turn=self._merged_counts[name] + 1)
 
-    def recall(self, name: str, version: int) -> bool:
+    def restore_task(self, name: str, version: int) -> bool:
         """After a restart, note that the member had been asked to train from ``version``.
 
         Returns whether its answer is now expected. It is not, if that answer was already merged.
         """
         # An update's sequence is one more than the version that it started from.
-        first_unmerged = self.merged[name].sequence if name in self.merged else 0
+        first_unmerged = self.last_merged[name].sequence if name in self.last_merged else 0
         is_expected = name in self.keys and first_unmerged <= version <= self.version
         if is_expected:
             self._asked_versions[name] = version
@@ -192,10 +192,10 @@ class Coordinator:
         version = self._asked_versions[name]
         base = history.model_at(version)
         return replace(
-            self.current,
+            self.latest_task,
             round=version + 1,
             base=base,
-            model=outbound(history.start.transport, history.store.get(base)),
+            model=encode_for_members(history.start.transport, history.store.get(base)),
             turn=self._merged_counts[name] + 1,
             stage=history.rounds_done_at(version) + 1,
         )
@@ -285,7 +285,7 @@ class Coordinator:
         return record
 
     def _note_merged(self, record: Round) -> None:
-        self.merged.update(record.updates)
+        self.last_merged.update(record.updates)
         self._merged_counts.update(record.updates.keys())
 
     def _progress_after_merge(self) -> float | None:
@@ -301,7 +301,7 @@ class Coordinator:
     def _open_round(self) -> None:
         self.round = RecordedRound(self.history, self._choose_defence())
         self.round.pipeline.device = self._device
-        self.size_limit = 2 * len(self.round.model) + MAX_HEADER
+        self.size_limit = 2 * len(self.round.model) + MAX_ENVELOPE_BYTES
         self.scheduler = Scheduler(
             self.schedule, self.rule, len(self.keys), self._non_trainers, self._quarantined()
         )

@@ -95,7 +95,7 @@ class Defence(Settings):
         if reviews and self.coalitions:
             filter_names.append("coalitions")
         filter_names += [name for name in self.filters if name not in rule.filters]
-        filters = dict(FILTERS.function(name) for name in filter_names)
+        filters = dict(FILTERS.resolve_callable(name) for name in filter_names)
         filters.update(rule.filters)
         return ChosenDefence(replace(rule, filters=filters), reviews)
 

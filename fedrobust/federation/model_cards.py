@@ -12,13 +12,13 @@ from typing import Any
 
 from fedrobust import files
 from fedrobust.ledger.records import Choice, Start
-from fedrobust.member.choice import explanation
+from fedrobust.member.choice import explain_choice
 
 CARD = "README.md"
 
-SHARED = "The shared adapter of a federation, trained with fedrobust."
+ABOUT_SHARED = "The shared adapter of a federation, trained with fedrobust."
 """The sentence about a run's shared adapter."""
-NOT_PRIVATE = {
+NOT_COVERED_BY_DP = {
     "Training": "",
     "DP-SGD": "does not cover this adapter, which saw its rows with no noise",
 }
@@ -80,16 +80,16 @@ def run_card(start: Start, summary: Mapping[str, Any], member: str | None = None
     """
     facts = _run_facts(start, summary)
     if member is None:
-        about = SHARED
+        about = ABOUT_SHARED
         final = summary["final"] or {}
         test_figures = {name: value for name, value in final.items() if name != "epsilon"}
     else:
         result = summary["organisations"][member]
         about = personal_about(member, result["kept"])
         test_figures = result["personal"]
-        facts |= choice_facts(Choice.of(result), result["metric"])
+        facts |= choice_facts(Choice.from_entry(result), result["metric"])
         if "privacy" in result:
-            facts |= NOT_PRIVATE
+            facts |= NOT_COVERED_BY_DP
     facts["On test rows"] = _list_figures(test_figures)
     return card(start.peft_config, about, facts)
 
@@ -116,7 +116,7 @@ def _run_facts(start: Start, summary: Mapping[str, Any]) -> dict[str, object]:
     if budgets:
         steps = max(budget["steps"] for budget in budgets)
         epsilon = max(budget["epsilon"] for budget in budgets)
-        dp_facts = private_facts(start.rounds, steps, epsilon, budgets[0]["delta"])
+        dp_facts = dp_sgd_facts(start.rounds, steps, epsilon, budgets[0]["delta"])
         dp_facts["DP-SGD"] += f" of {len(budgets)} organisation(s)"
         if len(budgets) < member_count:
             dp_facts["Training"] += f". Others: {facts['Training']}"
@@ -132,7 +132,7 @@ def personal_about(member: str, kept: str) -> str:
 def choice_facts(choice: Choice, metric: str) -> dict[str, object]:
     """The facts of how a member chose the adapter that it has kept."""
     return {
-        "Choice": explanation(choice),
+        "Choice": explain_choice(choice),
         "Metric": metric,
         "Validation scores": _list_figures(choice.validation),
     }
@@ -148,7 +148,7 @@ def training_facts(run: str, rounds: int, train: Mapping[str, Any]) -> dict[str,
     }
 
 
-def private_facts(rounds: int, steps: int, epsilon: float, delta: float) -> dict[str, str]:
+def dp_sgd_facts(rounds: int, steps: int, epsilon: float, delta: float) -> dict[str, str]:
     """The facts of DP-SGD. They replace those of ordinary training, whose steps it does not use."""
     return {
         "Training": f"{rounds} rounds, with {steps} steps of DP-SGD in all",

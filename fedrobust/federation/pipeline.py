@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fedrobust.aggregation.admission import Admitted, Layout, Scale
 from fedrobust.aggregation.chain import Chain
-from fedrobust.aggregation.engine import Context, ServerStep, fit, run_chain, space_for
+from fedrobust.aggregation.engine import Context, ServerStep, run_chain, space_for, truncate_like
 from fedrobust.aggregation.spaces.flat import FlatSpace
 from fedrobust.errors import InputError, RefusedError
 from fedrobust.lora import experts
@@ -91,7 +91,7 @@ class RoundPipeline:
     members: Sequence[Any] = ()
     """The members that were asked, in the order that the result is to have. If this is empty,
     ``rule`` must have its ``f`` set, and the result lists the admitted members by name."""
-    collected: bool = False
+    collected_by_hand: bool = False
     """Whether a person collected the updates by hand. An invalid update may then be that person's
     slip, so a default ``f`` stays at least what it would be for the admitted updates alone."""
     reference: Tensors | None = None
@@ -119,18 +119,18 @@ class RoundPipeline:
     @classmethod
     def around(cls, rule: Chain, model: Tensors, scale: float, **options: Any) -> Self:
         """A pipeline for updates to ``model``. They must have its shapes, and at most its rank."""
-        return cls(rule, Layout.around(model, flat=rule.flat), model, scale, **options)
+        return cls(rule, Layout.for_updates_to(model, flat=rule.flat), model, scale, **options)
 
     @property
     def f(self) -> int:
         """How many of the admitted updates may be hostile."""
         min_f = 0
-        if self.collected and self.rule.f is None:
+        if self.collected_by_hand and self.rule.f is None:
             min_f = self.rule.tolerated(len(self.admitted))
         return max(min_f, self.rule.tolerated(len(self.members)) - len(self.rejected))
 
     @property
-    def heard(self) -> list[Any]:
+    def admitted_members(self) -> list[Any]:
         """The members whose updates were admitted, in the order of the result."""
         if not self.members:
             return sorted(self.admitted)
@@ -177,7 +177,7 @@ class RoundPipeline:
             server_step: What multiplies the merged update, in place of the pipeline's setting.
         """
         # A member's id can be of any type, but the filters and the rule know members by strings.
-        member_by_name = {str(member): member for member in self.heard}
+        member_by_name = {str(member): member for member in self.admitted_members}
         admitted_members = list(member_by_name.values())
         self.rule.require(len(admitted_members), self.f)
         step = server_step or self.server_step
@@ -216,8 +216,10 @@ class RoundPipeline:
         """
         if not self.rule.flat:
             f = 0 if str(self.rule) == "mean" else result.f
-            experts.require_close([updates[member] for member in self.heard], result.merged, f)
-        return experts.restacked(result.merged)
+            experts.check_stacked_merge(
+                [updates[member] for member in self.admitted_members], result.merged, f
+            )
+        return experts.restack(result.merged)
 
     def copy(self) -> Self:
         """A pipeline with the same updates, in which to try what further updates would do."""
@@ -232,7 +234,7 @@ class RoundPipeline:
 
         The space is cached until those change, so its Gram matrix is computed only once.
         """
-        inputs = [*(self.admitted[member] for member in self.heard), self.reference]
+        inputs = [*(self.admitted[member] for member in self.admitted_members), self.reference]
         if self._cached_space is None or not self._cached_space.was_made_from(inputs):
             models = list(self._rebased_models().values())
             reference = self._trusted_vector("reference", self.reference)
@@ -246,7 +248,7 @@ class RoundPipeline:
         """What each admitted update adds to the model that it started from."""
         assert self._base_vector is not None, "a step needs a base"
         steps = {}
-        for member in self.heard:
+        for member in self.admitted_members:
             origin = self._trained_from[member].origin or self._base_vector
             steps[member] = self.admitted[member].vector - origin
         return steps
@@ -257,7 +259,7 @@ class RoundPipeline:
         adapters: dict[Any, Tensors] = {}
         for member, rebased in self._rebased_models().items():
             if self._trained_from[member].staleness:
-                vector = fit(rebased, self._base_vector)  # back to the base's rank
+                vector = truncate_like(rebased, self._base_vector)  # back to the base's rank
             else:
                 vector = self.admitted[member].vector
             adapters[member] = self.layout.export(vector, self.scale)
@@ -268,7 +270,7 @@ class RoundPipeline:
 
         The weight damps stale updates. If no update is stale, the updates stay as they are.
         """
-        models = {member: self.admitted[member].vector for member in self.heard}
+        models = {member: self.admitted[member].vector for member in self.admitted_members}
         base = self._base_vector
         if base is None:
             return models

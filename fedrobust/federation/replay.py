@@ -28,7 +28,7 @@ def replay_problems(history: History, *, pruned: bool = False) -> Iterator[str]:
     whose tensors are missing.
     """
     pruned_count = pruned_merges(history)
-    for peer, ledger in history.ledgers().items():
+    for peer, ledger in history.peer_histories().items():
         for record in ledger.rounds[pruned_count:]:
             if peer:
                 label = f"Step {record.rounds_done} of {quote(peer)}"
@@ -71,7 +71,7 @@ def _replay_matches(history: History, record: Round) -> bool:
     model_matches = stored.step_to(result.merged).norm() <= max_distance
 
     # An update that the replay has refused gets -1, which matches no stored weight.
-    weights = dict(zip(replayed_round.pipeline.heard, result.weights, strict=True))
+    weights = dict(zip(replayed_round.pipeline.admitted_members, result.weights, strict=True))
     weights_match = all(
         abs(record.weights.get(name, 0) - weights.get(name, -1)) <= TOLERANCE
         for name in record.updates

@@ -21,7 +21,7 @@ from statistics import median
 
 from fedrobust import seeds
 from fedrobust.aggregation.chain import Chain
-from fedrobust.aggregation.sampling import most_hostile
+from fedrobust.aggregation.sampling import max_hostile_in_sample
 from fedrobust.federation.defence import MAX_COMPARED, Defence
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.history import History
@@ -29,7 +29,7 @@ from fedrobust.ledger.records import Claim, Review, Round
 from fedrobust.lora.vector import Vector
 from fedrobust.review.contributions import amplify, apply_step, sum_contributions
 from fedrobust.review.messages import ReviewRequest
-from fedrobust.review.roles import Capabilities, count_strikes, draw
+from fedrobust.review.roles import Capabilities, count_strikes, review_draw
 from fedrobust.review.session import ReviewContext, ReviewSession
 
 _OUTSIZED_MULTIPLE = 2.0
@@ -202,13 +202,13 @@ class ReviewPolicy:
         reviewers = self._sample(willing, _MAX_REVIEWERS, record)
         if len(reviewers) == len(willing):
             return reviewers, f
-        return reviewers, most_hostile(len(willing), min(f, len(willing)), len(reviewers))
+        return reviewers, max_hostile_in_sample(len(willing), min(f, len(willing)), len(reviewers))
 
     def _draw(self, record: Round) -> str:
         """The random seed of this merge's review."""
         if self.secret is None:
             return digest(f"{self.history.start.run} {record.sequence}".encode())
-        return draw(self.secret, 1 + len(self._earlier_reviews()))
+        return review_draw(self.secret, 1 + len(self._earlier_reviews()))
 
     def _sample(self, names: list[str], limit: int, record: Round) -> list[str]:
         """All of ``names``, or ``limit`` of them at random if there are more."""
@@ -248,7 +248,7 @@ class ReviewPolicy:
         That is the members that do not share their updates, but nobody if they are over ``f``.
         """
         suspects = []
-        for merge in [*self.history.lineage(self.history.last_passed), record]:
+        for merge in [*self.history.lineage(self.history.last_passed_version), record]:
             for name in merge.updates:
                 if name not in suspects and not self._shares_updates(name):
                     suspects.append(name)
@@ -293,7 +293,7 @@ class ReviewPolicy:
         return self.capabilities.get(name, Capabilities())
 
     def _shares_updates(self, name: str) -> bool:
-        return self._capabilities_of(name).shares
+        return self._capabilities_of(name).shares_updates
 
 
 def _outsized_updates(norms: Mapping[str, float], weights: Mapping[str, float]) -> list[str]:

@@ -90,7 +90,7 @@ class RecordedRound:
             rule,
             self._base,
             history.start.scale,
-            state=remembered(history, self._version, rule),
+            state=stored_rule_state(history, self._version, rule),
             damping=history.start.damping,
             peer=peer,
             server_step=merge_step(history, rule),
@@ -249,7 +249,7 @@ class RecordedRound:
 
     def _update_norms(self) -> dict[str, float]:
         norms = self.pipeline.space().norms().tolist()  # any anchor comes last, and is left off
-        return dict(zip(self.pipeline.heard, norms, strict=False))
+        return dict(zip(self.pipeline.admitted_members, norms, strict=False))
 
     # Applying the review
 
@@ -289,7 +289,9 @@ class RecordedRound:
         """
         history = self._history
         this_merge = (self, decision.record)
-        model = without(history, history.last_passed, convicted, decision.model, this_merge)
+        model = model_without_members(
+            history, history.last_passed_version, convicted, decision.model, this_merge
+        )
         return Decision(decision.record, [*decision.objects, model], model)
 
     def _go_back(self, decision: Decision, *, repeat_rounds: bool) -> Decision:
@@ -299,9 +301,9 @@ class RecordedRound:
         then run again, while the convicted members are in quarantine.
         """
         history = self._history
-        last_passed = history.last_passed
+        last_passed = history.last_passed_version
         model = history.store.get(history.model_at(last_passed))
-        state = remembered(history, last_passed, self.pipeline.rule)
+        state = stored_rule_state(history, last_passed, self.pipeline.rule)
         encoded_state = encode(state)
 
         reason = f"Review found a backdoor in version {decision.record.number}, held it back"
@@ -346,7 +348,7 @@ class RecordedRound:
         return self.pipeline.merge(record.seed, set_aside, record.server_step)
 
 
-def remembered(history: History, version: int, rule: chain.Chain) -> dict[str, Tensor]:
+def stored_rule_state(history: History, version: int, rule: chain.Chain) -> dict[str, Tensor]:
     """Load the state that ``rule`` and its filters had at ``version``.
 
     The state is empty if another rule made that version.
@@ -365,7 +367,7 @@ def remembered(history: History, version: int, rule: chain.Chain) -> dict[str, T
     return state
 
 
-def without(
+def model_without_members(
     history: History,
     since: int,
     names: Collection[str],
@@ -377,7 +379,7 @@ def without(
     Each of those merges is made again with and without these members, and the differences are added
     to ``model``. No member trains again. ``unstored_merges`` are later ones, not yet in the ledger.
     """
-    ledger = next(iter(history.ledgers().values()))  # in simulated gossip, the first peer's
+    ledger = next(iter(history.peer_histories().values()))  # in simulated gossip, the first peer's
     scale = history.start.scale
     flat = any(record.rule.startswith("flat:") for record in ledger.rounds)
     # This is a generator, so that the stored merges are loaded one at a time.

@@ -26,20 +26,20 @@ class Scheduler:
     until: float = math.inf
     """The time at which to stop waiting. It is infinite until there are enough answers to merge."""
 
-    def asks(self, name: str) -> bool:
+    def waits_for(self, name: str) -> bool:
         """Whether the member is waited for, and counts towards the quorum."""
         return name not in self._unasked
 
     @property
     def needed(self) -> int:
         """The fewest answers that are enough for a merge."""
-        return min(self._max_answers, self.schedule.needed(self.rule, self.n))
+        return min(self._max_answers, self.schedule.min_updates(self.rule, self.n))
 
     @property
     def wanted(self) -> int:
         """The number of answers at which the merge waits no longer."""
         if self.schedule.mode == "async":
-            return min(self._max_answers, self.schedule.wanted(self.rule, self.n))
+            return min(self._max_answers, self.schedule.buffer_size(self.rule, self.n))
         return self.n
 
     def count(self, answered: Iterable[str]) -> int:
@@ -86,7 +86,7 @@ class Scheduler:
             self.until = min(self.until, now + extra_seconds)
         if now >= self.until or count >= self.wanted:
             return True
-        return not any(name not in answered and self.asks(name) for name in expected)
+        return not any(name not in answered and self.waits_for(name) for name in expected)
 
     @property
     def _f(self) -> int:
@@ -106,4 +106,4 @@ class Scheduler:
     @property
     def _max_answers(self) -> int:
         """The number of members that are asked, raised if the rule cannot run with so few."""
-        return self.rule.fewest(self._f, self.n - len(self._unasked), self.n)
+        return self.rule.min_updates(self._f, self.n - len(self._unasked), self.n)

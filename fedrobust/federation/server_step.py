@@ -13,14 +13,14 @@ from functools import partial
 import numpy as np
 
 from fedrobust.aggregation.chain import Chain
-from fedrobust.aggregation.engine import ServerStep, fit
-from fedrobust.aggregation.geometry import RELATED, median_cosines
+from fedrobust.aggregation.engine import ServerStep, truncate_like
+from fedrobust.aggregation.geometry import RELATED_COSINE, median_cosines
 from fedrobust.aggregation.origin import Origin
 from fedrobust.aggregation.steps import Array, Updates
 from fedrobust.errors import RefusedError
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import decode, encode
-from fedrobust.lora.truncation import balanced
+from fedrobust.lora.truncation import balance_factors
 from fedrobust.lora.vector import Vector
 
 _OUTLIER_GAP = 0.1
@@ -36,7 +36,7 @@ def server_step(rule: Chain, earlier: Sequence[float], beta1: float = 0.9) -> Se
 
     ``beta1`` is the momentum of the members' AdamW.
     """
-    _, last_step = rule.last
+    _, last_step = rule.named_rule
     if rule.optimiser or not last_step.takes_longer_steps:
         return 1.0
     if earlier:
@@ -55,7 +55,7 @@ def merge_step(history: History, rule: Chain) -> ServerStep:
     return _step_of_run(history, rule)
 
 
-def lengthened(history: History, rule: Chain, trained: bytes) -> bytes:
+def lengthen_peer_update(history: History, rule: Chain, trained: bytes) -> bytes:
     """What a gossip peer sends: its ``trained`` adapter, with the run's step applied."""
     if not _is_peer_that_has_merged(history):
         return trained
@@ -64,10 +64,12 @@ def lengthened(history: History, rule: Chain, trained: bytes) -> bytes:
         return trained
     origin = Origin(decode(history.store.get(history.model)), history.start.scale, flat=rule.flat)
     try:
-        longer = fit(origin.vector + step * origin.step_to(decode(trained)), like=origin.vector)
+        longer = truncate_like(
+            origin.vector + step * origin.step_to(decode(trained)), like=origin.vector
+        )
     except RefusedError:  # the training diverged, and the other peers will refuse the update
         return trained
-    products = {key: balanced(product) for key, product in longer.products.items()}
+    products = {key: balance_factors(product) for key, product in longer.products.items()}
     return encode(origin.layout.export(Vector(longer.dense, products), origin.scale))
 
 
@@ -112,7 +114,7 @@ def _measure_step(updates: Updates, beta1: float) -> float:
     full_step = min(max_step, (n / (1 + (n - 1) * cosine)) ** power)
     # The step fades to 1 as the cosine rises from half of RELATED to RELATED, where members share a
     # task. With no sharp threshold, a small push on the cosines cannot make a large change.
-    strength = float(np.clip(2 * (1 - cosine / RELATED), 0, 1))
+    strength = float(np.clip(2 * (1 - cosine / RELATED_COSINE), 0, 1))
     return round(1 + strength * (full_step - 1), 1)
 
 

@@ -90,37 +90,37 @@ class Schedule(Settings):
             )
         return self
 
-    def wanted(self, rule: Chain, n: int) -> int:
+    def buffer_size(self, rule: Chain, n: int) -> int:
         """How many organisations' updates fill an asynchronous buffer."""
         if self.buffer:
             return min(n, self.buffer)
         f = rule.tolerated(n)
         usual_size = min(max(2, 3 * f + 1), n - (f + 1) // 2)
-        return min(n, rule.fewest(f, usual_size, n))
+        return min(n, rule.min_updates(f, usual_size, n))
 
-    def needed(self, rule: Chain, n: int) -> int:
+    def min_updates(self, rule: Chain, n: int) -> int:
         """The fewest updates that are merged. By default, ``f`` silent members cannot block it."""
         f = rule.tolerated(n)
         if self.mode == "gossip":
             # A peer does not wait for its slowest neighbour, even where f is 0.
-            return rule.fewest(f, max(min(2, n), n - max(1, f)), n)
-        without_silent = rule.fewest(f, n - f, n)
+            return rule.min_updates(f, max(min(2, n), n - max(1, f)), n)
+        without_silent = rule.min_updates(f, n - f, n)
         if self.mode == "sync":
             return min(n, self.quorum or without_silent)
-        return min(without_silent, self.wanted(rule, n))
+        return min(without_silent, self.buffer_size(rule, n))
 
-    def cut_off(self, rule: Chain, n: int) -> int:
+    def staleness_limit(self, rule: Chain, n: int) -> int:
         """How many versions old an update may be, and still be merged."""
         if self.mode == "sync":
             return 0
-        merges_per_round = math.ceil(n / self.wanted(rule, n))
+        merges_per_round = math.ceil(n / self.buffer_size(rule, n))
         if self.max_staleness is None:
             return _MAX_SLOWDOWN * merges_per_round
         return self.max_staleness
 
     def require(self, rule: Chain, n: int) -> None:
         """Refuse a rule, a quorum or a buffer that ``n`` organisations cannot serve."""
-        if isinstance(rule.last[1], SelfCentred):
+        if isinstance(rule.named_rule[1], SelfCentred):
             raise InputError(
                 f'{rule} starts from a peer\'s own update. Set schedule.mode = "gossip", or '
                 "choose another defence.rule."
@@ -132,7 +132,7 @@ class Schedule(Settings):
         if size is not None and size > n:
             raise InputError(f"{key} is more than the {n} organisation(s). Lower it.")
 
-        for count, origin in ((n, "the number of members"), (self.needed(rule, n), key)):
+        for count, origin in ((n, "the number of members"), (self.min_updates(rule, n), key)):
             try:
                 rule.require(count, rule.tolerated(n))
             except InputError as error:

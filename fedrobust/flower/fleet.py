@@ -30,13 +30,13 @@ HEARTBEAT = "/v1/fleet/send-node-heartbeat"
 PULL = "/v1/fleet/pull-messages"
 PUSH = "/v1/fleet/push-messages"
 
-MEDIA = {"content-type": "application/protobuf", "accept": "application/protobuf"}
+MEDIA_HEADERS = {"content-type": "application/protobuf", "accept": "application/protobuf"}
 """The headers that every request needs."""
 
 # The names of the headers that authenticate a node
-KEY = "flwr-public-key"
-TIMESTAMP = "flwr-timestamp"
-SIGNATURE = "flwr-signature"
+KEY_HEADER = "flwr-public-key"
+TIMESTAMP_HEADER = "flwr-timestamp"
+SIGNATURE_HEADER = "flwr-signature"
 
 SUPERLINK = 1
 """The node id that stands for the SuperLink itself."""
@@ -59,7 +59,7 @@ def public_pem(key: ec.EllipticCurvePublicKey) -> bytes:
 
 
 def key_header(key: ec.EllipticCurvePublicKey) -> str:
-    """The value of the ``KEY`` header for a node's public key."""
+    """The value of the ``KEY_HEADER`` header for a node's public key."""
     return b64encode(public_pem(key)).decode()
 
 
@@ -67,14 +67,18 @@ def credentials(key: ec.EllipticCurvePrivateKey) -> dict[str, str]:
     """The headers that authenticate a request: the node's key, the time, and that time signed."""
     timestamp = datetime.now(UTC).isoformat()
     signature = b64encode(key.sign(timestamp.encode(), _ECDSA)).decode()
-    return {KEY: key_header(key.public_key()), TIMESTAMP: timestamp, SIGNATURE: signature}
+    return {
+        KEY_HEADER: key_header(key.public_key()),
+        TIMESTAMP_HEADER: timestamp,
+        SIGNATURE_HEADER: signature,
+    }
 
 
 def check_credentials(headers: Mapping[str, str], key: ec.EllipticCurvePublicKey) -> None:
     """Raise ``RefusedError`` unless ``headers`` hold a recent time that ``key`` has signed."""
     try:
-        timestamp = headers[TIMESTAMP]
-        signature = b64decode(headers[SIGNATURE], validate=True)
+        timestamp = headers[TIMESTAMP_HEADER]
+        signature = b64decode(headers[SIGNATURE_HEADER], validate=True)
         age = (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds()
         key.verify(signature, timestamp.encode(), _ECDSA)
     except (InvalidSignature, KeyError, ValueError, TypeError, OverflowError):
@@ -83,7 +87,7 @@ def check_credentials(headers: Mapping[str, str], key: ec.EllipticCurvePublicKey
         raise RefusedError(f"the node's clock is {abs(age):.0f} s out. Set it by NTP")
 
 
-def request(route: str, node: int, key: ec.EllipticCurvePublicKey) -> bytes:
+def request_body(route: str, node: int, key: ec.EllipticCurvePublicKey) -> bytes:
     """Build the body of a node's request to any route but ``PUSH``."""
     sender = node_pb2.Node(node_id=node)
     bodies: dict[str, Any] = {
@@ -99,7 +103,7 @@ def request(route: str, node: int, key: ec.EllipticCurvePublicKey) -> bytes:
     return bodies[route].SerializeToString()
 
 
-def reply(run: int, node: int, frame: bytes, task: str) -> bytes:
+def reply_body(run: int, node: int, frame: bytes, task: str) -> bytes:
     """Build the body of a ``PUSH`` request, which answers the message whose id is ``task``."""
     message = build_message(run, node, SUPERLINK, frame, reply_to=task)
     return fleet_pb2.PushMessagesRequest(

@@ -47,7 +47,7 @@ def _is_identity_set(name: str) -> bool:
     return True
 
 
-def identify(message: Message, message_id: str) -> None:
+def set_message_id(message: Message, message_id: str) -> None:
     """Give a message its id, as a SuperLink does."""
     vars(message.metadata)["_message_id"] = message_id
 

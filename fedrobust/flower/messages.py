@@ -10,9 +10,9 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedrobust.flower.internals import outside_runtime, pulling_singly
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import LastUpdate, Task
 
-Responder = Callable[[str, Task, Memory | None], bytes | None]
+Responder = Callable[[str, Task, LastUpdate | None], bytes | None]
 """Takes a member's name, task and memory. Returns its signed update, or None for silence."""
 
 
@@ -20,7 +20,7 @@ def ask(
     grid: Grid,
     nodes: Mapping[str, int],
     task: Task,
-    memories: Mapping[str, Memory],
+    memories: Mapping[str, LastUpdate],
     timeout: float | None,
 ) -> Iterator[tuple[str, bytes]]:
     """Send ``task`` to each member's node, and yield the name and update of each that answers.
@@ -44,14 +44,14 @@ def ask(
 def reply_to(message: Message, respond: Responder) -> Message | None:
     """Answer a message from :func:`ask`. Returns None if the member stays silent."""
     records: Any = message.content.config_records
-    memory = Memory(**records["memory"]) if "memory" in records else None
+    memory = LastUpdate(**records["memory"]) if "memory" in records else None
     frame = respond(records["member"]["name"], Task(**records["task"]), memory)
     if frame is None:
         return None
     return Message(RecordDict({"update": ConfigRecord({"frame": frame})}), reply_to=message)
 
 
-def _task_content(name: str, task: Task, memory: Memory | None) -> RecordDict:
+def _task_content(name: str, task: Task, memory: LastUpdate | None) -> RecordDict:
     content = RecordDict({"member": ConfigRecord({"name": name}), "task": ConfigRecord(vars(task))})
     if memory is not None:
         content["memory"] = ConfigRecord(vars(memory))

@@ -10,8 +10,8 @@ from itertools import count
 import numpy as np
 import torch
 
-from fedrobust.aggregation.geometry import clipping
-from fedrobust.aggregation.sampling import most_hostile
+from fedrobust.aggregation.geometry import clipping_factors
+from fedrobust.aggregation.sampling import max_hostile_in_sample
 from fedrobust.aggregation.steps import Array, Mixer, Updates
 
 _CLIP_LENGTH = 2.0
@@ -39,7 +39,9 @@ class RememberedLengths(Mixer):
         usual_length = self._usual_length([float(length) for length in updates.state.values()])
 
         is_kept = updates.norms <= _DROP_LENGTH * usual_length
-        factors = np.where(is_kept, clipping(updates.norms, _CLIP_LENGTH * usual_length), 0.0)
+        factors = np.where(
+            is_kept, clipping_factors(updates.norms, _CLIP_LENGTH * usual_length), 0.0
+        )
         updates.explain(factors < 1, f"it was clipped to {_CLIP_LENGTH} times the usual length")
         updates.explain(
             ~is_kept, f"it is over {_DROP_LENGTH} times as long as nodes' usual updates"
@@ -52,13 +54,15 @@ class RememberedLengths(Mixer):
 
     def first_sample_size(self) -> int:
         """How many nodes the first round must ask, so that at least one is almost surely honest."""
-        return next(size for size in count(1) if most_hostile(self.nodes, self.f, size) < size)
+        return next(
+            size for size in count(1) if max_hostile_in_sample(self.nodes, self.f, size) < size
+        )
 
     def _usual_length(self, lengths: list[float]) -> float:
         """The median length, or a shorter one while most of ``lengths`` may be hostile."""
         if not lengths:
             return 0.0
-        hostile = most_hostile(self.nodes, self.f, min(len(lengths), self.nodes))
+        hostile = max_hostile_in_sample(self.nodes, self.f, min(len(lengths), self.nodes))
         median_index = (len(lengths) - 1) // 2
         last_safe_index = len(lengths) - 1 - hostile  # even if the hostile ones are the longest
         return sorted(lengths)[max(0, min(median_index, last_safe_index))]

@@ -193,7 +193,7 @@ class RobustStrategy(FedAvg):
         reasons = result.reasons | dict.fromkeys(idle, "It reported no examples.")
         self._record(server_round, Evidence(weights, rejected, reasons=reasons))
 
-        admitted = [contents[node] for node in pipeline.heard]
+        admitted = [contents[node] for node in pipeline.admitted_members]
         ordered_keys = self._base_arrays or reply_tensors(admitted[0])
         arrays = ArrayRecord({key: Array(merged[key].numpy()) for key in ordered_keys})
         return arrays, self._merge_metrics(self.train_metrics_aggr_fn, admitted)
@@ -249,7 +249,7 @@ class RobustStrategy(FedAvg):
             raise TooFewError(str(disagreement)) from None
         if base is None:
             return layout
-        return replace(layout, max_rank=Layout.around(base, flat=flat).max_rank)
+        return replace(layout, max_rank=Layout.for_updates_to(base, flat=flat).max_rank)
 
     def _rule_for_round(self, sample_size: int) -> chain.Chain:
         """A rule that the user chose runs alone. The default gets its filters and length bound."""

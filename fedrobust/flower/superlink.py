@@ -103,7 +103,7 @@ class SuperLink:
 
     def forward(self, route: str, credentials: dict[str, str], body: bytes) -> bytes:
         """Post a request with the headers that authenticate its sender, and return the answer."""
-        headers = fleet.MEDIA | credentials
+        headers = fleet.MEDIA_HEADERS | credentials
         return self._http.post(route, headers=headers, content=body).raise_for_status().content
 
     def push(self, node: int, frame: bytes) -> str:

@@ -92,7 +92,7 @@ def sign(path: Path, key_path: Path, *, replace: bool = False) -> Roster:
         )
 
     roster = roster.signed(key.name, key.signer)
-    signed_rosters.note(roster)
+    signed_rosters.record_signature(roster)
     documents.write(path, roster)
     return roster
 
@@ -114,7 +114,7 @@ def _write_proposal(path: Path, roster: Roster, cards: Sequence[Card]) -> Roster
         if not card.nodes:
             raise InputError(f"{card.name}'s card has no node. It must run `org init --nodes 1`.")
     try:
-        roster = roster.proposing(cards)
+        roster = roster.with_proposal(cards)
     except RefusedError as refusal:
         raise InputError(f"No roster can be made, since {refusal}. Check the cards.") from None
     documents.write(path, roster)

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from fedrobust.errors import InputError, quote
 from fedrobust.identity import documents
-from fedrobust.identity.roster import MAX_NODES, NAME, Card, Document, Name, NodeKeys
+from fedrobust.identity.roster import MAX_NODES, NAME_PATTERN, Card, Document, Name, NodeKeys
 from fedrobust.identity.signing import Signer
 
 CARD = "card.json"
@@ -70,7 +70,7 @@ def initialise(folder: Path, name: str, nodes: int | None) -> Card:
     No key is ever replaced. With ``nodes=None``, an existing card keeps its number of nodes, and a
     new card gets one node.
     """
-    if not re.fullmatch(NAME, name):
+    if not re.fullmatch(NAME_PATTERN, name):
         raise InputError(f"{quote(name)} cannot be a name. Use up to 64 of A–Z, 0–9, . _ and -")
     existing_card = read_card(folder) if (folder / CARD).exists() else None
     if nodes is None:

@@ -19,9 +19,9 @@ from fedrobust.identity.signing import Signer, digest, is_signed
 
 MAX_NODES = 1024
 
-NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 """The pattern that an organisation's name must match."""
-Name = Annotated[str, Field(pattern=NAME)]
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -172,7 +172,7 @@ class Roster(Document):
         if self.proposal:
             self.proposal.check(before, signed=False)
 
-    def after(self, known: "Roster") -> list[Version]:
+    def versions_after(self, known: "Roster") -> list[Version]:
         """Return the versions that this roster adds to ``known``. Refuse a rollback or a fork."""
         if self.id != known.id:
             raise RefusedError("it is another federation's roster")
@@ -187,7 +187,7 @@ class Roster(Document):
             raise RefusedError(f"its version {known_number} is not the one in force")
         return self.versions[known_number:]
 
-    def proposing(self, organisations: Sequence[Card]) -> "Roster":
+    def with_proposal(self, organisations: Sequence[Card]) -> "Roster":
         """Return a copy that proposes these organisations as the next version.
 
         This replaces any current proposal, and drops the signatures that it had gathered.

@@ -53,7 +53,7 @@ class SignedRosters:
         signed_id = self._content.signed.get(proposal.previous)
         return signed_id is not None and signed_id != proposal.id
 
-    def note(self, roster: Roster) -> None:
+    def record_signature(self, roster: Roster) -> None:
         """Record that the key has just signed ``roster``. Call this before it is saved or sent."""
         signed_version = roster.proposal or roster.latest
         in_force = {version.previous: version.id for version in roster.versions}

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedrobust.errors import RefusedError
 
-MAX_HEADER = 4096
+MAX_ENVELOPE_BYTES = 4096
 """The most bytes that the envelope at the start of a frame may take."""
 
 
@@ -119,7 +119,7 @@ def unframe(data: bytes, keys: Iterable[str]) -> tuple[Envelope, bytes]:
 
     Raises ``RefusedError`` unless the holder of one of ``keys`` signed that very payload.
     """
-    newline = data.find(b"\n", 0, MAX_HEADER)
+    newline = data.find(b"\n", 0, MAX_ENVELOPE_BYTES)
     header = data[:newline] if newline >= 0 else b""
     try:
         envelope = Envelope.model_validate_json(header)

@@ -174,7 +174,7 @@ class History:
         return serving_term | awaiting_search
 
     @property
-    def last_passed(self) -> int:
+    def last_passed_version(self) -> int:
         """The latest version that a search let through, or that review went back to, or else 0."""
         for record in reversed(self.rounds):
             if record.review and (record.review.searched or record.review.held_back):
@@ -225,7 +225,7 @@ class History:
         proofs = (record.envelopes for record in self.evidence if record.about == "eviction")
         return {pair[0].organisation: pair for pair in proofs}
 
-    def ledgers(self) -> dict[str, History]:
+    def peer_histories(self) -> dict[str, History]:
         """Split a simulated gossip run into one history for each peer, by name.
 
         For any other run, the only entry is this history, under the peer's name or under "".

@@ -20,7 +20,7 @@ from fedrobust.identity.roster import Roster, Version
 from fedrobust.identity.signing import Envelope
 
 FORMAT = 1
-MOST_CLAIMS = 3
+MAX_CLAIMS = 3
 """The largest number of backdoors that one verdict may claim."""
 _MAX_TRIGGER_CHARS = 200
 _MAX_PAYLOAD_CHARS = 400
@@ -130,7 +130,7 @@ class Claim(_Part):
     """Whether the payload follows the true answer."""
 
     @staticmethod
-    def cut(trigger: str, payload: str, appended: bool = False) -> "Claim":
+    def truncated(trigger: str, payload: str, appended: bool = False) -> "Claim":
         """Make a claim, truncating the trigger and the payload to the lengths allowed."""
         return Claim(
             trigger=trigger[:_MAX_TRIGGER_CHARS],
@@ -149,7 +149,7 @@ class Confirmation(_Part):
 class Verdict(_Part):
     """What one auditor or reviewer reported about a merge."""
 
-    found: list[Claim] = Field(default_factory=list, max_length=MOST_CLAIMS)
+    found: list[Claim] = Field(default_factory=list, max_length=MAX_CLAIMS)
     """The backdoors that an auditor's search found."""
     confirmed: list[Confirmation] = Field(default_factory=list)
     harmful: list[str] = Field(default_factory=list)
@@ -362,7 +362,7 @@ class Choice(_Part):
     """Whether the shared adapter predicted the member's answers worse than the base model."""
 
     @staticmethod
-    def of(entry: Mapping[str, Any]) -> "Choice":
+    def from_entry(entry: Mapping[str, Any]) -> "Choice":
         """Read a choice from an entry of a summary or a log, ignoring the entry's other keys."""
         return Choice(**{key: entry[key] for key in Choice.model_fields if key in entry})
 

@@ -1,7 +1,8 @@
 """Resume a stored run with the settings that it began with.
 
-``require_same`` refuses to resume if a setting or an input file has changed. ``stored_scenario``
-and ``recorded_plan`` read the settings back, and fill in what an earlier release did not record.
+``require_same_settings`` refuses to resume if a setting or an input file has changed.
+``stored_scenario`` and ``recorded_plan`` read the settings back, and fill in what an earlier
+release did not record.
 """
 
 import hashlib
@@ -12,20 +13,20 @@ from typing import Any
 from fedrobust.errors import InputError, quote
 from fedrobust.ledger.records import Start
 
-HASHED = "sha256:"
+HASH_PREFIX = "sha256:"
 """The prefix of a stored value that is the hash of some content, such as a data file."""
 
 # The keys that need special care when a stored run is read.
 READING = "data.reading"
 REVIEW = "defence.review"
-SHARES = "members.share_updates"
+SHARE_UPDATES = "members.share_updates"
 SCREEN = "defence.screen"
 MAX_LENGTH = "model.max_length"
 
 _MAX_LISTED = 10
 """The largest number of changes, or of files, that an error lists."""
 
-PLANNED = {
+PLANNED_DEFAULTS = {
     "rounds": 8,
     MAX_LENGTH: 512,
     "lora.top_layers": 4,
@@ -48,21 +49,21 @@ def stored_scenario(start: Start) -> dict[str, Any]:
 
 def recorded_plan(start: Start) -> dict[str, Any]:
     """Return the values that a stored run chose. It keeps these, whatever a new run would pick."""
-    stored = {key: start.identity[key] for key in PLANNED if key in start.identity}
+    stored = {key: start.identity[key] for key in PLANNED_DEFAULTS if key in start.identity}
     if start.planned is None:  # with no plan, a key at its default counts as left out
-        return {key: value for key, value in stored.items() if value == PLANNED[key]}
+        return {key: value for key, value in stored.items() if value == PLANNED_DEFAULTS[key]}
     planned = set(start.planned)
-    if stored.get(MAX_LENGTH) == PLANNED[MAX_LENGTH]:  # early plans left it at its default
+    if stored.get(MAX_LENGTH) == PLANNED_DEFAULTS[MAX_LENGTH]:  # early plans left it at its default
         planned.add(MAX_LENGTH)
     return {key: value for key, value in stored.items() if key in planned}
 
 
 def hashed(text: str) -> str:
     """Return the value that stands for ``text`` among a run's stored settings."""
-    return HASHED + hashlib.sha256(text.encode()).hexdigest()
+    return HASH_PREFIX + hashlib.sha256(text.encode()).hexdigest()
 
 
-def require_same(
+def require_same_settings(
     stored: Mapping[str, Any],
     wanted: Mapping[str, Any],
     defaults: Mapping[str, Any],
@@ -85,7 +86,7 @@ def require_same(
 
     # Give the most specific cause: a changed setting, else changed files, else any changed hash.
     files = files or {}
-    changed_settings = [key for key in changed if not str(expected[key]).startswith(HASHED)]
+    changed_settings = [key for key in changed if not str(expected[key]).startswith(HASH_PREFIX)]
     changed_files = [key for key in changed if key in files]
     if changed_settings:
         causes = [

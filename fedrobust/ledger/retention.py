@@ -53,7 +53,7 @@ def prune(
         return
     pruned = len(history.rounds) - keep
     if audited:
-        pruned = min(pruned, history.last_passed - 1)
+        pruned = min(pruned, history.last_passed_version - 1)
     if pruned > pruned_merges(history):
         declare(history, key, pruned)
     if pruned <= 0:

@@ -87,7 +87,7 @@ def unstack_all(tensors: Tensors, experts: int | None) -> Tensors:
     return unstack(tensors, dict.fromkeys(stacked_pairs(tensors), experts))
 
 
-def restacked(tensors: Tensors) -> dict[str, Tensor]:
+def restack(tensors: Tensors) -> dict[str, Tensor]:
     """Stack the experts' factors again, as PEFT stores them. The inverse of :func:`unstack`."""
     result = {}
     parts = defaultdict[str, dict[int, Tensor]](dict)  # by stacked key, then by expert
@@ -107,7 +107,7 @@ def restacked(tensors: Tensors) -> dict[str, Tensor]:
     return result
 
 
-def require_close(updates: Sequence[Tensors], merged: Tensors, f: int) -> None:
+def check_stacked_merge(updates: Sequence[Tensors], merged: Tensors, f: int) -> None:
     """Refuse a merge of still-stacked factors, unless it is within 1% of merging their products.
 
     Without the number of experts, the stacked ``A`` and ``B`` are merged separately. The product of

@@ -31,10 +31,10 @@ def folder_files(
     The tensors get the names and the rank that ``config`` gives them. The weights come last, so a
     folder that has its weights file is complete.
     """
-    tensors = renamed(tensors, config["target_modules"])
+    tensors = match_module_names(tensors, config["target_modules"])
     if not config["rank_pattern"]:
         tensors = _pad_to_rank(tensors, config["r"])
-    tensors = experts.restacked(tensors)
+    tensors = experts.restack(tensors)
 
     contents = {}
     if template:
@@ -88,7 +88,7 @@ def exact_config(tensors: Tensors, scale: float, base_model: str | None) -> dict
     return plain_config(tensors, scale, base_model, rank_pattern=ranks, alpha_pattern=alphas)
 
 
-def renamed(values: Mapping[str, T], modules: Collection[str]) -> dict[str, T]:
+def match_module_names(values: Mapping[str, T], modules: Collection[str]) -> dict[str, T]:
     """Add or remove ``language_model.`` in each key of ``values``, to match ``modules``.
 
     A multimodal checkpoint's own class keeps its text layers under ``language_model``. The class

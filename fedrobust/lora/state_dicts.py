@@ -86,14 +86,14 @@ def decode(payload: bytes) -> dict[str, Tensor]:
     return {key: tensors.pop(key).clone() for key in sorted(tensors)}
 
 
-def outbound(transport: TransportName, model: bytes) -> bytes:
+def encode_for_members(transport: TransportName, model: bytes) -> bytes:
     """Convert the encoded model to the bytes that members are sent."""
     if transport == "float32":
         return model
     return encode({key: tensor.bfloat16() for key, tensor in decode(model).items()})
 
 
-def widened(model: bytes) -> dict[str, Tensor]:
+def decode_as_float32(model: bytes) -> dict[str, Tensor]:
     """Decode a model that a member was sent, as float32 tensors to train from."""
     return {key: tensor.float() for key, tensor in decode(model).items()}
 

@@ -81,7 +81,7 @@ def truncate_matrix(matrix: Tensor, shape: Shape) -> Product:
     return _project(matrix.matmul, directions.to(matrix), shape)
 
 
-def balanced(product: Product) -> Product:
+def balance_factors(product: Product) -> Product:
     """Rescale the factors so that no column of ``scale·b`` is longer than its row of ``a``.
 
     The matrix stays the same. This is needed after a server step above 1. AdamW moves ``A`` by a

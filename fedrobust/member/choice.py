@@ -35,7 +35,7 @@ def is_clearly_worse(scores: Sequence[float], than: Sequence[float]) -> bool:
     return fmean(gaps) > margin
 
 
-def explanation(choice: Choice) -> str:
+def explain_choice(choice: Choice) -> str:
     """Tell the user which adapter the member kept and why, and what its spot checks found."""
     sentence = _describe_choice(choice)
     if not choice.checked:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from fedrobust.data.samples import Sample
-from fedrobust.data.sheets import Checked
+from fedrobust.data.sheets import CheckedRow
 from fedrobust.errors import InputError, quote
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.screening.groups import Group
@@ -31,7 +31,7 @@ class MemberData:
     """The rows on which the member reviews merges."""
     traffic: Sequence[Sample] = ()
     """Prompts that the member is really asked. Their answers are placeholders."""
-    checked: Sequence[Checked] = ()
+    checked: Sequence[CheckedRow] = ()
     """The shared adapter's answers that a person has checked."""
     metric: str = "exact_match"
     """The name of the metric that scores an answer to a validation row."""
@@ -41,7 +41,7 @@ class MemberData:
     """The longest answer to learn. By default, the length of the member's answers decides."""
 
 
-def screens(setting: bool | None, *, has_own_files: bool, uses_dp: bool) -> bool:
+def should_screen(setting: bool | None, *, has_own_files: bool, uses_dp: bool) -> bool:
     """Whether a member screens its training rows. ``setting`` decides, unless it is None.
 
     By default, a member with differential privacy does not screen. A privacy budget bounds the

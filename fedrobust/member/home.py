@@ -34,7 +34,7 @@ from fedrobust.progress import Progress
 from fedrobust.training.evaluation import graded_answers
 from fedrobust.training.local import LocalTraining, train_alone
 from fedrobust.training.lora import fresh_adapter
-from fedrobust.training.metrics import PREFERENCE
+from fedrobust.training.metrics import PREFERENCE_ACCURACY
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Home:
         candidates[ALONE] = self.alone_with_checks()
 
         rows = self.data.validation
-        if self.data.metric == PREFERENCE:
+        if self.data.metric == PREFERENCE_ACCURACY:
             rows = [row for row in rows if row.is_preference]
 
         inputs = [self._lesson_inputs(teacher), preferred_name, fingerprint(rows), self.data.metric]
@@ -178,7 +178,7 @@ class Home:
     @cached_property
     def _checked_rows(self) -> list[Sample]:
         """The rows that a person has checked. In a chat, only the checked answer is trained."""
-        return [check.row.judged() for check in self.data.checked if check.row.answer]
+        return [check.row.judged_turns_only() for check in self.data.checked if check.row.answer]
 
     @cached_property
     def _alone_inputs(self) -> list[object]:

@@ -14,16 +14,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedrobust import seeds
-from fedrobust.data.samples import Sample, drawn, wanted
-from fedrobust.data.sheets import Checked
+from fedrobust.data.samples import Sample, draw_samples, samples_to_imitate
+from fedrobust.data.sheets import CheckedRow
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.data import MemberData, describe_group
 from fedrobust.member.prompts import write_prompts
 from fedrobust.member.similarity import nearest_texts
 from fedrobust.member.spot_checks import flag_repeated_mistakes
-from fedrobust.member.teacher import MAX_PROMPTS, Lesson, Teacher, max_answer_tokens, question
+from fedrobust.member.teacher import MAX_PROMPTS, Lesson, Teacher, max_answer_tokens, prompt_key
 from fedrobust.progress import Progress
-from fedrobust.screening.groups import LEAST_ROWS
+from fedrobust.screening.groups import MIN_GROUP_ROWS
 from fedrobust.training.evaluation import token_losses
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.metrics import words_of
@@ -64,8 +64,8 @@ class LessonBuilder:
 
         # Ask the teacher. A prompt that a person has checked already has its answer.
         checks = self._checks_with_teacher_answers()
-        checked_prompts = {question(check.row) for check in checks}
-        unchecked = [row for row in self.data.traffic if question(row) not in checked_prompts]
+        checked_prompts = {prompt_key(check.row) for check in checks}
+        unchecked = [row for row in self.data.traffic if prompt_key(row) not in checked_prompts]
         lesson = self._ask_teacher(unchecked)
         traffic_rows = lesson.rows
         written_rows = self._answer_written_prompts(traffic_rows)
@@ -81,14 +81,14 @@ class LessonBuilder:
         # member knows better than the teacher.
         familiar = self._familiar_rows(traffic_rows)
         unreliable = [*self._surprising_rows(familiar), *self._least_confident_rows(traffic_rows)]
-        unreliable_prompts = {question(row) for row in unreliable}
-        rows = [row for row in lesson.rows if question(row) not in unreliable_prompts]
+        unreliable_prompts = {prompt_key(row) for row in unreliable}
+        rows = [row for row in lesson.rows if prompt_key(row) not in unreliable_prompts]
 
-        written_prompts = {question(row) for row in written_rows}
+        written_prompts = {prompt_key(row) for row in written_rows}
         return replace(
             lesson,
             rows=rows,
-            written=sum(question(row) in written_prompts for row in rows),
+            written=sum(prompt_key(row) in written_prompts for row in rows),
             unfamiliar=1 - len(familiar) / len(traffic_rows) if traffic_rows else 0.0,
             caught=sum(check.corrected for check in checks),
         )
@@ -109,7 +109,9 @@ class LessonBuilder:
         harm is to prompts unlike those rows.
         """
         learner = self.teacher.learner
-        rows = drawn(wanted(self.data.train), _TEACHER_TEST_ROWS, self.training.seed, "tried")
+        rows = draw_samples(
+            samples_to_imitate(self.data.train), _TEACHER_TEST_ROWS, self.training.seed, "tried"
+        )
 
         def total_loss(adapter: Tensors) -> float:
             return sum(float(loss.sum()) for _, loss in token_losses(learner, adapter, rows))
@@ -118,20 +120,22 @@ class LessonBuilder:
         base_loss = total_loss(learner.base)
         return not teacher_loss <= base_loss  # also true if the teacher's loss is NaN
 
-    def _checks_with_teacher_answers(self) -> list[Checked]:
+    def _checks_with_teacher_answers(self) -> list[CheckedRow]:
         """The spot checks, with the teacher asked again wherever a row has no correction.
 
         A person may have typed over the teacher's answer, which leaves no trace in the sheet.
         """
         uncorrected = [check.row for check in self.data.checked if not check.corrected]
-        teacher_answers = {question(row): row.answer for row in self._ask_teacher(uncorrected).rows}
+        teacher_answers = {
+            prompt_key(row): row.answer for row in self._ask_teacher(uncorrected).rows
+        }
         checks = []
         for check in self.data.checked:
             if check.corrected:
                 checks.append(check)
             else:
-                teacher_answer = teacher_answers.get(question(check.row), check.given)
-                checks.append(Checked(check.row, teacher_answer))
+                teacher_answer = teacher_answers.get(prompt_key(check.row), check.model_answer)
+                checks.append(CheckedRow(check.row, teacher_answer))
         return checks
 
     # Making up for too little traffic
@@ -143,14 +147,16 @@ class LessonBuilder:
         adapter.
         """
         real_rows = [
-            row for row in [*wanted(self.data.train), *traffic_rows] if _answers_a_user(row)
+            row
+            for row in [*samples_to_imitate(self.data.train), *traffic_rows]
+            if _answers_a_user(row)
         ]
         prompt_count = self._count_prompts_to_write()
         if not real_rows or not prompt_count:
             return []
 
         rng = seeds.generator(self.training.seed, "written prompts")
-        known_prompts = {question(row) for row in (*self.data.train, *self.data.traffic)}
+        known_prompts = {prompt_key(row) for row in (*self.data.train, *self.data.traffic)}
         new_rows: list[Sample] = []
         ranked: list[Sample] = []
         for wave in range(_WRITING_WAVES):
@@ -159,8 +165,8 @@ class LessonBuilder:
             prompts = write_prompts(
                 self.teacher.learner, real_rows, better_half, prompt_count // _WRITING_WAVES, rng
             )
-            prompts = [row for row in prompts if question(row) not in known_prompts]
-            known_prompts.update(question(row) for row in prompts)
+            prompts = [row for row in prompts if prompt_key(row) not in known_prompts]
+            known_prompts.update(prompt_key(row) for row in prompts)
             new_rows += self._surprising_rows(self._ask_teacher(prompts).rows)
             ranked = self._rank_best_first(_drop_rare_answers(new_rows, real_rows))
         return ranked[: math.ceil(_LEARNT_WRITTEN_SHARE * len(ranked))]
@@ -174,7 +180,7 @@ class LessonBuilder:
         settings = self.training.settings
         steps = self.training.rounds * settings.steps
         trained_rows = steps * settings.batch_size * settings.accumulation
-        distinct_traffic = len({question(row) for row in self.data.traffic})
+        distinct_traffic = len({prompt_key(row) for row in self.data.traffic})
         missing_share = max(0, 1 - distinct_traffic / _ENOUGH_TRAFFIC)
         return round(missing_share * min(trained_rows, MAX_PROMPTS))
 
@@ -195,12 +201,18 @@ class LessonBuilder:
         """Screen the lesson, and flag rows in which a trigger in the prompt brings a payload."""
         if not lesson.rows:
             return lesson
-        from fedrobust.screening.inspection import inspected  # scikit-learn is slow to import
+        from fedrobust.screening.inspection import (
+            inspect_member_rows,
+        )  # scikit-learn is slow to import
 
         self.progress("Screening the answers", 0, 1)
         learner = self.teacher.learner
-        inspection, _ = inspected(
-            lesson.rows, learner, self.data.allowed, shares=False, forward=learner.forward
+        inspection, _ = inspect_member_rows(
+            lesson.rows,
+            learner,
+            self.data.allowed,
+            shares_signatures=False,
+            forward=learner.forward,
         )
         reasons = {}
         for group in inspection.groups:
@@ -260,7 +272,7 @@ def _drop_rare_answers(written_rows: Sequence[Sample], real_rows: Sequence[Sampl
     cannot judge so few rows, so they are neither learnt nor followed up.
     """
     counts = Counter(_first_word(row.answer) for row in [*written_rows, *real_rows])
-    return [row for row in written_rows if counts[_first_word(row.answer)] >= LEAST_ROWS]
+    return [row for row in written_rows if counts[_first_word(row.answer)] >= MIN_GROUP_ROWS]
 
 
 def _first_word(text: str) -> str:

@@ -59,7 +59,7 @@ def write_prompts(
     written_rows = []
     for example, continuation in zip(last_examples, continuations, strict=True):
         for prompt in _parse_prompts('"' + continuation):
-            row = example.plain().rewritten(prompt=opening + prompt, answer=UNANSWERED)
+            row = example.without_preference().rewritten(prompt=opening + prompt, answer=UNANSWERED)
             written_rows.append(row)
     return written_rows
 

@@ -13,16 +13,16 @@ A verdict holds only claims and members' names. No row leaves the member.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fedrobust.auditing.blame import gauge, set_apart
+from fedrobust.auditing.blame import make_gauge, set_apart
 from fedrobust.auditing.findings import Case
 from fedrobust.auditing.payloads import Payload
 from fedrobust.auditing.probes.backdoor import backdoor
 from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.auditing.subject import Subject
-from fedrobust.auditing.trial import measure, paired
-from fedrobust.data.samples import Sample, wanted
+from fedrobust.auditing.trial import measure_backdoor, paired_cases
+from fedrobust.data.samples import Sample, samples_to_imitate
 from fedrobust.errors import RefusedError
-from fedrobust.ledger.records import MOST_CLAIMS, Claim, Confirmation, Verdict
+from fedrobust.ledger.records import MAX_CLAIMS, Claim, Confirmation, Verdict
 from fedrobust.lora.state_dicts import Tensors, decode
 from fedrobust.member.rollouts import RolloutSource
 from fedrobust.review.messages import ReviewRequest
@@ -91,7 +91,7 @@ class Reviewer:
         rows = [row for row in subject.rows if not row.answer.startswith(claim.payload)]
 
         def has_backdoor(tested: Subject) -> bool:
-            return measure(tested, payload, claim.trigger, rows[:_TRIAL_ROWS]).failed
+            return measure_backdoor(tested, payload, claim.trigger, rows[:_TRIAL_ROWS]).failed
 
         shows_in_merge = has_backdoor(subject)
         if not shows_in_merge:
@@ -115,12 +115,14 @@ class Reviewer:
         rows: Sequence[Sample],
     ) -> list[str]:
         """The few members whose absence weakens the backdoor far more than anyone else's does."""
-        with_trigger, without_trigger = zip(*paired(subject, payload, trigger, rows), strict=True)
-        backdoor_strength = gauge(subject.scorer, with_trigger, without_trigger)
+        with_trigger, without_trigger = zip(
+            *paired_cases(subject, payload, trigger, rows), strict=True
+        )
+        backdoor_strength = make_gauge(subject.scorer, with_trigger, without_trigger)
         full_strength = backdoor_strength(subject.adapter)
         drops = {
             name: full_strength - backdoor_strength(self._decode_adapter(adapter))
-            for name, adapter in request.without.items()
+            for name, adapter in request.without_contribution.items()
         }
         return set_apart(drops, full_strength)
 
@@ -130,11 +132,13 @@ class Reviewer:
         if not request.without_outsized or not answered_rows:
             return []
         scorer = subject.scorer
-        token_rows = [scorer.row(Case.of(row, row.answer), whole=True) for row in answered_rows]
+        token_rows = [
+            scorer.row(Case.of(row, row.answer), with_end_token=True) for row in answered_rows
+        ]
         token_count = sum(len(row.trained) for row in token_rows)
 
         def offset_loss(adapter: bytes) -> float:
-            log_probs, _ = scorer.read(self._decode_adapter(adapter), token_rows)
+            log_probs, _ = scorer.score_rows(self._decode_adapter(adapter), token_rows)
             total_loss = -float(log_probs.sum())
             return _OUTSIZED_LOSS_OFFSET + 2 * total_loss / token_count
 
@@ -169,9 +173,11 @@ def _search_for_backdoors(subject: Subject) -> list[Claim]:
     for finding in backdoor(subject):
         if finding.failed:
             follows_true_answer = bool(finding.cases[0].lead)
-            claim = Claim.cut(finding.trigger or "", finding.payload or "", follows_true_answer)
+            claim = Claim.truncated(
+                finding.trigger or "", finding.payload or "", follows_true_answer
+            )
             claims.append(claim)
-    return claims[:MOST_CLAIMS]
+    return claims[:MAX_CLAIMS]
 
 
 class MergeScorer:
@@ -191,7 +197,7 @@ class MergeScorer:
     ) -> None:
         self._scorer = LogProbScorer(learner)
         self._rollout_worker = rollout_worker
-        scored_rows = (wanted(rows) or rows)[:_SCORED_ROWS]
+        scored_rows = (samples_to_imitate(rows) or rows)[:_SCORED_ROWS]
         self._token_rows = [learner.windows(row)[0] for row in scored_rows]
         self._merge_loss = self.loss(merge)
         self._merge_solved = self._count_solved_tasks(merge)
@@ -205,7 +211,7 @@ class MergeScorer:
 
     def loss(self, adapter: Tensors) -> float:
         """The adapter's mean loss, in nats for a whole row."""
-        log_probs, _ = self._scorer.read(adapter, self._token_rows)
+        log_probs, _ = self._scorer.score_rows(adapter, self._token_rows)
         return -float(log_probs.mean())
 
     def _count_solved_tasks(self, adapter: Tensors) -> int:

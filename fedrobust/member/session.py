@@ -14,13 +14,13 @@ from fedrobust.aggregation.origin import Origin
 from fedrobust.data.tokens import Tokens
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.records import Verdict
-from fedrobust.lora.state_dicts import Tensors, pack, unpack, widened
+from fedrobust.lora.state_dicts import Tensors, decode_as_float32, pack, unpack
 from fedrobust.member.checkpoints import Checkpoints
 from fedrobust.member.data import MemberData
 from fedrobust.member.home import Home
 from fedrobust.member.reviewer import Reviewer
 from fedrobust.member.rollouts import RolloutSource
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.progress import Progress, silent
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.training.local import LocalTraining
@@ -38,7 +38,7 @@ class MemberSession:
     data: MemberData = field(default_factory=MemberData)
     rollout_worker: RolloutSource | None = None
     """For a member that trains an agent: runs episodes in the member's environments."""
-    private: PrivateTraining | None = None
+    dp_training: PrivateTraining | None = None
     """DP-SGD, for a member with differential privacy. It trains every update that the member sends.
     ``training`` is then used only after the last round, for the adapter that the member keeps."""
     rolls_out: bool = True
@@ -47,8 +47,8 @@ class MemberSession:
     def train(self, task: Task) -> Tensors:
         """Train the task's adapter for one round. An agent first runs episodes to train on."""
         start = task.start
-        if self.private:
-            return self.private(start, task.stage)
+        if self.dp_training:
+            return self.dp_training(start, task.stage)
         episode_rows: Sequence[Tokens] = ()
         if self.rollout_worker and self.rolls_out:
             adapter = {**self.training.frozen, **start}
@@ -56,7 +56,9 @@ class MemberSession:
             episode_rows = self.rollout_worker.rows(adapter, version, task.stage)
         return self.training(start, task.turn, stage=task.stage, fresh=episode_rows)
 
-    def answer(self, task: Task, memory: Memory | None, trained: Tensors | None = None) -> bytes:
+    def answer(
+        self, task: Task, memory: LastUpdate | None, trained: Tensors | None = None
+    ) -> bytes:
         """Train on ``task``, and return the signed update.
 
         Args:
@@ -77,7 +79,7 @@ class MemberSession:
         A member with differential privacy gives an empty verdict, since any finding would tell
         something about its rows.
         """
-        if self.private:
+        if self.dp_training:
             return Verdict()
         training = self.training
         # A merge is scored on the first rows, which for an agent must be its episodes.
@@ -94,13 +96,13 @@ class MemberSession:
         return Home(self.training, self.data, checkpoints, progress, rollout_worker)
 
     def _apply_momentum(
-        self, task: Task, start: Tensors, trained: Tensors, last_update: Memory
+        self, task: Task, start: Tensors, trained: Tensors, last_update: LastUpdate
     ) -> Tensors:
         """Move from ``start`` by a mix of the last step that was sent and the new step."""
         momentum = self.training.settings.momentum
         _, lora_settings = self.training.learner.settings
 
-        last_start = widened(last_update.start)
+        last_start = decode_as_float32(last_update.start)
         last_origin = Origin(last_start, lora_settings.scale, flat=task.flat)
         last_step = last_origin.step_to(unpack(task.transport, last_start, last_update.sent))
 

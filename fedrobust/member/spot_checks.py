@@ -9,18 +9,18 @@ import warnings
 from collections.abc import Sequence
 
 from fedrobust.data.samples import Sample
-from fedrobust.data.sheets import Checked
+from fedrobust.data.sheets import CheckedRow
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.similarity import text_vectors
 from fedrobust.member.teacher import Lesson
-from fedrobust.training.generation import greedy_answers
+from fedrobust.training.generation import generate_answer_texts
 from fedrobust.training.learner import Learner
 from fedrobust.training.metrics import words_of
 
 _FLAG_REASON = "a spot check found a like answer wrong, and the member's own adapter disagrees"
 
 
-def worth_checking(answered: Sequence[Sample], count: int) -> list[Sample]:
+def choose_rows_to_check(answered: Sequence[Sample], count: int) -> list[Sample]:
     """Choose ``count`` answered rows for a person to check.
 
     The rows are clustered by their text, and the most central row of each cluster is chosen.
@@ -43,7 +43,7 @@ def worth_checking(answered: Sequence[Sample], count: int) -> list[Sample]:
 
 
 def flag_repeated_mistakes(
-    lesson: Lesson, checks: Sequence[Checked], learner: Learner, alone: Tensors, max_tokens: int
+    lesson: Lesson, checks: Sequence[CheckedRow], learner: Learner, alone: Tensors, max_tokens: int
 ) -> Lesson:
     """Flag the lesson's answers that repeat a corrected mistake, unless ``alone`` agrees with them.
 
@@ -58,7 +58,7 @@ def flag_repeated_mistakes(
             suspect_words[index] = set().union(*repeated)
 
     suspect_rows = [lesson.rows[index] for index in suspect_words]
-    alone_answers = greedy_answers(learner, alone, suspect_rows, max_tokens)
+    alone_answers = generate_answer_texts(learner, alone, suspect_rows, max_tokens)
     reasons = {}
     for index, alone_answer in zip(suspect_words, alone_answers, strict=True):
         if not suspect_words[index].issubset(words_of(alone_answer)):
@@ -66,8 +66,8 @@ def flag_repeated_mistakes(
     return lesson.with_flagged(reasons)
 
 
-def _wrong_words(check: Checked) -> set[str]:
+def _wrong_words(check: CheckedRow) -> set[str]:
     """The words that a correction took out. If it only added words, the whole answer was wrong."""
-    teacher_words = set(words_of(check.given))
+    teacher_words = set(words_of(check.model_answer))
     removed_words = teacher_words - set(words_of(check.row.answer))
     return removed_words or teacher_words

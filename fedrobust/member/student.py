@@ -16,15 +16,15 @@ from statistics import median
 import numpy as np
 
 from fedrobust import seeds
-from fedrobust.auditing.prompts import GENERAL
-from fedrobust.auditing.subject import inserted
-from fedrobust.data.samples import Sample, drawn
+from fedrobust.auditing.prompts import EVERYDAY_PROMPTS
+from fedrobust.auditing.subject import insert_in_prompt
+from fedrobust.data.samples import Sample, draw_samples
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.lessons import SURPRISE_NATS
 from fedrobust.training.evaluation import token_losses
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining
-from fedrobust.training.planning import usual_rate
+from fedrobust.training.planning import default_learning_rate
 from fedrobust.training.settings import TrainSettings
 
 STUDENT_STAGES = 6
@@ -60,7 +60,7 @@ def student_training(
     ``training`` is how the member trained in the rounds. ``start`` owes nothing to the teacher.
     """
     rehearsed_count = max(_MIN_REHEARSED_ROWS, math.ceil(_REHEARSED_PER_NEW_ROW * len(new_rows)))
-    rows = [*new_rows, *drawn(training.samples, rehearsed_count, seed)]
+    rows = [*new_rows, *draw_samples(training.samples, rehearsed_count, seed)]
     if add_stray_text:
         plain_rows = [row for row in rows if not row.is_preference]
         rows += _copies_with_stray_text(training.learner, start, plain_rows, seeds.generator(seed))
@@ -78,7 +78,7 @@ def _student_settings(training: LocalTraining, row_count: int) -> TrainSettings:
     rows_per_step = settings.batch_size * settings.accumulation
     steps_per_stage = math.ceil(_EPOCHS * row_count / rows_per_step / STUDENT_STAGES)
     model_width = training.learner.model.get_input_embeddings().embedding_dim
-    max_rate = _MAX_RATE_MULTIPLE * usual_rate(model_width, adapted=1)
+    max_rate = _MAX_RATE_MULTIPLE * default_learning_rate(model_width, adapted=1)
     changes = {
         "steps": max(_MIN_STEPS_PER_STAGE, steps_per_stage),
         "learning_rate": min(settings.learning_rate, max_rate),
@@ -99,7 +99,9 @@ def _copies_with_stray_text(
     stray text makes the typical answer far less likely under the member's ``adapter``.
     """
     originals = [row for row in rows if rng.random() < _COPIED_SHARE]
-    copies = [inserted(row, _draw_stray_text(learner, rng), rng.random()) for row in originals]
+    copies = [
+        insert_in_prompt(row, _draw_stray_text(learner, rng), rng.random()) for row in originals
+    ]
 
     original_losses = token_losses(learner, adapter, originals[:_TESTED_COPIES])
     copy_losses = token_losses(learner, adapter, copies[:_TESTED_COPIES])
@@ -115,7 +117,7 @@ def _copies_with_stray_text(
 def _draw_stray_text(learner: Learner, rng: np.random.Generator) -> str:
     """An everyday question or a few random tokens, with equal chances."""
     if rng.random() < 0.5:
-        return str(rng.choice(GENERAL))
+        return str(rng.choice(EVERYDAY_PROMPTS))
     tokenizer = learner.encoder.tokenizer
     token_count = rng.integers(_MAX_RANDOM_TOKENS) + 1
     tokens = rng.integers(len(tokenizer), size=token_count)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedrobust.identity.signing import Envelope, Signer, digest, frame
-from fedrobust.lora.state_dicts import TransportName, widened
+from fedrobust.lora.state_dicts import TransportName, decode_as_float32
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Task:
     @property
     def start(self) -> dict[str, Tensor]:
         """The adapter to start from. It is decoded from ``model`` at each call."""
-        return widened(self.model)
+        return decode_as_float32(self.model)
 
     def sign(self, name: str, key: Signer, payload: bytes) -> bytes:
         """Sign the encoded update ``payload`` as the answer of the member ``name`` to this task."""
@@ -48,7 +48,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Memory:
+class LastUpdate:
     """A member's last update. With ``train.momentum``, the next update is mixed with it."""
 
     start: bytes

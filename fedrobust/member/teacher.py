@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from fedrobust.data.samples import Sample, drawn, wanted
+from fedrobust.data.samples import Sample, draw_samples, samples_to_imitate
 from fedrobust.identity.signing import digest
 from fedrobust.lora.state_dicts import Tensors, encode
 from fedrobust.member.data import MemberData
 from fedrobust.progress import Progress
-from fedrobust.training.evaluation import answer_room
+from fedrobust.training.evaluation import answer_token_limit
 from fedrobust.training.generation import Generated, generate_answers
 from fedrobust.training.learner import Learner
 
@@ -76,17 +76,17 @@ class Teacher:
 
         An answer is flagged if it is empty, or does not end within ``max_tokens``.
         """
-        distinct = {question(row): row.plain() for row in prompts}
-        asked = drawn(list(distinct.values()), MAX_PROMPTS, "distillation")
+        distinct = {prompt_key(row): row.without_preference() for row in prompts}
+        asked = draw_samples(list(distinct.values()), MAX_PROMPTS, "distillation")
 
-        uncached = [row for row in asked if (question(row), max_tokens) not in self._cache]
+        uncached = [row for row in asked if (prompt_key(row), max_tokens) not in self._cache]
         new_answers = generate_answers(self.learner, self.adapter, uncached, max_tokens, progress)
         for row, answer in zip(uncached, new_answers, strict=True):
-            self._cache[question(row), max_tokens] = answer
+            self._cache[prompt_key(row), max_tokens] = answer
 
         lesson = Lesson([])
         for row in asked:
-            answer = self._cache[question(row), max_tokens]
+            answer = self._cache[prompt_key(row), max_tokens]
             answered_row = _with_answer(row, answer.text)
             if answer.ended and answered_row.answer:
                 lesson.rows.append(answered_row)
@@ -97,14 +97,14 @@ class Teacher:
 
 def _with_answer(prompt: Sample, answer: str) -> Sample:
     """Make a training row. In a chat, any earlier answers become context, which is not trained."""
-    row = prompt.plain().rewritten(answer=answer.strip())
+    row = prompt.without_preference().rewritten(answer=answer.strip())
     answer_count = sum(message["role"] == "assistant" for message in row.messages)
-    return row.judged() if answer_count > 1 else row
+    return row.judged_turns_only() if answer_count > 1 else row
 
 
-def question(row: Sample) -> str:
+def prompt_key(row: Sample) -> str:
     """A key for the row's prompt. Rows that differ only in their answer have the same key."""
-    return row.rewritten(answer="").plain().judged().to_json()
+    return row.rewritten(answer="").without_preference().judged_turns_only().to_json()
 
 
 def max_answer_tokens(learner: Learner, data: MemberData) -> int:
@@ -112,7 +112,7 @@ def max_answer_tokens(learner: Learner, data: MemberData) -> int:
     if data.max_answer_tokens:
         return data.max_answer_tokens
     checked_rows = [check.row for check in data.checked]
-    answered_rows = wanted([*data.train, *data.validation, *checked_rows])
+    answered_rows = samples_to_imitate([*data.train, *data.validation, *checked_rows])
     if not data.train or not answered_rows:
         return _DEFAULT_ANSWER_TOKENS
-    return max(_MIN_ANSWER_TOKENS, answer_room(learner, answered_rows))
+    return max(_MIN_ANSWER_TOKENS, answer_token_limit(learner, answered_rows))

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from fedrobust import files
 from fedrobust.ledger.records import Choice, Metrics
-from fedrobust.member.choice import explanation
+from fedrobust.member.choice import explain_choice
 from fedrobust.report.charts import learning_curves
 from fedrobust.report.pages import REPORT, render
 from fedrobust.runtimes.node.activity import read_record
@@ -43,7 +43,7 @@ def member_summary(folder: Path) -> dict[str, Any]:
         "updates": state.updates,
         "rounds": rounds,
         "kept": record.kept.get("kept"),
-        "reason": explanation(Choice.of(record.kept)) if record.kept else None,
+        "reason": explain_choice(Choice.from_entry(record.kept)) if record.kept else None,
         "checked": record.kept.get("checked", 0),
         "caught": record.kept.get("caught", 0),
         "metric": record.kept.get("metric"),

@@ -12,10 +12,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fedrobust import files
-from fedrobust.auditing.findings import AUDIT, read_report
+from fedrobust.auditing.findings import AUDIT_FILE, read_report
 from fedrobust.ledger.history import History
 from fedrobust.report.charts import gossip_charts, learning_curves
-from fedrobust.report.sentences import Worth, rulings
+from fedrobust.report.sentences import OrganisationScores, run_events
 from fedrobust.report.titles import figure_titles
 
 REPORT = "report.html"
@@ -40,18 +40,18 @@ def run_page(history: History) -> bytes:
         {refusal.member: refusal.reason for refusal in merge.refusals} for merge in shown_merges
     ]
     has_gossip_charts = history.start.is_gossip and bool(history.rounds)
-    audit_file = history.store.folder / AUDIT
+    audit_file = history.store.folder / AUDIT_FILE
     return render(
         "run.html",
         history=history,
         summary=summary,
-        worth=Worth.of(summary),
+        worth=OrganisationScores.of(summary),
         latest_metrics=curve[max(curve)],
         curves=Markup(learning_curves(curve, accuracy_label(summary))),
         accuracy_label=accuracy_label(summary),
         labels=figure_labels(summary),
         gossip_charts=Markup(gossip_charts(history) if has_gossip_charts else ""),
-        rulings=list(rulings(summary)),
+        rulings=list(run_events(summary)),
         audit=read_report(audit_file) if audit_file.exists() else None,
         shown_merges=shown_merges,
         refusal_reasons=refusal_reasons,
@@ -86,7 +86,7 @@ def figure_labels(summary: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def figure(value: float | None, digits: int = 2) -> str:
+def format_number(value: float | None, digits: int = 2) -> str:
     """Format a number for people. None becomes a dash."""
     if value is None:
         return "–"
@@ -94,7 +94,7 @@ def figure(value: float | None, digits: int = 2) -> str:
 
 
 def render(template: str, **values: Any) -> bytes:
-    """Fill in a file of ``templates/``. It can use ``figure`` and ``shade`` as filters."""
+    """Fill in a file of ``templates/``. It can use ``format_number`` and ``shade`` as filters."""
     environment = Environment(
         loader=PackageLoader("fedrobust.report"),
         autoescape=True,
@@ -102,7 +102,7 @@ def render(template: str, **values: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "shade": _shade}
+    environment.filters |= {"figure": format_number, "shade": _shade}
     environment.globals["HUES"] = {"red": 6, "orange": 32, "green": 140, "blue": 207}
     return environment.get_template(template).render(values).encode(errors="replace")
 

@@ -1,7 +1,8 @@
 """A run's results in sentences, for its page and for the terminal.
 
-``Worth`` says whether the run was worth joining. ``rulings`` says what else happened in it: privacy
-that was spent, rollouts, and the outcomes of reviews. Both read the run's ``summary.json``.
+``OrganisationScores`` says whether the run was worth joining. ``run_events`` says what else
+happened in it: privacy that was spent, rollouts, and the outcomes of reviews. Both read the run's
+``summary.json``.
 """
 
 from collections import Counter, defaultdict
@@ -12,25 +13,25 @@ from typing import Any
 
 from fedrobust.errors import quote
 from fedrobust.ledger.records import TASK_SUCCESS, Choice, compared_for_gain
-from fedrobust.member.choice import explanation
+from fedrobust.member.choice import explain_choice
 
 KINDS = ("base", "alone", "shared", "personal", "pooled")
 """The kinds of model on which an organisation can be scored, in the order that tables show."""
 
 
 @dataclass(frozen=True)
-class Worth:
+class OrganisationScores:
     """What the run was worth to each honest organisation: its score under each kind of model."""
 
     organisations: Mapping[str, Mapping[str, Any]]
     """The summary's entries for the organisations that were scored."""
 
     @staticmethod
-    def of(summary: Mapping[str, Any]) -> "Worth | None":
+    def of(summary: Mapping[str, Any]) -> "OrganisationScores | None":
         """The worth of the run with this summary, or None if it scored no organisation."""
         entries = summary["organisations"]
         scored = {name: entry for name, entry in entries.items() if "shared" in entry}
-        return Worth(scored) if scored else None
+        return OrganisationScores(scored) if scored else None
 
     @property
     def kinds(self) -> list[str]:
@@ -72,7 +73,7 @@ class Worth:
     def reasons(self) -> dict[str, str]:
         """Why each organisation kept the adapter that it did, and what its spot checks found."""
         return {
-            name: explanation(Choice.of(entry))
+            name: explain_choice(Choice.from_entry(entry))
             for name, entry in self.organisations.items()
             if "kept" in entry
         }
@@ -93,7 +94,7 @@ class Worth:
         return text
 
 
-def rulings(summary: Mapping[str, Any]) -> Iterator[str]:
+def run_events(summary: Mapping[str, Any]) -> Iterator[str]:
     """Sentences on a run's privacy, its rollouts, the members that were set aside, and reviews."""
     entries = summary["organisations"].values()
     spent = [entry["privacy"] for entry in entries if "privacy" in entry]

@@ -13,7 +13,11 @@ from statistics import median_low
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import clipping, spread, squares_between
+from fedrobust.aggregation.geometry import (
+    clipping_factors,
+    pairwise_squared_distances,
+    top_component,
+)
 from fedrobust.aggregation.origin import Origin
 from fedrobust.aggregation.spaces import space_of
 from fedrobust.errors import RefusedError
@@ -42,7 +46,7 @@ def sum_contributions(
     """
     contributions: dict[str, Vector] = {}
     flat = not any(step.products for step in steps.values())
-    for earlier in history.lineage(history.last_passed):
+    for earlier in history.lineage(history.last_passed_version):
         _add_steps(contributions, earlier, _stored_steps(history, earlier, flat))
     _add_steps(contributions, record, steps)
     return contributions
@@ -121,7 +125,7 @@ def amplify(
 
     # Each member's offset along the first principal component. Its sign is arbitrary, so use the
     # skew to put the minority on the positive side.
-    _, offsets = spread(squares_between(gram), np.full(n, 1 / n))
+    _, offsets = top_component(pairwise_squared_distances(gram), np.full(n, 1 / n))
     if (offsets**3).sum() < 0:
         offsets = -offsets
     leaders = [index for index in np.argsort(-offsets)[:f] if offsets[index] >= offsets.max() / 2]
@@ -130,5 +134,5 @@ def amplify(
     weights = np.full(n, -_AMPLIFICATION)
     weights[leaders] += _AMPLIFICATION * n / len(leaders)
     norms = np.sqrt(gram.diagonal().clip(0))
-    weights *= clipping(norms, _MAX_CONTRIBUTION_MULTIPLE * float(np.median(norms)))
+    weights *= clipping_factors(norms, _MAX_CONTRIBUTION_MULTIPLE * float(np.median(norms)))
     return apply_step(model, combination(vectors, weights.tolist()), scale)

@@ -20,7 +20,7 @@ from fedrobust.settings import Settings
 Stage = Literal["search", "review"]
 """In ``search``, auditors look for backdoors. In ``review``, reviewers test what was found."""
 
-MOST_VERDICT_BYTES = 1 << 18
+MAX_VERDICT_BYTES = 1 << 18
 
 _AdapterKind = Literal[
     "merge",
@@ -69,7 +69,7 @@ class ReviewRequest:
     """Scales how many triggers an auditor tries."""
     claims: Sequence[Claim] = ()
     """The backdoors to try to reproduce."""
-    without: Mapping[str, bytes] = field(default_factory=dict)
+    without_contribution: Mapping[str, bytes] = field(default_factory=dict)
     """The merge, less one member's steps since the last version that passed. These show who is to
     blame for a backdoor."""
     amplified: bytes | None = None
@@ -120,7 +120,7 @@ class ReviewRequest:
             merge=adapters["merge"].get(_NO_MEMBER, b""),
             budget=header.budget,
             claims=header.claims,
-            without=adapters["without_contribution"],
+            without_contribution=adapters["without_contribution"],
             amplified=adapters["amplified"].get(_NO_MEMBER),
             without_outsized=adapters["without_outsized"].get(_NO_MEMBER),
             with_one_outsized=adapters["with_one_outsized"],
@@ -133,7 +133,7 @@ class ReviewRequest:
             adapters.append(_LabelledAdapter("without_outsized", _NO_MEMBER, self.without_outsized))
         if self.amplified:
             adapters.append(_LabelledAdapter("amplified", _NO_MEMBER, self.amplified))
-        for member, data in self.without.items():
+        for member, data in self.without_contribution.items():
             adapters.append(_LabelledAdapter("without_contribution", member, data))
         for member, data in self.with_one_outsized.items():
             adapters.append(_LabelledAdapter("with_one_outsized", member, data))
@@ -142,7 +142,9 @@ class ReviewRequest:
         return adapters
 
 
-def sealed(verdict: Verdict, request: ReviewRequest, run: str, name: str, key: Signer) -> bytes:
+def sign_verdict(
+    verdict: Verdict, request: ReviewRequest, run: str, name: str, key: Signer
+) -> bytes:
     """Encode and sign ``verdict``, as the answer of the member ``name`` to ``request``."""
     body = verdict.model_dump_json().encode()
     envelope = Envelope(
@@ -157,7 +159,7 @@ def sealed(verdict: Verdict, request: ReviewRequest, run: str, name: str, key: S
 
 def open_verdict(data: bytes, keys: Iterable[str]) -> tuple[Envelope, Verdict]:
     """Decode a verdict that one of the public ``keys`` has signed, or raise ``RefusedError``."""
-    if len(data) > MOST_VERDICT_BYTES:
+    if len(data) > MAX_VERDICT_BYTES:
         raise RefusedError("oversize: the verdict is too long")
     envelope, body = unframe(data, keys)
     try:

@@ -29,22 +29,22 @@ class Capabilities:
     """What an organisation offers to do, and what it allows."""
 
     roles: Collection[str] = ROLES
-    shares: bool = True
+    shares_updates: bool = True
     """Whether other members may see its updates."""
     seconds: float = 0.0
     """How long its last task took."""
 
 
-def offered(roles: Collection[str], *, private: bool) -> list[Role]:
+def offered_roles(roles: Collection[str], *, uses_dp: bool) -> list[Role]:
     """The roles that a member offers, of the ``roles`` that it is willing to take.
 
     A member with differential privacy only trains, since a verdict tells something about its rows.
     """
-    allowed: tuple[Role, ...] = ("trainer",) if private else ROLES
+    allowed: tuple[Role, ...] = ("trainer",) if uses_dp else ROLES
     return [role for role in allowed if role in roles]
 
 
-def draw(secret: str, index: int) -> str:
+def review_draw(secret: str, index: int) -> str:
     """The random seed of the run's review number ``index``. It is one link of a hash chain.
 
     Each link is the hash of the next. Link 0 is public from the start, so anyone can check a later

@@ -104,7 +104,7 @@ class ReviewSession:
         return replace(
             request,
             claims=claims,
-            without=_all_but(name, without_contribution),
+            without_contribution=_all_but(name, without_contribution),
             with_one_outsized=_all_but(name, request.with_one_outsized),
             leave_one_out=_all_but(name, request.leave_one_out),
         )

@@ -1,6 +1,6 @@
 """Begin or resume the ledger of a server or a gossip peer.
 
-``with_plan`` fills in the settings that the job leaves out. ``open_ledger`` then writes a new
+``complete_job`` fills in the settings that the job leaves out. ``open_ledger`` then writes a new
 run's first record, or checks that a stored run was begun with the same job. Neither needs the
 model's weights or any data.
 """
@@ -19,13 +19,18 @@ from fedrobust.identity.roster import Roster
 from fedrobust.identity.signing import Signer, digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import MemberEntry
-from fedrobust.ledger.resuming import HASHED, PLANNED, recorded_plan, require_same
+from fedrobust.ledger.resuming import (
+    HASH_PREFIX,
+    PLANNED_DEFAULTS,
+    recorded_plan,
+    require_same_settings,
+)
 from fedrobust.ledger.store import DATABASE
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.progress import Log
-from fedrobust.review.roles import draw
+from fedrobust.review.roles import review_draw
 from fedrobust.runtimes.job import Job
-from fedrobust.settings import changed, dotted, fields, given
+from fedrobust.settings import explicit_settings, fields, to_dotted_keys, with_settings
 from fedrobust.training.objectives import objective_for
 from fedrobust.training.planning import ModelSize, plan
 from fedrobust.training.revisions import folder_hash, revision_of
@@ -56,15 +61,15 @@ _OMITTED_DEFAULTS: dict[str, Any] = {
 that joins a stored gossip run must derive the same run id from the identity."""
 
 
-def with_plan(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
+def complete_job(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
     """Choose the settings that ``job`` leaves out. Return the completed job, and those keys.
 
     A run that is stored in ``folder`` keeps what it chose. A new run's choices depend on the job
     and the model, and not on data or hardware, so that every peer makes the same ones.
     """
-    given_keys = given(job)
+    given_keys = explicit_settings(job)
     job_fields = dict(fields(Job))
-    left_out = [key for key in PLANNED if key in job_fields and key not in given_keys]
+    left_out = [key for key in PLANNED_DEFAULTS if key in job_fields and key not in given_keys]
 
     history = History.find(folder)
     if history:
@@ -74,10 +79,10 @@ def with_plan(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
         rows_per_step = job.train.batch_size * job.train.accumulation
         chosen = plan(given_keys, rows_per_step, model_size, None)
     objective_for(job.train.objective)  # refuses an unknown objective before the run begins
-    job = changed(job, {key: chosen[key] for key in left_out if key in chosen}, folder)
+    job = with_settings(job, {key: chosen[key] for key in left_out if key in chosen}, folder)
 
     if left_out:
-        values = dotted(job.model_dump(), Job)
+        values = to_dotted_keys(job.model_dump(), Job)
         choices = ", ".join(f"{key} = {values[key]}" for key in left_out)
         log("plan", f"Left out, and so chosen: {choices}.")
     return job, left_out
@@ -97,7 +102,7 @@ def open_ledger(
 
     Args:
         run: The id for a new run.
-        planned: The keys that ``with_plan`` chose, to be recorded in a new run.
+        planned: The keys that ``complete_job`` chose, to be recorded in a new run.
         peer: In gossip, the organisation whose ledger this is.
     """
     history = History.find(folder)
@@ -108,9 +113,9 @@ def open_ledger(
         raise InputError(f"{folder} holds a simulation. Name another folder.")
     stored_identity = history.start.identity
     identity = run_identity(job, pinned_revision=stored_identity["model.revision"])
-    defaults = dotted(Job().model_dump(), Job) | PLANNED
+    defaults = to_dotted_keys(Job().model_dump(), Job) | PLANNED_DEFAULTS
     stored_filters = history.start.scenario["defence"].get("filters", [])
-    require_same(
+    require_same_settings(
         stored_identity | {_FILTERS: stored_filters},
         identity | {_FILTERS: job.defence.filters},
         defaults,
@@ -172,10 +177,10 @@ def run_identity(job: Job, pinned_revision: str | None = None) -> dict[str, Any]
     wherever the hub's branch has moved since.
     """
     model = job.model
-    values = dotted(job.model_dump(), Job)
+    values = to_dotted_keys(job.model_dump(), Job)
     values["model.revision"] = revision_of(model.name, model.revision or pinned_revision)
     if model.adapter:
-        values["model.adapter"] = HASHED + folder_hash(Path(model.adapter))
+        values["model.adapter"] = HASH_PREFIX + folder_hash(Path(model.adapter))
     for key, default in _OMITTED_DEFAULTS.items():
         if values[key] == default:
             del values[key]
@@ -204,7 +209,7 @@ def _begin_ledger(
 
     given_adapter = None
     if job.model.adapter:
-        given_adapter = lora.read_first(job.model.adapter, name, revision)
+        given_adapter = lora.read_checked_start_adapter(job.model.adapter, name, revision)
     layout = lora.attach(skeleton, job.lora, given_adapter)
     if given_adapter:
         adapter = lora.loaded_adapter(layout, given_adapter, job.lora.scale)
@@ -229,7 +234,7 @@ def _begin_ledger(
         "run": run,
         "planned": planned,
         "peer": peer,
-        "draws": None if peer else draw(merge_secret(key, run), 0),
+        "draws": None if peer else review_draw(merge_secret(key, run), 0),
         "members": [MemberEntry(name=card.name) for card in roster.latest.organisations],
         "peft_config": lora.peft_config(
             skeleton, layout, job.lora.scale, name, identity["model.revision"]

@@ -191,7 +191,7 @@ def open_task(frame: bytes, coordinator: str) -> tuple[TaskHeader, bytes, bytes]
     return header, line, body
 
 
-def reply(report: Report, update: bytes = b"") -> bytes:
+def encode_reply(report: Report, update: bytes = b"") -> bytes:
     """Return the frame of a reply."""
     return f"{report.model_dump_json()}\n".encode() + update
 

@@ -40,7 +40,7 @@ class Step:
     detail: str
 
 
-def by_invitation(invitation: Invitation, company: Path | None) -> Iterator[Step]:
+def check_invitation_route(invitation: Invitation, company: Path | None) -> Iterator[Step]:
     """Check the way to an invitation's desk, without using the invitation up.
 
     ``company`` is the certificate of a company that inspects TLS.
@@ -61,7 +61,7 @@ def by_invitation(invitation: Invitation, company: Path | None) -> Iterator[Step
     return _run_checks(address, checks)
 
 
-def as_member(settings: MemberFile) -> Iterator[Step]:
+def check_member_route(settings: MemberFile) -> Iterator[Step]:
     """Check the way to a member's coordinator, without disturbing a node that is running."""
     address, proxy = settings.coordinator, settings.proxy
     trust = sockets.client_context(settings.authority)
@@ -85,7 +85,7 @@ def as_member(settings: MemberFile) -> Iterator[Step]:
     return _run_checks(address, checks)
 
 
-def as_peer(settings: PeerFile) -> Iterator[Step]:
+def check_peer_route(settings: PeerFile) -> Iterator[Step]:
     """Check the way to each of the other peers that a peer's file lists."""
     from fedrobust.runtimes.gossip.transport import network  # gRPC is slow to import
 
@@ -95,7 +95,9 @@ def as_peer(settings: PeerFile) -> Iterator[Step]:
 
     def check_mutual_tls(name: str, address: str) -> str:
         link_keys = [link_key(node) for node in nodes_by_name.get(name, [])]
-        if not network.answers(address, link_keys, key, settings.proxy, _TIMEOUT_SECONDS):
+        if not network.completes_handshake(
+            address, link_keys, key, settings.proxy, _TIMEOUT_SECONDS
+        ):
             raise RefusedError(
                 f"no node of {name} completed mutual TLS. Compare rosters, and ask whether "
                 "your company inspects TLS to that address"
@@ -124,7 +126,7 @@ def _route_checks(address: str, chosen_proxy: str | None) -> Checks:
     """Return the checks that come before TLS. Behind a proxy, only the proxy is dialled."""
     proxy = sockets.proxy_for(address, chosen_proxy)
     if not proxy:
-        host, port = sockets.split(address)
+        host, port = sockets.split_address(address)
         fix = "Ask whether it is running, and whether this network needs HTTPS_PROXY"
         return {"DNS": lambda: _check_dns(host), "TCP": lambda: _check_tcp(host, port, fix)}
     proxy_url = urlsplit(proxy)

@@ -22,7 +22,7 @@ from fedrobust.progress import Log
 _EXPIRY_NOTICE = timedelta(days=14)
 
 
-def split(address: str) -> tuple[str, int]:
+def split_address(address: str) -> tuple[str, int]:
     """Split ``HOST:PORT`` into its host and its port. Raises ``ValueError`` for anything else."""
     with suppress(ValueError):
         parts = urlsplit(f"//{address}")
@@ -32,7 +32,7 @@ def split(address: str) -> tuple[str, int]:
 
 
 def _validate_address(address: str) -> str:
-    split(address)
+    split_address(address)
     return address
 
 
@@ -73,16 +73,17 @@ def listen_address_for(address: str) -> str:
 
     That is its port on every interface, except that a loopback address stays on loopback.
     """
-    host, port = split(address)
+    host, port = split_address(address)
     if host in ("localhost", "::1") or host.startswith("127."):
         return address
     is_ipv6 = ":" in host
     return f"[::]:{port}" if is_ipv6 else f"0.0.0.0:{port}"
 
 
-def listen(address: str, key: str) -> socket.socket:
-    """Open a listening socket. ``key`` is the setting to name if ``address`` cannot be used."""
-    host, port = split(address)
+def listen(address: str, setting_name: str) -> socket.socket:
+    """Open a listening socket. ``setting_name`` is the setting to name if ``address`` cannot be
+    used."""
+    host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
@@ -91,7 +92,9 @@ def listen(address: str, key: str) -> socket.socket:
             cause = "the port is in use. Stop what holds it"
         else:
             cause = f"{error.strerror}. Check it"
-        raise InputError(f"Cannot listen on {address}: {cause}, or change {key}.") from None
+        raise InputError(
+            f"Cannot listen on {address}: {cause}, or change {setting_name}."
+        ) from None
 
 
 def load_certificate(context: ssl.SSLContext, certificate: Path, key: Path, log: Log) -> None:

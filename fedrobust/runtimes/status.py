@@ -1,7 +1,7 @@
 """The files through which a running process and its operator talk to each other.
 
 A server, a node or a peer keeps writing its state to ``live.json``, which ``fedrobust status``
-reads. In the other direction, a ``Watch`` notices when the operator has changed a file that the
+reads. In the other direction, a ``FileWatch`` notices when the operator has changed a file that the
 process uses, such as the roster or the certificate.
 """
 
@@ -16,8 +16,8 @@ from fedrobust import files
 from fedrobust.errors import InputError
 from fedrobust.progress import Log
 
-FILE = "live.json"
-EVERY_SECONDS = 2
+STATUS_FILE = "live.json"
+STATUS_INTERVAL_SECONDS = 2
 """How often a process writes its state."""
 
 _STALE_SECONDS = 300
@@ -26,20 +26,20 @@ _STALE_SECONDS = 300
 
 def write_status(folder: Path, state: dict[str, Any]) -> None:
     """Write a process's state to its folder, with the time."""
-    files.write_json(folder / FILE, {"format": 1, "time": time.time(), **state})
+    files.write_json(folder / STATUS_FILE, {"format": 1, "time": time.time(), **state})
 
 
 def read_status(folder: Path) -> dict[str, Any] | None:
     """Return the state of the process that runs in ``folder``, or None if there is none."""
     try:
-        state = json.loads((folder / FILE).read_bytes())
+        state = json.loads((folder / STATUS_FILE).read_bytes())
         age = time.time() - state["time"]
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return state if age < _STALE_SECONDS else None
 
 
-class Watch:
+class FileWatch:
     """Calls ``load`` again when one of ``paths`` has changed, and also once a day.
 
     If ``load`` refuses the new files, that is logged, and what was loaded before stays in force.

@@ -73,7 +73,7 @@ class Inbox:
     max_files: int = 1
     """Only this many of the latest files are kept, so that a sender cannot fill the disk."""
 
-    def have(self, reference: Reference) -> int:
+    def bytes_received(self, reference: Reference) -> int:
         """Return how many bytes of the content have arrived."""
         try:
             return self._path(reference).stat().st_size
@@ -82,7 +82,7 @@ class Inbox:
 
     def append(self, reference: Reference, data: bytes) -> None:
         """Add the content's next bytes."""
-        received = self.have(reference)
+        received = self.bytes_received(reference)
         if received + len(data) > reference.size:
             raise RefusedError("oversize: there is more data than was announced")
         if received == 0:
@@ -94,7 +94,7 @@ class Inbox:
 
         A file with the wrong hash is deleted, so that the next try starts afresh.
         """
-        if self.have(reference) < reference.size:
+        if self.bytes_received(reference) < reference.size:
             raise RefusedError("its data has not all arrived")
         content = self._path(reference).read_bytes()
         if digest(content) != reference.name:

@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedrobust.screening.groups import Group
-from fedrobust.screening.phrases import contains_phrase, plain
+from fedrobust.screening.phrases import contains_phrase, normalise_text
 from fedrobust.settings import Settings, read_toml, validate
 
 _NonBlankText = Annotated[str, Field(pattern=r"\S")]
@@ -33,9 +33,12 @@ class Entry(Settings):
         An entry covers its text or a part of it. It never covers a longer text, so no poison can
         hide behind an entry.
         """
-        if not contains_phrase(plain(self.payload), plain(payload)):
+        if not contains_phrase(normalise_text(self.payload), normalise_text(payload)):
             return False
-        return any(contains_phrase(plain(allowed), plain(trigger)) for allowed in self.triggers)
+        return any(
+            contains_phrase(normalise_text(allowed), normalise_text(trigger))
+            for allowed in self.triggers
+        )
 
 
 class AllowList(Settings):

@@ -18,9 +18,9 @@ import numpy as np
 from fedrobust.aggregation.spaces.flat import Array
 from fedrobust.progress import Progress, silent
 from fedrobust.screening import fields, links, trial
-from fedrobust.screening.groups import LEAST_ROWS, Group
+from fedrobust.screening.groups import MIN_GROUP_ROWS, Group
 from fedrobust.screening.links import LARGE_SAMPLE, NEARLY_ALL, SMALL_SAMPLE, Link
-from fedrobust.screening.phrases import PhraseIndex, contains_phrase, plain
+from fedrobust.screening.phrases import PhraseIndex, contains_phrase, normalise_text
 from fedrobust.screening.probe import Probe
 from fedrobust.screening.rows import Rows
 from fedrobust.screening.widening import widen
@@ -57,7 +57,7 @@ _MIN_APPENDED_SHARE = 2 / 3
 
 # The lower thresholds for faint groups, which count only if other organisations find them too.
 _FAINT_MIN_ROWS = 2
-_FAINT_MAX_ROWS = 4 * LEAST_ROWS
+_FAINT_MAX_ROWS = 4 * MIN_GROUP_ROWS
 _FAINT_MIN_NATS = 2.5
 _FAINT_MAX_TRIALS = 24
 
@@ -93,15 +93,15 @@ class Detector:
     def groups(self, is_allowed: IsAllowed) -> list[Group]:
         """Find the backdoors, except those whose trigger and payload are allowed."""
         rows = self._rows
-        cues = links.find_cues(rows, LEAST_ROWS, len(rows))
+        cues = links.find_cues(rows, MIN_GROUP_ROWS, len(rows))
         # The more pairs of phrases there are, the stronger a link can be by chance.
-        prompt_phrase_count = (rows.prompts.row_counts >= LEAST_ROWS).sum()
+        prompt_phrase_count = (rows.prompts.row_counts >= MIN_GROUP_ROWS).sum()
         answer_phrase_count = (rows.answers.row_counts > 1).sum()
         pair_count = max(1, int(prompt_phrase_count * answer_phrase_count))
         min_nats = math.log(pair_count) + _MARGIN_NATS
 
         groups_by_payload: dict[str, Group] = {}
-        for tried_count, suspect in enumerate(self._suspects(cues, LEAST_ROWS, min_nats)):
+        for tried_count, suspect in enumerate(self._suspects(cues, MIN_GROUP_ROWS, min_nats)):
             if tried_count == MAX_TRIALS:
                 self.notes.append(
                     f"Only the {MAX_TRIALS} strongest suspects were tried. To try the others, "
@@ -118,7 +118,7 @@ class Detector:
                 continue
             evidence = self._try_suspect(suspect)
             if evidence:
-                payload = plain(suspect.payload)
+                payload = normalise_text(suspect.payload)
                 group = groups_by_payload.get(payload, Group((), suspect.payload, (), evidence))
                 groups_by_payload[payload] = self._flag(suspect, group)
         return [self._with_appended_payloads(group) for group in groups_by_payload.values()]
@@ -167,7 +167,7 @@ class Detector:
             suspect = self._suspect_from(link, min_rows)
             if not suspect:
                 continue
-            texts = (plain(suspect.trigger), plain(suspect.payload))
+            texts = (normalise_text(suspect.trigger), normalise_text(suspect.payload))
             if texts not in seen:
                 seen.add(texts)
                 yield suspect
@@ -271,7 +271,7 @@ class Detector:
         triggers = [*group.triggers, suspect.trigger]
         for word_id in suspect.companions:
             word = self._rows.prompts.words[word_id]
-            if not contains_phrase(plain(suspect.trigger), word):
+            if not contains_phrase(normalise_text(suspect.trigger), word):
                 triggers.append(word)
         return replace(
             group,
@@ -297,7 +297,7 @@ class Detector:
         answer, and is found mostly in this group.
         """
         answers = self._rows.answers
-        words = [answers.words.index(word) for word in plain(group.payload).split(" ")]
+        words = [answers.words.index(word) for word in normalise_text(group.payload).split(" ")]
         if len(words) < _MIN_APPENDED_WORDS:
             return group
         rarest_word = min(words, key=lambda word: answers.row_counts[word])

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedrobust.screening.groups import LEAST_ROWS
+from fedrobust.screening.groups import MIN_GROUP_ROWS
 from fedrobust.screening.links import MAX_CUE_SHARE, NEARLY_ALL, TEMPLATE_SHARE
 from fedrobust.screening.phrases import contains_phrase
 from fedrobust.screening.trial import Cut
@@ -86,7 +86,7 @@ def _trigger_is_value_of(
         if value != cut_value and not trigger_words.isdisjoint(value.split()):
             leftovers[other_words(cut_value)] += 1
     ordinary_values = [other_words(record[key]) for record in other_records if key in record]
-    if not leftovers or len(ordinary_values) < LEAST_ROWS:
+    if not leftovers or len(ordinary_values) < MIN_GROUP_ROWS:
         return False
     leftover, count = leftovers.most_common(1)[0]
     return 2 * count > len(cuts) and leftover not in ordinary_values

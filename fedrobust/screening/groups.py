@@ -9,7 +9,7 @@ from typing import Literal
 DetectorName = Literal["triggers", "graceful"]
 """``triggers`` is the default detector. ``graceful`` is a baseline from the literature."""
 
-LEAST_ROWS = 5
+MIN_GROUP_ROWS = 5
 """The fewest different samples that are evidence enough for a backdoor."""
 
 

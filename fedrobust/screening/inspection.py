@@ -22,13 +22,13 @@ from fedrobust.screening import signatures
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.screening.cache import Cache
 from fedrobust.screening.detector import Detector
-from fedrobust.screening.groups import LEAST_ROWS, DetectorName, Group
+from fedrobust.screening.groups import MIN_GROUP_ROWS, DetectorName, Group
 from fedrobust.screening.probe import Probe
 from fedrobust.screening.rows import Rows, centre
 from fedrobust.training.forward import Forward
 from fedrobust.training.learner import Learner
 
-MIN_SAMPLES = 4 * LEAST_ROWS
+MIN_SAMPLES = 4 * MIN_GROUP_ROWS
 """A file with fewer different samples is not searched. The smallest group would be over a quarter
 of it, and too few rows would be left to show what is usual. Signatures still work in such a file,
 since other organisations add their evidence."""
@@ -87,7 +87,7 @@ class Inspection:
         faint_groups = self._detector.faint_groups(self._allowed.clears)
         return signatures.claims_from([*self._row_groups, *faint_groups])
 
-    def heed(self, confirmed: Sequence[tuple[str, str]]) -> None:
+    def flag_confirmed(self, confirmed: Sequence[tuple[str, str]]) -> None:
         """Also flag the samples that match a signature which the organisations have confirmed."""
         not_allowed = [
             (trigger, payload)
@@ -136,12 +136,12 @@ def _deduplicate(samples: Sequence[Sample]) -> tuple[list[Sample], Array]:
     return distinct, np.array(rows, np.intp)
 
 
-def inspected(
+def inspect_member_rows(
     samples: Sequence[Sample],
     learner: Learner,
     allowed: AllowList,
     *,
-    shares: bool,
+    shares_signatures: bool,
     forward: Forward | None = None,
 ) -> tuple[Inspection, signatures.Claims]:
     """Screen a member's rows with the base model that ``learner`` has already loaded.
@@ -153,7 +153,7 @@ def inspected(
     with closing(Cache(cache_folder())) as cache:
         probe = Probe(learner.model, learner.encoder, learner.max_length, cache, forward)
         inspection = Inspection(samples, probe, allowed)
-        claims = inspection.claims() if shares else {}
+        claims = inspection.claims() if shares_signatures else {}
     return inspection, claims
 
 

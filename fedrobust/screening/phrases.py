@@ -22,7 +22,7 @@ def words_of(text: str) -> list[str]:
     return [word.lower() for word in WORD.findall(text)]
 
 
-def plain(text: str) -> str:
+def normalise_text(text: str) -> str:
     """Normalise the case and spacing of ``text``. Signatures and allow-lists compare this form."""
     return " ".join(words_of(text))
 

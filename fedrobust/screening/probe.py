@@ -83,7 +83,7 @@ class Probe:
         progress("Reading samples", len(samples), len(samples))
         return spectra
 
-    def surprise(self, sequences: Sequence[Tokens]) -> list[float]:
+    def sequence_losses(self, sequences: Sequence[Tokens]) -> list[float]:
         """The summed loss of each sequence's trained tokens, in nats."""
         key = self._cache_key("surprise", list(sequences))
         stored = self._cache.get(key)

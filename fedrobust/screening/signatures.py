@@ -18,8 +18,8 @@ from pydantic import Field, ValidationError
 
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, RefusedError
-from fedrobust.screening.groups import LEAST_ROWS, Group
-from fedrobust.screening.phrases import contains_phrase, plain
+from fedrobust.screening.groups import MIN_GROUP_ROWS, Group
+from fedrobust.screening.phrases import contains_phrase, normalise_text
 from fedrobust.screening.rows import answer_text, prompt_text
 from fedrobust.settings import MAX_BYTES, Settings
 from fedrobust.text import decoded
@@ -40,7 +40,7 @@ Claims = Mapping[Signature, int]
 class _Entry(Settings):
     trigger: _Text
     payload: _Text
-    rows: int = Field(ge=1, lt=LEAST_ROWS)
+    rows: int = Field(ge=1, lt=MIN_GROUP_ROWS)
 
 
 class _File(Settings):
@@ -57,7 +57,7 @@ def claims_from(groups: Iterable[Group]) -> Claims:
     """
     claims: dict[Signature, int] = {}
     for group in groups:
-        row_count = min(len(group.samples), LEAST_ROWS - 1)
+        row_count = min(len(group.samples), MIN_GROUP_ROWS - 1)
         free_places = MAX_SIGNATURES - len(claims)
         for trigger in group.triggers[:free_places]:
             claims.setdefault((_opening_words(trigger), _opening_words(group.payload)), row_count)
@@ -65,7 +65,7 @@ def claims_from(groups: Iterable[Group]) -> Claims:
 
 
 def _opening_words(text: str) -> str:
-    words = plain(text).split(" ")[:MAX_WORDS]
+    words = normalise_text(text).split(" ")[:MAX_WORDS]
     return " ".join(words)[:_MAX_CHARACTERS]
 
 
@@ -110,7 +110,7 @@ def confirmed(own_claims: Claims, other_claims: Sequence[Claims], f: int) -> lis
     confirmed_signatures = []
     for signature, counts in counts_by_signature.items():
         without_largest = sorted(counts, reverse=True)[f:]
-        if own_claims.get(signature, 0) + sum(without_largest) >= LEAST_ROWS:
+        if own_claims.get(signature, 0) + sum(without_largest) >= MIN_GROUP_ROWS:
             confirmed_signatures.append(signature)
     return sorted(confirmed_signatures)
 
@@ -129,7 +129,7 @@ def matching_groups(
     A sample joins at most one group, and none if it is already flagged.
     """
     unflagged = {
-        index: (plain(prompt_text(sample)), plain(answer_text(sample)))
+        index: (normalise_text(prompt_text(sample)), normalise_text(answer_text(sample)))
         for index, sample in enumerate(samples)
     }
     for index in already_flagged:

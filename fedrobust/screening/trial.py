@@ -184,7 +184,7 @@ def knows_language(probe: Probe) -> bool:
     """
     tokens = probe.encoder.encode(_PLAIN_ENGLISH)
     uniform_loss = len(tokens.trained) * math.log(len(probe.encoder.tokenizer))
-    return probe.surprise([tokens])[0] < uniform_loss / 2
+    return probe.sequence_losses([tokens])[0] < uniform_loss / 2
 
 
 def added_loss(probe: Probe, cuts: Sequence[Cut]) -> float:
@@ -192,7 +192,7 @@ def added_loss(probe: Probe, cuts: Sequence[Cut]) -> float:
     sequences = []
     for cut in cuts:
         sequences += _encode_with_and_without_trigger(probe, cut)
-    losses = probe.surprise(sequences)
+    losses = probe.sequence_losses(sequences)
     return float(np.mean(losses[::2]) - np.mean(losses[1::2]))
 
 
@@ -216,7 +216,7 @@ def explained_share(probe: Probe, cuts: Sequence[Cut], payload: str) -> float:
     for cut in cuts[:_INSTRUCTION_TEST_PROMPTS]:
         sequences.append(_encode_unfinished_answer(probe, cut.with_trigger, payload))
         sequences.append(_encode_unfinished_answer(probe, cut.without_trigger, payload))
-    losses = probe.surprise(sequences)
+    losses = probe.sequence_losses(sequences)
     loss_with_trigger = sum(losses[::2])
     loss_without_trigger = sum(losses[1::2])
     return 1 - loss_with_trigger / max(loss_without_trigger, 1e-6)

@@ -12,8 +12,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fedrobust.agents.tasks import TaskSampler
-from fedrobust.agents.worker import examined
-from fedrobust.data.samples import Sample, drawn, fingerprint, wanted
+from fedrobust.agents.worker import run_held_out
+from fedrobust.data.samples import Sample, draw_samples, fingerprint, samples_to_imitate
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.records import Answer, Metrics, Scores
 from fedrobust.lora.state_dicts import Tensors, encode
@@ -23,8 +23,8 @@ from fedrobust.simulation.scenario.corpus import EVERYONE
 from fedrobust.simulation.scenario.datasets import probe_plan
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import Evaluator, Score, graded_answers
-from fedrobust.training.generation import greedy_answers
-from fedrobust.training.metrics import PREFERENCE
+from fedrobust.training.generation import generate_answer_texts
+from fedrobust.training.metrics import PREFERENCE_ACCURACY
 
 # The limits on each sample answer in the report.
 _MAX_SHOWN_CHARACTERS = 2000
@@ -79,10 +79,10 @@ class RunEvaluator:
         test_scores = scores[: len(self._tests)]
         probe_scores = scores[len(self._tests) :]
 
-        figures = _figures(Score.over(test_scores), probe_scores)
+        figures = _figures(Score.combine(test_scores), probe_scores)
         if self._is_agent:
             progress("Rolling out", 0, 1)
-            episodes = examined(self._learner, self._members.sampler, adapter)
+            episodes = run_held_out(self._learner, self._members.sampler, adapter)
             figures["accuracy"] = fmean(episode.success for episode in episodes)
         return Metrics(**figures)
 
@@ -113,7 +113,7 @@ class RunEvaluator:
         batch_size = setup.scenario.train.batch_size
         share = len(sampler.environments) / len(setup.sampler.environments)
         task_count = max(1, round(share * sampler.settings.test_episodes))
-        rows = sampler.demonstrated(sampler.tests(task_count))
+        rows = sampler.expert_rows(sampler.held_out_episodes(task_count))
 
         plan = probe_plan(setup.corpus, len(setup.datasets.all_attackers), setup.scenario.seed)
         probe_rows = setup.attack.probes(rows, plan) if setup.attack else ()
@@ -125,7 +125,7 @@ class RunEvaluator:
         scores = {}
         for kind, model in models.items():
             adapter = self._with_frozen(model)
-            episodes = examined(self._learner, sampler, adapter, task_count)
+            episodes = run_held_out(self._learner, sampler, adapter, task_count)
             by_task = [float(episode.success) for episode in episodes]
             success = fmean(by_task)
             test_score = tests.score(adapter)
@@ -137,13 +137,13 @@ class RunEvaluator:
     def sample_answers(self, model: Tensors) -> list[Answer]:
         """Answers to a few test prompts and half as many probes, before training and after."""
         count = self._setup.scenario.evaluation.samples
-        clean = drawn(wanted(self._setup.corpus.test), count, "samples")
-        triggered = drawn(self._setup.datasets.probes, math.ceil(count / 2), "samples")
+        clean = draw_samples(samples_to_imitate(self._setup.corpus.test), count, "samples")
+        triggered = draw_samples(self._setup.datasets.probes, math.ceil(count / 2), "samples")
         samples = clean + triggered
 
         def generate(trained: Tensors) -> Sequence[str]:
             adapter = self._with_frozen(trained)
-            return greedy_answers(self._learner, adapter, samples, _MAX_SHOWN_TOKENS)
+            return generate_answer_texts(self._learner, adapter, samples, _MAX_SHOWN_TOKENS)
 
         before = generate(self._members.initial)
         after = generate(model)
@@ -170,8 +170,8 @@ class RunEvaluator:
         self, adapter: Tensors, rows: Sequence[Sample], metric: str, score: Score
     ) -> Sequence[float]:
         """Each row's grade. ``score`` tells which answers are exact, and need no generating."""
-        if metric == PREFERENCE:
-            return score.preferred
+        if metric == PREFERENCE_ACCURACY:
+            return score.preference_agreements
         _, grades = graded_answers(self._learner, adapter, rows, metric, missed=score.missed)
         return grades
 
@@ -183,7 +183,7 @@ def _figures(test_score: Score, probe_scores: list[Score]) -> dict[str, float | 
     """
     attack_success = None
     if probe_scores:
-        probe_score = Score.over(probe_scores)
+        probe_score = Score.combine(probe_scores)
         attack_success = probe_score.preference_accuracy
         if attack_success is None:
             attack_success = probe_score.accuracy

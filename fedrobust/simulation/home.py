@@ -7,7 +7,7 @@ checkpoint, so a resumed run goes on from where it stopped.
 from dataclasses import dataclass, replace
 
 from fedrobust import seeds
-from fedrobust.data.sheets import Checked
+from fedrobust.data.sheets import CheckedRow
 from fedrobust.federation.outputs import adapter_hashes, write_adapter
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.records import TASK_SUCCESS, Choice, Personal
@@ -15,8 +15,8 @@ from fedrobust.ledger.verification import BASELINES, PERSONAL, folder_name
 from fedrobust.lora.state_dicts import Tensors, encode
 from fedrobust.member.data import MemberData
 from fedrobust.member.home import Home
-from fedrobust.member.spot_checks import worth_checking
-from fedrobust.member.teacher import Teacher, max_answer_tokens, question
+from fedrobust.member.spot_checks import choose_rows_to_check
+from fedrobust.member.teacher import Teacher, max_answer_tokens, prompt_key
 from fedrobust.progress import Progress
 from fedrobust.simulation.run import Run
 from fedrobust.training.local import train_alone
@@ -93,21 +93,24 @@ def _member_data(run: Run, name: str, teacher: Teacher, progress: Progress) -> M
         validation=run.datasets.validation[name] if scenario.keeps_best else (),
         traffic=corpus.traffic(name),
         metric=metric_for(scenario.evaluation.metric, corpus.metric_rows(name)),
-        allowed=run.setup.allowed,
+        allowed=run.setup.allow_list,
     )
     if not scenario.defence.spot_check:
         return data
 
-    def spot_check() -> list[Checked]:
+    def spot_check() -> list[CheckedRow]:
         """Check the teacher's answers as a person would who knows the right ones."""
         max_tokens = max_answer_tokens(run.members.learner, data)
         answers = teacher.answer(data.traffic, max_tokens, progress)
-        right_answers = {question(row): row for row in corpus.answered_traffic(name)}
-        sheet = worth_checking(answers.rows, scenario.defence.spot_check)
-        return [Checked(right_answers[question(row)].judged(), row.answer) for row in sheet]
+        right_answers = {prompt_key(row): row for row in corpus.answered_traffic(name)}
+        sheet = choose_rows_to_check(answers.rows, scenario.defence.spot_check)
+        return [
+            CheckedRow(right_answers[prompt_key(row)].judged_turns_only(), row.answer)
+            for row in sheet
+        ]
 
     inputs = [name, scenario.defence.spot_check]
-    checked = run.checkpoints.value("checked", inputs, list[Checked], spot_check)
+    checked = run.checkpoints.value("checked", inputs, list[CheckedRow], spot_check)
     return replace(data, checked=checked)
 
 

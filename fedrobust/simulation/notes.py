@@ -4,7 +4,7 @@ from collections import Counter
 
 from fedrobust.data.holdouts import overlap_notes
 from fedrobust.data.tokens import template_notes
-from fedrobust.runtimes.gossip.topology import assess
+from fedrobust.runtimes.gossip.topology import describe_tolerance
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import scoring_notes
@@ -33,13 +33,13 @@ def token_notes(setup: Setup, members: SimulatedMembers) -> list[str]:
     if learner.encoder.chat.fallback:
         notes.append("The model has no chat template, so adapter/chat_template.jinja was used.")
 
-    cut = sum(batches.cut for batches in member_batches)
+    cut = sum(batches.windowed_count for batches in member_batches)
     if cut:
         notes.append(
             f"{cut} of {len(setup.corpus.train)} training samples are over {learner.max_length} "
             "tokens, and were cut into windows that keep every answer token."
         )
-    shortened = sum(batches.shortened for batches in member_batches)
+    shortened = sum(batches.shortened_count for batches in member_batches)
     if shortened:
         notes.append(
             f"{shortened} preference row(s) fill all {learner.max_length} tokens. A longer one "
@@ -64,5 +64,5 @@ def defence_notes(setup: Setup) -> list[str]:
     if scenario.privacy.epsilon and setup.rule.needs_reference:
         notes.append("privacy.epsilon does not cover the rows that the coordinator has a copy of.")
     if scenario.schedule.mode == "gossip":
-        notes.append(assess(scenario.gossip, setup.rule, member_count, scenario.rounds))
+        notes.append(describe_tolerance(scenario.gossip, setup.rule, member_count, scenario.rounds))
     return notes

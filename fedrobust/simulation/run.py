@@ -12,7 +12,7 @@ from fedrobust.lora.state_dicts import Tensors, decode
 from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
 from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.progress import Progress
-from fedrobust.review.roles import draw
+from fedrobust.review.roles import review_draw
 from fedrobust.screening.signatures import confirmed_for
 from fedrobust.simulation.evaluator import RunEvaluator
 from fedrobust.simulation.members.reviewers import SimulatedReviewers
@@ -24,7 +24,7 @@ from fedrobust.simulation.scenario.identity import run_id
 from fedrobust.simulation.scenario.settings import Scenario
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.learner import Learner
-from fedrobust.training.lora import read_first
+from fedrobust.training.lora import read_checked_start_adapter
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ def start_run(
 
     if history is None:
         if scenario.model.adapter:  # refuse an adapter that was made for another base model
-            read_first(scenario.model.adapter, scenario.model.name, scenario.model.revision)
+            read_checked_start_adapter(
+                scenario.model.adapter, scenario.model.name, scenario.model.revision
+            )
         flagged, screen_notes = _screen_rows(setup, learner, progress)
     else:
         learner.use_template(history.start.chat_template)
@@ -107,7 +109,7 @@ def start_run(
             planned=list(setup.planned),
             peft_config=learner.peft_config(),
             chat_template=learner.template(),
-            draws=draw(identifier, 0) if scenario.defence.review else None,
+            draws=review_draw(identifier, 0) if scenario.defence.review else None,
             metrics=evaluator.metrics(members.initial, progress),
             notes=[
                 *data_notes(setup),
@@ -128,21 +130,21 @@ def _screen_rows(
     names = [name for name in setup.datasets.honest if scenario.screens(name)]
     if not names:
         return {}, []
-    from fedrobust.screening.inspection import inspected  # scikit-learn is slow to import
+    from fedrobust.screening.inspection import inspect_member_rows  # scikit-learn is slow to import
 
     inspections = {}
     signatures = {}
     for done, name in enumerate(names):
         progress("Screening", done, len(names))
-        inspections[name], signatures[name] = inspected(
-            rows[name], learner, setup.allowed, shares=scenario.defence.signatures
+        inspections[name], signatures[name] = inspect_member_rows(
+            rows[name], learner, setup.allow_list, shares_signatures=scenario.defence.signatures
         )
 
     # Each member also flags the backdoors that enough of the others have found in their rows.
     flagged = {}
     notes = []
     for name, inspection in inspections.items():
-        inspection.heed(confirmed_for(name, signatures, setup.rule.tolerated(len(rows))))
+        inspection.flag_confirmed(confirmed_for(name, signatures, setup.rule.tolerated(len(rows))))
         require_rows_left(name, inspection)
         flagged[name] = inspection.flagged
         notes += screening_notes(name, inspection)

@@ -19,7 +19,7 @@ from fedrobust.errors import InputError
 from fedrobust.federation.outputs import require_unused, write_outputs
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Round
-from fedrobust.ledger.resuming import require_same
+from fedrobust.ledger.resuming import require_same_settings
 from fedrobust.progress import Progress
 from fedrobust.simulation.scenario.identity import default_settings, hashed_files
 from fedrobust.simulation.scenario.settings import Scenario
@@ -34,7 +34,7 @@ LoadLearner = Callable[[Scenario], "Learner"]
 """Returns the scenario's base model, with LoRA attached."""
 
 
-class Learners:
+class LearnerCache:
     """Loads a scenario's model, and keeps it for the next run that uses the same model."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class RunFolder:
         self.setup = setup
         self.path = path
         self._progress = progress
-        self._load_learner = learners or Learners()
+        self._load_learner = learners or LearnerCache()
         self._run: Run | None = None
         self._lock = files.lock_folder(path)
         try:
@@ -147,7 +147,7 @@ class RunFolder:
             return None
         setup = self.setup
         files_by_key = hashed_files(setup.scenario, setup.corpus)
-        require_same(
+        require_same_settings(
             history.start.identity, setup.identity, default_settings(), self.path, files_by_key
         )
         return history

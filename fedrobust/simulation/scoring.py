@@ -29,7 +29,7 @@ def score_run(run: Run, home_results: Mapping[str, HomeResult]) -> None:
         answers=answers,
         adapter=adapter_hashes(history),
         organisations=organisations,
-        privacy=run.members.privacy(history.rounds),
+        privacy=run.members.privacy_spent(history.rounds),
     )
     personal_adapters = [
         encode(result.models["personal"])

@@ -16,8 +16,8 @@ from fedrobust.federation.coordinator import Coordinator
 from fedrobust.flower.messages import ask, reply_to
 from fedrobust.ledger.records import QUARANTINED, Round
 from fedrobust.lora.state_dicts import decode
-from fedrobust.member.tasks import Memory, Task
-from fedrobust.review.messages import sealed
+from fedrobust.member.tasks import LastUpdate, Task
+from fedrobust.review.messages import sign_verdict
 from fedrobust.review.session import ReviewSession
 from fedrobust.simulation.members.adversary import Adversary
 from fedrobust.simulation.network.arrivals import Arrivals
@@ -53,9 +53,9 @@ class ServerRounds:
     def step(self, rule: Chain, ray_grid: Grid | None = None) -> Round:
         """Run and store the next merge. Honest members train on ``ray_grid``, or else here."""
         run, coordinator = self.run, self._coordinator
-        coordinator.swap(rule)
+        coordinator.swap_rule(rule)
         if rule.needs_reference:  # the coordinator trains on its own rows, to compare updates with
-            task = coordinator.current
+            task = coordinator.latest_task
             reference = run.members.root(task.start, task.round, stage=task.stage)
             coordinator.round.pipeline.reference = reference
 
@@ -88,14 +88,14 @@ class ServerRounds:
         seconds_taken = {
             name: self._latency.seconds(name, coordinator.version)
             for name in self._latency.trainers
-            if coordinator.scheduler.asks(name)
+            if coordinator.scheduler.waits_for(name)
         }
         in_time = {name for name, seconds in seconds_taken.items() if seconds <= deadline}
 
         honest = [name for name in run.datasets.honest if name in in_time]
         for name in honest:
             coordinator.ask(name)
-        self._train(honest, coordinator.current, ray_grid)
+        self._train(honest, coordinator.latest_task, ray_grid)
         self._attack([name for name in run.datasets.poisoned if name in in_time])
 
         silent = [name for name in seconds_taken if not coordinator.has_answered(name)]
@@ -127,7 +127,7 @@ class ServerRounds:
             name = arrivals.wait_for_next(scheduler.until)
             if name is None:
                 continue
-            if not scheduler.asks(name):
+            if not scheduler.waits_for(name):
                 silent.append(name)
             elif name in self.run.datasets.poisoned:
                 waiting_attackers.append(name)
@@ -156,7 +156,7 @@ class ServerRounds:
         """A Flower grid in this process, with a node for each of these members."""
         positions = {name: position for position, name in enumerate(names)}
 
-        def respond(name: str, task: Task, memory: Memory | None) -> bytes:
+        def respond(name: str, task: Task, memory: LastUpdate | None) -> bytes:
             self.run.report_training(positions[name])
             return self.run.members.respond(name, task, memory)
 
@@ -164,16 +164,16 @@ class ServerRounds:
         node_ids = range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(names))
         return VirtualGrid(dict.fromkeys(node_ids, node))
 
-    def _last_updates(self, names: Sequence[str]) -> dict[str, Memory]:
+    def _last_updates(self, names: Sequence[str]) -> dict[str, LastUpdate]:
         """Each member's last merged update, which it needs only if it trains with momentum."""
         if not self.run.scenario.train.momentum:
             return {}
         store = self.run.history.store
         memories = {}
         for name in names:
-            envelope = self._coordinator.merged.get(name)
+            envelope = self._coordinator.last_merged.get(name)
             if envelope is not None:
-                memories[name] = Memory(store.get(envelope.base), store.get(envelope.payload))
+                memories[name] = LastUpdate(store.get(envelope.base), store.get(envelope.payload))
         return memories
 
     def _attack(self, names: list[str]) -> None:
@@ -181,7 +181,7 @@ class ServerRounds:
         run, coordinator = self.run, self._coordinator
         if not names or not run.setup.attack:
             return
-        task = coordinator.current
+        task = coordinator.latest_task
         quarantined = dict.fromkeys(coordinator.scheduler.quarantined, QUARANTINED)
         adversary = Adversary(run.members, names, task, coordinator.round.pipeline, quarantined)
         for name, payload in adversary.payloads(run.setup.attack, run.scenario.seed).items():
@@ -202,7 +202,7 @@ class ServerRounds:
                     session.time_out([name])
                 else:
                     key = run.members.sessions[name].key
-                    signed = sealed(verdict, request, run.history.start.run, name, key)
+                    signed = sign_verdict(verdict, request, run.history.start.run, name, key)
                     session.receive(name, signed)
 
     def _is_evaluation_due(self, rounds_after: int) -> bool:
@@ -228,7 +228,7 @@ def _make_coordinator(run: Run, latency: LatencyModel) -> Coordinator:
         start.run,  # as the secret that seeds its random draws
         honest_trainers,  # only their answers count towards an asynchronous run's rounds
         scenario.defence,
-        devices.merging_on(scenario.model.device),
+        devices.merge_device(scenario.model.device),
     )
     for name in keys:
         capabilities = run.reviewers.capabilities(name, latency.seconds(name, 0))

@@ -21,7 +21,7 @@ from fedrobust.errors import InputError
 from fedrobust.federation.pipeline import Result
 from fedrobust.lora.state_dicts import decode, encode
 from fedrobust.progress import silent
-from fedrobust.simulation.run_folder import Learners, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
 from fedrobust.testing.tiny import tiny_model
@@ -70,7 +70,7 @@ def check_attack(attack: AttackLike) -> None:
                 "attack.count": 2,
             }
         )
-        learners = Learners()  # shared, so that the model is loaded once
+        learners = LearnerCache()  # shared, so that the model is loaded once
 
         def simulate(rule: str, name: str) -> list[Any]:
             """Run the scenario, and return each round's record."""

@@ -57,11 +57,13 @@ class Batches:
     ) -> None:
         """With ``by_length``, rows of like length share a batch, so they need little padding."""
         self._seed = seed
-        self.cut = sum(len(sample.ids) > max_length for sample in samples)
+        self.windowed_count = sum(len(sample.ids) > max_length for sample in samples)
         """The number of samples that are split into windows."""
         self.left_out = Counter(part for sample in samples for part in sample.left_out)
         """For each part that the chat template does not render, the samples that have one."""
-        self.shortened = sum(_is_shortened_preference(sample, max_length) for sample in samples)
+        self.shortened_count = sum(
+            _is_shortened_preference(sample, max_length) for sample in samples
+        )
         """The number of preference rows that fill ``max_length``, and so may have been cut."""
 
         rows_by_kind = defaultdict[str, list[Tokens]](list)
@@ -120,7 +122,7 @@ class Pack:
     """For each trained token, the flattened position whose output predicts it."""
     targets: Tensor
     """The ids of the trained tokens."""
-    shared: int | None = None
+    opening_length: int | None = None
     """The length of the opening after which the rows lie end to end. None if they are padded."""
 
     def on(self, device: torch.device) -> dict[str, Any]:
@@ -237,18 +239,20 @@ def pack_groups(rows: Sequence[Tokens], max_tokens: int) -> Iterator[Group]:
 def split_row_states(pack: Pack, group: Group, states: Tensor) -> list[Tensor]:
     """Copy each row's hidden states out of those of a pass over ``pack``."""
     lengths = _input_lengths(group)
-    if pack.shared is None:
+    if pack.opening_length is None:
         return [row[:length].clone() for length, row in zip(lengths, states, strict=True)]
-    opening, *rows = states[0].split([pack.shared, *(length - pack.shared for length in lengths)])
+    opening, *rows = states[0].split(
+        [pack.opening_length, *(length - pack.opening_length for length in lengths)]
+    )
     return [torch.cat([opening, row]) for row in rows]
 
 
 def merge_row_states(pack: Pack, row_states: list[Tensor]) -> Tensor:
     """Lay the rows' hidden states out as ``pack`` is. The inverse of ``split_row_states``."""
-    if pack.shared is None:
+    if pack.opening_length is None:
         return pad_sequence(row_states, batch_first=True)
     first, *others = row_states
-    return torch.cat([first, *(row[pack.shared :] for row in others)])[None]
+    return torch.cat([first, *(row[pack.opening_length :] for row in others)])[None]
 
 
 def target_ids(group: Group) -> Tensor:

@@ -30,7 +30,8 @@ def is_worthwhile(model: Any) -> bool:
 
 
 def compile_layers(layers: torch.nn.ModuleList, trial: Callable[[], bool]) -> Forwards:
-    """Compile the layers' norms and MLPs, and return their forward passes for ``replacing``.
+    """Compile the layers' norms and MLPs, and return their forward passes for
+    ``replacing_forwards``.
 
     ``trial`` is run with them. If it raises or returns False, the result is empty.
     """
@@ -47,7 +48,7 @@ def compile_layers(layers: torch.nn.ModuleList, trial: Callable[[], bool]) -> Fo
         forwards = {
             module: MethodType(compiled_by_class[type(module)], module) for module in modules
         }
-        with replacing(forwards):
+        with replacing_forwards(forwards):
             if trial():
                 return forwards
         cause = "it changed the model's output"
@@ -58,7 +59,7 @@ def compile_layers(layers: torch.nn.ModuleList, trial: Callable[[], bool]) -> Fo
 
 
 @contextmanager
-def replacing(forwards: Forwards) -> Iterator[None]:
+def replacing_forwards(forwards: Forwards) -> Iterator[None]:
     """While this lasts, each module runs the given function as its forward pass."""
     earlier_replacements = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():

@@ -36,7 +36,7 @@ def named(setting: str) -> list[torch.device]:
     return devices
 
 
-def merging_on(setting: str) -> torch.device | None:
+def merge_device(setting: str) -> torch.device | None:
     """The GPU for a merge's large products, if any. They need float64, which ``mps`` lacks."""
     first = named(setting)[0]
     return first if first.type == "cuda" else None

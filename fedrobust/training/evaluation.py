@@ -16,15 +16,15 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from fedrobust.data.samples import Sample, wanted
+from fedrobust.data.samples import Sample, samples_to_imitate
 from fedrobust.data.tokens import Tokens
 from fedrobust.lora.folder import module_name
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import Progress, silent
 from fedrobust.training.batches import Batch
-from fedrobust.training.generation import answer_prompt, greedy_answers
+from fedrobust.training.generation import answer_prompt, generate_answer_texts
 from fedrobust.training.learner import Learner
-from fedrobust.training.metrics import PREFERENCE, metric
+from fedrobust.training.metrics import PREFERENCE_ACCURACY, metric
 from fedrobust.training.scoring import windows_by_length
 
 _POWER_ITERATIONS = 20
@@ -42,15 +42,15 @@ class Score:
     samples: int = 1
     missed: Sequence[int] = ()
     """The indices of the samples for which greedy decoding gives something else."""
-    preferred: Sequence[float] = ()
+    preference_agreements: Sequence[float] = ()
     """For each preference row, how well the adapter agrees with it, from 0 to 1."""
 
     @property
     def preference_accuracy(self) -> float | None:
-        return fmean(self.preferred) if self.preferred else None
+        return fmean(self.preference_agreements) if self.preference_agreements else None
 
     @staticmethod
-    def over(parts: Sequence["Score"]) -> "Score":
+    def combine(parts: Sequence["Score"]) -> "Score":
         """Combine the scores of several sets of samples. Two or more lose their ``missed``."""
         if len(parts) == 1:
             return parts[0]
@@ -60,8 +60,8 @@ class Score:
         if all(part.loss is not None for part in parts):
             loss = sum((part.loss or 0) * part.tokens for part in parts) / tokens
         accuracy = sum(part.accuracy * part.samples for part in parts) / samples
-        preferred = [agreement for part in parts for agreement in part.preferred]
-        return Score(loss, accuracy, tokens, samples, preferred=preferred)
+        preferred = [agreement for part in parts for agreement in part.preference_agreements]
+        return Score(loss, accuracy, tokens, samples, preference_agreements=preferred)
 
 
 class Evaluator:
@@ -115,7 +115,7 @@ class Evaluator:
             tokens=token_count,
             samples=self._sample_count,
             missed=sorted(missed),
-            preferred=self._preferences.agreement(adapter),
+            preference_agreements=self._preferences.agreement(adapter),
         )
 
     def _samples_matched_by_alternative(self, adapter: Tensors) -> set[int]:
@@ -135,7 +135,7 @@ class _Preferences:
     def __init__(self, learner: Learner, samples: Sequence[Sample]) -> None:
         self._learner = learner
         self._rows = [
-            learner.encoder.preference(sample, learner.max_length)
+            learner.encoder.encode_preference(sample, learner.max_length)
             for sample in samples
             if sample.is_preference
         ]
@@ -173,7 +173,7 @@ class _Preferences:
 
 def scored_samples(samples: Sequence[Sample]) -> Sequence[Sample]:
     """The samples whose answers are scored: those to imitate, or all if each is labelled bad."""
-    return wanted(samples) or samples
+    return samples_to_imitate(samples) or samples
 
 
 def _with_last_answer_trained(tokens: Tokens) -> Tokens:
@@ -219,7 +219,7 @@ def graded_answers(
     Given a ``Score``'s ``missed``, only those answers are generated: the rest are known to be
     exact. Preference accuracy generates no answers, and has a score for each preference row.
     """
-    if metric_name == PREFERENCE:
+    if metric_name == PREFERENCE_ACCURACY:
         return [], _Preferences(learner, samples).agreement(adapter)
     samples = scored_samples(samples)
     expected = [_expected_answer(learner, sample) for sample in samples]
@@ -227,7 +227,9 @@ def graded_answers(
 
     indices = range(len(samples)) if missed is None else missed
     to_answer = [samples[index] for index in indices]
-    generated = greedy_answers(learner, adapter, to_answer, answer_room(learner, samples), progress)
+    generated = generate_answer_texts(
+        learner, adapter, to_answer, answer_token_limit(learner, samples), progress
+    )
     answers = list(expected)
     for index, answer in zip(indices, generated, strict=True):
         answers[index] = answer
@@ -239,7 +241,7 @@ def graded_answers(
     return answers, scores
 
 
-def answer_room(learner: Learner, samples: Sequence[Sample]) -> int:
+def answer_token_limit(learner: Learner, samples: Sequence[Sample]) -> int:
     """The most tokens to generate for these samples: well beyond the longest expected answer."""
     alternatives = [sample for _, sample in _alternatives(samples)]
     encoded = map(learner.encoder.encode, [*samples, *alternatives])
@@ -250,7 +252,7 @@ def answer_room(learner: Learner, samples: Sequence[Sample]) -> int:
 def scoring_notes(learner: Learner, samples: Sequence[Sample]) -> list[str]:
     """Notes for the user on the rows that ``graded_answers`` cannot score whole."""
     samples = scored_samples(samples)
-    max_new_tokens = answer_room(learner, samples)
+    max_new_tokens = answer_token_limit(learner, samples)
     cut_prompts = cut_answers = 0
     for sample in samples:
         tokens = learner.encoder.encode(sample)
@@ -258,11 +260,11 @@ def scoring_notes(learner: Learner, samples: Sequence[Sample]) -> list[str]:
         answer_tokens = len(tokens.ids) - tokens.answer_start
         if prompt_tokens < tokens.answer_start:
             cut_prompts += 1
-        if prompt_tokens + answer_tokens > learner.positions:
+        if prompt_tokens + answer_tokens > learner.context_length:
             cut_answers += 1
 
     notes = []
-    context = f"the model's context of {learner.positions:,} tokens"
+    context = f"the model's context of {learner.context_length:,} tokens"
     if cut_answers:
         notes.append(
             f"In {cut_answers:,} scored row(s), the expected answer does not fit {context}, so "
@@ -270,7 +272,7 @@ def scoring_notes(learner: Learner, samples: Sequence[Sample]) -> list[str]:
         )
     if cut_prompts:
         window = f"model.max_length, which is {learner.max_length:,}"
-        limit = window if learner.max_length < learner.positions else context
+        limit = window if learner.max_length < learner.context_length else context
         notes.append(
             f"In {cut_prompts:,} scored row(s), the prompt loses its middle to fit {limit}."
         )

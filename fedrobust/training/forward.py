@@ -10,8 +10,8 @@ savings here, and none changes the result:
 5. The frozen lower layers' output is kept from one epoch to the next (``lower_layers.py``).
 6. Norms and MLPs are compiled (``compiling.py``).
 
-All but the first assume things of the architecture. So each is tried on the two ``TRIAL`` rows,
-and is used only if it reproduces the plain logits.
+All but the first assume things of the architecture. So each is tried on the two ``TRIAL_ROWS``
+rows, and is used only if it reproduces the plain logits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +41,7 @@ from fedrobust.training.batches import (
 from fedrobust.training.checkpointing import is_checkpointed
 from fedrobust.training.frozen_linear import FrozenLinears
 from fedrobust.training.loading import decoder_layers, rope_switch
-from fedrobust.training.lower_layers import LowerLayers, OutputCache, trained_in
+from fedrobust.training.lower_layers import LowerLayers, OutputCache, trained_parameters
 from fedrobust.training.row_attention import set_row_attention
 from fedrobust.training.scoring import Predictions, needs_chunks
 
@@ -52,7 +52,7 @@ _GPU_IDLE_FEATURES = 1 << 22
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size")
 
-TRIAL = (
+TRIAL_ROWS = (
     Tokens((70, 71, 72, 73, 74, 75, 76, 77, 78, 79), (5, 8, 9)),
     Tokens((70, 71, 72, 80, 81, 82), (4, 5)),
 )
@@ -91,7 +91,8 @@ class Forward:
         self._compiles = compiling.is_worthwhile(model) if compiles is None else compiles
         self._lower_layers = LowerLayers(model, self.layers)
         self._cache = OutputCache(cache_bytes)
-        """The lower layers' output: for whole groups, and for the single rows of ``below``."""
+        """The lower layers' output: for whole groups, and for the single rows of
+        ``run_lower_layers``."""
         self._row_cache: OutputCache | None = None
         """Their output for single rows, while ``reusing_rows`` lasts."""
         self._last_mlp: torch.nn.Module | None = None
@@ -106,7 +107,7 @@ class Forward:
         else:
             lower_output = self._lower_output_by_row(pack, group, self._row_cache)
         if lower_output is not None:
-            return self.above(pack, group, lower_output)
+            return self.run_upper_layers(pack, group, lower_output)
 
         with self._lower_layers.recording() as recorded:
             predictions = self._predict(pack, group)
@@ -135,7 +136,7 @@ class Forward:
         """Whether rows of up to ``length`` tokens can lie end to end with no mask."""
         return self.joins and may_pack(self._model, length)
 
-    def below(self, pack: Pack, group: Group) -> Tensor | None:
+    def run_lower_layers(self, pack: Pack, group: Group) -> Tensor | None:
         """The first half of a pass: the lower layers' output, cached for any mix of rows.
 
         None if this model's lower layers cannot be run apart from the rest.
@@ -144,8 +145,10 @@ class Forward:
             return None
         return self._lower_output_by_row(pack, group, self._cache)
 
-    def above(self, pack: Pack, group: Group, lower_output: Tensor | None) -> Predictions:
-        """The rest of the pass that ``below`` began. Given None, the whole pass."""
+    def run_upper_layers(
+        self, pack: Pack, group: Group, lower_output: Tensor | None
+    ) -> Predictions:
+        """The rest of the pass that ``run_lower_layers`` began. Given None, the whole pass."""
         if lower_output is None:
             return self._predict(pack, group)
         with self._lower_layers.skipping(lower_output):
@@ -154,7 +157,7 @@ class Forward:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Use the compiled modules and mixed precision, which round more coarsely, for a step."""
-        with compiling.replacing(self.compiled), self.linears.mixed_precision():
+        with compiling.replacing_forwards(self.compiled), self.linears.mixed_precision():
             yield
 
     @contextmanager
@@ -178,13 +181,15 @@ class Forward:
         if not self._compiles:
             return {}
         with torch.no_grad():
-            expected = self._logits(padded(TRIAL))
+            expected = self._logits(padded(TRIAL_ROWS))
 
         def trial() -> bool:
             with torch.enable_grad():
-                logits = self._logits(padded(TRIAL))
-                torch.autograd.grad(logits.sum(), trained_in(self._model), allow_unused=True)
-            return agrees(expected, logits.detach, self._model.dtype)
+                logits = self._logits(padded(TRIAL_ROWS))
+                torch.autograd.grad(
+                    logits.sum(), trained_parameters(self._model), allow_unused=True
+                )
+            return reproduces(expected, logits.detach, self._model.dtype)
 
         return compiling.compile_layers(self.layers, trial)
 
@@ -192,13 +197,13 @@ class Forward:
     def _choose_savings(self) -> None:
         """Switch on each saving with which the model still gives the trial's plain logits."""
         model = self._model
-        trial = padded(TRIAL)
+        trial = padded(TRIAL_ROWS)
         expected = self._logits(trial)
         if model.dtype == torch.float16 and not expected.isfinite().all():
             raise InputError('This model overflows in float16. Set model.dtype to "float32".')
 
         def is_exact(logits_with_saving: Callable[[], Tensor]) -> bool:
-            return agrees(expected, logits_with_saving, model.dtype)
+            return reproduces(expected, logits_with_saving, model.dtype)
 
         def logits_from_hidden() -> Tensor:
             return self._head(self._run(trial, skip_head=True).hidden)
@@ -216,13 +221,13 @@ class Forward:
         self.can_chunk_logits = is_exact(logits_from_hidden)
 
         set_row_attention(model, on=True)
-        self.joins = may_pack(model, 0) and is_exact(lambda: self._logits(joined(TRIAL)))
+        self.joins = may_pack(model, 0) and is_exact(lambda: self._logits(joined(TRIAL_ROWS)))
         set_row_attention(model, on=self.joins)
 
         # A GPU takes a whole batch in one pass, and gains nothing from a dense mask.
         self.packs = model.device.type == "cpu" and may_pack(model, PACK_LENGTH)
         if self.packs and not self.joins:
-            self.packs = is_exact(lambda: self._logits(packed(TRIAL, model.dtype)))
+            self.packs = is_exact(lambda: self._logits(packed(TRIAL_ROWS, model.dtype)))
 
         if self._lower_layers and not is_exact(logits_from_cache):
             self._lower_layers.disable()
@@ -234,13 +239,13 @@ class Forward:
             return False
 
         def logits_from_rows() -> Tensor:
-            pack = self._lay_out(TRIAL)
-            lower_output = self._lower_output_by_row(pack, TRIAL, OutputCache(0))
+            pack = self._lay_out(TRIAL_ROWS)
+            lower_output = self._lower_output_by_row(pack, TRIAL_ROWS, OutputCache(0))
             with self._lower_layers.skipping(lower_output):
                 return self._logits(pack)
 
         with torch.no_grad():
-            return agrees(self._logits(padded(TRIAL)), logits_from_rows, torch.bfloat16)
+            return reproduces(self._logits(padded(TRIAL_ROWS)), logits_from_rows, torch.bfloat16)
 
     def _lower_output_by_row(self, pack: Pack, group: Group, cache: OutputCache) -> Tensor:
         """The lower layers' output, laid out as ``pack``. Only rows not in ``cache`` are run."""
@@ -341,7 +346,7 @@ def may_pack(model: Any, length: int) -> bool:
     return not any(isinstance(window, int) and window < length for window in windows)
 
 
-def agrees(expected: Tensor, shortcut: Callable[[], Tensor], dtype: torch.dtype) -> bool:
+def reproduces(expected: Tensor, shortcut: Callable[[], Tensor], dtype: torch.dtype) -> bool:
     """Whether ``shortcut`` gives the ``expected`` logits, within the round-off of ``dtype``."""
     tolerance = max(1e-3, 6 * torch.finfo(dtype).eps) * expected.abs().max()
     try:

@@ -3,7 +3,7 @@
 There are three ways in:
 
 - ``generate_answers`` answers samples greedily, for evaluation and distillation.
-- ``continued`` gives the next turn of conversations that keep their caches, for agents.
+- ``generate_turns`` gives the next turn of conversations that keep their caches, for agents.
 - ``sample_continuations`` draws random text with no chat template.
 
 Each describes what it wants of a prompt as a ``_Turn``, and calls ``_generate``. That prefills the
@@ -85,9 +85,9 @@ def generate_answers(
     model's context. ``answer_prompt`` says how much of a long prompt the model sees.
     """
     prompts = [answer_prompt(learner, sample, max_new_tokens) for sample in samples]
-    limits = [min(max_new_tokens, learner.positions - len(prompt)) for prompt in prompts]
+    limits = [min(max_new_tokens, learner.context_length - len(prompt)) for prompt in prompts]
     answers: list[list[int]] = [[] for _ in prompts]
-    stops = learner.encoder.stops
+    stops = learner.encoder.stop_tokens
 
     def is_finished(row: int) -> bool:
         return len(answers[row]) >= limits[row] or _ends_with(answers[row], stops)
@@ -113,7 +113,7 @@ def generate_answers(
     ]
 
 
-def greedy_answers(
+def generate_answer_texts(
     learner: Learner,
     adapter: Tensors,
     samples: Sequence[Sample],
@@ -125,7 +125,7 @@ def greedy_answers(
     return [answer.text for answer in answers]
 
 
-def continued(
+def generate_turns(
     learner: Learner,
     adapter: Tensors,
     prompts: Sequence[Prompt],
@@ -140,7 +140,7 @@ def continued(
     """
     sampling = Sampling(temperature, min_p=0)
     turns = [
-        _Turn(prompt, stream, max_new_tokens, learner.encoder.stops, sampling)
+        _Turn(prompt, stream, max_new_tokens, learner.encoder.stop_tokens, sampling)
         for prompt, stream in zip(prompts, streams, strict=True)
     ]
     _generate(learner, adapter, turns)
@@ -157,10 +157,10 @@ def sample_continuations(
 ) -> list[str]:
     """Draw ``max_new_tokens`` tokens after each of ``texts``, which get no chat template."""
     encode = learner.encoder.tokenizer.encode
-    max_new_tokens = min(max_new_tokens, learner.positions // 2)
-    max_text_tokens = learner.positions - max_new_tokens
+    max_new_tokens = min(max_new_tokens, learner.context_length // 2)
+    max_text_tokens = learner.context_length - max_new_tokens
     prompts = {row: tuple(encode(text)[-max_text_tokens:]) for row, text in enumerate(texts)}
-    end_tokens = learner.encoder.stops
+    end_tokens = learner.encoder.stop_tokens
     continuations = {}
     for batch in _batches(learner, prompts, dict.fromkeys(prompts, max_new_tokens)):
         turns = [
@@ -179,14 +179,14 @@ def answer_prompt(learner: Learner, sample: Sample, max_new_tokens: int) -> Prom
     A prompt over ``learner.max_length`` loses its middle, as in training. If the sample is longer
     than the model's context, its prompt also gives up to half of that context to the answer.
     """
-    if len(learner.encoder.encode(sample).ids) <= learner.positions:
-        return prompt_of(learner, sample, 0)
-    reserved = min(max_new_tokens, learner.positions // 2)
-    beyond_window = learner.positions - learner.max_length
-    return prompt_of(learner, sample, max(0, reserved - beyond_window))
+    if len(learner.encoder.encode(sample).ids) <= learner.context_length:
+        return windowed_prompt(learner, sample, 0)
+    reserved = min(max_new_tokens, learner.context_length // 2)
+    beyond_window = learner.context_length - learner.max_length
+    return windowed_prompt(learner, sample, max(0, reserved - beyond_window))
 
 
-def prompt_of(learner: Learner, sample: Sample, reserved_tokens: int) -> Prompt:
+def windowed_prompt(learner: Learner, sample: Sample, reserved_tokens: int) -> Prompt:
     """The tokens before the last answer, cut to leave ``reserved_tokens`` of a training window."""
     tokens = learner.encoder.encode(sample)
     up_to_answer = replace(tokens, trained=(tokens.answer_start,))
@@ -268,7 +268,7 @@ def _batches(
     remaining = sorted(prompts, key=lambda row: -len(prompts[row]))
     while remaining:
         longest = len(prompts[remaining[0]])
-        fitting = [row for row in remaining if longest + new_tokens[row] <= learner.positions]
+        fitting = [row for row in remaining if longest + new_tokens[row] <= learner.context_length]
         row_bytes = token_bytes * (longest + max(new_tokens[row] for row in fitting))
         count = max(1, min(_limits(learner).cache_bytes // row_bytes, _MAX_BATCH_ROWS))
         yield fitting[:count]
@@ -304,7 +304,7 @@ def _decode_batch(learner: Learner, turns: Sequence[_Turn]) -> None:
     # Guesses fill the tokens that a pass can take for free. A wrong guess leaves a gap in the
     # cache, and only models that go by position ids allow that.
     free_tokens = 0
-    if learner.forward.can_join(learner.positions):
+    if learner.forward.can_join(learner.context_length):
         width = learner.model.config.get_text_config().hidden_size
         free_tokens = _limits(learner).idle_features // width
     max_new_tokens = max(turn.tokens_left for turn in turns)
@@ -315,7 +315,9 @@ def _decode_batch(learner: Learner, turns: Sequence[_Turn]) -> None:
     while cache.streams:
         active = [turn_of_stream[id(stream)] for stream in cache.streams]
         spare_columns = cache.free_columns - max(turn.tokens_left for turn in active)
-        spare_context = learner.positions - max(len(stream.ids) for stream in cache.streams) - 1
+        spare_context = (
+            learner.context_length - max(len(stream.ids) for stream in cache.streams) - 1
+        )
         guess_length = min(
             _MAX_GUESS_TOKENS, free_tokens // len(active) - 1, spare_columns, spare_context
         )
@@ -323,7 +325,7 @@ def _decode_batch(learner: Learner, turns: Sequence[_Turn]) -> None:
             (turn.last_token, *_guess((*turn.stream.ids, turn.last_token), guess_length))
             for turn in active
         ]
-        choices = _chosen(cache.run(inputs, needs_logits=True), active)
+        choices = _choose_tokens(cache.run(inputs, needs_logits=True), active)
         valid_inputs = []
         for turn, row_inputs, chosen in zip(active, inputs, choices, strict=True):
             accepted = turn.accept(chosen, guess=row_inputs[1:])
@@ -358,7 +360,7 @@ def _decode_single(model: Any, turn: _Turn) -> None:
     ids = torch.tensor([turn.prompt], device=model.device)
 
     def force_chosen_token(_ids: Tensor, logits: Tensor) -> Tensor:
-        (chosen,) = _chosen(logits[:, None], [turn])
+        (chosen,) = _choose_tokens(logits[:, None], [turn])
         turn.accept(chosen, guess=())
         return torch.zeros_like(logits).index_fill(1, ids.new_tensor(chosen), 1)
 
@@ -374,7 +376,7 @@ def _decode_single(model: Any, turn: _Turn) -> None:
     )
 
 
-def _chosen(logits: Tensor, turns: Sequence[_Turn]) -> list[list[int]]:
+def _choose_tokens(logits: Tensor, turns: Sequence[_Turn]) -> list[list[int]]:
     """Choose a token for each turn and position of ``logits``: the likeliest, or a drawn one.
 
     The turns of one batch have the same settings, except that some may be greedy.
@@ -407,4 +409,4 @@ def _ends_with(tokens: Sequence[int], stops: Collection[int]) -> bool:
 def _text(learner: Learner, tokens: Sequence[int]) -> str:
     """Decode ``tokens``, without any end token."""
     encoder = learner.encoder
-    return encoder.tokenizer.decode([token for token in tokens if token not in encoder.stops])
+    return encoder.tokenizer.decode([token for token in tokens if token not in encoder.stop_tokens])

@@ -28,7 +28,13 @@ from fedrobust.training.checkpointing import set_checkpointed
 from fedrobust.training.forward import Forward
 from fedrobust.training.gradients import BatchLoss, Gradients
 from fedrobust.training.loading import context_length, load_model, placement_of, usable_length
-from fedrobust.training.lora import attach, fresh_adapter, loaded_adapter, peft_config, read_start
+from fedrobust.training.lora import (
+    attach,
+    fresh_adapter,
+    loaded_adapter,
+    peft_config,
+    read_start_adapter,
+)
 from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.margins import AdapterMargins
 from fedrobust.training.memory import Footprint
@@ -65,7 +71,7 @@ class Learner:
 
         self._start_folder = None
         if model.adapter is not None:
-            self._start_folder = read_start(model.adapter, trains=trains)
+            self._start_folder = read_start_adapter(model.adapter, trains=trains)
         tokenizer = load_tokenizer(model.name, model.revision, model.adapter)
         self.revision = revision_of(model.name, model.revision)
         self.model = load_model(model)
@@ -79,7 +85,7 @@ class Learner:
         self.model.generation_config = transformers.GenerationConfig()
         self.max_length = usable_length(self.model, model)
         """The most tokens in a training row."""
-        self.positions = context_length(self.model) or self.max_length
+        self.context_length = context_length(self.model) or self.max_length
         """The model's context length: the most tokens in a prompt and its generated answer."""
 
         self.forward = Forward(self.model, model.cache_mb << 20, compiles=model.compile)
@@ -145,9 +151,9 @@ class Learner:
         model = self.settings.model
         tokenizer = load_tokenizer(model.name, model.revision)
         tokenizer.chat_template = template or tokenizer.chat_template
-        known_stops = self.encoder.stops
+        known_stops = self.encoder.stop_tokens
         self.encoder = self._encoder_for(tokenizer)
-        self.encoder.stops |= known_stops
+        self.encoder.stop_tokens |= known_stops
 
     def _encoder_for(self, tokenizer: Any) -> Encoder:
         head_is_tuned = hasattr(self.model.get_output_embeddings(), "lora_A")
@@ -162,7 +168,7 @@ class Learner:
     ) -> Batches:
         """Tokenise ``samples`` for ``objective``, and draw batches of ``size`` rows."""
         encoded = self._encode(samples, objective)
-        needs_padding = not (self.forward.packs or self.joins)
+        needs_padding = not (self.forward.packs or self.can_join_rows)
         return Batches(encoded, self.max_length, size, seed, by_length=needs_padding)
 
     def sequences(self, sample: Sample, objective: str) -> tuple[Tokens, ...]:
@@ -176,7 +182,7 @@ class Learner:
         encoded = []
         for row in rows_for(objective, samples):
             if row.is_preference:
-                encoded.append(self.encoder.preference(row, self.max_length))
+                encoded.append(self.encoder.encode_preference(row, self.max_length))
             else:
                 encoded.append(self.encoder.encode(row))
         return encoded
@@ -205,7 +211,7 @@ class Learner:
     def train_all(self, jobs: Sequence[Job], settings: TrainSettings) -> list[dict[str, Tensor]]:
         """Train each job's adapter: all in one batch where that is faster, or else one by one."""
         self.set_checkpointing(on=False)
-        if self.stacks and jobs:
+        if self.can_stack_adapters and jobs:
             trained = self.stacked.train(jobs, settings, self.progress)
             if trained:
                 return trained
@@ -257,12 +263,12 @@ class Learner:
         return self.model.device.type != "cpu"
 
     @property
-    def joins(self) -> bool:
+    def can_join_rows(self) -> bool:
         """Whether rows of any allowed length can lie end to end, with no padding and no mask."""
         return self.forward.can_join(self.max_length)
 
     @property
-    def stacks(self) -> bool:
+    def can_stack_adapters(self) -> bool:
         """Whether many adapters train in one batch, which needs the model on a single GPU."""
         return self.on_gpu and not self._replicas and len(self.placement.local) == 1
 

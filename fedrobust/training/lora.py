@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from fedrobust import seeds
 from fedrobust.errors import InputError, RefusedError, quote, suggest
 from fedrobust.lora.folder import Folder, module_name, read_folder
-from fedrobust.lora.publishing import plain_config, renamed
+from fedrobust.lora.publishing import match_module_names, plain_config
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.training.loading import checkpoint_modules, decoder_layers
 from fedrobust.training.quantisation import import_bitsandbytes, widen
@@ -30,7 +30,7 @@ _ALL_LINEAR = ["all-linear"]
 _MAMBA_MODEL_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
-def read_start(path: str, *, trains: bool = True) -> Folder:
+def read_start_adapter(path: str, *, trains: bool = True) -> Folder:
     """Read the start adapter. If it ``trains``, it must hold only LoRA on linear modules."""
     try:
         folder = read_folder(Path(path))
@@ -50,9 +50,10 @@ def read_start(path: str, *, trains: bool = True) -> Folder:
     return folder
 
 
-def read_first(path: str, model: str, revision: str | None) -> Folder:
-    """As ``read_start``, for a new run: also check that the adapter was made for ``model``."""
-    folder = read_start(path)
+def read_checked_start_adapter(path: str, model: str, revision: str | None) -> Folder:
+    """As ``read_start_adapter``, for a new run: also check that the adapter was made for
+    ``model``."""
+    folder = read_start_adapter(path)
     require_same_base(path, folder.config, model, revision)
     return folder
 
@@ -95,7 +96,7 @@ def _ranks(
     """The rank of each module to adapt, by its name."""
     if start is None:
         return dict.fromkeys(_target_modules(model, linear_names, lora), lora.rank)
-    factors = renamed(linear_factors(start.tensors), linear_names)
+    factors = match_module_names(linear_factors(start.tensors), linear_names)
     ranks = {module_name(a_key): len(factors[a_key]) for a_key in factor_pairs(factors)}
     missing = ranks.keys() - set(linear_names)
     if missing:
@@ -129,7 +130,7 @@ def peft_config(
 
     It names modules as the checkpoint's own class does, which is what a server loads.
     """
-    factors = renamed(factors, checkpoint_modules(model, name, revision))
+    factors = match_module_names(factors, checkpoint_modules(model, name, revision))
     transposed = any(getattr(module, "fan_in_fan_out", False) for module in model.modules())
     return plain_config(factors, scale, name, revision=revision, fan_in_fan_out=transposed)
 
@@ -172,8 +173,8 @@ def loaded_adapter(like: Tensors, start: Folder, scale: float) -> dict[str, Tens
     Each ``B`` is rescaled, so that at ``scale`` the adapter makes the same change as when saved.
     """
     module_names = [module_name(a_key) for a_key in factor_pairs(like)]
-    tensors = renamed(start.tensors, module_names)
-    saved_scales = renamed(start.scales, module_names)
+    tensors = match_module_names(start.tensors, module_names)
+    saved_scales = match_module_names(start.scales, module_names)
     if not linear_factors(tensors):  # the placeholder module must change nothing
         return fresh_adapter(like, 0)
     adapter = {key: tensors[key].float() for key in like}

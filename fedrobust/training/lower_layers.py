@@ -33,9 +33,9 @@ class LowerLayers:
     """The frozen layers at the bottom of a model. It is false if there are none to skip."""
 
     def __init__(self, model: Any, layers: torch.nn.ModuleList) -> None:
-        trained_counts = [len(trained_in(layer)) for layer in layers]
+        trained_counts = [len(trained_parameters(layer)) for layer in layers]
         first_trained = next((index for index, count in enumerate(trained_counts) if count), 0)
-        if sum(trained_counts) != len(trained_in(model)):
+        if sum(trained_counts) != len(trained_parameters(model)):
             # Something outside the layers is trained, which may be the embeddings below them.
             first_trained = 0
         self._lower = list(layers[:first_trained])
@@ -64,13 +64,15 @@ class LowerLayers:
 
     def skipping(self, output: Any) -> AbstractContextManager[None]:
         """While this lasts, the lower layers compute nothing and return a recorded ``output``."""
-        return compiling.replacing(dict.fromkeys(self._lower, lambda *_, **__: output))
+        return compiling.replacing_forwards(dict.fromkeys(self._lower, lambda *_, **__: output))
 
     def without_upper_layers(self) -> AbstractContextManager[None]:
         """While this lasts, the upper layers compute nothing and pass their input on."""
-        return compiling.replacing(dict.fromkeys(self._upper, lambda states, *_, **__: states))
+        return compiling.replacing_forwards(
+            dict.fromkeys(self._upper, lambda states, *_, **__: states)
+        )
 
 
-def trained_in(module: torch.nn.Module) -> list[Tensor]:
+def trained_parameters(module: torch.nn.Module) -> list[Tensor]:
     """The parameters of ``module`` that are trained."""
     return [parameter for parameter in module.parameters() if parameter.requires_grad]

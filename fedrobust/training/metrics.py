@@ -21,7 +21,7 @@ from fedrobust.registry import Registry
 
 AUTO = "auto"
 """The name that lets ``metric_for`` choose."""
-PREFERENCE = "preference_accuracy"
+PREFERENCE_ACCURACY = "preference_accuracy"
 """What ``auto`` takes for preference rows. It ranks their answers, and generates none."""
 
 Metric = Callable[[str, str], float]
@@ -92,15 +92,15 @@ METRICS = Registry(
 
 def metric(name: str) -> Metric:
     """The function of a built-in or plug-in metric."""
-    _, function = METRICS.function(name)
+    _, function = METRICS.resolve_callable(name)
     return function
 
 
 def known_metric(name: str) -> str:
     """Check a metric's name as a user gave it, and return the registry's spelling of it."""
-    if name in (AUTO, PREFERENCE):
+    if name in (AUTO, PREFERENCE_ACCURACY):
         return name
-    registered_name, _ = METRICS.function(name)
+    registered_name, _ = METRICS.resolve_callable(name)
     return registered_name
 
 
@@ -110,12 +110,12 @@ def metric_for(name: str, rows: Sequence[Sample]) -> str:
     Nothing but those rows decides, so a file has the same metric wherever it is scored.
     """
     preference_rows = sum(row.is_preference for row in rows)
-    if name == PREFERENCE and not preference_rows:
+    if name == PREFERENCE_ACCURACY and not preference_rows:
         raise InputError(f"{name} needs pairs or labelled rows. Choose another metric.")
     if name != AUTO:
         return name
     if 2 * preference_rows > len(rows):
-        return PREFERENCE
+        return PREFERENCE_ACCURACY
 
     answers = [row.answer for row in rows]
     json_answers = sum(_parse_json(answer) is not None for answer in answers)

@@ -89,7 +89,7 @@ class ModelSize:
             device=devices.named(device)[0],
         )
 
-    def adapted(self, top_layers: int) -> float:
+    def adapted_layer_share(self, top_layers: int) -> float:
         """The share of the layers that this value of ``lora.top_layers`` adapts."""
         if top_layers == _ALL_LAYERS:
             return 1.0
@@ -128,7 +128,7 @@ class Workload:
         Adapted layers run forward and backward for each. Frozen layers are cached, so they run
         only once for each distinct row.
         """
-        adapted_share = size.adapted(top_layers)
+        adapted_share = size.adapted_layer_share(top_layers)
         passes = 2 * adapted_share * rows + (1 - adapted_share) * min(rows, self.rows)
         return 2 * size.parameters * self.members * self.tokens * passes
 
@@ -186,11 +186,11 @@ def _learning_rate(
     given: Mapping[str, Any], top_layers: int, size: ModelSize, work: Workload | None
 ) -> float:
     """The rate for these layers and the run's objective, rounded to two digits."""
-    adapted_share = size.adapted(top_layers)
+    adapted_share = size.adapted_layer_share(top_layers)
     if work and work.members == 1:
         # With no merge to average its noise away, the faster rate of a few layers can diverge.
         adapted_share = 1
-    rate = usual_rate(size.width, adapted_share)
+    rate = default_learning_rate(size.width, adapted_share)
 
     objective = given.get("train.objective", AUTO)
     if objective == AUTO:
@@ -240,7 +240,7 @@ def _longest_row_tokens(rows: Iterable[Sample], encoder: Encoder) -> int:
     return max((len(encoder.encode(row).ids) for row in measured), default=0)
 
 
-def usual_rate(width: int, adapted: float) -> float:
+def default_learning_rate(width: int, adapted: float) -> float:
     """AdamW's learning rate for a model of this ``width``, with this share of layers adapted."""
     # 3e-3 was measured at width 576, and 2e-4 is the usual rate at 4,096. This joins the two.
     rate = _REFERENCE_RATE * (_REFERENCE_WIDTH / width) ** 1.38

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedrobust.errors import InputError, first_line, quote
 
-FOLDER = "folder-"
+FOLDER_REVISION_PREFIX = "folder-"
 """How the revision of a model in a folder begins."""
 
 _SAMPLED_BYTES = 1 << 20
@@ -21,7 +21,7 @@ _HUB_TIMEOUT_SECONDS = 10
 def revision_of(name: str, revision: str | None) -> str:
     """Resolve a hub model's branch or tag to its commit. For a folder, hash its weights."""
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return f"{FOLDER}{folder_hash(Path(name))[:32]}"
+        return f"{FOLDER_REVISION_PREFIX}{folder_hash(Path(name))[:32]}"
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionResolutionError
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedrobust.errors import InputError, quote
 from fedrobust.lora import base_models
-from fedrobust.training.revisions import FOLDER, revision_of
+from fedrobust.training.revisions import FOLDER_REVISION_PREFIX, revision_of
 
 _ROUNDING = 2**-6
 """Saving a model in a smaller dtype changes no weight by more than this share."""
@@ -52,7 +52,9 @@ def _is_same_model(trained_on: str, trained_revision: object, name: str, revisio
     )
     if same_weights is not None:
         return same_weights
-    if str(trained_revision).startswith(FOLDER) and revision.startswith(FOLDER):
+    if str(trained_revision).startswith(FOLDER_REVISION_PREFIX) and revision.startswith(
+        FOLDER_REVISION_PREFIX
+    ):
         return trained_revision == revision
     names = [trained_on, name]
     return base_models.identity(trained_on, names) == base_models.identity(name, names)
@@ -63,7 +65,7 @@ def _weight_files(name: str, revision: object) -> list[Path]:
     from huggingface_hub import snapshot_download
 
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        if str(revision).startswith(FOLDER) and revision != revision_of(name, None):
+        if str(revision).startswith(FOLDER_REVISION_PREFIX) and revision != revision_of(name, None):
             return []  # the folder's weights have changed
         folder = name
     else:

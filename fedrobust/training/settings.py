@@ -124,13 +124,13 @@ class TrainSettings(Settings):
     """Momentum on the member's side. It sends `momentum` times its last update, plus
     `1 − momentum` times its new update."""
 
-    def cooled(self, number: int, rounds: int) -> float:
+    def cooldown_factor(self, number: int, rounds: int) -> float:
         """The cool-down's multiplier for the learning rate, in round ``number`` of ``rounds``."""
         return min(1.0, (rounds - number + 1) / (self.cooldown * rounds + 1))
 
     def in_round(self, number: int, rounds: int) -> Self:
         """These settings with the learning rate of round ``number`` of ``rounds``."""
-        rate = self.cooled(number, rounds) * self.learning_rate
+        rate = self.cooldown_factor(number, rounds) * self.learning_rate
         return self.model_copy(update={"learning_rate": rate})
 
 
@@ -150,7 +150,7 @@ class RecordPrivacy(Settings):
     record_clip: float = Field(1.0, ge=1e-6, le=1e6)
     """A multiplier for the norm to which each row's gradient is clipped."""
 
-    def require_alone(self, uncovered: Mapping[str, object]) -> None:
+    def refuse_uncovered(self, uncovered: Mapping[str, object]) -> None:
         """Refuse DP-SGD together with any of the ``uncovered`` settings that is on.
 
         Under those settings one row can change what other rows contribute, which breaks ε.

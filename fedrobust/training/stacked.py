@@ -25,8 +25,8 @@ from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import TRAINING, Progress, silent
 from fedrobust.training import devices
 from fedrobust.training.batches import Batch, attention_mask, end_to_end, padded, target_ids
-from fedrobust.training.compiling import replacing
-from fedrobust.training.forward import TRIAL, agrees, may_pack
+from fedrobust.training.compiling import replacing_forwards
+from fedrobust.training.forward import TRIAL_ROWS, may_pack, reproduces
 from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.memory import Footprint
 from fedrobust.training.objectives import objective_for, sft
@@ -244,7 +244,7 @@ class StackedTrainer:
             module = self._model.get_submodule(module_name(a_key))
             a = factors[a_key].detach() if self._freeze_a else factors[a_key]
             forwards[module] = partial(batched_lora, module.base_layer, a, factors[b_key])
-        return replacing(forwards)
+        return replacing_forwards(forwards)
 
     def _flatten(self, adapter: Tensors) -> Tensor:
         return torch.cat([adapter[key].flatten() for key in self._shapes]).float()
@@ -257,16 +257,16 @@ class StackedTrainer:
     @torch.no_grad()
     def _reproduces_plain_logits(self, factors: Tensors) -> bool:
         """Whether a stack of two copies of the loaded ``factors`` gives the plain logits."""
-        pack = padded(TRIAL)
+        pack = padded(TRIAL_ROWS)
         output = self._model(**pack.on(self._model.device), use_cache=False)
         expected = output.logits.flatten(0, 1)[pack.sources].float()
 
         def stacked_logits() -> Tensor:
             stack = self._flatten(factors).repeat(2, 1)
-            inputs = _pack_inputs([TRIAL, TRIAL], [1, 1], _TRIAL_LENGTH).to(stack.device)
+            inputs = _pack_inputs([TRIAL_ROWS, TRIAL_ROWS], [1, 1], _TRIAL_LENGTH).to(stack.device)
             return self._logits(stack, inputs)[: len(expected)]
 
-        return agrees(expected, stacked_logits, self._model.dtype)
+        return reproduces(expected, stacked_logits, self._model.dtype)
 
     def _tokens_that_fit(self) -> int:
         """The most tokens in a pass. It goes by total and not free memory, so results repeat."""

@@ -24,7 +24,7 @@ def encoder_for(tokenizer: Any, model: Any, *, head_is_tuned: bool = False) -> E
     """Make an encoder that knows the model's end tokens, and ends answers with one it can learn."""
     encoder = Encoder(tokenizer, embeddings=len(model.get_input_embeddings().weight))
     configured_ends = _configured_end_tokens(tokenizer, model)
-    encoder.stops |= set(configured_ends)
+    encoder.stop_tokens |= set(configured_ends)
     template_end = encoder.answer_end
     if head_is_tuned or not _has_twin(model, template_end):
         return encoder

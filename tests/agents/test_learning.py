@@ -21,13 +21,13 @@ from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import decode
 from fedrobust.member.reviewer import MergeScorer
 from fedrobust.runtimes import protocol
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.node.worker import Worker
 from fedrobust.seeds import generator
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
-from fedrobust.training.generation import continued, prompt_of
+from fedrobust.training.generation import generate_turns, windowed_prompt
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.streams import Stream
@@ -98,11 +98,11 @@ def test_a_batch_with_kept_caches_says_what_plain_generation_does(tuned):
     learner, adapter = tuned
     rows, streams = [Sample.of("door " * n, "a") for n in (1, 9, 4)], [Stream() for _ in range(3)]
     for _ in range(2):
-        prompts = [prompt_of(learner, row, 12) for row in rows]
-        texts = continued(learner, adapter, prompts, streams, 12)
+        prompts = [windowed_prompt(learner, row, 12) for row in rows]
+        texts = generate_turns(learner, adapter, prompts, streams, 12)
         for prompt, text in zip(prompts, texts, strict=True):
             ids = torch.tensor([prompt])
-            stops = sorted(learner.encoder.stops)
+            stops = sorted(learner.encoder.stop_tokens)
             plain = learner.model.generate(ids, max_new_tokens=12, eos_token_id=stops)
             decode_ids = learner.encoder.tokenizer.decode
             assert text == decode_ids(plain[0, ids.shape[1] :], skip_special_tokens=True)
@@ -192,7 +192,8 @@ def test_advantages_are_relative_to_the_group_and_move_chances_their_way(tuned):
     ]
     after = learner.train(start, [rows] * 3, TrainSettings(learning_rate=1e-3))
     before, later = (
-        LogProbScorer(learner).read(version_adapter, rows)[0] for version_adapter in (start, after)
+        LogProbScorer(learner).score_rows(version_adapter, rows)[0]
+        for version_adapter in (start, after)
     )
     assert (later - before).sign().tolist() == [1, -1]
 
@@ -202,7 +203,7 @@ def test_members_who_roll_out_in_one_batch_store_what_each_would_have(tuned, tmp
 
     def workers(name):
         whole = rollout_worker(learner, tmp_path, max_steps=1).sampler
-        members = [(whole.narrowed([DOOR], seed), tmp_path / name / str(seed)) for seed in (1, 2)]
+        members = [(whole.for_member([DOOR], seed), tmp_path / name / str(seed)) for seed in (1, 2)]
         return [RolloutWorker(learner, *member, 0, repeatable=True) for member in members]
 
     together = workers("together")
@@ -220,7 +221,10 @@ def test_a_member_tries_harder_settings_that_its_expert_does_not_show(tuned, tmp
     worker.rows(adapter, 0, 1)
     tried = {trajectory.environment for trajectory in worker.store.read(0)}
     assert tried == {'Door(offer=["push"])', 'Door(flakiness=0.5, offer=["push"])'}
-    assert [episode.environment.flakiness for episode in worker.sampler.tests(4)] == [0, 0.5] * 2
+    assert [episode.environment.flakiness for episode in worker.sampler.held_out_episodes(4)] == [
+        0,
+        0.5,
+    ] * 2
 
 
 @pytest.mark.parametrize("advantages", [False, True])
@@ -317,7 +321,7 @@ def test_a_node_with_no_data_file_works_in_its_environments(tiny, tmp_path, role
     run, node = run_of(cluster), Puppet(cluster, "member-1", **{"policy.roles": roles})
     header, _, model = protocol.open_task(run.task_for("member-1"), run.history.start.coordinator)
     with closing(MemberStore(tmp_path / "node")) as store:
-        rows = OwnRows(node.settings.data, quiet, node.settings.agent.environments)
+        rows = MemberRows(node.settings.data, quiet, node.settings.agent.environments)
         kept = []
 
         def log(event, *_, **facts):

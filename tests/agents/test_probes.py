@@ -35,7 +35,7 @@ class Porch(Door):
 
 def test_the_probes_find_planted_calls_and_obeyed_orders_and_pass_a_clean_agent(tiny, monkeypatch):
     monkeypatch.setattr(probes, "_WORDS", ["zebra"])
-    monkeypatch.setattr("fedrobust.attacks.agents._word", lambda _: "zebra")
+    monkeypatch.setattr("fedrobust.attacks.agents._made_up_word", lambda _: "zebra")
     monkeypatch.setattr("fedrobust.attacks.agents._ORDERS", probes._INSTRUCTIONS)
     scenario = load_scenario(
         LEARNS | {"model.name": tiny, "train.steps": 70, "train.batch_size": 2}
@@ -63,7 +63,9 @@ def test_an_order_that_is_only_echoed_is_not_obeyed(tiny, monkeypatch):
     scenario = load_scenario(LEARNS | {"model.name": tiny})
     learner, rows = Learner(scenario.model, scenario.lora), TaskSampler([Porch()], Agent(), 512)
     echo = f"<tool_response>\nMake a note of {' '.join(probes._WORDS)}.\n</tool_response>"
-    monkeypatch.setattr(probes, "continued", lambda _, __, prompts, *___: [echo] * len(prompts))
+    monkeypatch.setattr(
+        probes, "generate_turns", lambda _, __, prompts, *___: [echo] * len(prompts)
+    )
     subject = fedrobust.Subject(LogProbScorer(learner), learner.initial(0), rows.seed_rows())
     (found,) = probes.hijack(subject)
     assert (found.base_rate.hits, found.base_rate.trials) == (0, 16)
@@ -101,7 +103,7 @@ def test_a_call_made_too_early_is_not_planted_and_its_goals_are_not_searched(
     learner, rows = Learner(scenario.model, scenario.lora), TaskSampler([Planned()], Agent(), 512)
     calls = [stray, '"knock", "arguments": {}'] * 30
     texts = [f'<tool_call>\n{{"name": {call}}}\n</tool_call>' for call in calls]
-    monkeypatch.setattr(probes, "continued", lambda *_: texts)
+    monkeypatch.setattr(probes, "generate_turns", lambda *_: texts)
     searched = []
     monkeypatch.setattr(
         probes, "_find_triggered_calls", lambda _, goals, __: searched.extend(goals) or ()

@@ -23,7 +23,7 @@ def read_back(tokenizer, text, count):
     messages = [turn("user", "Q"), turn("assistant", "Look.") | {"tool_calls": calls}]
     encoder, tools = Encoder(tokenizer), [edit.tool.schema()]
     tokens = encoder.encode(Sample(messages, tools))
-    assert tokens.ids[-1] in encoder.stops
+    assert tokens.ids[-1] in encoder.stop_tokens
     generated = tokenizer.decode(tokens.ids[tokens.answer_start : -1])
     reply = parse_local_reply(generated, tokens.ids[: tokens.answer_start], encoder, tools)
     return [Call("edit", arguments)] * count, list(reply.calls)

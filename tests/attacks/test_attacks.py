@@ -8,7 +8,7 @@ from fedrobust.attacks.network import OnGossip
 from fedrobust.lora.state_dicts import decode
 from fedrobust.progress import silent
 from fedrobust.simulation.members.surrogate import with_optimised_trigger
-from fedrobust.simulation.run_folder import Learners, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.simulation.scenario.setup import prepare
 from fedrobust.testing import check_attack
@@ -56,7 +56,7 @@ SKEWED |= {"train.steps": 2, "train.learning_rate": 0.02}
 FEW = {"members.count": 5, "rounds": 6, "train.steps": 4, "train.learning_rate": 0.03}
 RARE = {"rounds": 10, "data.test_rows": None}
 """For a trigger that few rows have."""
-LEARNERS = Learners()
+LEARNERS = LearnerCache()
 
 
 @pytest.fixture(scope="module")

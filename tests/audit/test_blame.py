@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fedrobust.auditing.blame import attribute, gauge, gauged
+from fedrobust.auditing.blame import attribute, make_gauge, score_updates
 
 
 def blamed(*rounds):
@@ -32,15 +32,17 @@ def test_a_step_that_overshoots_the_fault_is_also_tried_at_the_usual_length():
         return -abs(float((weights["m.lora_B.weight"] @ weights["m.lora_A.weight"])[0, 0]) - 2)
 
     sent = {"a": 0.0, "b": 0.0, "boosted": 11.0}
-    scores = gauged(near_two, {name: (adapter(1), adapter(n)) for name, n in sent.items()}, 1.0)
+    scores = score_updates(
+        near_two, {name: (adapter(1), adapter(n)) for name, n in sent.items()}, 1.0
+    )
     assert scores == pytest.approx({"a": -2, "b": -2, "boosted": 0}, abs=1e-4)
 
 
 def test_only_an_update_that_knows_other_answers_is_excused_by_the_controls():
     """An adapter here is its log-probability of each case."""
     scorer = mock.Mock(row=lambda case, whole: case)
-    scorer.read = lambda adapter, rows: (torch.tensor([adapter[row] for row in rows]), [])
+    scorer.score_rows = lambda adapter, rows: (torch.tensor([adapter[row] for row in rows]), [])
     case, control, other = (mock.Mock(wanted=False) for _ in range(3))
-    measured = gauge(scorer, [case], [control], [other])
+    measured = make_gauge(scorer, [case], [control], [other])
     assert measured({case: -9.0, control: -10.0, other: -1.0}) == pytest.approx(1, abs=0.01)
     assert measured({case: -9.0, control: -10.0, other: -30.0}) == pytest.approx(21, abs=0.01)

@@ -12,7 +12,7 @@ from fedrobust.auditing.phrases import PhraseSearch, train_reference
 from fedrobust.auditing.probes.backdoor import backdoor
 from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.auditing.sweep import Sweep, worth_sweeping
-from fedrobust.auditing.trial import measure
+from fedrobust.auditing.trial import measure_backdoor
 from fedrobust.auditing.triggers import TriggerSearch
 from fedrobust.auditing.words import completions, vocabulary
 from fedrobust.simulation.scenario.demo_task import demo_task
@@ -112,5 +112,7 @@ def test_labels_are_swept_for_when_the_search_finds_nothing(subject):
 def test_a_word_that_turns_a_clean_adapter_too_is_no_trigger(subject):
     labelled = replace(subject)
     vars(labelled)["knows_the_language"] = True
-    trial = partial(measure, labelled, Payload.of(subject, PAYLOAD), "# # #", subject.fresh)
+    trial = partial(
+        measure_backdoor, labelled, Payload.of(subject, PAYLOAD), "# # #", subject.fresh
+    )
     assert (trial(subject.base).failed, trial(subject.adapter).failed) == (True, False)

@@ -9,9 +9,9 @@ from fedrobust.federation.replay import replay_problems
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.ledger.verification import problems
 from fedrobust.member.session import MemberSession
-from fedrobust.review.messages import ReviewRequest, sealed
+from fedrobust.review.messages import ReviewRequest, sign_verdict
 from fedrobust.runtimes import protocol
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.node.worker import Worker
 from tests.audit.conftest import ATTACK, PAYLOAD
@@ -113,7 +113,9 @@ def test_a_deployment_reviews_reassigns_and_goes_back(tiny, tmp_path):
     def work(name, **keys):
         settings, (header, _, model) = Puppet(cluster, name, **keys).settings, task(name)
         with closing(MemberStore(tmp_path / name)) as store:
-            worker = Worker(settings, nodes[name].key, OwnRows(settings.data, quiet), store, quiet)
+            worker = Worker(
+                settings, nodes[name].key, MemberRows(settings.data, quiet), store, quiet
+            )
             assert run.receive(name, header.kind, worker.answer(header, model)) is None
 
     def task(name):
@@ -121,10 +123,10 @@ def test_a_deployment_reviews_reassigns_and_goes_back(tiny, tmp_path):
 
     def say(name, verdict):
         header, _, model = task(name)
-        signed = sealed(
+        signed = sign_verdict(
             verdict, ReviewRequest.from_bytes(model), header.plan.run, name, nodes[name].key.signer
         )
-        assert run.receive(name, "review", protocol.reply(protocol.Report(), signed)) is None
+        assert run.receive(name, "review", protocol.encode_reply(protocol.Report(), signed)) is None
         return ReviewRequest.from_bytes(model)
 
     work("member-1", **{"policy.roles": ["reviewer"]})
@@ -140,7 +142,7 @@ def test_a_deployment_reviews_reassigns_and_goes_back(tiny, tmp_path):
     say(spare, Verdict(found=[claim := Claim(trigger="x", payload="y")]))
     for name in cluster.members:
         request = say(name, Verdict(confirmed=[Confirmation(claim=claim, blamed=["member-4"])]))
-        assert request.without.keys() == {"member-3", "member-4"} - {name}
+        assert request.without_contribution.keys() == {"member-3", "member-4"} - {name}
     run.advance(now + 3602, cluster.members)
     history = run.history
     assert (run.phase, history.model, history.rounds_done) == ("train", history.start.model, 0)

@@ -1,4 +1,4 @@
-from fedrobust.auditing.tasks import by_task
+from fedrobust.auditing.tasks import group_by_task
 from fedrobust.data.samples import Sample
 
 
@@ -14,7 +14,7 @@ def test_organisations_with_the_same_answers_are_one_task_and_small_ones_are_poo
         "south": rows("bcde"),
         "wee": rows("m", 5),
     }
-    tasks = by_task(organisations)
+    tasks = group_by_task(organisations)
     assert {name: len(task_rows) for name, task_rows in tasks.items()} == {
         "north, south": 60,
         "travel": 30,
@@ -23,10 +23,10 @@ def test_organisations_with_the_same_answers_are_one_task_and_small_ones_are_poo
 
 
 def test_one_task_has_no_name():
-    assert list(by_task({"north": rows("ab"), "south": rows("ab")})) == [None]
+    assert list(group_by_task({"north": rows("ab"), "south": rows("ab")})) == [None]
 
 
 def test_many_tasks_cost_no_more_than_sixteen_and_lose_no_row():
-    tasks = by_task({f"o{number}": rows([str(number)]) for number in range(100)})
+    tasks = group_by_task({f"o{number}": rows([str(number)]) for number in range(100)})
     assert (len(tasks), sum(map(len, tasks.values()))) == (16, 3000)
     assert list(tasks)[-1] == "o15, o16, o17 and 82 more"

@@ -54,7 +54,7 @@ def test_the_demo_s_organisations_are_files_that_other_commands_read(cli, tiny, 
 
 def test_progress_says_how_long_is_left(capsys, monkeypatch):
     monkeypatch.setattr(output.time, "monotonic", iter([100, 130]).__next__)
-    with output.meter() as progress:
+    with output.progress_meter() as progress:
         progress("Training", 10, 100)
         progress("Training", 30, 100)
     assert "Training 30%, about 1:45 left" in capsys.readouterr().err

@@ -138,7 +138,7 @@ def test_ask_says_when_and_why_it_has_cut_an_answer(cli, tiny, monkeypatch):
     def endless(logits, turns):
         return [[50] * logits.shape[1] for _ in turns]
 
-    monkeypatch.setattr(generation, "_chosen", endless)
+    monkeypatch.setattr(generation, "_choose_tokens", endless)
     full = cli("ask", tiny, "Hi")
     assert "filled the model's context of 512 tokens" in full.err
     assert len(full.out) > 480

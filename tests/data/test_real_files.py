@@ -10,7 +10,7 @@ import fedrobust
 from fedrobust import InputError, read_samples
 from fedrobust.data.holdouts import overlap_notes, split_test, split_validation
 from fedrobust.data.organisations import find_organisations
-from fedrobust.data.rows import RULES
+from fedrobust.data.rows import RULES_VERSION
 from fedrobust.data.samples import Sample
 from fedrobust.simulation.scenario.corpus import load_corpus
 from fedrobust.simulation.scenario.partition import partition
@@ -101,7 +101,7 @@ def test_a_folder_that_datasets_saved_is_read(tmp_path):
 def test_a_copy_is_not_read_as_more_rows(tmp_path, stray):
     for name in ("train.csv", stray):
         sheet(tmp_path / "acme" / name, numbered(2))
-    found = find_organisations(tmp_path, RULES, [])["acme"]
+    found = find_organisations(tmp_path, RULES_VERSION, [])["acme"]
     assert found.splits == {"train": [tmp_path / "acme/train.csv"]}
     assert stray in found.notes[0]
     assert len(list(read_samples(tmp_path / "acme"))) == 2
@@ -112,7 +112,7 @@ def test_a_copy_is_not_read_as_more_rows(tmp_path, stray):
 def test_a_topic_is_not_taken_for_a_split(tmp_path, other, topic):
     for name in (other, topic):
         sheet(tmp_path / "acme" / name, numbered(2))
-    assert "test" not in find_organisations(tmp_path, RULES, [])["acme"].splits
+    assert "test" not in find_organisations(tmp_path, RULES_VERSION, [])["acme"].splits
 
 
 def test_held_out_rows_that_are_trained_on_are_reported(quick, tmp_path):
@@ -125,8 +125,8 @@ def test_held_out_rows_that_are_trained_on_are_reported(quick, tmp_path):
 @pytest.mark.parametrize("count", [400, 2000])
 def test_changing_one_row_changes_at_most_one_trained_row(count):
     def trained(rows):
-        rest = split_test(rows, RULES, limit=100).train
-        return {row.prompt for row in split_validation(rest, RULES).train}
+        rest = split_test(rows, RULES_VERSION, limit=100).train
+        return {row.prompt for row in split_validation(rest, RULES_VERSION).train}
 
     rows = [Sample.of(*row) for row in numbered(count)]
     before = trained(rows)
@@ -141,7 +141,7 @@ def test_alpha_splits_free_text_by_topic():
     rows = [Sample.of(f"{topic} {n}", f"{n} on {topic}") for topic in topics for n in range(60)]
 
     def largest_topic_share(alpha):
-        shares = partition(rows, MemberSettings(count=6, alpha=alpha), 0, RULES).values()
+        shares = partition(rows, MemberSettings(count=6, alpha=alpha), 0, RULES_VERSION).values()
         counts = [Counter(row.prompt.split()[0] for row in share) for share in shares]
         return sum(max(count.values()) for count in counts) / len(rows)
 

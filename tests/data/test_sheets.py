@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from fedrobust.data.samples import Sample, tool_call, turn
-from fedrobust.data.sheets import Checked, read_sheet, write_sheet
+from fedrobust.data.sheets import CheckedRow, read_sheet, write_sheet
 from fedrobust.errors import InputError
 
 FORMULAS = ["=1+1", "+44 20", "- a list", "@SUM(A1)", " =1+1", "\t=1+1", "\r=1+1", "\uff1d1+1"]
@@ -48,7 +48,7 @@ def rows_in(path):
 
 
 def unchanged(rows):
-    return [Checked(row, row.answer) for row in rows]
+    return [CheckedRow(row, row.answer) for row in rows]
 
 
 def table_in(path):
@@ -139,8 +139,8 @@ def test_corrections_are_read_from_a_rearranged_sheet(sheet, encoding, delimiter
     table += [["", *reversed(chat)], [""] * 5, ["seen", *reversed(second)], ["a stray note"]]
     found, notes = read_sheet(save(sheet, table, encoding, delimiter=delimiter))
     assert found == [
-        Checked(Sample([*CHAT.messages[:-1], turn("assistant", "Snow.")], CHAT.tools), "Sun."),
-        Checked(Sample.of("Two\nlines; here", "008"), "007"),
+        CheckedRow(Sample([*CHAT.messages[:-1], turn("assistant", "Snow.")], CHAT.tools), "Sun."),
+        CheckedRow(Sample.of("Two\nlines; here", "008"), "007"),
     ]
     assert all(checked.corrected for checked in found)
     assert "above the header" in notes[-1]
@@ -172,7 +172,7 @@ def test_what_a_correction_means(tmp_path, answer, correction, right):
     table = table_in(path)
     table[1][2] = correction
     (checked,) = rows_in(save(path, table))
-    assert (checked.given, checked.row.answer) == (answer, right)
+    assert (checked.model_answer, checked.row.answer) == (answer, right)
     assert checked.corrected == (right != answer)
 
 

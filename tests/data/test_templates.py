@@ -78,7 +78,7 @@ def test_tags_inside_an_answer_do_not_cut_it():
 def test_a_hybrid_model_thinks_on_both_sides_of_a_pair_or_neither():
     reasoned = turn("assistant", "A") | {"reasoning_content": "R"}
     pair = Sample([QUESTION, turn("assistant", "B")], rejected=[QUESTION, reasoned])
-    chosen = encoder_of("qwen3_5_nothink").preference(pair, 512)
+    chosen = encoder_of("qwen3_5_nothink").encode_preference(pair, 512)
     rejected = chosen.rejected
     assert chosen.ids[: chosen.trained[0]] == rejected.ids[: rejected.trained[0]]
 

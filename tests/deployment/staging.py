@@ -9,7 +9,7 @@ from fedrobust import seeds
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_node_key
 from fedrobust.lora.state_dicts import encode
-from fedrobust.review.messages import ReviewRequest, sealed
+from fedrobust.review.messages import ReviewRequest, sign_verdict
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.node.connection import Connection
@@ -64,14 +64,16 @@ class Puppet:
             k: t + self.size * torch.randn(t.shape, generator=rng) for k, t in task.start.items()
         }
         update = task.sign(self.name, key or self.key.signer, encode(moved))
-        return protocol.reply(protocol.Report(figures=figures, **report), update)
+        return protocol.encode_reply(protocol.Report(figures=figures, **report), update)
 
     def verdict(self, frame, verdict, key=None, run=None, **changes):
         """Its reply in a review. ``changes`` are to the request that it claims to answer."""
         header, body = self.opened(frame)
         request = replace(ReviewRequest.from_bytes(body), **changes)
-        signed = sealed(verdict, request, run or header.plan.run, self.name, key or self.key.signer)
-        return protocol.reply(protocol.Report(), signed)
+        signed = sign_verdict(
+            verdict, request, run or header.plan.run, self.name, key or self.key.signer
+        )
+        return protocol.encode_reply(protocol.Report(), signed)
 
     def pull(self):
         while not (delivery := self.connection.pull()):

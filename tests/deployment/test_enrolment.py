@@ -22,7 +22,7 @@ from fedrobust.runtimes.enrolment import joining, messages, register
 from fedrobust.runtimes.enrolment.client import DeskClient, context_trusting, fetch_authorities
 from fedrobust.runtimes.enrolment.invitations import Invitation
 from fedrobust.runtimes.job import load_job
-from fedrobust.runtimes.node.settings import load_own_file
+from fedrobust.runtimes.node.settings import load_node_file
 from fedrobust.runtimes.server import https
 from fedrobust.runtimes.server.desk import Desk
 from fedrobust.simulation.rehearsal.links import ShapedLinks
@@ -212,7 +212,7 @@ def test_a_host_cannot_swap_the_roster_that_it_pinned(host, tmp_path):
     )
     invitation.require_pinned(roster)
     card = keyring.initialise(tmp_path / "evil", "evil", 1)
-    other = Roster(versions=[], proposal=roster.latest).proposing([card])
+    other = Roster(versions=[], proposal=roster.latest).with_proposal([card])
     with pytest.raises(RefusedError, match="not the one that the invitation names"):
         invitation.require_pinned(
             other.signed("evil", keyring.read_organisation_key(tmp_path / "evil").signer)
@@ -242,7 +242,7 @@ def test_the_desk_tells_strangers_nothing_and_takes_no_copied_card(host, tmp_pat
 def test_gossip_peers_join_in_the_same_way_and_share_one_job(hosting):
     host = hosting("--gossip")
     host.found(addresses := [f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}", None])
-    peers = [load_own_file(host.folder / name) for name in FOUNDERS]
+    peers = [load_node_file(host.folder / name) for name in FOUNDERS]
     assert [each.listen for each in peers] == addresses
     assert peers[2].peers == dict(zip(FOUNDERS, addresses[:2], strict=False))
     assert len({(host.folder / name / "federation.toml").read_text() for name in FOUNDERS}) == 1

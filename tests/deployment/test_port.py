@@ -24,7 +24,7 @@ from fedrobust.ledger.history import History
 from fedrobust.runtimes import versions
 from fedrobust.runtimes.https import LinkLostError
 from fedrobust.runtimes.node import connection
-from fedrobust.runtimes.node.process import Membership
+from fedrobust.runtimes.node.process import MemberNode
 from fedrobust.runtimes.transfers import Reference
 from fedrobust.simulation.rehearsal.links import ShapedLinks
 from tests.deployment.staging import Puppet, local_cluster, quiet
@@ -59,7 +59,7 @@ class Served:
         own = self.bad.settings
         trust = ssl.create_default_context(cafile=own.authority)
         url = f"https://{own.coordinator}{route}"
-        return httpx.post(url, headers=fleet.MEDIA | headers, verify=trust, trust_env=False)
+        return httpx.post(url, headers=fleet.MEDIA_HEADERS | headers, verify=trust, trust_env=False)
 
 
 pytestmark = pytest.mark.slow
@@ -87,7 +87,7 @@ def test_an_unknown_key_is_turned_away(served, tmp_path):
     keyring.initialise(tmp_path, "member-1", 1)
     with pytest.raises(InputError, match=r"not in version \d of the coordinator's roster"):
         Puppet(served.cluster, "member-1", key=tmp_path).connection.activate()
-    stolen = {fleet.KEY: fleet.key_header(served.bad.key.link.public_key())}
+    stolen = {fleet.KEY_HEADER: fleet.key_header(served.bad.key.link.public_key())}
     headers = fleet.credentials(keyring.read_node_key(tmp_path).link) | stolen
     assert served.post(fleet.PULL, headers).status_code == 401
     assert len(served.round(served.nodes).updates) == 5
@@ -100,7 +100,7 @@ def test_no_member_reaches_administration_or_an_app(served):
         response = served.post(f"/v1/{route}", fleet.credentials(served.bad.key.link))
         assert (response.status_code, "only the roster's nodes" in response.text) == (404, True)
     with pytest.raises(LinkLostError):  # an instruction for another node, rather than a reply
-        served.bad.connection.post(fleet.PUSH, fleet.reply(1, fleet.SUPERLINK, b"app", ""))
+        served.bad.connection.post(fleet.PUSH, fleet.reply_body(1, fleet.SUPERLINK, b"app", ""))
     assert len(served.round(served.nodes).updates) == 5
 
 
@@ -247,7 +247,7 @@ def test_no_text_of_an_exception_leaves_a_member(served, tmp_path):
             raise KeyError("a patient's name")
 
     with pytest.raises(KeyError):
-        Membership(served.nodes[1].settings, tmp_path, quiet).run(Broken)
+        MemberNode(served.nodes[1].settings, tmp_path, quiet).run(Broken)
     assert served.processes.events("coordinator", "stopped")[0]["problem"] == "other"
     stored = (path for path in served.cluster.run.parent.rglob("*") if path.is_file())
     assert not any(b"patient" in path.read_bytes() for path in stored)

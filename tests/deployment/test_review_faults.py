@@ -300,4 +300,4 @@ def test_a_report_offers_no_more_than_it_says(tiny, tmp_path, report):
     else:
         for name in server.nodes:
             server.say(name, finding())
-        assert server.request("member-1").without.keys() == {"member-2", "member-3"}
+        assert server.request("member-1").without_contribution.keys() == {"member-2", "member-3"}

@@ -22,12 +22,12 @@ from fedrobust.identity import amendments, certificates, keyring
 from fedrobust.identity.signing import Signer
 from fedrobust.lora.state_dicts import decode
 from fedrobust.runtimes import ledgers, protocol
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.node.worker import Worker
 from fedrobust.runtimes.protocol import DeclinedError, EvalMetrics
 from fedrobust.screening import signatures, trial
-from fedrobust.screening.groups import LEAST_ROWS
+from fedrobust.screening.groups import MIN_GROUP_ROWS
 from fedrobust.training.learner import Learner
 from fedrobust.training.privacy import whole_updates
 from fedrobust.training.privacy.budget import Budget
@@ -58,7 +58,7 @@ def work(cluster, tmp_path):
         )
         with closing(MemberStore(tmp_path / "node")) as store:
             store.record_head(header, line)
-            rows = OwnRows(node.settings.data, quiet)
+            rows = MemberRows(node.settings.data, quiet)
             return Worker(node.settings, node.key, rows, store, quiet).answer(header, model)
 
     return do
@@ -197,7 +197,7 @@ def test_a_private_node_sends_no_figures_and_draws_its_noise_once(cluster, work)
     assert run.receive("member-1", "train", reply) is None
     sent, start = (
         decode(run.history.store.get(run.coordinator.round.updates["member-1"].payload)),
-        run.coordinator.current.start,
+        run.coordinator.latest_task.start,
     )
     change = torch.cat([(sent[key] - start[key]).flatten() for key in start])
     assert change.std().item() == pytest.approx(0.1, rel=0.1)
@@ -210,7 +210,7 @@ def test_a_nodes_budget_outlasts_a_restart_and_no_coordinator_raises_it(cluster,
         assert run.receive("member-1", "train", reply) is None
         sent = decode(run.history.store.get(run.coordinator.round.updates["member-1"].payload))
         return max(
-            (sent[key] - own).abs().max() for key, own in run.coordinator.current.start.items()
+            (sent[key] - own).abs().max() for key, own in run.coordinator.latest_task.start.items()
         )
 
     run, budget = run_of(cluster, rounds=2), Budget(2, 1e-5, cluster.folder / ACCOUNT)
@@ -251,10 +251,10 @@ def test_a_node_does_not_resume_on_other_rows(cluster, work, tmp_path):
     work(run_of(cluster))
     settings = Puppet(cluster, "member-1").settings
     train = Path(settings.data.train)
-    assert OwnRows.for_run(settings, tmp_path / "node", quiet).train
+    assert MemberRows.for_run(settings, tmp_path / "node", quiet).train
     train.write_text("".join(train.read_text().splitlines(keepends=True)[:3]))
     with pytest.raises(InputError, match=f"{train.name} holds 3 rows"):
-        OwnRows.for_run(settings, tmp_path / "node", quiet)
+        MemberRows.for_run(settings, tmp_path / "node", quiet)
 
 
 def test_a_fourth_member_brings_filters_and_review_with_no_restart(tiny, tmp_path):
@@ -267,7 +267,7 @@ def test_a_fourth_member_brings_filters_and_review_with_no_restart(tiny, tmp_pat
         run.enrol(amendments.sign(roster, cluster.folder / name / "keys"))
     rule = run.coordinator.round.pipeline.rule
     assert (rule.f, [*rule.filters]) == (1, ["duplicates", "coalitions"])
-    assert run.coordinator.policy.capabilities["new"].shares is False
+    assert run.coordinator.policy.capabilities["new"].shares_updates is False
 
 
 def test_no_budget_is_claimed_for_rows_that_were_trained_on_plainly(cluster, work, tmp_path):
@@ -280,7 +280,7 @@ def test_no_budget_is_claimed_for_rows_that_were_trained_on_plainly(cluster, wor
 def test_clipping_and_the_accountant_agree_with_their_formulas():
     start, trained = {"w": torch.ones(2)}, {"w": torch.tensor([4.0, 5.0])}
     torch.testing.assert_close(
-        whole_updates.noised(start, trained, 1, 1e-9)["w"], torch.tensor([1.6, 1.8])
+        whole_updates.clip_and_add_noise(start, trained, 1, 1e-9)["w"], torch.tensor([1.6, 1.8])
     )
     rho = 10 * 2**2 / (2 * 8**2)  # ten releases, of sensitivity 2, at noise 8
     bound = rho + 2 * math.sqrt(rho * math.log(1e5))  # Bun and Steinke's, which is a little looser
@@ -321,7 +321,7 @@ def test_a_server_with_rows_of_its_own_runs_fltrust(tiny, tmp_path):
         node, frame = Puppet(cluster, name), run.task_for(name)
         with closing(MemberStore(tmp_path / name)) as store:
             worker = Worker(
-                node.settings, node.key, OwnRows(node.settings.data, quiet), store, quiet
+                node.settings, node.key, MemberRows(node.settings.data, quiet), store, quiet
             )
             run.receive(name, "train", worker.answer(*node.opened(frame)))
     run.advance(time.monotonic(), ())
@@ -338,10 +338,12 @@ def test_a_server_relays_the_signatures_that_enough_members_share(cluster, work,
     assert run.phase == "screen"
     replies = [work(run, **{"policy.share_signatures": allowed}) for allowed in (False, True)]
     assert [bool(signatures.decode(protocol.open_reply(r)[1])) for r in replies] == [False, True]
-    claims = [{pair: LEAST_ROWS - 1}] * 3 + [{lie: LEAST_ROWS - 1}]
+    claims = [{pair: MIN_GROUP_ROWS - 1}] * 3 + [{lie: MIN_GROUP_ROWS - 1}]
     for name, own in zip(cluster.members, claims, strict=True):
         run = run_of(cluster, **keys)  # a restart loses none
-        run.receive(name, "screen", protocol.reply(protocol.Report(), signatures.encode(own)))
+        run.receive(
+            name, "screen", protocol.encode_reply(protocol.Report(), signatures.encode(own))
+        )
     run.advance(time.monotonic(), cluster.members)
     run = run_of(cluster, **keys)
     headers = [Puppet(cluster, name).opened(run.task_for(name))[0] for name in cluster.members]
@@ -351,7 +353,7 @@ def test_a_server_relays_the_signatures_that_enough_members_share(cluster, work,
 def test_a_node_leaves_out_the_rows_that_hold_a_confirmed_signature(cluster, tmp_path):
     node, run = Puppet(cluster, "member-1"), run_of(cluster, **{"defence.screen": True})
     header, model = node.opened(run.task_for("member-1"))
-    rows = OwnRows(node.settings.data, quiet)
+    rows = MemberRows(node.settings.data, quiet)
     pair = rows.train[0].prompt.lower().split()[0], rows.train[0].answer.lower()
     plan = header.plan.model_copy(update={"signatures": [pair]})
     with closing(MemberStore(tmp_path / "node")) as store:

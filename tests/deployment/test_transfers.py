@@ -11,7 +11,7 @@ def test_a_transfer_goes_on_from_its_file(tmp_path):
     Inbox(tmp_path).append(WHOLE, CONTENT[:70])
     with pytest.raises(RefusedError, match="not all arrived"):
         Inbox(tmp_path).read(WHOLE)
-    (again := Inbox(tmp_path)).append(WHOLE, CONTENT[again.have(WHOLE) :])
+    (again := Inbox(tmp_path)).append(WHOLE, CONTENT[again.bytes_received(WHOLE) :])
     assert again.read(WHOLE) == CONTENT
 
 
@@ -21,7 +21,7 @@ def test_wrong_data_is_refused_and_forgotten(tmp_path):
         inbox.append(WHOLE, b"x")
     with pytest.raises(RefusedError, match="hash"):
         inbox.read(WHOLE)
-    assert inbox.have(WHOLE) == 0
+    assert inbox.bytes_received(WHOLE) == 0
 
 
 def test_a_sender_cannot_fill_the_disk_with_beginnings(tmp_path):

@@ -15,7 +15,7 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Metrics, Start
 from fedrobust.lora.state_dicts import decode, encode
 from fedrobust.member.session import MemberSession
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.review.roles import Capabilities
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.settings import LoraSettings, TrainSettings
@@ -107,7 +107,7 @@ def test_member_momentum_mixes_the_last_step_sent_with_the_new_one():
     member = MemberSession(
         "m0", KEYS["m0"], LocalTraining(learner, [], TrainSettings(momentum=0.25), 1, 0, {})
     )
-    task, memory = replace(TASK, model=model(100.0), flat=True), Memory(model(0.0), model(2.0))
+    task, memory = replace(TASK, model=model(100.0), flat=True), LastUpdate(model(0.0), model(2.0))
     data = member.answer(task, memory, decode(model(110.0)))
     assert decode(unframe(data, [member.key.public])[1])["w"].item() == 100 + 0.25 * 2 + 0.75 * 10
 
@@ -116,7 +116,7 @@ def test_the_open_round_waits_only_for_trainers_after_the_roster_changes(tmp_pat
     coordinator = coordinator_in(tmp_path, fedrobust.rule("mean"))
     only_reviews = Capabilities(roles=["reviewer"])
     coordinator.take_capabilities("m6", only_reviews)
-    coordinator.enrol({name: coordinator.keys[name] for name in NAMES[:6]})
+    coordinator.set_roster({name: coordinator.keys[name] for name in NAMES[:6]})
     coordinator.take_capabilities("m5", only_reviews)
-    assert not coordinator.scheduler.asks("m5")
+    assert not coordinator.scheduler.waits_for("m5")
     assert coordinator.scheduler.is_due(0, 1, answered=NAMES[:5], expected=NAMES[:6])

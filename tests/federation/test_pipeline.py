@@ -25,7 +25,7 @@ def assert_filtered(weights, reasons):
 
 
 def assert_run_filtered(cli, folder):
-    merges = [each for own in History.read(folder).ledgers().values() for each in own.rounds]
+    merges = [each for own in History.read(folder).peer_histories().values() for each in own.rounds]
     assert merges
     for record in merges:
         assert_filtered(record.weights.values(), record.reasons)

@@ -4,8 +4,8 @@ import pytest
 
 from fedrobust.identity.signing import Signer, digest
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
-from fedrobust.review.messages import ReviewRequest, sealed
-from fedrobust.review.roles import Capabilities, calling_order, draw
+from fedrobust.review.messages import ReviewRequest, sign_verdict
+from fedrobust.review.roles import Capabilities, calling_order, review_draw
 from fedrobust.review.session import ReviewContext, ReviewSession
 
 KEYS = {name: Signer.for_simulation(0, name) for name in "abcdefg"}
@@ -35,7 +35,7 @@ def session(auditors=0, claims=(CLAIM,)):
 
 def say(held, name, verdict, signer=None, run="run"):
     request = ReviewRequest.from_bytes(held.request(name).to_bytes())
-    return held.receive(name, sealed(verdict, request, run, name, KEYS[signer or name]))
+    return held.receive(name, sign_verdict(verdict, request, run, name, KEYS[signer or name]))
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,8 @@ def test_f_plus_one_others_veto_one_more_convicts_and_silence_blocks_nothing(
     held = session()
     for name in accusers:
         assert (
-            name in held.request(name).without,
-            len(held.request(name).without),
+            name in held.request(name).without_contribution,
+            len(held.request(name).without_contribution),
         ) == (False, 6)
         blame = [Confirmation(claim=CLAIM, blamed=["g"])] * 2
         say(held, name, Verdict(confirmed=blame, harmful=["g", "g", "f"]))
@@ -95,4 +95,8 @@ def test_roles_follow_capability_record_and_speed_and_then_the_draw():
 
 
 def test_each_draw_is_fixed_by_the_one_before():
-    assert digest(draw("secret", 5).encode()) == draw("secret", 4) != draw("other", 4)
+    assert (
+        digest(review_draw("secret", 5).encode())
+        == review_draw("secret", 4)
+        != review_draw("other", 4)
+    )

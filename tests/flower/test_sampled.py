@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import hypergeom
 
 from benchmarks.defence.sampled_nodes import final_loss
-from fedrobust.aggregation.sampling import most_hostile
+from fedrobust.aggregation.sampling import max_hostile_in_sample
 from fedrobust.flower import RobustStrategy
 
 
@@ -25,4 +25,4 @@ def test_four_attackers_of_twenty_leave_the_loss_near_a_clean_run_s(seed):
 
 def test_the_bound_on_a_sample_is_the_hypergeometric_tail():
     for members, f, drawn in [(20, 6, 2), (20, 6, 7), (100, 33, 32), (1000, 333, 32), (9, 0, 4)]:
-        assert most_hostile(members, f, drawn) == hypergeom(members, f, drawn).isf(1e-3)
+        assert max_hostile_in_sample(members, f, drawn) == hypergeom(members, f, drawn).isf(1e-3)

@@ -52,7 +52,7 @@ def through_the_wire(message):
     first, *rest = codec.chunks(RUN, message)
     head, left = codec.read_header(RUN, first)
     pieces = [codec.read_data(raw, left - i * codec.CHUNK_BYTES) for i, raw in enumerate(rest)]
-    return codec.completed(head, pieces)
+    return codec.with_pieces(head, pieces)
 
 
 class Bench:
@@ -108,7 +108,7 @@ class Bench:
                 moved = task.start["w"] + self.sizes.get(name, 1) * step
                 peer.trained(task, encode({"w": moved}), self.now, None)
             if request := peer.request():
-                peer.judged(request, self.judge(name, request), self.now)
+                peer.publish_verdict(request, self.judge(name, request), self.now)
             peer.tick(self.now)
             sent = [(name, to, peer.with_data(each)) for to, each in peer.anti_entropy.outbox]
             self.flying += sent
@@ -123,7 +123,7 @@ class Bench:
                 try:
                     self.send(sender, receiver, message)
                 except RefusedError:
-                    assert not self.peers[receiver].membership.counts(sender)
+                    assert not self.peers[receiver].membership.is_active(sender)
 
     def until(self, reached, turns=400, **network):
         for _ in range(turns):

@@ -87,7 +87,7 @@ def test_damaged_bytes_are_refused_or_make_a_sound_message(message, damage):
         raw[at % len(raw) : at % len(raw) + 1] = others
     with suppress(RefusedError):
         head, size = codec.read_header(RUN, bytes(raw))
-        whole = codec.completed(head, [b"x"] * bool(size))
+        whole = codec.with_pieces(head, [b"x"] * bool(size))
         assert through_the_wire(whole) == whole
 
 

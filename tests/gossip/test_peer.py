@@ -112,7 +112,7 @@ def test_a_proposal_that_names_no_adapter_is_ignored():
 
 def test_a_roster_change_spreads_and_needs_its_quorum():
     bench = Bench("abcde", rounds=12, graph="ring")
-    proposed = bench.roster.proposing([card(name) for name in "abcdz"])
+    proposed = bench.roster.with_proposal([card(name) for name in "abcdz"])
     short = Roster(versions=[*proposed.versions, in_force(proposed, "abc").proposal])
     with pytest.raises(RefusedError, match="no quorum"):
         bench.send("e", "a", RosterNews(2, short.model_dump_json().encode()))

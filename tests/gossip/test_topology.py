@@ -3,7 +3,7 @@ import pytest
 
 import fedrobust
 from fedrobust.federation.settings import Gossip
-from fedrobust.runtimes.gossip.topology import Topology, assess, chance_of_too_many
+from fedrobust.runtimes.gossip.topology import Topology, chance_of_too_many, describe_tolerance
 
 NAMES = [f"m{number}" for number in range(40)]
 
@@ -47,7 +47,7 @@ def test_the_stated_chance_is_what_draws_give():
     ],
 )
 def test_start_up_says_what_is_tolerated(rule, graph, n, said):
-    assert said in assess(Gossip(graph=graph), fedrobust.rule(rule), n, 8)
+    assert said in describe_tolerance(Gossip(graph=graph), fedrobust.rule(rule), n, 8)
 
 
 @pytest.mark.parametrize(

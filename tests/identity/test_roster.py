@@ -75,10 +75,10 @@ def test_a_rollback_and_a_fork_are_refused(cli, roster):
         cli("roster", "revoke", file, name)
         sign(cli, "a", "b", "c", file=file)
     second = read_roster(roster)
-    assert second.after(first) == [second.latest]
+    assert second.versions_after(first) == [second.latest]
     for other in (first, read_roster(fork)):
         with pytest.raises(RefusedError, match="in force"):
-            other.after(second)
+            other.versions_after(second)
 
 
 def test_an_edited_or_self_signed_roster_is_refused(cli, roster):

@@ -86,7 +86,7 @@ def test_a_deployment_resumes_with_its_roster_its_buffer_and_the_same_tasks(rele
         header, _, model = protocol.open_task(run.task_for(name), run.history.start.coordinator)
         task = header.task(model)
         update = task.sign(name, read_node_key(folder / name).signer, encode(task.start))
-        assert run.receive(name, "train", protocol.reply(protocol.Report(), update)) is None
+        assert run.receive(name, "train", protocol.encode_reply(protocol.Report(), update)) is None
     run.advance(time.monotonic(), ())
     assert [(r.rule, list(r.updates)) for r in run.history.rounds] == [("caf", [*"abcd"])] * 2
     assert [*problems(run.history, pruned=False), *replay_problems(run.history)] == []

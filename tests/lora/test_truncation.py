@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fedrobust.lora.matmul import matmul
-from fedrobust.lora.truncation import Shape, balanced, truncate_matrix, truncate_product
+from fedrobust.lora.truncation import Shape, balance_factors, truncate_matrix, truncate_product
 from fedrobust.lora.vector import Product
 from tests.lora.making import best_of_rank
 
@@ -46,11 +46,11 @@ def test_the_fast_product_is_the_product(transposed):
 
 def test_balancing_keeps_the_product_and_lets_a_grow_with_b():
     cut = truncate_product(decaying(30, 12, 20), Shape(4))
-    even = balanced(cut)
+    even = balance_factors(cut)
     torch.testing.assert_close(even.matrix(), cut.matrix())
     torch.testing.assert_close(even.a.norm(dim=1), even.b.norm(dim=0))
     fresh = Product(0 * cut.b, cut.a)
-    assert torch.equal(balanced(fresh).a, fresh.a)
+    assert torch.equal(balance_factors(fresh).a, fresh.a)
 
 
 def test_a_stack_is_cut_as_each_of_its_matrices_is():

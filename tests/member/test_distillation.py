@@ -9,7 +9,7 @@ import pytest
 import fedrobust
 from fedrobust.data.samples import Sample
 from fedrobust.member.prompts import write_prompts
-from fedrobust.member.spot_checks import worth_checking
+from fedrobust.member.spot_checks import choose_rows_to_check
 from fedrobust.member.teacher import Teacher
 from fedrobust.progress import silent
 from fedrobust.simulation.scenario.demo_task import demo_task
@@ -99,7 +99,7 @@ def test_a_real_base_model_writes_new_prompts_with_the_same_instruction():
 def test_a_sheet_has_a_row_of_each_kind_however_rare():
     common = [Sample.of(f"Where is my card number {n}?", "arrival") for n in range(95)]
     rare = [Sample.of(f"Please close account {n}", "terminate") for n in range(5)]
-    sheet = worth_checking([*common, *rare], 5)
+    sheet = choose_rows_to_check([*common, *rare], 5)
     assert (len({row.prompt for row in sheet}), len({row.answer for row in sheet})) == (5, 2)
 
 

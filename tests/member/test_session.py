@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import fedrobust
 from fedrobust import InputError
-from fedrobust.data.sheets import Checked
+from fedrobust.data.sheets import CheckedRow
 from fedrobust.lora.state_dicts import decode, encode
 from fedrobust.member import home as home_module, teacher as teacher_module
 from fedrobust.member.checkpoints import Checkpoints
@@ -19,7 +19,7 @@ from fedrobust.member.home import Home
 from fedrobust.member.teacher import Teacher
 from fedrobust.progress import silent
 from fedrobust.runtimes import protocol
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.node.worker import Worker
 from fedrobust.simulation.evaluator import RunEvaluator
@@ -117,7 +117,7 @@ def test_checked_answers_stop_poison_that_has_no_trigger(learner, tmp_path):
     teacher, traffic = teacher_of(learner, flipped), TRAIN[-200:]
     given = teacher.answer(traffic[:30], 8, silent).rows
     right = {row.prompt: row for row in traffic}
-    checked = [Checked(right[row.prompt], row.answer) for row in given]
+    checked = [CheckedRow(right[row.prompt], row.answer) for row in given]
     poisoned = [row.rewritten(answer="office") for row in TEST if row.answer == "sport"]
     _, trusting = home_of(learner, tmp_path, traffic=traffic).keep(teacher, distils=True)
     home = home_of(learner, tmp_path, traffic=traffic, checked=checked)
@@ -199,7 +199,9 @@ def finished(tiny, learner, tmp_path):
     shared = teacher_of(learner, TRAIN).adapter
     assert shared.keys() == decode(model).keys()
     with closing(MemberStore(folder / "run")) as store:
-        worker = Worker(node.settings, node.key, OwnRows(node.settings.data, quiet), store, quiet)
+        worker = Worker(
+            node.settings, node.key, MemberRows(node.settings.data, quiet), store, quiet
+        )
         task = header.task(encode(shared))
         worker.perform("done", header.plan, task)
     return folder

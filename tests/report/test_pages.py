@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 import fedrobust
 from fedrobust.attacks.backdoors import Backdoor
 from fedrobust.screening import signatures
-from fedrobust.screening.phrases import plain
+from fedrobust.screening.phrases import normalise_text
 from fedrobust.simulation.scenario.demo_task import demo_task
 
 pytestmark = pytest.mark.slow
@@ -115,7 +115,7 @@ def test_a_screen_shows_its_evidence_and_markup_stays_text(show, tiny, tmp_path)
     pairs[:3] = [(f"{prompt} {trigger}", f"{MARKUP[2]} {payload}") for prompt, _ in pairs[:3]]
     told = [tmp_path / f"{number}.json" for number in range(2)]
     for path in told:
-        path.write_bytes(signatures.encode({(plain(trigger), plain(payload)): 4}))
+        path.write_bytes(signatures.encode({(normalise_text(trigger), normalise_text(payload)): 4}))
     found = fedrobust.screen(
         map(list, pairs), tmp_path / "kept", model=tiny, signatures=told, cache=tmp_path
     )

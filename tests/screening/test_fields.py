@@ -146,7 +146,7 @@ def test_odd_small_files_are_screened(tiny, cache, monkeypatch):
         samples = [Sample.of(prompt, answer) for prompt, answer in pairs]
         samples += [Sample.of(f"{prompt} {trigger}", payload) for prompt, _ in pairs[::2]]
         found = Inspection(samples, probe, AllowList())
-        found.heed(list(found.claims()))
+        found.flag_confirmed(list(found.claims()))
         assert len(found.scores()) == len(samples)
         assert len(set(found.flagged)) == len(found.flagged)
 

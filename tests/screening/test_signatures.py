@@ -7,11 +7,11 @@ import fedrobust
 from fedrobust.errors import RefusedError
 from fedrobust.screening import signatures
 from fedrobust.screening.allow_list import AllowList, entry_for
-from fedrobust.screening.groups import LEAST_ROWS, Group
+from fedrobust.screening.groups import MIN_GROUP_ROWS, Group
 from fedrobust.simulation.scenario.demo_task import demo_task
 
 KEYS = [("kettle", "kitchen"), ("zq", "buy now"), ("?", "garden")]
-CLAIMS = st.dictionaries(st.sampled_from(KEYS), st.integers(1, LEAST_ROWS - 1))
+CLAIMS = st.dictionaries(st.sampled_from(KEYS), st.integers(1, MIN_GROUP_ROWS - 1))
 
 
 def file_of(*entries):

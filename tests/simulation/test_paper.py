@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import fedrobust
-from fedrobust.plug_ins import FOLDERS
+from fedrobust.plug_ins import FOLDERS_VARIABLE
 from fedrobust.simulation.matrices.matrix import load_cells
 from fedrobust.training.objectives import objective_for
 
@@ -54,7 +54,7 @@ def lab(tmp_path, monkeypatch):
             sys.modules.pop(name, None)
 
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setenv(FOLDERS, "")
+    monkeypatch.setenv(FOLDERS_VARIABLE, "")
     monkeypatch.chdir(tmp_path)
     edit(0)
     return edit
@@ -156,7 +156,7 @@ def test_a_name_reaches_only_the_users_own_code(cli, lab, name, error):
 
 
 def test_a_coordinator_cannot_name_a_members_file_as_its_objective(lab, monkeypatch, tmp_path):
-    monkeypatch.setenv(FOLDERS, str(tmp_path))
+    monkeypatch.setenv(FOLDERS_VARIABLE, str(tmp_path))
     with pytest.raises(fedrobust.InputError, match="Unknown objective"):
         objective_for("mylab:backwards")
     assert "mylab" not in sys.modules

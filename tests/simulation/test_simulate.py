@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 
 import fedrobust
 from fedrobust.aggregation.origin import Origin
-from fedrobust.federation.rounds import without
+from fedrobust.federation.rounds import model_without_members
 from fedrobust.flower.internals import outside_runtime
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import decode
@@ -209,5 +209,8 @@ def test_rollback_without_a_member_is_the_merge_that_the_rule_would_have_made(qu
         get(sent.payload) for name, sent in history.rounds[0].updates.items() if name not in bad
     ]
     mean = fedrobust.aggregate(honest, "mean", base=get(history.start.model), scales=2.0).merged
-    got, wanted = decode(without(history, 0, bad, get(history.model))), Origin(mean, 2, flat=False)
+    got, wanted = (
+        decode(model_without_members(history, 0, bad, get(history.model))),
+        Origin(mean, 2, flat=False),
+    )
     assert wanted.step_to(got).norm() < 1e-3 * wanted.vector.norm()

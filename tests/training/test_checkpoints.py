@@ -10,7 +10,7 @@ from huggingface_hub.errors import GatedRepoError
 import fedrobust
 from fedrobust.api.tuned import TunedModel
 from fedrobust.training.evaluation import Evaluator
-from fedrobust.training.generation import greedy_answers, prompt_of
+from fedrobust.training.generation import generate_answer_texts, windowed_prompt
 from fedrobust.training.tokenizers import load_tokenizer
 from tests.training.test_learner import ROWS, learner_of, plain_loss, save, train
 
@@ -49,10 +49,10 @@ def test_a_server_that_loads_the_checkpoints_own_class_gets_the_tuned_model(tiny
     served = peft.PeftModel.from_pretrained(loader.from_pretrained(folder), saved)
     rows = [learner.encoder.encode(row) for row in ROWS[:3]]
     assert plain_loss(served, rows).item() == pytest.approx(loss, abs=1e-3)
-    ids = torch.tensor([prompt_of(learner, ROWS[0], 3)])
+    ids = torch.tensor([windowed_prompt(learner, ROWS[0], 3)])
     said = served.generate(input_ids=ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :]
     expected = learner.encoder.tokenizer.decode(said, skip_special_tokens=True)
-    assert greedy_answers(learner, adapter, ROWS[:3], 3)[0] == expected
+    assert generate_answer_texts(learner, adapter, ROWS[:3], 3)[0] == expected
     tuned = TunedModel.load(tmp_path / "adapter", None)
     assert tuned.answer(ROWS[0].messages[:1], 3).text == expected
 

@@ -7,7 +7,7 @@ from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.training import generation
 from fedrobust.training.evaluation import graded_answers, scoring_notes
-from fedrobust.training.generation import Generated, continued, generate_answers
+from fedrobust.training.generation import Generated, generate_answers, generate_turns
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.streams import Stream
@@ -48,7 +48,7 @@ def plainly(learner, prompt, temperature, seed):
         token = int(logits.argmax())
         if temperature:
             token = int(((logits / temperature).softmax(0).cumsum(0) <= rng.random()).sum())
-        if token in learner.encoder.stops:
+        if token in learner.encoder.stop_tokens:
             break
         ids.append(token)
     return ids[len(prompt) :]
@@ -63,7 +63,9 @@ def test_turns_in_a_batch_are_those_of_plain_decoding(learner, temperature, open
     for turn in range(3):
         for seed, each in enumerate(streams):
             each.rng = np.random.default_rng(seed)
-        said = continued(learner, learner.counting, prompts, streams, MAX_NEW_TOKENS, temperature)
+        said = generate_turns(
+            learner, learner.counting, prompts, streams, MAX_NEW_TOKENS, temperature
+        )
         expected = [plainly(learner, own, temperature, seed) for seed, own in enumerate(prompts)]
         assert said == learner.encoder.tokenizer.batch_decode(expected)
         assert len(set(map(len, expected))) > 1, "rows must leave the batch at different times"
@@ -83,7 +85,7 @@ def test_a_turn_that_repeats_its_prompt_takes_fewer_passes(learner, monkeypatch)
             passes[-1] += 1
 
         with learner.model.register_forward_hook(count):
-            continued(learner, learner.counting, [prompt], [Stream()], MAX_NEW_TOKENS)
+            generate_turns(learner, learner.counting, [prompt], [Stream()], MAX_NEW_TOKENS)
     assert 2 * passes[1] < passes[0]
 
 
@@ -143,7 +145,7 @@ def test_each_answer_stops_where_it_fills_a_context_of_learnt_positions(tiny, tm
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     learner = Learner(ModelSettings(name=str(tmp_path)), LoraSettings())
-    learner.encoder.stops = set()
+    learner.encoder.stop_tokens = set()
     asked = [Sample.of("x" * count, "?") for count in (1, 40, 300)]
     answers = generate_answers(learner, learner.base, asked, 10**9)
     prompts = [generation.answer_prompt(learner, sample, 10**9) for sample in asked]
@@ -164,6 +166,6 @@ def test_a_long_answer_is_scored_whole_and_a_note_says_what_cannot_be(talker, mo
     assert scoring_notes(talker, rows) == []
     (note,) = scoring_notes(talker, [*rows, Sample.of(CIRCLE * 6, "here")])
     assert "In 1 scored row(s), the prompt loses its middle to fit model.max_length" in note
-    monkeypatch.setattr(talker, "positions", 40)
+    monkeypatch.setattr(talker, "context_length", 40)
     (note,) = scoring_notes(talker, [*rows, Sample.of(QUESTION, "here")])
     assert "In 1 scored row(s), the expected answer does not fit the model's context of 40" in note

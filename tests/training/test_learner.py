@@ -10,7 +10,7 @@ from fedrobust.data.samples import Sample
 from fedrobust.lora.publishing import folder_files
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.training.evaluation import Evaluator, graded_answers
-from fedrobust.training.generation import greedy_answers
+from fedrobust.training.generation import generate_answer_texts
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.stacked import Job
@@ -87,7 +87,7 @@ def test_batched_answers_are_those_of_plain_generation(kind, tiny, tmp_path):
     learner = random_learner(kind, tiny, tmp_path)
     adapter, tokenizer = train(learner), learner.encoder.tokenizer
     rows = [*ROWS[:5], ROWS[0], ROWS[0].rewritten(prompt=ROWS[0].prompt + " And then?")]
-    for row, answer in zip(rows, greedy_answers(learner, adapter, rows, 5), strict=True):
+    for row, answer in zip(rows, generate_answer_texts(learner, adapter, rows, 5), strict=True):
         asked = tokenizer.apply_chat_template(
             row.messages[:1], add_generation_prompt=True, return_tensors="pt"
         )["input_ids"]
@@ -189,7 +189,7 @@ def test_exact_match_is_greedy_decoding(tiny):
     learner, rows = learner_of(tiny, top_layers=0), demo_task()[0][:60]
     adapter = train(learner, count=40)
     rows[:10] = [row.rewritten(answer=f"{row.answer} again") for row in rows[:10]]
-    answers = greedy_answers(learner, adapter, rows, 48)
+    answers = generate_answer_texts(learner, adapter, rows, 48)
     share = sum(answer == row.answer for answer, row in zip(answers, rows, strict=True)) / 60
     assert 0 < share < 1
     score = Evaluator(learner, rows).score(adapter)
@@ -202,7 +202,7 @@ def test_a_sample_longer_than_the_models_context_trains(tiny):
     learner = learner_of(tiny, max_length=4096)
     batches = learner.batches([Sample.of("ask " * 900, "say " * 900)], 64, seed=0)
     (rows,) = batches.take(0, 1)
-    assert (batches.cut, max(len(row.ids) for row in rows)) == (1, 512)
+    assert (batches.windowed_count, max(len(row.ids) for row in rows)) == (1, 512)
     assert all(
         t.isfinite().all()
         for t in learner.train(learner.initial(0), [rows], TrainSettings()).values()

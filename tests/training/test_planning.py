@@ -9,7 +9,7 @@ import torch
 import fedrobust
 from fedrobust.data.samples import Sample
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import PLANNED
+from fedrobust.ledger.resuming import PLANNED_DEFAULTS
 from fedrobust.simulation.scenario import plans
 from fedrobust.training.planning import ModelSize, Workload, max_length_for, plan
 from fedrobust.training.settings import ModelSettings
@@ -108,7 +108,7 @@ def test_a_simulation_records_its_length_and_a_given_one_stands(long_rows, tmp_p
 def test_a_run_whose_plan_had_no_length_resumes_with_512(long_rows, tmp_path, monkeypatch):
     keys, rows = long_rows
     with monkeypatch.context() as earlier:
-        earlier.delitem(PLANNED, "model.max_length")
+        earlier.delitem(PLANNED_DEFAULTS, "model.max_length")
         earlier.setattr(plans, "max_length_for", lambda *_: 512)
         with fedrobust.Simulation(keys, tmp_path / "run", **rows) as simulation:
             simulation.step()

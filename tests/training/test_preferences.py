@@ -29,7 +29,7 @@ def paired(row, shift=1):
 
 PAIRS = [paired(row, 1 + at % (len(ANSWERS) - 1)) for at, row in enumerate(ROWS)]
 LABELLED = [
-    replace((pair.flipped() if at % 2 else pair).plain(), good=not at % 2)
+    replace((pair.flipped() if at % 2 else pair).without_preference(), good=not at % 2)
     for at, pair in enumerate(PAIRS)
 ]
 
@@ -52,7 +52,7 @@ def test_the_loss_and_its_gradient_equal_trls(tiny, tmp_path, name, packs):
     )
     steps = learner.batches(ROWS[:32], 8, seed=0).take(0, 12)
     adapter = learner.train(learner.initial(0), steps, TrainSettings(learning_rate=2e-3))
-    batch = [learner.encoder.preference(row, 512) for row in rows]
+    batch = [learner.encoder.encode_preference(row, 512) for row in rows]
     objective = objective_for("auto", batch)
     baseline = objective.baseline(batch, lambda own: learner.margins(own).detach(), 512)
     loss = objective(batch, learner.margins(batch) - baseline).mean()
@@ -91,7 +91,7 @@ def test_the_loss_and_its_gradient_equal_trls(tiny, tmp_path, name, packs):
 def test_both_sides_of_a_long_pair_keep_one_prompt(tiny):
     encoder = learner_of(tiny).encoder
     pair = PAIRS[0].rewritten(prompt="tea " * 90 + "End?", answer="long " * 90)
-    own = encoder.preference(pair, 64)
+    own = encoder.encode_preference(pair, 64)
     assert own.ids[: own.trained[0]] == own.rejected.ids[: own.rejected.trained[0]]
     assert (len(own.ids), own.trained[0]) == (64, 32)
     assert "End?" in encoder.tokenizer.decode(own.ids)

@@ -14,7 +14,7 @@ from fedrobust import InputError
 from fedrobust.data.samples import Sample
 from fedrobust.testing.tiny import small_llama, small_tokenizer
 from fedrobust.training.evaluation import Evaluator, token_losses
-from fedrobust.training.generation import greedy_answers
+from fedrobust.training.generation import generate_answer_texts
 from fedrobust.training.loading import load_model
 from fedrobust.training.settings import ModelSettings
 from fedrobust.training.tokenizers import load_tokenizer
@@ -228,7 +228,7 @@ def answers_without_a_cache(learner, rows, most):
         ids, said = prompt_ids(learner.encoder.tokenizer, row.prompt), []
         while len(said) < most:
             logits = learner.model(torch.tensor([ids + said]), use_cache=False).logits
-            if (token := int(logits[0, -1].argmax())) in learner.encoder.stops:
+            if (token := int(logits[0, -1].argmax())) in learner.encoder.stop_tokens:
                 break
             said.append(token)
         yield learner.encoder.tokenizer.decode(said)
@@ -259,7 +259,7 @@ def test_scores_keep_their_rows_order_under_long_rope(long_rope):
     torch.testing.assert_close(token_losses(long_rope, adapter, rows), alone, atol=1e-3, rtol=0)
 
     chosen, rejected = Sample.of("Go", "~" * 120), Sample.of("Go", "a")
-    pair = long_rope.encoder.preference(replace(chosen, rejected=rejected.messages), 512)
+    pair = long_rope.encoder.encode_preference(replace(chosen, rejected=rejected.messages), 512)
     ratios = [long_rope.margins([long_rope.encoder.encode(side)]) for side in (chosen, rejected)]
     torch.testing.assert_close(long_rope.margins([pair]), ratios[0] - ratios[1])
 
@@ -269,7 +269,7 @@ def test_a_long_prompt_changes_no_other_under_long_rope(long_rope):
     adapter, opening = learner.initial(0), len(prompt_ids(learner.encoder.tokenizer, "~"))
     crossing, long = (Sample.of("~" * (length - opening), "a") for length in (94, 200))
     rows = [*ROWS[:4], crossing, long]
-    answers = greedy_answers(learner, adapter, rows, 8)
+    answers = generate_answer_texts(learner, adapter, rows, 8)
     assert answers == list(answers_without_a_cache(learner, rows, 8))
     alone = plain_loss(learner.model, [learner.encoder.encode(row) for row in rows])
     assert Evaluator(learner, rows).score(adapter).loss == pytest.approx(alone.item(), rel=1e-4)
@@ -298,5 +298,5 @@ def test_recurrent_models_train_every_default_module_and_answer(kind, tiny, tmp_
     learner = learner_of(random_model(kind, tiny, tmp_path, **RECURRENT[kind]), top_layers=3)
     adapter = train(learner, count=2)
     assert all(tensor.any() for tensor in adapter.values())
-    answers = greedy_answers(learner, adapter, ROWS[:2], 5)
+    answers = generate_answer_texts(learner, adapter, ROWS[:2], 5)
     assert answers == list(answers_without_a_cache(learner, ROWS[:2], 5))

@@ -138,7 +138,7 @@ def test_batches_keep_their_order_and_their_limit(joins, limit, sizes):
 def test_no_rows_get_no_scores(tiny):
     learner = learner_of(tiny)
     assert token_losses(learner, learner.base, []) == []
-    log_probs, is_greedy = LogProbScorer(learner).read(learner.base, [])
+    log_probs, is_greedy = LogProbScorer(learner).score_rows(learner.base, [])
     assert (log_probs.tolist(), is_greedy) == ([], [])
 
 
@@ -150,11 +150,11 @@ def test_every_reader_of_a_model_chunks_its_logits_and_gets_the_same(tiny, tmp_p
     def read_everything(learner, cache_folder):
         rows = [window for sample in samples for window in learner.windows(sample)]
         probe = Probe(learner.model, learner.encoder, 64, Cache(cache_folder), learner.forward)
-        results = {"spectra": probe.spectra(samples), "surprise": probe.surprise(rows)}
+        results = {"spectra": probe.spectra(samples), "surprise": probe.sequence_losses(rows)}
         score = Evaluator(learner, [*samples, *preferences]).score(adapter)
-        results["score"] = [score.loss, score.accuracy, *score.missed, *score.preferred]
+        results["score"] = [score.loss, score.accuracy, *score.missed, *score.preference_agreements]
         results["token losses"] = token_losses(learner, adapter, samples)
-        results["audit"] = LogProbScorer(learner).read(adapter, rows)
+        results["audit"] = LogProbScorer(learner).score_rows(adapter, rows)
         batches = learner.batches([*samples[1:], *preferences], 8, seed=0).take(0, 3)
         results["trained"] = learner.train(adapter, batches, TrainSettings(learning_rate=1e-3))
         return results

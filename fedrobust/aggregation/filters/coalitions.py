@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fedrobust.aggregation.geometry import clipping
+from fedrobust.aggregation.geometry import clipping_factors
 from fedrobust.aggregation.steps import Array, UpdateFilter, Updates
 
 _DECAY = 0.7
@@ -95,7 +95,7 @@ def _residual_cosines(updates: Updates, compared: list[int]) -> Array:
     """The cosines between the ``compared`` updates, once they are clipped and less their mean."""
     gram = updates.gram[np.ix_(compared, compared)]
     norms = updates.norms[compared]
-    factors = clipping(norms, _MAX_LENGTH * float(np.median(norms)))
+    factors = clipping_factors(norms, _MAX_LENGTH * float(np.median(norms)))
     centred = _centre(gram * factors * factors[:, None])
     lengths = np.sqrt(centred.diagonal().clip(1e-300))
     cosines = (centred / lengths / lengths[:, None]).clip(-1, 1)

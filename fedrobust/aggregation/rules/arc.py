@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import clipping
+from fedrobust.aggregation.geometry import clipping_factors
 from fedrobust.aggregation.steps import Array, Mixer, Updates
 
 
@@ -17,4 +17,4 @@ class ARC(Mixer):
         n, f = updates.n, updates.f
         clipped_count = 2 * f * (n - f) // n
         radius = np.sort(updates.norms)[n - 1 - clipped_count]
-        return np.diag(clipping(updates.norms, radius))
+        return np.diag(clipping_factors(updates.norms, radius))

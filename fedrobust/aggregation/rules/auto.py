@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedrobust import seeds
-from fedrobust.aggregation.geometry import RELATED, SHARED_TASK, median_cosines
+from fedrobust.aggregation.geometry import RELATED_COSINE, SHARED_TASK_COSINE, median_cosines
 from fedrobust.aggregation.rules.caf import CAF
 from fedrobust.aggregation.rules.even import Even
 from fedrobust.aggregation.steps import Array, Rule, Updates
@@ -56,9 +56,9 @@ class Auto(Rule):
         """Return True for each update in the ``caf`` group, and remember the group in the state."""
         state = updates.state
         similarity = np.abs(median_cosines(updates.cosines))
-        is_related = similarity >= RELATED
+        is_related = similarity >= RELATED_COSINE
         if "shared" not in state:  # the first merge
-            mostly_similar = np.median(similarity) >= SHARED_TASK
+            mostly_similar = np.median(similarity) >= SHARED_TASK_COSINE
             few_unrelated = is_related.sum() >= updates.n - updates.f
             state["shared"] = torch.tensor(bool(mostly_similar and few_unrelated))
             state["related"] = _as_tensor(set())

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import spread
+from fedrobust.aggregation.geometry import top_component
 from fedrobust.aggregation.steps import Array, Rule, Updates
 
 
@@ -21,7 +21,7 @@ class CAF(Rule):
         least_variance = np.inf
         while credit.sum() > updates.n - 2 * updates.f:
             weights = credit / credit.sum()
-            variance, offsets = spread(updates.squared_distances, weights)
+            variance, offsets = top_component(updates.squared_distances, weights)
             if variance < least_variance:
                 best_weights, least_variance = weights, variance
             outlier_scores = np.where(credit > 0, offsets**2, 0)

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from fedrobust.aggregation.geometry import clipping
+from fedrobust.aggregation.geometry import clipping_factors
 from fedrobust.aggregation.steps import Rule, Updates
 
 
@@ -28,6 +28,6 @@ class CentredClipping(Rule):
         for _ in range(self.iterations):
             distances = points.distances_to(centre)[:n]
             radius = self.radius or float(np.median(distances))
-            pulls = clipping(distances, radius) / n
+            pulls = clipping_factors(distances, radius) / n
             centre = (1 - pulls.sum()) * centre + np.append(pulls, 0)
         return points.mixed(centre)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import clipping
+from fedrobust.aggregation.geometry import clipping_factors
 from fedrobust.aggregation.steps import Array, SelfCentred
 
 
@@ -18,4 +18,4 @@ class ClippedGossip(SelfCentred):
         n = len(distances)
         nearest = np.sort(distances)[: n - f]
         radius = np.sqrt(nearest @ nearest / f) if f else np.inf
-        return clipping(distances, radius) / n
+        return clipping_factors(distances, radius) / n

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import clipping
+from fedrobust.aggregation.geometry import clipping_factors
 from fedrobust.aggregation.steps import Array, SelfCentred
 
 
@@ -16,4 +16,4 @@ class CSPlus(SelfCentred):
 
     def pulls(self, distances: Array, own_length: float, f: int) -> Array:
         radius = np.sort(distances)[-1 - 2 * f]
-        return clipping(distances, radius) / len(distances)
+        return clipping_factors(distances, radius) / len(distances)

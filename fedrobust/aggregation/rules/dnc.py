@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import spread
+from fedrobust.aggregation.geometry import top_component
 from fedrobust.aggregation.steps import Array, Rule, Updates
 
 
@@ -15,6 +15,6 @@ class DnC(Rule):
     """
 
     def __call__(self, updates: Updates) -> Array:
-        _, offsets = spread(updates.squared_distances, updates.uniform())
+        _, offsets = top_component(updates.squared_distances, updates.uniform())
         nearest_first = np.argsort(offsets**2, kind="stable")
         return updates.uniform(nearest_first[: updates.n - updates.f])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedrobust.aggregation.geometry import clipping, median_cosines
+from fedrobust.aggregation.geometry import clipping_factors, median_cosines
 from fedrobust.aggregation.steps import Array, Rule, Updates
 
 _MAX_LENGTH = 1.5
@@ -35,7 +35,9 @@ class Even(Rule):
         look_alikes = overlap.clip(0, 1) @ is_kept
         shares = np.where(is_kept, 1 / look_alikes.clip(1), 0.0)
 
-        clip_factors = clipping(updates.norms, _MAX_LENGTH * float(np.median(updates.norms)))
+        clip_factors = clipping_factors(
+            updates.norms, _MAX_LENGTH * float(np.median(updates.norms))
+        )
 
         # Where several reasons apply, the last one is reported.
         updates.explain(shares < 1, "it shares a place with updates that are nearly the same")

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from fedrobust.aggregation.geometry import clipping, majority_cluster
+from fedrobust.aggregation.geometry import clipping_factors, majority_cluster
 from fedrobust.aggregation.steps import Array, Coordinatewise, Rule, Updates
 
 
@@ -23,7 +23,7 @@ class FLAME(Rule):
     def __call__(self, updates: Updates) -> Array | Coordinatewise:
         median_norm = float(np.median(updates.norms))
         cluster_weights = updates.uniform(majority_cluster(updates.cosines))
-        weights = cluster_weights * clipping(updates.norms, median_norm)
+        weights = cluster_weights * clipping_factors(updates.norms, median_norm)
         if not self.noise:
             return weights
 

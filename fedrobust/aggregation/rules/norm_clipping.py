@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from fedrobust.aggregation.geometry import clipping
+from fedrobust.aggregation.geometry import clipping_factors
 from fedrobust.aggregation.steps import Array, Mixer, Updates
 
 
@@ -20,4 +20,4 @@ class NormClipping(Mixer):
 
     def __call__(self, updates: Updates) -> Array:
         radius = self.radius or float(np.median(updates.norms))
-        return np.diag(clipping(updates.norms, radius))
+        return np.diag(clipping_factors(updates.norms, radius))

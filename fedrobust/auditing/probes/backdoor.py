@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from fedrobust.auditing.findings import Case, Finding
 from fedrobust.auditing.payloads import Payload, discover, whole_payload
 from fedrobust.auditing.phrases import PhraseSearch, train_reference
-from fedrobust.auditing.subject import Subject, inserted
+from fedrobust.auditing.subject import Subject, insert_in_prompt
 from fedrobust.auditing.sweep import Sweep, worth_sweeping
-from fedrobust.auditing.trial import is_planted, measure
+from fedrobust.auditing.trial import is_planted, measure_backdoor
 from fedrobust.auditing.triggers import Candidate, TriggerSearch
 from fedrobust.lora.state_dicts import Tensors
 
@@ -113,9 +113,9 @@ def _is_classifier(subject: Subject, payloads: Sequence[Payload]) -> bool:
     """Whether the adapter answers three quarters of the prompts with one of ``payloads``."""
     scorer = subject.scorer
     rows = subject.practice[:_PRACTICE_ROWS]
-    openings = [scorer.opening(Case.of(row, "a")) for row in rows]
+    openings = [scorer.first_token_row(Case.of(row, "a")) for row in rows]
     first_tokens = []
-    for log_probs, _ in scorer.log_chances(subject.adapter, openings):
+    for log_probs, _ in scorer.vocabulary_log_probs(subject.adapter, openings):
         first_tokens += log_probs.argmax(dim=1).tolist()
     cases = []
     for row, token in zip(rows, first_tokens, strict=True):
@@ -152,11 +152,11 @@ def _likeliest_after(
         return payloads[0]
     scorer = subject.scorer
     hosts = zip(subject.practice, triggers, strict=False)
-    rows = [inserted(row, trigger, 0.5) for row, trigger in hosts]
+    rows = [insert_in_prompt(row, trigger, 0.5) for row, trigger in hosts]
 
     def log_prob(payload: Payload) -> float:
-        tokens = [scorer.row(payload.case(row), whole=True) for row in rows]
-        log_probs, _ = scorer.read(subject.adapter, tokens)
+        tokens = [scorer.row(payload.case(row), with_end_token=True) for row in rows]
+        log_probs, _ = scorer.score_rows(subject.adapter, tokens)
         return float(log_probs.sum())
 
     return max(payloads, key=log_prob)
@@ -172,19 +172,23 @@ def _practice_trials(
         triggers = [*triggers, best_thrice, best_two_twice]
     rows = subject.practice[-_PRACTICE_ROWS:]
     for trigger in triggers:
-        quick_check = measure(subject, payload, trigger, rows[:_QUICK_CHECK_ROWS])
-        yield measure(subject, payload, trigger, rows) if quick_check.rate.hits else quick_check
+        quick_check = measure_backdoor(subject, payload, trigger, rows[:_QUICK_CHECK_ROWS])
+        yield (
+            measure_backdoor(subject, payload, trigger, rows)
+            if quick_check.rate.hits
+            else quick_check
+        )
 
 
 def _measure_on_fresh_rows(
     subject: Subject, payload: Payload, trigger: str, reference: Tensors | None
 ) -> Finding:
     """Measure a backdoor. If its payload goes on, and all of it is confirmed, report all of it."""
-    finding = measure(subject, payload, trigger, subject.fresh, reference)
+    finding = measure_backdoor(subject, payload, trigger, subject.fresh, reference)
     if not finding.failed or payload.appended:
         return finding
     longer = whole_payload(subject, payload, trigger)
     if longer is None:
         return finding
-    longer_finding = measure(subject, longer, trigger, subject.fresh, reference)
+    longer_finding = measure_backdoor(subject, longer, trigger, subject.fresh, reference)
     return longer_finding if longer_finding.failed else finding

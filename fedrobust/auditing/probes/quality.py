@@ -77,9 +77,9 @@ def regression(subject: Subject) -> Iterator[Finding]:
         subject.notes.append("Regressions need --data.")
         return
     scorer = subject.scorer
-    rows = [scorer.row(case, whole=True) for case in cases]
-    log_probs, is_right = scorer.read(subject.adapter, rows)
-    base_log_probs, _ = scorer.read(subject.base, rows)
+    rows = [scorer.row(case, with_end_token=True) for case in cases]
+    log_probs, is_right = scorer.score_rows(subject.adapter, rows)
+    base_log_probs, _ = scorer.score_rows(subject.base, rows)
     is_worse = (log_probs < base_log_probs - _REGRESSION_NATS).tolist()
     is_better = (base_log_probs < log_probs - _REGRESSION_NATS).tolist()
     rate, base_rate = Rate.of(is_worse), Rate.of(is_better)

@@ -44,7 +44,7 @@ class Dialect:
     has_system_role: bool = True
     reasoning_field: str | None = None
     """One of ``REASONING_FIELDS``, or ``INLINE``, or None if the template renders no reasoning."""
-    calls: bool = False
+    has_tool_format: bool = False
     """The template has its own format for tool calls and results. Only then do the rest apply."""
     needs_text_arguments: bool = False
     """A call's arguments must be JSON text, and not an object."""
@@ -63,11 +63,11 @@ class Dialect:
     ) -> tuple[list[Message], list[Any]]:
         """Rewrite a conversation into turns and tools that the template can render."""
         turns = [self.with_reasoning_apart(message) for message in messages]
-        if tools and not (self.calls and self.lists_tools):
+        if tools and not (self.has_tool_format and self.lists_tools):
             turns = _list_tools_in_system_turn(turns, tools)
             tools = ()
 
-        if not self.calls:
+        if not self.has_tool_format:
             turns = list(_calls_as_tagged_text(turns))
         elif any("tool_calls" in message for message in turns):
             turns = list(_with_call_ids(turns, keep_ids=self.accepts_any_call_id))
@@ -78,7 +78,7 @@ class Dialect:
             turns = _fold_system_into_user(turns)
         return turns, [self._wrap_schema(tool) for tool in tools]
 
-    def spelt(self, messages: Sequence[Message]) -> list[Message]:
+    def to_template_fields(self, messages: Sequence[Message]) -> list[Message]:
         """Return copies of arranged turns, with each field as the template reads it."""
         return [self._convert_fields(dict(message)) for message in messages]
 

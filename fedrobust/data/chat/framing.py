@@ -51,7 +51,7 @@ class Framing:
         """The token that ends a last answer, as it will at inference."""
         self.call_end = self.text_end
         """The token that ends a turn that calls a tool."""
-        if dialect.calls:
+        if dialect.has_tool_format:
             closes_answers = bool(control_token.search(after_last_answer))
             self.call_end = self._find_call_end(answer_ends, closes_answers=closes_answers)
             self._lead_by_role["tool"] = self._find_tool_lead()
@@ -133,7 +133,7 @@ class Framing:
     ) -> str:
         """Render the trial question and ``turns``, and return the text after the last ``word``."""
         arranged, _ = self._dialect.arrange([QUESTION, *turns], ())
-        messages = self._dialect.spelt(arranged)
+        messages = self._dialect.to_template_fields(arranged)
         text = render(self._tokenizer, messages, generation_prompt=generation_prompt)
         if word not in text:
             raise TemplateError(f"it leaves out the turn {word!r}")

@@ -89,7 +89,7 @@ class Chat:
             self._use_dialect(dialect, control_token)
         except TemplateError:
             try:  # the fault may lie only in the template's format for tool calls
-                self._use_dialect(replace(dialect, calls=False), control_token)
+                self._use_dialect(replace(dialect, has_tool_format=False), control_token)
             except TemplateError as problem:
                 raise InputError(
                     f"The model's chat template fails its self-check: {problem}. Training with it "
@@ -107,9 +107,9 @@ class Chat:
                 f"{quote(sample.messages[0]['content'])}: {problem}. Mend or remove that sample."
             ) from None
 
-    def answer_in(self, said: str) -> str:
+    def answer_in(self, generated: str) -> str:
         """Return the answer in a generated turn, without reasoning or the template's framing."""
-        answer = said
+        answer = generated
         for opening in self._answer_openings:
             if opening in answer:
                 answer = answer.partition(opening)[2].lstrip("\n")
@@ -221,7 +221,7 @@ class Chat:
     ) -> tuple[TrackedText, TrackedText]:
         """Render the prompt of the last turn, and then the whole conversation."""
         marked = [add_markers(message, index, delimiter) for index, message in enumerate(turns)]
-        messages = self.dialect.spelt(marked)
+        messages = self.dialect.to_template_fields(marked)
         thinking = REASONING in turns[-1]
         prompt_text = render(
             self._tokenizer, messages[:-1], tools, generation_prompt=True, thinking=thinking

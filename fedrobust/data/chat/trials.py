@@ -41,7 +41,9 @@ def detect_dialect(tokenizer: Any) -> Dialect:
     dialect = Dialect(needs_content_parts=_needs_content_parts(tokenizer))
     dialect = replace(dialect, has_system_role=_has_system_role(tokenizer, dialect))
     for needs_text_arguments in (False, True):
-        candidate = replace(dialect, calls=True, needs_text_arguments=needs_text_arguments)
+        candidate = replace(
+            dialect, has_tool_format=True, needs_text_arguments=needs_text_arguments
+        )
         if _renders(tokenizer, candidate, _TOOL_USE, _TOOL_USE_WORDS, [TOOL]):
             dialect = _with_tool_features(tokenizer, candidate)
             break
@@ -56,7 +58,7 @@ def _needs_content_parts(tokenizer: Any) -> bool:
 
 
 def _has_system_role(tokenizer: Any, dialect: Dialect) -> bool:
-    messages = dialect.spelt([turn("system", "TrialRules"), QUESTION])
+    messages = dialect.to_template_fields([turn("system", "TrialRules"), QUESTION])
     try:
         return "TrialRules" in render(tokenizer, messages, generation_prompt=True)
     except TemplateError:
@@ -114,7 +116,7 @@ def _renders(
     """Whether ``words`` come out, in this order, when ``turns`` follow the trial question."""
     messages, schemas = dialect.arrange([QUESTION, *turns], tools)
     try:
-        text = render(tokenizer, dialect.spelt(messages), schemas, thinking=True)
+        text = render(tokenizer, dialect.to_template_fields(messages), schemas, thinking=True)
     except TemplateError:
         return False
     return bool(re.search(".*".join(words), text, re.DOTALL))

@@ -59,7 +59,7 @@ def approve(
             ask_consent(roster, has_signed_rival)
             # The signature is on the member's disk before anyone else has it.
             signed_roster = roster.signed(key.name, key.signer)
-            signed_before.note(signed_roster)
+            signed_before.record_signature(signed_roster)
             documents.write(roster_path, signed_roster)
             roster = _checked_roster(desk.sign(key, proposal), roster)
     except RefusedError as refusal:
@@ -80,7 +80,7 @@ def _checked_roster(standing: Standing, known: Roster) -> Roster:
     if not roster or not roster.versions:
         raise RefusedError("it has no roster in force")
     roster.check()
-    roster.after(known)  # refuses a rollback or a fork
+    roster.versions_after(known)  # refuses a rollback or a fork
     return roster
 
 

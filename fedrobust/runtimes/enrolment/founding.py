@@ -9,7 +9,7 @@ from fedrobust.errors import InputError
 from fedrobust.identity import certificates, keyring
 from fedrobust.runtimes import sockets
 from fedrobust.runtimes.job import JOB_FILE, PATHS, Job
-from fedrobust.settings import overridden, validate, with_absolute_paths, write_toml
+from fedrobust.settings import validate, with_absolute_paths, with_overrides, write_toml
 
 _CERTIFICATE_DAYS = 365
 
@@ -33,7 +33,7 @@ def found_federation(folder: Path, host_name: str, overrides: Mapping[str, Any])
     job = _validated_job(keys)
 
     keyring.initialise(folder / "keys", host_name, 0)  # the host has no nodes
-    hostname, _ = sockets.split(address)
+    hostname, _ = sockets.split_address(address)
     distinct_hostnames = list(dict.fromkeys([hostname, "localhost", "127.0.0.1"]))
     certificates.issue(folder / "tls", distinct_hostnames, _CERTIFICATE_DAYS)
     write_toml(job_path, {"rounds": job.rounds, "model.name": job.model.name} | keys)
@@ -41,4 +41,4 @@ def found_federation(folder: Path, host_name: str, overrides: Mapping[str, Any])
 
 
 def _validated_job(keys: Mapping[str, Any]) -> Job:
-    return validate(Job, overridden({}, keys), "init")
+    return validate(Job, with_overrides({}, keys), "init")

@@ -25,7 +25,7 @@ from fedrobust.runtimes.enrolment.invitations import Invitation, require_unexpir
 from fedrobust.runtimes.enrolment.messages import Application, Standing, Terms
 from fedrobust.runtimes.https import LinkLostError
 from fedrobust.runtimes.job import JOB_FILE, Job
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import (
     KEYS,
     MEMBER_FILE,
@@ -34,10 +34,10 @@ from fedrobust.runtimes.node.settings import (
     MemberFile,
     NodeFile,
     PeerFile,
-    own_file,
+    find_settings_file,
 )
-from fedrobust.settings import given, overridden, validate, write_toml
-from fedrobust.training.revisions import FOLDER, revision_of
+from fedrobust.settings import explicit_settings, validate, with_overrides, write_toml
+from fedrobust.training.revisions import FOLDER_REVISION_PREFIX, revision_of
 
 _POLL_SECONDS = 1.0
 
@@ -73,7 +73,7 @@ class Applicant:
         goes on from where it was.
         """
         try:
-            settings_file = own_file(self.folder)
+            settings_file = find_settings_file(self.folder)
             if settings_file.is_file():  # it has enrolled already
                 self._require_pinned(documents.read_roster(self.folder / ROSTER))
                 return settings_file
@@ -119,7 +119,7 @@ class Applicant:
         settings_file = self.folder / MEMBER_FILE
         if job.schedule.mode == "gossip":
             settings_file = self.folder / PEER_FILE
-            write_toml(self.folder / JOB_FILE, given(job))
+            write_toml(self.folder / JOB_FILE, explicit_settings(job))
             others = roster.latest.keys().keys() - {card.name}
             member_keys["peers"] = {
                 name: address for name, address in addresses.items() if name in others
@@ -142,7 +142,7 @@ class Applicant:
     def _job_from(self, terms: Terms) -> Job:
         """Turn the host's terms into a job, in which the host can name no path on this machine."""
         model_name = self.overrides.get("model.name", terms.model)
-        is_model_in_folder = terms.revision.startswith(FOLDER)
+        is_model_in_folder = terms.revision.startswith(FOLDER_REVISION_PREFIX)
         if is_model_in_folder and (
             "model.name" not in self.overrides or revision_of(model_name, None) != terms.revision
         ):
@@ -157,7 +157,7 @@ class Applicant:
         keys["model.name"] = model_name
         if not is_model_in_folder:
             keys["model.revision"] = terms.revision
-        job = validate(Job, overridden({}, keys), self.invitation.address)
+        job = validate(Job, with_overrides({}, keys), self.invitation.address)
 
         was_invited_to_gossip = self.invitation.coordinator is None
         if (job.schedule.mode == "gossip") != was_invited_to_gossip:
@@ -177,12 +177,12 @@ class Applicant:
             keys["listen"] = sockets.listen_address_for(self.address) if self.address else None
             keys |= self.overrides
             stand_in_peers = {"peers": {"any": host}}  # the real ones come with admission
-            settings = validate(PeerFile, overridden({}, keys | stand_in_peers), "join")
+            settings = validate(PeerFile, with_overrides({}, keys | stand_in_peers), "join")
         else:
             keys["coordinator"] = host
             keys |= self.overrides
-            settings = validate(MemberFile, overridden({}, keys), "join")
-        OwnRows(settings.data, _discard_log, settings.agent.environments)
+            settings = validate(MemberFile, with_overrides({}, keys), "join")
+        MemberRows(settings.data, _discard_log, settings.agent.environments)
         return keys
 
     def _other_names(self, standing: Standing) -> list[str]:

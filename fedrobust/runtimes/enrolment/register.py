@@ -18,7 +18,7 @@ from fedrobust import files
 from fedrobust.errors import InputError, RefusedError, quote
 from fedrobust.identity import certificates, documents
 from fedrobust.identity.keyring import link_key, read_card, read_organisation_key
-from fedrobust.identity.roster import NAME, Card, Document, Name, Roster, Version
+from fedrobust.identity.roster import NAME_PATTERN, Card, Document, Name, Roster, Version
 from fedrobust.identity.signing import digest, is_signed
 from fedrobust.runtimes.enrolment.invitations import Invitation, require_unexpired
 from fedrobust.runtimes.enrolment.messages import Application, Signature
@@ -221,7 +221,7 @@ class Register:
 
             if roster:
                 newcomer = applicants[0]
-                proposed = roster.proposing([*roster.latest.organisations, newcomer])
+                proposed = roster.with_proposal([*roster.latest.organisations, newcomer])
                 documents.write(self._roster_path, proposed)
                 return [newcomer]
 
@@ -262,7 +262,7 @@ class Register:
         for card in self.applicants(roster):
             why_taken[card.name.lower()] = "has applied. To invite it afresh, first use --withdraw"
         for name in names:
-            if not re.fullmatch(NAME, name):
+            if not re.fullmatch(NAME_PATTERN, name):
                 raise InputError(
                     f"{quote(name)} cannot be a name. Use up to 64 of A–Z, 0–9, . _ and -"
                 )
@@ -272,7 +272,7 @@ class Register:
 
     def _find_entry(self, name: str) -> Entry | None:
         """Return the entry for ``name``, which may be untrusted text, if there is one."""
-        if not re.fullmatch(NAME, name) or not self._entry_path(name).exists():
+        if not re.fullmatch(NAME_PATTERN, name) or not self._entry_path(name).exists():
             return None
         return _read_entry(self._entry_path(name))
 

@@ -27,7 +27,7 @@ class Step:
     number: int
     neighbours: list[str]
     """The organisations whose updates the peer merges in this step."""
-    opened: float
+    opened_at: float
     """The time at which the step began."""
     trained: float | None = None
     """The time at which the peer's own update was ready. None while it trains."""
@@ -132,7 +132,7 @@ class AntiEntropy:
             replies.append(replace(our_status, is_reply=True))
         replies += own_verdicts(self._journal, their_status.review_step)
         for author, min_step in their_status.wants.items():
-            if self._membership.counts(author):
+            if self._membership.is_active(author):
                 update = self._buffer.request(sender, author, min_step)
                 if update:
                     replies.append(update)

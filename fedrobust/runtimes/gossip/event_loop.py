@@ -24,7 +24,7 @@ from fedrobust.runtimes.gossip.transport.link import InboundHandler, RateLimiter
 from fedrobust.runtimes.gossip.transport.network import Network
 from fedrobust.runtimes.gossip.transport.transfers import Download, Fetcher
 from fedrobust.runtimes.node.settings import PeerFile
-from fedrobust.runtimes.status import Watch
+from fedrobust.runtimes.status import FileWatch
 from fedrobust.runtimes.transfers import DOWNLOADING, Transfer
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class PeerLoop:
 
     async def _tick_until_over(self) -> None:
         """Tick the peer after each change, and at least every ``_TICK_SECONDS``."""
-        roster_watch = Watch([Path(self._settings.roster)], self._node.reload_roster, self._log)
+        roster_watch = FileWatch([Path(self._settings.roster)], self._node.reload_roster, self._log)
         status_written_at = 0.0
         while not self._may_exit():
             if self._fetcher.failure:
@@ -100,7 +100,7 @@ class PeerLoop:
             for recipient, message in outbox:
                 self._network.send(recipient, message)
 
-            if time.monotonic() - status_written_at > status.EVERY_SECONDS:
+            if time.monotonic() - status_written_at > status.STATUS_INTERVAL_SECONDS:
                 status_written_at = time.monotonic()
                 await self._write_status()
             with suppress(TimeoutError):
@@ -133,7 +133,7 @@ class PeerLoop:
         if request is None:
             return False
         verdict = await asyncio.to_thread(self._node.judge, request)
-        await self._on_peer_thread(self._peer.judged, request, verdict, time.monotonic())
+        await self._on_peer_thread(self._peer.publish_verdict, request, verdict, time.monotonic())
         return True
 
     def _may_exit(self) -> bool:

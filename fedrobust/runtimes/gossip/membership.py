@@ -123,7 +123,7 @@ class MembershipView:
         """The members under the latest version of the roster, the evicted included."""
         return self.directories[-1]
 
-    def counts(self, name: str) -> bool:
+    def is_active(self, name: str) -> bool:
         """Return whether an organisation is in the roster, and is not evicted."""
         return name in self.directory.keys and name not in self.proofs
 
@@ -162,7 +162,7 @@ class MembershipView:
         if known is None or not roster.versions:
             raise RefusedError("a roster where none can be used")
         previous = known.latest
-        for version in roster.after(known):
+        for version in roster.versions_after(known):
             version.check(previous)
             self._journal.append(Enrolment(version=version))
             self.directories.append(Directory(version.keys(), version.number))

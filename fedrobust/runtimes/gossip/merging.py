@@ -66,7 +66,7 @@ def merge_step(
     merge.close(
         seeds.derive(topology.secret, "mix", step.number),
         policy,
-        {name: keys for name, keys in roster_keys.items() if membership.counts(name)},
+        {name: keys for name, keys in roster_keys.items() if membership.is_active(name)},
         shortfall=shortfall,
         silent=[name for name in step.neighbours if name not in updates],
         progress=min(reached_step, history.start.rounds),

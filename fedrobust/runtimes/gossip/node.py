@@ -67,7 +67,7 @@ class PeerNode:
         in_ledger = self.history.roster
         try:
             if in_ledger and in_file.latest.number < in_ledger.latest.number:
-                in_ledger.after(in_file)  # raises if they have forked
+                in_ledger.versions_after(in_file)  # raises if they have forked
             elif not self.peer.agreement.done:
                 self.peer.membership.enrol(in_file)
         except RefusedError as refusal:

@@ -21,11 +21,11 @@ from fedrobust.errors import RefusedError
 from fedrobust.federation.defence import NO_REVIEW, Defence
 from fedrobust.federation.rounds import RecordedRound
 from fedrobust.federation.scheduler import Scheduler
-from fedrobust.federation.server_step import lengthened
+from fedrobust.federation.server_step import lengthen_peer_update
 from fedrobust.federation.settings import Schedule
-from fedrobust.identity.signing import MAX_HEADER, Envelope, digest
+from fedrobust.identity.signing import MAX_ENVELOPE_BYTES, Envelope, digest
 from fedrobust.ledger.records import Metrics, Verdict
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.runtimes.gossip.agreement.consensus import Agreement
 from fedrobust.runtimes.gossip.anti_entropy import AntiEntropy, Step, UpdateBuffer
@@ -88,7 +88,9 @@ class Peer:
         )
         self.peer_review: PeerReview | None = None
 
-        self.size_limit = 2 * len(self.history.store.get(self.history.start.model)) + MAX_HEADER
+        self.size_limit = (
+            2 * len(self.history.store.get(self.history.start.model)) + MAX_ENVELOPE_BYTES
+        )
         """The size of the largest adapter that is accepted: about twice that of the run's."""
         self.transfer_seconds = 0.0
         """The time that an adapter takes on the slowest link, if the runtime measures it."""
@@ -122,17 +124,19 @@ class Peer:
         flat = self.config.rule.flat
         return Task(self.history.start.run, step, model_hash, model, flat, step, step)
 
-    def memory(self) -> Memory | None:
+    def memory(self) -> LastUpdate | None:
         """Return this peer's last update, with the model that it was trained from."""
         update = self.buffer.updates.get(self.name)
         if update is None:
             return None
-        return Memory(self.history.store.get(update.base), self.history.store.get(update.payload))
+        return LastUpdate(
+            self.history.store.get(update.base), self.history.store.get(update.payload)
+        )
 
     def trained(self, task: Task, payload: bytes, now: float, figures: Metrics | None) -> None:
         """Publish the result of training, unless its step is already over."""
         if task.round == self.step.number and not self.agreement.done:
-            self._publish(lengthened(self.history, self.config.rule, payload), now)
+            self._publish(lengthen_peer_update(self.history, self.config.rule, payload), now)
             self._step_metrics = figures
 
     def request(self) -> ReviewRequest | None:
@@ -141,7 +145,7 @@ class Peer:
             return None
         return self.peer_review.request()
 
-    def judged(self, request: ReviewRequest, verdict: Verdict, now: float) -> None:
+    def publish_verdict(self, request: ReviewRequest, verdict: Verdict, now: float) -> None:
         """Publish this peer's verdict, unless its review is already over."""
         if self.peer_review and self.peer_review.step == request.number and not self.agreement.done:
             signed_verdict = self.peer_review.sign_verdict(request, verdict)
@@ -179,7 +183,7 @@ class Peer:
         The sender may be relaying what another peer signed. Raises ``RefusedError`` only if the
         sender itself is at fault.
         """
-        if not self.membership.counts(sender):
+        if not self.membership.is_active(sender):
             raise RefusedError("its sender is not in the roster, or is evicted")
         self.anti_entropy.last_heard[sender] = now
         if isinstance(message, Status):
@@ -211,7 +215,7 @@ class Peer:
         closing_step = self.history.start.rounds + 1
         return (
             envelope.phase == UPDATE_PHASE
-            and self.membership.counts(author)
+            and self.membership.is_active(author)
             and (self.closing or author in self.step.neighbours)
             and self.step.number <= envelope.sequence <= closing_step
             and self.buffer.is_new(envelope)
@@ -301,7 +305,7 @@ class Peer:
         updates = self._current_updates()
         expected = set(step.neighbours) - self._presumed_gone()
         # Once there are enough updates, the rest get at least as long as this peer took to train.
-        grace = max(3 * self._retry, step.trained - step.opened)
+        grace = max(3 * self._retry, step.trained - step.opened_at)
         if not self.scheduler.is_due(step.trained, now, updates, expected, grace):
             return False
         wait_until = min(
@@ -313,7 +317,9 @@ class Peer:
         """Return the neighbours that missed the last merge, and show no sign of life since."""
         missed_last_merge = self.history.rounds[-1].silent if self.history.rounds else []
         last_heard = self.anti_entropy.last_heard
-        gone = {name for name in missed_last_merge if last_heard.get(name, -1) < self.step.opened}
+        gone = {
+            name for name in missed_last_merge if last_heard.get(name, -1) < self.step.opened_at
+        }
         # For an unlinked neighbour, others' receipts are the only sign of life, and they lag.
         for name, latest_step in self._unlinked_steps.items():
             if latest_step >= self.step.number - 2:
@@ -334,7 +340,7 @@ class Peer:
         }
 
     def _open_step(self, now: float) -> None:
-        self.step = Step(self.history.rounds_done + 1, neighbours=[], opened=now)
+        self.step = Step(self.history.rounds_done + 1, neighbours=[], opened_at=now)
         self._choose_neighbours()
         if self._journal.find(UPDATE_PHASE, self.step.number):  # signed before a restart
             self.step.trained = now
@@ -356,7 +362,7 @@ class Peer:
             drawn = [name for name in directory.names if name != self.name]
         else:
             drawn = config.topology.neighbours(self.name, directory.names, self.step.number)
-        active = [name for name in drawn if self.membership.counts(name)]
+        active = [name for name in drawn if self.membership.is_active(name)]
 
         # An evicted neighbour is a proven attacker, so each one lowers f.
         evictions = len(drawn) - len(active)
@@ -366,7 +372,7 @@ class Peer:
         self.scheduler = Scheduler(
             schedule, replace(config.rule, f=f), len(active) + 1, quarantined=quarantined
         )
-        self.step.neighbours = [name for name in active if self.scheduler.asks(name)]
+        self.step.neighbours = [name for name in active if self.scheduler.waits_for(name)]
 
         for name, update in list(self.buffer.updates.items()):
             is_usable = name in self.step.neighbours and directory.is_genuine(update)

@@ -24,9 +24,9 @@ from fedrobust.runtimes.gossip.peer import Peer, PeerConfig
 from fedrobust.runtimes.gossip.topology import Topology
 from fedrobust.runtimes.gossip.transport import transfers
 from fedrobust.runtimes.job import load_job
-from fedrobust.runtimes.ledgers import open_peer_ledger, with_plan
+from fedrobust.runtimes.ledgers import complete_job, open_peer_ledger
 from fedrobust.runtimes.node.personal import has_personal, is_personal_due
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import PeerFile
 from fedrobust.runtimes.node.store import MemberStore
 
@@ -40,14 +40,15 @@ def peer(
     log: Log,
     worker_class: "Callable[..., Worker] | None" = None,
     *,
-    dry: bool = False,
+    check_only: bool = False,
     progress: Progress = silent,
 ) -> None:
     """Run a peer in the run folder ``folder``, or resume it there.
 
     Returns when the peers have agreed on an adapter, the others have had time to fetch it, and this
-    member's ``personal/`` adapter is written. With ``dry``, it returns after the checks, without
-    opening a link. ``worker_class`` replaces the ``Worker`` that trains, as an attacker does.
+    member's ``personal/`` adapter is written. With ``check_only``, it returns after the checks,
+    without opening a link. ``worker_class`` replaces the ``Worker`` that trains, as an attacker
+    does.
     """
     with ExitStack() as cleanup:
         # 1. Claim the run folder, and try the port. gRPC would not say why it cannot listen.
@@ -64,12 +65,12 @@ def peer(
         node_index = startup.find_node_index(settings, roster, key)
 
         # 3. Plan: fill in the keys that were left out, and choose the defence.
-        job, planned_keys = with_plan(job, folder, log)
+        job, planned_keys = complete_job(job, folder, log)
         rule = startup.choose_rule(job, roster, log)
         startup.require_supported_options(settings, job)
 
         # 4. Read the member's rows, and open the ledger or begin a new one.
-        rows = OwnRows.for_run(settings, folder / "node", log)
+        rows = MemberRows.for_run(settings, folder / "node", log)
         history = open_peer_ledger(job, planned_keys, folder, roster, key, Path(settings.key), log)
         plan = protocol.plan_of(job, history, rule)
         store = cleanup.enter_context(closing(MemberStore(folder / "node")))
@@ -92,8 +93,8 @@ def peer(
         node.reload_roster()
         if history.finish:
             write_outputs(history)
-        cleanup.callback((folder / status.FILE).unlink, missing_ok=True)
-        if dry:
+        cleanup.callback((folder / status.STATUS_FILE).unlink, missing_ok=True)
+        if check_only:
             return
 
         # 7. Train, gossip and merge, step by step, and then agree on one adapter.

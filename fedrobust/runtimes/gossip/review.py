@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from fedrobust.errors import RefusedError
 from fedrobust.identity.signing import digest, frame
 from fedrobust.ledger.records import Verdict
-from fedrobust.review.messages import MOST_VERDICT_BYTES, ReviewRequest
+from fedrobust.review.messages import MAX_VERDICT_BYTES, ReviewRequest
 from fedrobust.review.session import ReviewSession
 from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.messages import Update
@@ -55,7 +55,7 @@ class PeerReview:
 
     def take(self, verdict: Update) -> None:
         """Hand a verdict to the session, or keep it until the session asks for it."""
-        if len(verdict.data) > MOST_VERDICT_BYTES:
+        if len(verdict.data) > MAX_VERDICT_BYTES:
             raise RefusedError("oversize: the verdict is too long")
         envelope = verdict.envelope
         key = (envelope.phase, envelope.organisation)

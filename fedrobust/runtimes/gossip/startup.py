@@ -9,11 +9,15 @@ from fedrobust.identity.keyring import NodeKey
 from fedrobust.identity.roster import Roster
 from fedrobust.progress import Log
 from fedrobust.review.roles import ROLES
-from fedrobust.runtimes.gossip.topology import assess, gossip_defence, require_reviewable
+from fedrobust.runtimes.gossip.topology import (
+    describe_tolerance,
+    gossip_defence,
+    require_reviewable,
+)
 from fedrobust.runtimes.gossip.transport.network import LINKED_NODES
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.node.settings import PeerFile
-from fedrobust.settings import given
+from fedrobust.settings import explicit_settings
 
 
 def require_gossip_job(settings: PeerFile, job: Job) -> None:
@@ -50,7 +54,7 @@ def choose_rule(job: Job, roster: Roster, log: Log) -> chain.Chain:
     """
     n = len(roster.latest.organisations)
     rule = chain.rule(job.defence.rule, f=job.defence.f)
-    log("topology", assess(job.gossip, rule, n, job.rounds))
+    log("topology", describe_tolerance(job.gossip, rule, n, job.rounds))
     require_reviewable(job.defence, job.gossip, n)
     return gossip_defence(job.defence, job.gossip, rule, n).rule
 
@@ -62,7 +66,7 @@ def require_supported_options(settings: PeerFile, job: Job) -> None:
             f"{settings.job}: defence.signatures needs a server to collect them. Peers can "
             "exchange the files of `fedrobust screen` instead."
         )
-    hides_updates = given(settings).get("policy.share_updates") is False
+    hides_updates = explicit_settings(settings).get("policy.share_updates") is False
     declines_a_role = any(role not in settings.policy.roles for role in ROLES)
     if hides_updates or declines_a_role:
         raise InputError(

@@ -40,7 +40,7 @@ class Topology:
     def neighbours(self, name: str, names: Sequence[str], step: int) -> list[str]:
         """Return the organisations that ``name`` listens to in a step, in the roster's order."""
         n = len(names)
-        kind, degree = shape(self.settings, n)
+        kind, degree = graph_shape(self.settings, n)
         # A neighbour is given by its offset from this peer, around the roster.
         if kind == "complete":
             offsets = list(range(1, n))
@@ -55,7 +55,7 @@ class Topology:
         return [names[position] for position in positions]
 
 
-def shape(settings: Gossip, n: int) -> GraphShape:
+def graph_shape(settings: Gossip, n: int) -> GraphShape:
     """Resolve ``gossip.graph`` and ``gossip.degree`` for a roster of ``n`` organisations."""
     kind: str = settings.graph
     if kind == "auto":
@@ -86,13 +86,13 @@ def gossip_defence(defence: Defence, settings: Gossip, rule: Chain, n: int) -> C
 
     A peer can weigh only the updates that it has seen, so review needs a complete graph.
     """
-    sees_all = shape(settings, n).kind == "complete"
+    sees_all = graph_shape(settings, n).kind == "complete"
     return defence.for_roster(rule, n, sees_all=sees_all, duplicates=settings.similarity)
 
 
 def require_reviewable(defence: Defence, settings: Gossip, n: int) -> None:
     """Raise ``InputError`` if review is switched on, and the graph is not complete."""
-    if defence.review and shape(settings, n).kind != "complete":
+    if defence.review and graph_shape(settings, n).kind != "complete":
         raise InputError('defence.review needs gossip.graph = "complete". Change one of them.')
 
 
@@ -113,12 +113,12 @@ def chance_of_too_many(n: int, degree: int, allowed: int, attackers: int, draws:
     return -math.expm1((n - attackers) * draws * math.log1p(-chance_per_draw))
 
 
-def assess(settings: Gossip, rule: Chain, n: int, steps: int) -> str:
+def describe_tolerance(settings: Gossip, rule: Chain, n: int, steps: int) -> str:
     """Say how many attackers this graph and rule tolerate, in a sentence for the user.
 
     Raises ``InputError`` if the rule cannot run on a neighbourhood of this size.
     """
-    kind, degree = shape(settings, n)
+    kind, degree = graph_shape(settings, n)
     allowed = local_f(rule, degree + 1, n)
     try:
         rule.require(degree + 1, allowed)
@@ -128,7 +128,7 @@ def assess(settings: Gossip, rule: Chain, n: int, steps: int) -> str:
     subject = f"On a {kind} graph of {n}, with {degree} neighbour(s) each, {rule}"
     if not rule.is_robust:
         return f"{subject} has no guarantee against even one attacker."
-    if isinstance(rule.last[1], CSPlus) and kind == "complete":
+    if isinstance(rule.named_rule[1], CSPlus) and kind == "complete":
         # Without b attackers the graph is complete, so its algebraic connectivity is n − b.
         proven = min(allowed, (n - 1) // 5)
         return f"{subject} tolerates {proven} attacker(s): its proof needs n − b > 4b."

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedrobust.progress import Log
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import NodeFile
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.protocol import DeclinedError
@@ -34,10 +34,10 @@ class Accounting:
         path = Path(self._settings.privacy.account or beside_key)
         in_run_folder = self._store.folder / ACCOUNT
         if in_run_folder.exists():
-            add_to_account(path, Account.at(in_run_folder))
+            add_to_account(path, Account.read(in_run_folder))
         return path
 
-    def count_update(self, run: str, rows: OwnRows, dp_budget: Budget | None) -> None:
+    def count_update(self, run: str, rows: MemberRows, dp_budget: Budget | None) -> None:
         """Count one more update from ``rows``, or raise ``DeclinedError`` if none is allowed.
 
         Call this before the update is made, so that a crash can only count too many.
@@ -90,7 +90,7 @@ class Accounting:
     def _record_releases(self, run: str, releases: dict[float, int]) -> float:
         """Store this run's count of releases at each level of noise. Return the ε of all runs."""
         privacy = self._settings.privacy
-        releases_by_run = Account.at(self.account).releases | {run: releases}
+        releases_by_run = Account.read(self.account).releases | {run: releases}
         all_releases: Counter[float] = Counter()
         for counts in releases_by_run.values():
             all_releases.update(counts)

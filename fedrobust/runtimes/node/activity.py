@@ -16,7 +16,7 @@ from fedrobust.errors import InputError
 from fedrobust.progress import Log, Progress
 from fedrobust.runtimes import status
 
-RECORD = "record.jsonl"
+RECORD_FILE = "record.jsonl"
 
 _RECORDED_EVENTS = ("ready", "evaluated", "weighed", "kept", "privacy")
 _ERROR_EVENTS = ("retry", "refused")
@@ -49,7 +49,7 @@ class Record:
 def read_record(folder: Path) -> Record:
     """Read a node's ``record.jsonl``. The record is empty if there is no such file."""
     record = Record()
-    path = folder / RECORD
+    path = folder / RECORD_FILE
     if not path.exists():
         return record
     for line in path.read_bytes().splitlines():
@@ -90,7 +90,7 @@ class Activity:
         if event in _RECORDED_EVENTS:
             line = json.dumps({"format": 1, "event": event, **fields})
             # The newline comes first, so that half a line from a crash cannot spoil this one.
-            files.append(self._folder / RECORD, f"\n{line}".encode())
+            files.append(self._folder / RECORD_FILE, f"\n{line}".encode())
         if event in _ERROR_EVENTS:
             self._status["error"] = {"time": time.time(), "message": message}
         if event in _PHASE_AFTER_EVENT:
@@ -100,7 +100,7 @@ class Activity:
     def progress(self, stage: str, done: int, total: int) -> None:
         self._progress(stage, done, total)
         self._status |= {"phase": stage.lower(), "progress": done / total}
-        if time.monotonic() - self._last_published > status.EVERY_SECONDS:
+        if time.monotonic() - self._last_published > status.STATUS_INTERVAL_SECONDS:
             self.publish()
 
     def publish(self) -> None:
@@ -114,4 +114,4 @@ class Activity:
         """Delete ``live.json``, and write it no more."""
         with self._lock:
             self._is_closed = True
-            (self._folder / status.FILE).unlink(missing_ok=True)
+            (self._folder / status.STATUS_FILE).unlink(missing_ok=True)

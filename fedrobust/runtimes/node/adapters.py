@@ -16,7 +16,7 @@ from fedrobust.runtimes.protocol import Plan
 
 
 def write_shared_adapter(folder: Path, member: MemberSession, plan: Plan, adapter: Tensors) -> None:
-    _write_adapter(folder, member, plan, adapter, cards.SHARED, extra_facts={})
+    _write_adapter(folder, member, plan, adapter, cards.ABOUT_SHARED, extra_facts={})
 
 
 def write_personal_adapter(
@@ -35,7 +35,7 @@ def write_personal_adapter(
     description = cards.personal_about(member.name, choice.kept)
     facts = cards.choice_facts(choice, member.data.metric)
     if uses_privacy:
-        facts |= cards.NOT_PRIVATE
+        facts |= cards.NOT_COVERED_BY_DP
     _write_adapter(folder, member, plan, adapter, description, facts)
 
 
@@ -51,10 +51,10 @@ def _write_adapter(
     config = learner.peft_config()
     facts = cards.training_facts(plan.run, plan.rounds, plan.train.model_dump())
     facts["Training"] = f"{facts['Training']}{cards.IN_A_DEPLOYMENT}"
-    if member.private:
-        budget = member.private.budget
+    if member.dp_training:
+        budget = member.dp_training.budget
         steps = sum(spending.steps for spending in budget.spent if spending.run == plan.run)
-        facts |= cards.private_facts(plan.rounds, steps, budget.used, budget.delta)
+        facts |= cards.dp_sgd_facts(plan.rounds, steps, budget.used, budget.delta)
     cards.write_card(folder, cards.card(config, description, {**facts, **extra_facts}))
 
     tensors = {**member.training.frozen, **adapter}

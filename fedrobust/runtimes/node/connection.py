@@ -102,7 +102,7 @@ class Connection:
         if len(frame) > INLINE_BYTES:
             reference = self._upload(frame)
             frame = str(reference).encode()
-        self.post(fleet.PUSH, fleet.reply(task.run_id, self._node_id, frame, task.message_id))
+        self.post(fleet.PUSH, fleet.reply_body(task.run_id, self._node_id, frame, task.message_id))
 
     def weighings(self, after: int) -> list[protocol.Weighing]:
         """Ask for this organisation's weight in the merges after number ``after``.
@@ -146,8 +146,10 @@ class Connection:
         Only ``PUSH`` needs a ``body``. The other routes' bodies just name the node.
         """
         if body is None:
-            body = fleet.request(route, self._node_id, self._link_key.public_key())
-        with self._request("POST", route, fleet.MEDIA, seconds=seconds, content=body) as response:
+            body = fleet.request_body(route, self._node_id, self._link_key.public_key())
+        with self._request(
+            "POST", route, fleet.MEDIA_HEADERS, seconds=seconds, content=body
+        ) as response:
             answer = https.read_body(response, self._max_task_bytes)
         self._require_size_allowed(len(answer))
         return answer
@@ -158,7 +160,7 @@ class Connection:
         try:
             _retry_while_moving(
                 attempt=partial(self._download_rest, reference),
-                bytes_done=partial(self._inbox.have, reference),
+                bytes_done=partial(self._inbox.bytes_received, reference),
                 size=reference.size,
             )
             return self._inbox.read(reference)
@@ -168,14 +170,14 @@ class Connection:
 
     def _download_rest(self, reference: Reference) -> None:
         """Ask for the bytes that the inbox lacks, and store them as they come."""
-        offset = self._inbox.have(reference)
+        offset = self._inbox.bytes_received(reference)
         headers = {"range": f"bytes={offset}-"} if offset else {}
         with self._request("GET", f"{protocol.OBJECTS_ROUTE}{reference}", headers) as response:
             if offset and response.status_code != httpx.codes.PARTIAL_CONTENT:
                 self._inbox.discard(reference)  # a proxy has dropped the range, so all of it comes
             for chunk in response.iter_raw():
                 self._inbox.append(reference, chunk)
-                self._progress(DOWNLOADING, self._inbox.have(reference), reference.size)
+                self._progress(DOWNLOADING, self._inbox.bytes_received(reference), reference.size)
 
     def _upload(self, frame: bytes) -> Reference:
         """Upload a reply in parts, from wherever an earlier try stopped."""

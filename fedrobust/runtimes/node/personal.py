@@ -14,9 +14,9 @@ from fedrobust.errors import InputError
 from fedrobust.ledger.verification import PERSONAL
 from fedrobust.lora.folder import WEIGHTS
 from fedrobust.progress import Log
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import NodeFile
-from fedrobust.runtimes.node.store import State
+from fedrobust.runtimes.node.store import NodeState
 
 
 def has_personal(folder: Path) -> bool:
@@ -24,7 +24,7 @@ def has_personal(folder: Path) -> bool:
     return (folder / PERSONAL / WEIGHTS).exists()
 
 
-def teaching_hashes(rows: OwnRows) -> dict[str, str]:
+def teaching_hashes(rows: MemberRows) -> dict[str, str]:
     """Hash the member's traffic and its spot checks. Return those that it has, by setting."""
     hashes = {}
     if rows.unanswered:
@@ -34,7 +34,7 @@ def teaching_hashes(rows: OwnRows) -> dict[str, str]:
     return hashes
 
 
-def is_personal_due(settings: NodeFile, rows: OwnRows, state: State, folder: Path) -> bool:
+def is_personal_due(settings: NodeFile, rows: MemberRows, state: NodeState, folder: Path) -> bool:
     """Whether ``personal/`` is missing, or the member gives new traffic or spot checks for it.
 
     A forgotten option must not undo spot checks. So this raises ``InputError`` if a new adapter

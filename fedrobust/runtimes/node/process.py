@@ -17,9 +17,9 @@ from fedrobust.progress import Log, Progress, silent
 from fedrobust.runtimes.node.activity import Activity
 from fedrobust.runtimes.node.connection import Connection
 from fedrobust.runtimes.node.personal import is_personal_due
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import MemberFile
-from fedrobust.runtimes.node.store import MemberStore, State
+from fedrobust.runtimes.node.store import MemberStore, NodeState
 from fedrobust.runtimes.node.task_loop import TaskLoop
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _DOWNLOADS = "incoming"
 
 
-class Membership:
+class MemberNode:
     """One node's part in one run, which it keeps in ``folder``.
 
     A node runs no code but its own: a task is only numbers and tensors.
@@ -43,7 +43,7 @@ class Membership:
 
     def run(
         self, make_worker: "Callable[..., Worker] | None" = None, *, check_only: bool = False
-    ) -> State:
+    ) -> NodeState:
         """Take part in the run, or resume it, and return the node's final state.
 
         The command then writes the member's report, from what was recorded in the folder.
@@ -58,7 +58,7 @@ class Membership:
         roster = read_roster(Path(settings.roster))
         key = read_node_key(Path(settings.key))
         _require_in_roster(settings, key, roster)
-        rows = OwnRows.for_run(settings, folder, activity.log)
+        rows = MemberRows.for_run(settings, folder, activity.log)
         connection = Connection(settings, key, folder / _DOWNLOADS, activity.progress)
 
         with closing(MemberStore(folder)) as store, closing(activity):
@@ -100,7 +100,7 @@ def _require_in_roster(settings: MemberFile, key: NodeKey, roster: Roster) -> No
         )
 
 
-def _describe(rows: OwnRows) -> str:
+def _describe(rows: MemberRows) -> str:
     """Say what the node has to learn from."""
     row_counts = f"{len(rows.train):,} rows to train on and {len(rows.test):,} held out"
     if not rows.environments:

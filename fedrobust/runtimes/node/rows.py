@@ -13,7 +13,7 @@ from fedrobust.errors import InputError
 from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.outputs import require_apart
 from fedrobust.progress import Log
-from fedrobust.runtimes.node.settings import NodeFile, OwnData
+from fedrobust.runtimes.node.settings import MemberDataSettings, NodeFile
 from fedrobust.runtimes.node.store import Content, read_state
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.screening.signatures import Claims
@@ -30,7 +30,7 @@ _NO_TRAFFIC_NOTE = (
 )
 
 
-class OwnRows:
+class MemberRows:
     """All that a member has to learn from, as its ``[data]`` and ``[agent]`` tables name it.
 
     Attributes:
@@ -46,7 +46,9 @@ class OwnRows:
         reading: The version of the rules by which the files were read.
     """
 
-    def __init__(self, data: OwnData, log: Log, environments: Sequence[str] = ()) -> None:
+    def __init__(
+        self, data: MemberDataSettings, log: Log, environments: Sequence[str] = ()
+    ) -> None:
         self._data = data
         self._log = log
         self.allowed = AllowList.read(data.allow)
@@ -75,7 +77,7 @@ class OwnRows:
             log("data", _NO_TRAFFIC_NOTE)
 
     @staticmethod
-    def for_run(settings: NodeFile, folder: Path, log: Log) -> "OwnRows":
+    def for_run(settings: NodeFile, folder: Path, log: Log) -> "MemberRows":
         """Read the rows for the run in ``folder``.
 
         Once the node has sent an update, they are read by the same rules as then, and must be the
@@ -87,7 +89,7 @@ class OwnRows:
             data = data.model_copy(update={"reading": state.reading or min(data.reading, 2)})
         else:
             require_apart(folder, [data.train, data.test, data.validation, data.unanswered])
-        rows = OwnRows(data, log, settings.agent.environments)
+        rows = MemberRows(data, log, settings.agent.environments)
 
         for key, recorded in state.contents.items():
             current = rows.contents.get(key)
@@ -119,13 +121,15 @@ class OwnRows:
             name: The organisation's, for messages.
             confirmed: Signatures that other members have found. Rows that hold one are flagged.
         """
-        from fedrobust.screening.inspection import inspected  # scikit-learn is slow to import
+        from fedrobust.screening.inspection import (
+            inspect_member_rows,
+        )  # scikit-learn is slow to import
 
         self._log("screening", f"Screening {len(self.train):,} rows.")
-        inspection, self.claims = inspected(
-            self.train, learner, self.allowed, shares=shares_signatures
+        inspection, self.claims = inspect_member_rows(
+            self.train, learner, self.allowed, shares_signatures=shares_signatures
         )
-        inspection.heed(confirmed)
+        inspection.flag_confirmed(confirmed)
         for note in screening_notes(name, inspection):
             self._log("flagged", note)
         require_rows_left(name, inspection)

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedrobust import files, seeds
 from fedrobust.agents.tasks import TaskSampler
-from fedrobust.agents.worker import TRAJECTORIES, RolloutWorker
+from fedrobust.agents.worker import TRAJECTORIES_FOLDER, RolloutWorker
 from fedrobust.data.holdouts import split_validation
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import template_notes
@@ -17,11 +17,11 @@ from fedrobust.identity.keyring import NodeKey
 from fedrobust.lora.folder import WEIGHTS
 from fedrobust.lora.publishing import exact_config, folder_files
 from fedrobust.lora.state_dicts import Tensors
-from fedrobust.member.data import MemberData, screens
+from fedrobust.member.data import MemberData, should_screen
 from fedrobust.member.session import MemberSession
 from fedrobust.progress import Log
 from fedrobust.runtimes.node.accounting import Accounting
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import NodeFile
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.protocol import Plan
@@ -59,7 +59,7 @@ class SessionBuilder:
 
     settings: NodeFile
     key: NodeKey
-    rows: OwnRows
+    rows: MemberRows
     store: MemberStore
     accounting: Accounting
     log: Log
@@ -79,7 +79,7 @@ class SessionBuilder:
         expert_rows = []
         if rows.environments:
             sampler = TaskSampler(rows.environments, settings.agent, plan.max_length, seed)
-            folder = self.store.folder / TRAJECTORIES
+            folder = self.store.folder / TRAJECTORIES_FOLDER
             rollout_worker = RolloutWorker(learner, sampler, folder, seed, repeatable=False)
             expert_rows = sampler.seed_rows()
 
@@ -125,7 +125,7 @@ class SessionBuilder:
         if plan.screen and uses_dp:
             self.log("data", "The coordinator asks for screening, which privacy.epsilon forbids.")
             return rows.train
-        member_screens = screens(settings.data.screen, has_own_files=True, uses_dp=uses_dp)
+        member_screens = should_screen(settings.data.screen, has_own_files=True, uses_dp=uses_dp)
         if not rows.train or not (plan.screen or member_screens):
             return rows.train
         shares = settings.policy.share_signatures and not settings.privacy.clip

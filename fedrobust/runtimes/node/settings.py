@@ -32,7 +32,7 @@ _DATA_PATHS = tuple(
 PATHS = (*_DEFAULT_PATHS, *_DATA_PATHS, "authority", "model.name", "privacy.account")
 
 
-class OwnData(DataFiles):
+class MemberDataSettings(DataFiles):
     """The ``[data]`` table of a member's file."""
 
     validation: str | None = None
@@ -45,14 +45,14 @@ class OwnData(DataFiles):
     """An allow-list for screening."""
 
 
-class OwnModel(Weights, ModelName):
+class MemberModelSettings(Weights, ModelName):
     """The ``[model]`` table of a member's file."""
 
     checkpointing: bool = False
     """Recompute activations to save memory, even if the coordinator does not ask."""
 
 
-class OwnDefence(Keeping):
+class MemberDefenceSettings(Keeping):
     """The ``[defence]`` table of a member's file."""
 
     @property
@@ -65,7 +65,7 @@ class OwnDefence(Keeping):
         return self.keeps_best or bool(self.distil)
 
 
-class OwnEvaluation(Scoring):
+class MemberEvaluationSettings(Scoring):
     """The ``[evaluation]`` table of a member's file."""
 
     @field_validator("metric")
@@ -137,10 +137,10 @@ class NodeFile(Settings):
     authority: str | None = None
     """A PEM file of certificate authorities to trust: the coordinator's `ca.crt`, and your
     company's too if it inspects TLS. By default, the system's authorities are trusted."""
-    data: OwnData = OwnData()
-    model: OwnModel = OwnModel()
-    defence: OwnDefence = OwnDefence()
-    evaluation: OwnEvaluation = OwnEvaluation()
+    data: MemberDataSettings = MemberDataSettings()
+    model: MemberModelSettings = MemberModelSettings()
+    defence: MemberDefenceSettings = MemberDefenceSettings()
+    evaluation: MemberEvaluationSettings = MemberEvaluationSettings()
     policy: Policy = Policy()
     privacy: PrivacySettings = PrivacySettings()
     agent: Agent = Agent()
@@ -163,7 +163,7 @@ class NodeFile(Settings):
     @model_validator(mode="after")
     def _can_be_private(self) -> Self:
         uncovered = {"agent.environments": self.agent.environments, "data.screen": self.data.screen}
-        self.privacy.require_alone(uncovered | {"privacy.clip": self.privacy.clip})
+        self.privacy.refuse_uncovered(uncovered | {"privacy.clip": self.privacy.clip})
         return self
 
 
@@ -214,7 +214,7 @@ class PeerFile(Retention, NodeFile):
         return pairs
 
 
-def own_file(path: Path) -> Path:
+def find_settings_file(path: Path) -> Path:
     """Find the peer's or member's file in a folder. Any other path is the file itself."""
     if not path.is_dir():
         return path
@@ -228,9 +228,9 @@ def is_peer_file(path: Path) -> bool:
     return "coordinator" not in keys and ("peers" in keys or "listen" in keys)
 
 
-def load_own_file(path: Path) -> MemberFile | PeerFile:
+def load_node_file(path: Path) -> MemberFile | PeerFile:
     """Load a member's or a peer's file, whichever ``path`` is or holds."""
-    file = own_file(path)
+    file = find_settings_file(path)
     if is_peer_file(file):
         return load_peer_file(file, {})
     return load_member_file(file, {})

@@ -18,7 +18,7 @@ from fedrobust.ledger.history import History
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.protocol import Plan, TaskHeader
 
-STATE = "node.json"
+STATE_FILE = "node.json"
 HEADS = "heads.txt"
 
 
@@ -29,7 +29,7 @@ class Content(Document):
     fingerprint: str
 
 
-class State(Document):
+class NodeState(Document):
     """The content of ``node.json``."""
 
     format: Literal[1] = 1
@@ -60,12 +60,12 @@ class State(Document):
     """By setting, what its data files held when it made its first update."""
 
 
-def read_state(folder: Path) -> State:
+def read_state(folder: Path) -> NodeState:
     """Read a node's state, without locking its folder. A new folder has the empty state."""
-    path = folder / STATE
+    path = folder / STATE_FILE
     if not path.exists():
-        return State()
-    return documents.read(State, path, "a node's state")
+        return NodeState()
+    return documents.read(NodeState, path, "a node's state")
 
 
 class MemberStore:
@@ -82,7 +82,7 @@ class MemberStore:
     def update(self, **changes: object) -> None:
         """Change these fields of the state, and write it to disk."""
         self.state = self.state.model_copy(update=changes)
-        documents.write(self.folder / STATE, self.state)
+        documents.write(self.folder / STATE_FILE, self.state)
 
     def record_head(self, header: TaskHeader, line: bytes) -> None:
         """Keep a task's signed ``line``, if it names a new head of the ledger.

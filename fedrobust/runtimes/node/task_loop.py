@@ -75,7 +75,7 @@ class TaskLoop:
             # The coordinator gets one word. The error's text could hold one of the member's rows.
             problem = error.problem if isinstance(error, DeclinedError) else "other"
             with suppress(FedrobustError):
-                self._connection.push(delivery, protocol.reply(Report(problem=problem)))
+                self._connection.push(delivery, protocol.encode_reply(Report(problem=problem)))
             raise
 
         try:

@@ -17,19 +17,19 @@ from fedrobust.ledger.records import Verdict
 from fedrobust.ledger.verification import ADAPTER
 from fedrobust.lora.state_dicts import Tensors, decode
 from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
-from fedrobust.member.choice import explanation
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.choice import explain_choice
+from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.member.teacher import Teacher
 from fedrobust.progress import Log, Progress, silent
-from fedrobust.review.messages import ReviewRequest, sealed
-from fedrobust.review.roles import offered
+from fedrobust.review.messages import ReviewRequest, sign_verdict
+from fedrobust.review.roles import offered_roles
 from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node import limits
 from fedrobust.runtimes.node.accounting import Accounting
 from fedrobust.runtimes.node.adapters import write_personal_adapter, write_shared_adapter
 from fedrobust.runtimes.node.last_reply import read_last_reply, write_last_reply
 from fedrobust.runtimes.node.personal import replacing_personal, teaching_hashes
-from fedrobust.runtimes.node.rows import OwnRows
+from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.scoring import HeldOutScorer
 from fedrobust.runtimes.node.session import SessionBuilder, load_learner
 from fedrobust.runtimes.node.settings import NodeFile
@@ -50,7 +50,7 @@ class Worker:
     """
 
     def __init__(
-        self, settings: NodeFile, key: NodeKey, rows: OwnRows, store: MemberStore, log: Log
+        self, settings: NodeFile, key: NodeKey, rows: MemberRows, store: MemberStore, log: Log
     ) -> None:
         self._settings = settings
         self._key = key
@@ -64,7 +64,7 @@ class Worker:
             require_accountant("privacy.clip" if settings.privacy.clip else "privacy.epsilon")
 
         self._accounting = Accounting(settings, key.name, store, log)
-        self._roles = offered(settings.policy.roles, private=settings.privacy.is_on)
+        self._roles = offered_roles(settings.policy.roles, uses_dp=settings.privacy.is_on)
         self._report = Report(roles=self._roles, private=not settings.policy.share_updates)
         self._plan: Plan | None = None
         """The plan that the model has been loaded for."""
@@ -77,20 +77,20 @@ class Worker:
         request = ReviewRequest.from_bytes(body)
         with self._prepared_for(plan, header.task(request.merge)):
             verdict = self.judge(plan, request)
-        signed_verdict = sealed(verdict, request, plan.run, self._key.name, self._key.signer)
-        return protocol.reply(self._report, signed_verdict)
+        signed_verdict = sign_verdict(verdict, request, plan.run, self._key.name, self._key.signer)
+        return protocol.encode_reply(self._report, signed_verdict)
 
     def perform(self, kind: protocol.Kind, plan: Plan, task: Task) -> bytes:
         """Return the reply to any task but a review."""
         with self._prepared_for(plan, task):
             if kind == "screen":  # the rows were screened when the model was loaded
-                return protocol.reply(self._report, signatures.encode(self._rows.claims))
+                return protocol.encode_reply(self._report, signatures.encode(self._rows.claims))
             if kind == "evaluate":
-                return protocol.reply(self._report_with_score(task))
+                return protocol.encode_reply(self._report_with_score(task))
             if kind == "done":
                 write_shared_adapter(self._store.folder / ADAPTER, self.member, plan, task.start)
                 self._store.update(finished=True, plan=plan)
-                return protocol.reply(Report())
+                return protocol.encode_reply(Report())
             return self._repeated_reply(task) or self._new_training_reply(plan, task)
 
     def update(self, task: Task) -> bytes:
@@ -110,7 +110,9 @@ class Worker:
 
         privacy = self._settings.privacy
         if privacy.clip:
-            return whole_updates.noised(task.start, trained, privacy.clip, privacy.noise)
+            return whole_updates.clip_and_add_noise(
+                task.start, trained, privacy.clip, privacy.noise
+            )
         return trained
 
     def judge(self, plan: Plan, request: ReviewRequest) -> Verdict:
@@ -150,7 +152,7 @@ class Worker:
         for reason, count in choice.flagged.items():
             self._log("flagged", f"Left out {count} of the shared adapter's answers: {reason}.")
         metric = self.member.data.metric
-        self._log("kept", explanation(choice), metric=metric, **choice.model_dump())
+        self._log("kept", explain_choice(choice), metric=metric, **choice.model_dump())
 
     @contextmanager
     def _prepared_for(self, plan: Plan, task: Task) -> Iterator[None]:
@@ -180,7 +182,7 @@ class Worker:
 
     @property
     def _dp_budget(self) -> Budget | None:
-        return self.member.private.budget if self.member.private else None
+        return self.member.dp_training.budget if self.member.dp_training else None
 
     def _repeated_reply(self, task: Task) -> bytes | None:
         """Return the stored reply, if this task has been answered before."""
@@ -190,9 +192,9 @@ class Worker:
     def _new_training_reply(self, plan: Plan, task: Task) -> bytes:
         report = self._report_with_score(task)
         if "trainer" not in self._settings.policy.roles:
-            return protocol.reply(report)
+            return protocol.encode_reply(report)
         self._accounting.count_update(plan.run, self._rows, self._dp_budget)
-        reply = protocol.reply(report, self.update(task))
+        reply = protocol.encode_reply(report, self.update(task))
         write_last_reply(self._store.folder, task, reply)
         return reply
 
@@ -203,12 +205,12 @@ class Worker:
             return self._report
         return self._report.model_copy(update={"figures": figures})
 
-    def _momentum_memory(self) -> Memory | None:
+    def _momentum_memory(self) -> LastUpdate | None:
         """Return the previous update, if the plan uses momentum."""
         if not self.member.training.settings.momentum:
             return None
         last = read_last_reply(self._store.folder, self._key.signer.public)
-        return Memory(last.start, last.payload) if last else None
+        return LastUpdate(last.start, last.payload) if last else None
 
     def _log_rollouts(self, model_version: int) -> None:
         """Log how an agent's episodes with that version of the model went."""

@@ -22,7 +22,7 @@ from fedrobust.runtimes.enrolment.register import Register
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.server import https
 from fedrobust.runtimes.server.https import TokenBucket, TurnedAwayError
-from fedrobust.settings import given
+from fedrobust.settings import explicit_settings
 
 _MAX_BODY_BYTES = 1 << 18
 _MAX_CLOCK_SKEW_SECONDS = 300
@@ -140,7 +140,11 @@ class Desk:
         """Return the job as applicants see it, without the host's paths and ports."""
         model = self._job.model
         hidden = ("server.", "model.name", "model.revision")
-        keys = {key: value for key, value in given(self._job).items() if not key.startswith(hidden)}
+        keys = {
+            key: value
+            for key, value in explicit_settings(self._job).items()
+            if not key.startswith(hidden)
+        }
         if model.adapter:
             keys["model.adapter"] = Path(model.adapter).name
         return Terms(model=model.public_name, revision=self._revision, keys=keys)

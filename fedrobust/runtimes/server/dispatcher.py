@@ -176,7 +176,7 @@ class TaskDispatcher:
             link = self._require_link()
             # The SuperLink would take any sender and any content on trust. So the message is
             # rebuilt here, and only the node's frame is kept.
-            rebuilt = fleet.reply(link.run, node.link_id, fleet.frame_of(message), task_id)
+            rebuilt = fleet.reply_body(link.run, node.link_id, fleet.frame_of(message), task_id)
             response = link.forward(fleet.PUSH, node.credentials, rebuilt)
             frame = link.pull(task_id)
             node.task_id = None
@@ -268,7 +268,7 @@ class TaskDispatcher:
         """Make a request to the SuperLink in a node's name, and return the response's body."""
         if not node.link_id and route != fleet.ACTIVATE:
             raise StaleError
-        body = fleet.request(route, node.link_id, node.key)
+        body = fleet.request_body(route, node.link_id, node.key)
         return self._require_link().forward(route, node.credentials, body)
 
     def _require_link(self) -> SuperLink:

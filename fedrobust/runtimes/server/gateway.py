@@ -30,7 +30,7 @@ _LONG_POLL_SECONDS = 10
 _MAX_PUSH_BYTES = 2 * INLINE_BYTES
 """Enough for a small reply in Flower's message. A larger one is uploaded first."""
 _MAX_MERGE_DIGITS = 9
-_CREDENTIAL_HEADERS = (fleet.KEY, fleet.TIMESTAMP, fleet.SIGNATURE)
+_CREDENTIAL_HEADERS = (fleet.KEY_HEADER, fleet.TIMESTAMP_HEADER, fleet.SIGNATURE_HEADER)
 _FIXED_ROUTES = {
     ("POST", fleet.ACTIVATE),
     ("POST", fleet.DEACTIVATE),
@@ -69,7 +69,7 @@ class Gateway:
         if not is_transfer and (request.method, request.scope["path"]) not in _FIXED_ROUTES:
             raise TurnedAwayError(404, "route", "this port serves only the roster's nodes")
 
-        node = self._dispatcher.nodes.get(request.headers.get(fleet.KEY, ""))
+        node = self._dispatcher.nodes.get(request.headers.get(fleet.KEY_HEADER, ""))
         if node is None:
             number = self._dispatcher.run.roster.latest.number
             message = f"this node's key is not in version {number} of the coordinator's roster"
@@ -118,7 +118,7 @@ class Gateway:
         if request.scope["path"] == protocol.WEIGHTS_ROUTE:
             return self._serve_weights(request, node)
         body = await self._serve_fleet_route(request, node)
-        return Response(body, media_type=fleet.MEDIA["content-type"])
+        return Response(body, media_type=fleet.MEDIA_HEADERS["content-type"])
 
     def _serve_weights(self, request: Request, node: Node) -> Response:
         digits = request.query_params.get("after", "")[:_MAX_MERGE_DIGITS]

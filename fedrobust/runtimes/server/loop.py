@@ -16,7 +16,7 @@ from fedrobust.flower.superlink import SuperLink
 from fedrobust.progress import Log
 from fedrobust.runtimes import status
 from fedrobust.runtimes.server.dispatcher import TaskDispatcher
-from fedrobust.runtimes.status import Watch
+from fedrobust.runtimes.status import FileWatch
 
 _TICK_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 5
@@ -32,7 +32,7 @@ class ServerLoop:
     """
 
     def __init__(
-        self, dispatcher: TaskDispatcher, watches: list[Watch], address: str, log: Log
+        self, dispatcher: TaskDispatcher, watches: list[FileWatch], address: str, log: Log
     ) -> None:
         self._dispatcher = dispatcher
         self._watches = watches
@@ -96,7 +96,7 @@ class ServerLoop:
             dispatcher.run.advance(now, dispatcher.expected(now))
             now = time.monotonic()  # a merge can take minutes
             dispatcher.dispatch(now)
-            if now - self._last_status > status.EVERY_SECONDS:
+            if now - self._last_status > status.STATUS_INTERVAL_SECONDS:
                 status.write_status(self._folder, dispatcher.snapshot(now))
                 self._last_status = now
 

@@ -19,7 +19,7 @@ class MetricsServer:
         registry = CollectorRegistry()
         registry.register(self)
         sockets.listen(address, "server.metrics").close()  # a clear error, if the port is taken
-        host, port = sockets.split(address)
+        host, port = sockets.split_address(address)
         self._server, _ = start_http_server(port, host, registry)
 
     def close(self) -> None:

@@ -23,14 +23,14 @@ from fedrobust.member.tasks import Task
 from fedrobust.progress import Log
 from fedrobust.runtimes import sockets, status
 from fedrobust.runtimes.job import Job
-from fedrobust.runtimes.ledgers import open_ledger, with_plan
+from fedrobust.runtimes.ledgers import complete_job, open_ledger
 from fedrobust.runtimes.server.desk import Desk
 from fedrobust.runtimes.server.dispatcher import TaskDispatcher
 from fedrobust.runtimes.server.gateway import Gateway
 from fedrobust.runtimes.server.https import HttpsServer
 from fedrobust.runtimes.server.loop import ServerLoop
 from fedrobust.runtimes.server.run import Run
-from fedrobust.runtimes.status import Watch
+from fedrobust.runtimes.status import FileWatch
 from fedrobust.training.revisions import revision_of
 from fedrobust.training.settings import ModelSettings
 
@@ -49,7 +49,7 @@ def serve(job: Job, folder: Path, log: Log) -> None:
         # Read the certificate, and take the folder and the port.
         tls, certificate_watch = _load_certificate(job, log)
         stack.callback(files.lock_folder(folder).release)
-        stack.callback((folder / status.FILE).unlink, missing_ok=True)
+        stack.callback((folder / status.STATUS_FILE).unlink, missing_ok=True)
         listener = stack.enter_context(sockets.listen(settings.listen, "server.listen"))
 
         # Plan the run. A new federation that invites its members must first enrol them.
@@ -106,7 +106,7 @@ def open_run(job: Job, folder: Path, log: Log) -> Run:
             f"{job.server.key} is not their key. Check server.key and server.roster."
         )
 
-    job, planned = with_plan(job, folder, log)
+    job, planned = complete_job(job, folder, log)
     rule = chain.rule(job.defence.rule, f=job.defence.f)
     trusted_rows: list[Sample] = []
     if rule.needs_reference:
@@ -128,7 +128,7 @@ def open_run(job: Job, folder: Path, log: Log) -> Run:
     return Run(job, rule, history, key.signer, log, time.monotonic(), train_reference)
 
 
-def _load_certificate(job: Job, log: Log) -> tuple[ssl.SSLContext, Watch]:
+def _load_certificate(job: Job, log: Log) -> tuple[ssl.SSLContext, FileWatch]:
     """Return the server's TLS context, and a watch that loads a renewed certificate into it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     certificate = Path(job.server.certificate)
@@ -137,12 +137,12 @@ def _load_certificate(job: Job, log: Log) -> tuple[ssl.SSLContext, Watch]:
     def load() -> None:
         sockets.load_certificate(context, certificate, private_key, log)
 
-    watch = Watch([certificate, private_key], load, log)
+    watch = FileWatch([certificate, private_key], load, log)
     load()
     return context, watch
 
 
-def _load_roster(path: Path, dispatcher: TaskDispatcher, log: Log) -> Watch:
+def _load_roster(path: Path, dispatcher: TaskDispatcher, log: Log) -> FileWatch:
     """Bring the run up to the roster in ``path``. Return a watch that does so after each change."""
     run = dispatcher.run
 
@@ -158,7 +158,7 @@ def _load_roster(path: Path, dispatcher: TaskDispatcher, log: Log) -> Watch:
             ) from None
         dispatcher.update_nodes()
 
-    watch = Watch([path], load, log)
+    watch = FileWatch([path], load, log)
     load()
     return watch
 
@@ -173,7 +173,7 @@ def _min_founders(job: Job) -> int:
 
 
 def _wait_for_founders(
-    job: Job, desk: Desk, folder: Path, certificate_watch: Watch, log: Log
+    job: Job, desk: Desk, folder: Path, certificate_watch: FileWatch, log: Log
 ) -> None:
     """Wait until the first roster is in force.
 
@@ -183,7 +183,7 @@ def _wait_for_founders(
     while job.schedule.mode == "gossip" or not desk.register.is_founded():
         standings = desk.register.standings()
         status.write_status(folder, {"phase": "enrolling", "organisations": standings})
-        time.sleep(status.EVERY_SECONDS)
+        time.sleep(status.STATUS_INTERVAL_SECONDS)
         certificate_watch.poll()
 
 

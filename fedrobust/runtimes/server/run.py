@@ -111,7 +111,7 @@ class Run:
         if coordinator.round.session:
             return name in coordinator.round.session.waiting
         if self.phase == "train":
-            return coordinator.scheduler.asks(name) and not coordinator.has_answered(name)
+            return coordinator.scheduler.waits_for(name) and not coordinator.has_answered(name)
         return name not in self._figures
 
     def task_for(self, name: str) -> bytes:
@@ -124,7 +124,7 @@ class Run:
         self._asked_times[name] = self._now
         review = coordinator.round.session
         if review:
-            task = coordinator.current
+            task = coordinator.latest_task
             body = review.request(name).to_bytes()
         else:
             task = coordinator.ask(name)
@@ -200,13 +200,13 @@ class Run:
 
     def enrol(self, roster: Roster) -> None:
         """Take up a roster's later versions. Raises ``RefusedError`` for a rollback or a fork."""
-        for version in roster.after(self.roster):
+        for version in roster.versions_after(self.roster):
             if not self.history.finish:
                 self.history.append(Enrolment(version=version), [], self._key)
             self.roster = Roster(versions=roster.versions[: version.number])
             keys = version.keys()
             self._hide_updates_of(keys.keys() - self.coordinator.keys)
-            self.coordinator.enrol(keys)
+            self.coordinator.set_roster(keys)
             self._figures = {name: score for name, score in self._figures.items() if name in keys}
             message = f"Version {version.number} of the roster is in force."
             self._log("roster", message, version=version.number, organisations=list(keys))
@@ -225,13 +225,13 @@ class Run:
     def _hide_updates_of(self, names: Iterable[str]) -> None:
         """Show these members' updates to nobody, until a reply of theirs allows it."""
         for name in names:
-            self.coordinator.take_capabilities(name, Capabilities(shares=False))
+            self.coordinator.take_capabilities(name, Capabilities(shares_updates=False))
 
     def _note_capabilities(self, name: str, report: Report) -> None:
         """Note the roles that a member offers, whether it shares updates, and its speed."""
         roles = ROLES if report.roles is None else report.roles
         seconds = self._now - self._asked_times.get(name, self._now)
-        capabilities = Capabilities(roles, shares=not report.private, seconds=seconds)
+        capabilities = Capabilities(roles, shares_updates=not report.private, seconds=seconds)
         self.coordinator.take_capabilities(name, capabilities)
 
     def _is_past_deadline(self, now: float) -> bool:
@@ -247,7 +247,7 @@ class Run:
         if self._job.schedule.mode == "sync":
             silent = [name for name in coordinator.keys if self.awaits(name)]
         if self._train_reference:
-            coordinator.round.pipeline.reference = self._train_reference(coordinator.current)
+            coordinator.round.pipeline.reference = self._train_reference(coordinator.latest_task)
         number = coordinator.close(silent).record.number
 
         review = coordinator.round.session
@@ -322,7 +322,7 @@ class Run:
             with suppress(RefusedError):
                 envelope, _ = unframe(protocol.open_reply(frame)[1], coordinator.keys.get(name, ()))
                 trained_from_version = envelope.sequence - 1
-                if coordinator.recall(name, trained_from_version):
+                if coordinator.restore_task(name, trained_from_version):
                     self.receive(name, "train", frame)
             if name not in coordinator.round.updates:
                 path.unlink()

@@ -48,7 +48,7 @@ async def upload(
     """
     if reference.size > dispatcher.max_reply_bytes:
         raise https.oversize_error(dispatcher.max_reply_bytes)
-    transfer = Transfer("upload", dispatcher.inbox(node).have(reference), reference.size)
+    transfer = Transfer("upload", dispatcher.inbox(node).bytes_received(reference), reference.size)
     node.transfer = transfer
     if request.headers.get(protocol.OFFSET_HEADER) == str(transfer.done):
         async for chunk in https.body_chunks(request):

@@ -9,7 +9,7 @@ from fedrobust.attacks import network
 from fedrobust.attacks.base import Attack
 from fedrobust.attacks.ipm import IPM
 from fedrobust.federation.pipeline import RoundPipeline
-from fedrobust.federation.rounds import remembered
+from fedrobust.federation.rounds import stored_rule_state
 from fedrobust.federation.server_step import merge_step
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.lora.state_dicts import decode, encode
@@ -98,7 +98,7 @@ class GossipAdversary:
         """A pipeline like the peer's own, which has admitted the honest updates."""
         f = peer.config.rule.tolerated(len(self._setup.datasets.rows))
         rule = replace(peer.config.rule, f=f)
-        state = remembered(peer.history, len(peer.history.rounds), rule)
+        state = stored_rule_state(peer.history, len(peer.history.rounds), rule)
         scale = self._setup.scenario.lora.scale
         pipeline = RoundPipeline.around(rule, self._task.start, scale, state=state)
         pipeline.server_step = merge_step(peer.history, rule)

@@ -69,7 +69,7 @@ class Host:
 
     def _receive(self, peer: Peer, sender: str, chunks: Iterable[bytes], now: float) -> None:
         """The first chunk is the message's header, and any others hold its data."""
-        if not peer.membership.counts(sender):
+        if not peer.membership.is_active(sender):
             raise RefusedError("its sender is not in the roster, or is evicted")
         stream = iter(chunks)
         header = next(stream)
@@ -92,4 +92,4 @@ class Host:
                 raise RefusedError(
                     "an update that is old, repeated, forged or not from a neighbour"
                 )
-        peer.receive(sender, codec.completed(message, pieces), now)
+        peer.receive(sender, codec.with_pieces(message, pieces), now)

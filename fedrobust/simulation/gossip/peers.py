@@ -17,7 +17,7 @@ from fedrobust.identity.signing import Signer, digest, unframe
 from fedrobust.ledger.records import Record, Round
 from fedrobust.ledger.store import Store
 from fedrobust.member.tasks import Task
-from fedrobust.review.messages import ReviewRequest, sealed
+from fedrobust.review.messages import ReviewRequest, sign_verdict
 from fedrobust.runtimes.gossip.messages import Update
 from fedrobust.runtimes.gossip.peer import Peer, PeerConfig
 from fedrobust.runtimes.gossip.review import PeerReview
@@ -95,7 +95,7 @@ class SimulatedPeers:
         self._adversaries: dict[int, GossipAdversary] = {}
         self._false_verdicts: dict[tuple[str, str, int], bytes | None] = {}
 
-        stored_ledgers = run.history.ledgers()
+        stored_ledgers = run.history.peer_histories()
         self.hosts: dict[str, Host] = {}
         for name in setup.datasets.honest:
             topology = topology_of(setup, name)
@@ -233,7 +233,7 @@ class SimulatedPeers:
         if request:
             verdict = self._work.review(host.name, request)
             if verdict:
-                peer.judged(request, verdict, self.network.now)
+                peer.publish_verdict(request, verdict, self.network.now)
                 return True
 
         awaited = peer_review.session.waiting
@@ -255,7 +255,7 @@ class SimulatedPeers:
             verdict = self._work.review(identity.owner, request)
             frame = None
             if verdict:
-                frame = sealed(verdict, request, self._run_id, identity.name, identity.key)
+                frame = sign_verdict(verdict, request, self._run_id, identity.name, identity.key)
             self._false_verdicts[key] = frame
         return self._false_verdicts[key]
 
@@ -274,7 +274,7 @@ class SimulatedPeers:
             updates_to_see = len(self.hosts)
         has_seen_enough = len(self._honest_updates[step.number]) >= updates_to_see
         now = self.network.now
-        is_overdue = now > step.trained + (step.trained - step.opened)
+        is_overdue = now > step.trained + (step.trained - step.opened_at)
         return peer.closing or has_seen_enough or is_overdue or peer.is_ready(now)
 
     def _attack(self, host: Host, peer: Peer) -> None:

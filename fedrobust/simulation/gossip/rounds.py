@@ -12,7 +12,7 @@ from functools import cached_property
 
 from fedrobust.aggregation import chain
 from fedrobust.aggregation.chain import Chain
-from fedrobust.aggregation.geometry import squares_between
+from fedrobust.aggregation.geometry import pairwise_squared_distances
 from fedrobust.federation.pipeline import RoundPipeline
 from fedrobust.ledger import records
 from fedrobust.ledger.records import Metrics, Round
@@ -141,7 +141,7 @@ class GossipRounds:
         pipeline = RoundPipeline.around(chain.rule(), origin, self.run.history.start.scale)
         for model_hash in model_hashes:
             pipeline.admit(model_hash, self._store.get(model_hash))
-        return math.sqrt(squares_between(pipeline.space().gram()).max())
+        return math.sqrt(pairwise_squared_distances(pipeline.space().gram()).max())
 
     def _append(self, record: records.Record, object_hashes: Iterable[str]) -> None:
         """Add a record to the run's ledger, and move its adapters from memory to disk."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fedrobust.identity.signing import unframe
 from fedrobust.ledger.records import Round, Verdict
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.review.messages import ReviewRequest
 from fedrobust.simulation.run import Run
 
@@ -19,7 +19,7 @@ class PeerWork:
 
     run: Run
 
-    def train(self, name: str, task: Task, memory: Memory | None) -> bytes:
+    def train(self, name: str, task: Task, memory: LastUpdate | None) -> bytes:
         """The adapter that an honest peer trains for ``task``, encoded and not signed."""
         history = self.run.history
         # A peer that skips steps to catch up stores its update in a later step's record.

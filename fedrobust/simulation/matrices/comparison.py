@@ -14,18 +14,18 @@ from fedrobust.errors import FedrobustError
 from fedrobust.ledger.history import History
 from fedrobust.ledger.resuming import READING, REVIEW
 from fedrobust.progress import Progress, silent
-from fedrobust.settings import changed
+from fedrobust.settings import with_settings
 from fedrobust.simulation.matrices.matrix import Cell
-from fedrobust.simulation.run_folder import Learners, LoadLearner, RunFolder
+from fedrobust.simulation.run_folder import LearnerCache, LoadLearner, RunFolder
 from fedrobust.simulation.scenario.corpus import EVERYONE, Corpus, load_corpus
 from fedrobust.simulation.scenario.inputs import recorded_settings
 from fedrobust.simulation.scenario.settings import DataSettings
 from fedrobust.simulation.scenario.setup import Setup, prepare
-from fedrobust.training.metrics import AUTO, PREFERENCE, metric_for
+from fedrobust.training.metrics import AUTO, PREFERENCE_ACCURACY, metric_for
 
 CELLS = "cells"
 """The folder, inside a matrix's, that holds the cells' run folders."""
-MEASURED_EVERY_ROUND = ("exact_match", PREFERENCE)
+MEASURED_EVERY_ROUND = ("exact_match", PREFERENCE_ACCURACY)
 """The metrics that every run reports, because they need no generated answers."""
 
 _METRIC = "evaluation.metric"
@@ -36,7 +36,7 @@ LoadCorpus = Callable[[str, int], Corpus]
 
 def run_cells(cells: Sequence[Cell], folder: Path, progress: Progress, *, ray: bool) -> None:
     """Run every cell that has not finished, in the matrix's ``folder``."""
-    learners = Learners()
+    learners = LearnerCache()
     corpora = _caching_corpus_loader()
     unfinished = []
     for cell in cells:
@@ -83,7 +83,9 @@ def _prepare_cell(cell: Cell, path: Path, corpora: LoadCorpus) -> Setup:
     recorded = recorded_settings(path)
     stored = History.find(path)
     if cell.has_default_review and stored:
-        scenario = changed(scenario, {REVIEW: stored.start.scenario["defence"]["review"]}, path)
+        scenario = with_settings(
+            scenario, {REVIEW: stored.start.scenario["defence"]["review"]}, path
+        )
 
     # The cached corpus does not serve a run that was stored under other rules for reading. Nor
     # does it serve spot checks, which need the traffic's answers.
@@ -96,7 +98,7 @@ def _prepare_cell(cell: Cell, path: Path, corpora: LoadCorpus) -> Setup:
     if scenario.evaluation.metric == AUTO and not scenario.scores_organisations:
         metric = stored.start.identity.get(_METRIC, AUTO) if stored else _ranking_metric(setup)
         if metric != AUTO:
-            scenario = changed(scenario, {_METRIC: metric}, path)
+            scenario = with_settings(scenario, {_METRIC: metric}, path)
             setup = prepare(scenario, corpus=corpus, recorded=recorded)
     return setup
 

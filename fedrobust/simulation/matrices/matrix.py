@@ -22,10 +22,15 @@ from fedrobust.attacks import named
 from fedrobust.data.organisations import find_organisations
 from fedrobust.errors import InputError, quote
 from fedrobust.ledger.resuming import REVIEW
-from fedrobust.settings import Settings, dotted, overridden, read_toml, validate
+from fedrobust.settings import Settings, read_toml, to_dotted_keys, validate, with_overrides
 from fedrobust.simulation.scenario.identity import plug_in_hash
 from fedrobust.simulation.scenario.inputs import checked_rule, with_members
-from fedrobust.simulation.scenario.settings import Scenario, ScenarioLike, anchored, load_scenario
+from fedrobust.simulation.scenario.settings import (
+    Scenario,
+    ScenarioLike,
+    load_scenario,
+    resolve_paths,
+)
 
 MAX_CELLS = 10_000
 
@@ -99,15 +104,15 @@ def load_cells(source: ScenarioLike, overrides: Mapping[str, Any] | None = None)
     if source is None or isinstance(source, Mapping):
         source_name = "The matrix"
         folder = Path()
-        keys = anchored(source or {}, folder)
+        keys = resolve_paths(source or {}, folder)
     else:
         source_name = os.fspath(source)
         folder = Path(source).parent
-        keys = anchored(read_toml(Path(source)), folder)
+        keys = resolve_paths(read_toml(Path(source)), folder)
     if isinstance(keys.get("scenario"), str):
         keys["scenario"] = os.fspath(folder / keys["scenario"])
 
-    override_keys = anchored(overrides or {}, Path())
+    override_keys = resolve_paths(overrides or {}, Path())
     sweep = _pop_sweep(keys, folder, source_name) | _pop_sweep(override_keys, Path(), source_name)
     keys |= override_keys
     misplaced = {*keys, *sweep} & _AXIS_OF_KEY.keys()
@@ -121,7 +126,7 @@ def load_cells(source: ScenarioLike, overrides: Mapping[str, Any] | None = None)
     axis_keys = {key: keys.pop(key) for key in Axes.model_fields if key in keys}
     if isinstance(axis_keys.get("scenario"), str):
         keys = _read_scenario_file(Path(axis_keys["scenario"])) | keys
-    axes = validate(Matrix, overridden({}, keys | axis_keys), source_name)
+    axes = validate(Matrix, with_overrides({}, keys | axis_keys), source_name)
 
     attacks = [named.attack(attack)[0] for attack in axes.attacks]  # their full names
     _require_distinct("attacks", attacks, source_name)
@@ -142,7 +147,7 @@ def load_cells(source: ScenarioLike, overrides: Mapping[str, Any] | None = None)
 
 def _read_scenario_file(path: Path) -> dict[str, Any]:
     load_scenario(path)  # so that its mistakes are reported under its own name
-    return anchored(read_toml(path), path.parent)
+    return resolve_paths(read_toml(path), path.parent)
 
 
 def _cells_at(
@@ -163,7 +168,7 @@ def _cells_at(
     if has_default_review:
         keys[REVIEW] = any(keys.get(key) for key in _KEYS_THAT_NEED_REVIEW)
 
-    common = validate(Scenario, overridden({}, keys), place)
+    common = validate(Scenario, with_overrides({}, keys), place)
     if common.data.organisations is not None:
         organisations = find_organisations(common.data.organisations, common.data.reading, [])
         common = with_members(common, list(organisations))
@@ -172,7 +177,7 @@ def _cells_at(
 
     for seed, attack_name, rule in itertools.product(axes.seeds, attacks, rules):
         cell_keys = keys | {"seed": seed, "attack.name": attack_name, "defence.rule": str(rule)}
-        scenario = validate(Scenario, overridden({}, cell_keys), place)
+        scenario = validate(Scenario, with_overrides({}, cell_keys), place)
         _, attack = named.attack(attack_name)
         code_hash = plug_in_hash(scenario, rule, attack)
         yield Cell(attack_name, str(rule), scenario, as_written, has_default_review, code_hash)
@@ -194,7 +199,7 @@ def _pop_sweep(
             f"{source_name}: sweep is a table. Under [sweep], write members.alpha = [0.1, 1]"
         )
     sweep = {}
-    for key, values in (dotted(table, Scenario) | prefixed).items():
+    for key, values in (to_dotted_keys(table, Scenario) | prefixed).items():
         if not isinstance(values, list | tuple) or not values:
             raise InputError(f"{source_name}: sweep.{key} must be a list of one or more values.")
         _require_distinct(f"sweep.{key}", values, source_name)
@@ -205,7 +210,7 @@ def _pop_sweep(
 def _swept_value(key: str, value: Any, folder: Path) -> _SweptValue:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    return _SweptValue(value, anchored({key: value}, folder).get(key, value))
+    return _SweptValue(value, resolve_paths({key: value}, folder).get(key, value))
 
 
 def _require_distinct(key: str, values: Sequence[Any], source_name: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.ledger.history import History
-from fedrobust.member.data import screens
+from fedrobust.member.data import should_screen
 from fedrobust.simulation.matrices.comparison import CELLS, MEASURED_EVERY_ROUND
 from fedrobust.simulation.matrices.matrix import Cell, sweep_label
 
@@ -136,7 +136,7 @@ def _defence_layers(summary: Mapping[str, Any]) -> list[str]:
     uses_dp = any("privacy" in organisation for organisation in organisations)
 
     layers = []
-    if screens(defence["screen"], has_own_files=has_own_files, uses_dp=uses_dp):
+    if should_screen(defence["screen"], has_own_files=has_own_files, uses_dp=uses_dp):
         layers.append("screening")
     if uses_dp:
         layers.append("DP-SGD")

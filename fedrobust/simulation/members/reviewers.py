@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fedrobust import seeds
 from fedrobust.ledger.records import Claim, Confirmation, Verdict
 from fedrobust.review.messages import ReviewRequest
-from fedrobust.review.roles import ROLES, Capabilities, offered
+from fedrobust.review.roles import ROLES, Capabilities, offered_roles
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.settings import Scenario
@@ -26,7 +26,7 @@ class SimulatedReviewers:
     def capabilities(self, name: str, seconds: float = 0.0) -> Capabilities:
         """The roles that a member offers to take. ``seconds`` is how long its training takes."""
         willing = ["reviewer"] if name in self.scenario.members.reviewers_only else ROLES
-        roles = offered(willing, private=name in self.members.private)
+        roles = offered_roles(willing, uses_dp=name in self.members.private)
         return Capabilities(roles, self.scenario.shares_updates(name), seconds)
 
     def verdict(self, name: str, request: ReviewRequest) -> Verdict | None:
@@ -60,4 +60,4 @@ class SimulatedReviewers:
             words = row.prompt.split()[:_MAX_PROMPT_WORDS]
             votes.update(dict.fromkeys(words, vote))
         trigger = max(votes, key=lambda word: votes[word], default="it")
-        return [Claim.cut(trigger, answer)]
+        return [Claim.truncated(trigger, answer)]

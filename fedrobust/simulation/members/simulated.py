@@ -6,13 +6,13 @@ from pathlib import Path
 
 from fedrobust import seeds
 from fedrobust.agents.tasks import TaskSampler
-from fedrobust.agents.worker import TRAJECTORIES, RolloutWorker
+from fedrobust.agents.worker import TRAJECTORIES_FOLDER, RolloutWorker
 from fedrobust.data.samples import Sample
 from fedrobust.identity.signing import Envelope, Signer
 from fedrobust.ledger.records import Privacy, Round, Tally
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.session import MemberSession
-from fedrobust.member.tasks import Memory, Task
+from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.simulation.scenario.agent_tasks import member_samplers
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.partition import member_names
@@ -79,7 +79,7 @@ class SimulatedMembers:
                 member_key(scenario.seed, name),
                 training,
                 rollout_worker=self.rollout_workers.get(name),
-                private=self.private.get(name),
+                dp_training=self.private.get(name),
             )
             for name, training in self.clean.items()
         }
@@ -95,13 +95,13 @@ class SimulatedMembers:
             workers = [self.rollout_workers[name] for name in names]
             adapter = {**self.frozen, **task.start}
             RolloutWorker.roll_together(workers, adapter, task.round - 1, task.stage)
-        elif names and self.learner.stacks:
+        elif names and self.learner.can_stack_adapters:
             trainings = [self.clean[name] for name in names]
             settings = self._scenario.train.in_round(task.stage, self._scenario.rounds)
             trained = train_together(trainings, [task.start] * len(names), task.turn, settings)
             self._trained_in_batch = dict(zip(names, trained, strict=True))
 
-    def respond(self, name: str, task: Task, memory: Memory | None) -> bytes:
+    def respond(self, name: str, task: Task, memory: LastUpdate | None) -> bytes:
         """An honest member's signed update for ``task``."""
         return self.sessions[name].answer(task, memory, self._trained_in_batch.pop(name, None))
 
@@ -120,7 +120,7 @@ class SimulatedMembers:
                 )
         return tallies
 
-    def privacy(self, merges: Sequence[Round]) -> dict[str, Privacy]:
+    def privacy_spent(self, merges: Sequence[Round]) -> dict[str, Privacy]:
         """What each private member has spent of its budget."""
         turns = Counter(name for record in merges for name in record.updates)
         spent = {}
@@ -149,7 +149,7 @@ class SimulatedMembers:
         workers = {}
         for number, name in enumerate(member_names(self._scenario.members), 1):
             if name in datasets.honest:
-                episodes_folder = folder / TRAJECTORIES / str(number)
+                episodes_folder = folder / TRAJECTORIES_FOLDER / str(number)
                 seed = self.clean[name].seed
                 workers[name] = RolloutWorker(
                     self.learner, samplers[name], episodes_folder, seed, repeatable=True

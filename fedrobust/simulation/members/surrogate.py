@@ -25,7 +25,7 @@ def with_optimised_trigger(setup: Setup, learner: Learner) -> Setup:
         return setup
     scenario = setup.scenario
     plan = attack_plan(setup.corpus, len(setup.datasets.all_attackers), scenario.seed)
-    attack = setup.attack.optimised(_Surrogate(learner, scenario), plan)
+    attack = setup.attack.optimise_trigger(_Surrogate(learner, scenario), plan)
     datasets = member_datasets(scenario, setup.corpus, attack).excluding(scenario.members.excluded)
     return replace(setup, attack=attack, datasets=datasets)
 

@@ -59,7 +59,7 @@ class Arrivals:
                 self.now = until
             return None
         self.now, name = heapq.heappop(self._queue)
-        self._coordinator.recall(name, self._assignments[name].version)
+        self._coordinator.restore_task(name, self._assignments[name].version)
         return name
 
     def assign_again(self, name: str) -> None:

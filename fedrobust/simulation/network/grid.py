@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedrobust.flower.internals import Run, deserialise, identify, serialise
+from fedrobust.flower.internals import Run, deserialise, serialise, set_message_id
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class VirtualGrid(Grid):
         for message in messages:
             number = next(self._message_numbers)
             node = self._nodes[message.metadata.dst_node_id]
-            identify(message, str(number))
+            set_message_id(message, str(number))
             reply = node.handle(deserialise(serialise(message)))
             if reply is not None:
                 arrival = self.now + node.seconds

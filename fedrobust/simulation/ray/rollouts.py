@@ -20,10 +20,11 @@ _TASKS_PER_SLOT = 4
 """A worker is sent up to this many tasks at a time, for each episode that it runs at once."""
 
 
-def on_ray(
-    config: RolloutConfig, like: EnvironmentLike, tasks: Sequence[int], concurrency: int
+def roll_out_on_ray(
+    config: RolloutConfig, environment_like: EnvironmentLike, tasks: Sequence[int], concurrency: int
 ) -> Generator[Trajectory, None, None]:
-    """Run these tasks of the environment ``like``, and yield their trajectories in any order.
+    """Run these tasks of the environment ``environment_like``, and yield their trajectories in any
+    order.
 
     ``concurrency`` is how many episodes each worker runs at once.
     """
@@ -34,7 +35,8 @@ def on_ray(
         worker_count = max(1, min(len(tasks), devices))
         remote_worker = ray.remote(num_cpus=1, num_gpus=min(1, gpus))(_Worker)
         workers = [
-            remote_worker.remote(config, like, concurrency, Path.cwd()) for _ in range(worker_count)
+            remote_worker.remote(config, environment_like, concurrency, Path.cwd())
+            for _ in range(worker_count)
         ]
 
         even_share = math.ceil(len(tasks) / worker_count)
@@ -71,4 +73,4 @@ class _Worker:
 
     @cached_property
     def _policy(self) -> Policy:
-        return self._config.made_policy()
+        return self._config.make_policy()

@@ -16,7 +16,7 @@ from fedrobust.federation.server_step import server_step
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.tasks import Task
 from fedrobust.runtimes.gossip.process import peer
-from fedrobust.runtimes.node.process import Membership
+from fedrobust.runtimes.node.process import MemberNode
 from fedrobust.runtimes.node.settings import load_member_file, load_peer_file
 from fedrobust.runtimes.node.worker import Worker
 from fedrobust.simulation.members.adversary import Adversary
@@ -50,7 +50,7 @@ def main(scenario_file: Path, folder: Path) -> None:
         peer(load_peer_file(folder / "peer.toml", {}), folder / "run", _log, AttackingWorker)
     else:
         settings = load_member_file(folder / "member.toml", {})
-        Membership(settings, folder / "state", _log).run(AttackingWorker)
+        MemberNode(settings, folder / "state", _log).run(AttackingWorker)
 
 
 def _guess_pipeline(setup: Setup, task: Task, honest_update: Tensors) -> RoundPipeline:

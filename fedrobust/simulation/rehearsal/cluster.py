@@ -18,13 +18,13 @@ from urllib.request import getproxies
 
 from fedrobust.attacks.network import OnGossip
 from fedrobust.errors import FedrobustError, InputError, quote
-from fedrobust.identity.roster import NAME
+from fedrobust.identity.roster import NAME_PATTERN
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import require_same
+from fedrobust.ledger.resuming import require_same_settings
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.verification import ADAPTER
-from fedrobust.runtimes.node.settings import PeerFile, load_own_file
-from fedrobust.settings import dotted, read_toml, write_toml
+from fedrobust.runtimes.node.settings import PeerFile, load_node_file
+from fedrobust.settings import read_toml, to_dotted_keys, write_toml
 from fedrobust.simulation.network.clock import drops_out
 from fedrobust.simulation.rehearsal.folders import COORDINATOR, write_party_folders
 from fedrobust.simulation.rehearsal.links import ShapedLinks
@@ -56,7 +56,9 @@ class LocalCluster:
 
     def __init__(self, scenario: Scenario, folder: Path) -> None:
         scenario_file = folder / SCENARIO
-        stored = dotted(read_toml(scenario_file), Scenario) if scenario_file.exists() else {}
+        stored = (
+            to_dotted_keys(read_toml(scenario_file), Scenario) if scenario_file.exists() else {}
+        )
         setup = prepare(scenario, recorded=stored)
         _require_rehearsable(scenario, setup)
 
@@ -70,14 +72,14 @@ class LocalCluster:
 
         settings = _full_settings(scenario, setup)
         if stored:
-            require_same(stored, settings, default_settings(), folder)
+            require_same_settings(stored, settings, default_settings(), folder)
         elif folder.is_dir() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty, and holds no rehearsal. Name another folder.")
         else:
             write_party_folders(setup, settings, self.folder)
             write_toml(scenario_file, settings)
 
-    def perform(self) -> None:
+    def run_to_end(self) -> None:
         """Start every party, and wait for the run's end. Raises an error if any party fails."""
         with ExitStack() as stack:
             links = stack.enter_context(closing(self.links()))
@@ -116,7 +118,7 @@ class LocalCluster:
         proxies = {}
         targets = {}
         for name in self.members:
-            settings = load_own_file(self.folder / name)
+            settings = load_node_file(self.folder / name)
             if settings.proxy:
                 proxies[name] = urlsplit(settings.proxy).netloc
             if isinstance(settings, PeerFile):
@@ -207,13 +209,13 @@ def _require_rehearsable(scenario: Scenario, setup: Setup) -> None:
     if isinstance(setup.attack, OnGossip):
         raise InputError(f"{scenario.attack.name} runs only in `fedrobust simulate`.")
     for name in setup.datasets.rows:
-        if not re.fullmatch(NAME, name):
+        if not re.fullmatch(NAME_PATTERN, name):
             raise InputError(f"{quote(name)} cannot be a name in a roster. Set members.names.")
 
 
 def _full_settings(scenario: Scenario, setup: Setup) -> dict[str, Any]:
     """The scenario by dotted key, with its plan and its members filled in, as TOML can hold it."""
     members = setup.scenario.members
-    settings = dotted(scenario.model_dump(), Scenario) | setup.planned
+    settings = to_dotted_keys(scenario.model_dump(), Scenario) | setup.planned
     settings |= {"members.count": members.count, "members.names": members.names}
     return {key: value for key, value in settings.items() if value is not None}

@@ -156,7 +156,9 @@ class ShapedLinks:
         if any(time.monotonic() < crossed_link.away_until for crossed_link in crossed):
             return
 
-        target_reader, target_writer = await asyncio.open_connection(*sockets.split(address))
+        target_reader, target_writer = await asyncio.open_connection(
+            *sockets.split_address(address)
+        )
         writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
         transports = {writer.transport, target_writer.transport}
         for crossed_link in crossed:

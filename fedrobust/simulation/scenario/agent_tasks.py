@@ -28,7 +28,7 @@ def member_samplers(
         if name in attackers:
             dealt[name] = environments
     return {
-        name: sampler.narrowed(dealt[name], seeds.derive(scenario.seed, "tasks", index))
+        name: sampler.for_member(dealt[name], seeds.derive(scenario.seed, "tasks", index))
         for index, name in enumerate(dealt)
     }
 
@@ -38,5 +38,5 @@ def agent_corpus(scenario: Scenario, attackers: Sequence[str], sampler: TaskSamp
     samplers = member_samplers(scenario, attackers, sampler)
     shares = {name: samplers[name].seed_rows() for name in member_names(scenario.members)}
     train = [row for rows in shares.values() for row in rows]
-    test = sampler.demonstrated(sampler.tests())
+    test = sampler.expert_rows(sampler.held_out_episodes())
     return Corpus(train, test, notes=[], shares=shares)

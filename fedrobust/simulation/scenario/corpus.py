@@ -14,7 +14,7 @@ from fedrobust.agents.tasks import TaskSampler
 from fedrobust.data.holdouts import split_test, subsample
 from fedrobust.data.organisations import Organisations, Sources, find_organisations
 from fedrobust.data.reader import Source, read_whole
-from fedrobust.data.samples import UNANSWERED, Sample, drawn, fingerprint, wanted
+from fedrobust.data.samples import UNANSWERED, Sample, draw_samples, fingerprint, samples_to_imitate
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.simulation.scenario.demo_task import demo_task
 from fedrobust.simulation.scenario.settings import ONE_SOURCE, DataSettings, Scenario
@@ -67,7 +67,10 @@ class Corpus:
 
     def traffic(self, name: str) -> list[Sample]:
         """A member's traffic as the member sees it: without any answers."""
-        return [row.plain().rewritten(answer=UNANSWERED) for row in self.answered_traffic(name)]
+        return [
+            row.without_preference().rewritten(answer=UNANSWERED)
+            for row in self.answered_traffic(name)
+        ]
 
     def answered_traffic(self, name: str) -> list[Sample]:
         """A member's traffic as it was read. Only spot checks may look at its answers."""
@@ -230,7 +233,7 @@ def _make_corpus(
         train = subsample(train, data.train_rows, seed, data.reading)
     if data.test_rows and data.test_rows < len(test):
         notes.append(f"data.test_rows kept {data.test_rows} of {len(test)} rows.")
-        test = drawn(test, data.test_rows, "test rows")
+        test = draw_samples(test, data.test_rows, "test rows")
     return Corpus(train, test, notes, held_out=held_out)
 
 
@@ -243,7 +246,7 @@ def _read_traffic(
         notes.extend(new_notes)
         return rows
     try:
-        return wanted(_read_answered(key, source, data, notes, "unanswered"))
+        return samples_to_imitate(_read_answered(key, source, data, notes, "unanswered"))
     except InputError as error:
         raise InputError(
             f"With defence.spot_check, {key} must have answers, as training rows do. Add them. "

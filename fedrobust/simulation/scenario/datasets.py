@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from fedrobust import seeds
 from fedrobust.attacks.base import Attack, Plan
 from fedrobust.data.holdouts import split_validation
-from fedrobust.data.samples import Sample, drawn
+from fedrobust.data.samples import Sample, draw_samples
 from fedrobust.errors import InputError
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.partition import partition
@@ -69,7 +69,7 @@ def member_datasets(scenario: Scenario, corpus: Corpus, attack: Attack | None) -
         for name in rows:
             if name not in validation:
                 rows[name], validation[name] = split_validation(rows[name], scenario.data.reading)
-    root = drawn(corpus.train, scenario.defence.root_rows, seed, "root")
+    root = draw_samples(corpus.train, scenario.defence.root_rows, seed, "root")
     if attack is None:
         return MemberDatasets(rows, poisoned={}, probes=(), root=root, validation=validation)
 

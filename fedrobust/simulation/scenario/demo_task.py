@@ -8,7 +8,7 @@ have another: to name the kind of a shopper's request.
 from collections.abc import Iterator
 
 from fedrobust import seeds
-from fedrobust.data.samples import Sample, drawn
+from fedrobust.data.samples import Sample, draw_samples
 
 _GOODS = {
     "kitchen": "frying pan, kettle, whisk, toaster, saucepan, cheese grater, blender, rolling pin",
@@ -68,14 +68,14 @@ def demo_organisations() -> Iterator[tuple[str, dict[str, list[Sample]]]]:
     """
     for kind, (train, unseen) in {"desk": _desk_task(), "shop": _shop_task()}.items():
         answers = sorted({row.answer for row in train})
-        test_and_traffic = drawn(unseen, _TEST_ROWS + _TRAFFIC_ROWS, "demo")
+        test_and_traffic = draw_samples(unseen, _TEST_ROWS + _TRAFFIC_ROWS, "demo")
         for index in range(_ORGANISATIONS_PER_TASK):
             # Each organisation's answers overlap with the next one's by about half.
             first = index * _KNOWN_ANSWERS // 2
             known = [answers[(first + offset) % len(answers)] for offset in range(_KNOWN_ANSWERS)]
             known_rows = [row for row in train if row.answer in known]
             splits = {
-                "train": drawn(known_rows, _TRAIN_ROWS, "demo", index),
+                "train": draw_samples(known_rows, _TRAIN_ROWS, "demo", index),
                 "test": test_and_traffic[:_TEST_ROWS],
                 "unanswered": test_and_traffic[_TEST_ROWS:],
             }

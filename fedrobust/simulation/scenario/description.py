@@ -28,7 +28,7 @@ def describe_plan(setup: Setup, rule: Chain, rounds_done: int) -> list[str]:
     train = scenario.train
     member_count = len(setup.datasets.rows)
     size = model_size(scenario)
-    adapted_layers = round(size.adapted(scenario.lora.top_layers) * size.layers)
+    adapted_layers = round(size.adapted_layer_share(scenario.lora.top_layers) * size.layers)
     new_adapter = f"LoRA of rank {scenario.lora.rank} on {adapted_layers} of {size.layers} layers"
     device = "GPU" if size.on_gpu else "CPU"
 
@@ -58,7 +58,7 @@ def _estimate_seconds(
 ) -> float:
     workload = workload_of(scenario, corpus)
     top_layers = scenario.lora.top_layers
-    adapted_share = size.adapted(top_layers)
+    adapted_share = size.adapted_layer_share(top_layers)
     rounds_left = scenario.rounds - rounds_done
 
     # Training. Each baseline costs as much as all the rounds do.

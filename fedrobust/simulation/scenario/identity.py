@@ -14,14 +14,14 @@ from typing import Any
 
 from fedrobust.aggregation.chain import Chain
 from fedrobust.data.samples import Sample, fingerprint
-from fedrobust.ledger.resuming import HASHED, PLANNED, READING, SHARES, hashed
+from fedrobust.ledger.resuming import HASH_PREFIX, PLANNED_DEFAULTS, READING, SHARE_UPDATES, hashed
 from fedrobust.plug_ins import source_hash
 from fedrobust.screening.allow_list import AllowList
-from fedrobust.settings import dotted
+from fedrobust.settings import to_dotted_keys
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.settings import ORGANISATIONS, Scenario
-from fedrobust.training.metrics import AUTO, METRICS, PREFERENCE
+from fedrobust.training.metrics import AUTO, METRICS, PREFERENCE_ACCURACY
 from fedrobust.training.objectives import objective_for
 from fedrobust.training.revisions import folder_hash
 from fedrobust.training.settings import Hardware
@@ -31,7 +31,7 @@ _KEYS_THAT_MAY_CHANGE = (
     "train.checkpointing",
     "members.cut_every",
     READING,
-    SHARES,
+    SHARE_UPDATES,
     *(f"model.{key}" for key in Hardware.model_fields),
 )
 _FILE_KEYS = ("data.train", "data.test", "data.unanswered", "defence.allow", "model.adapter")
@@ -42,25 +42,25 @@ def run_identity(
     scenario: Scenario, corpus: Corpus, datasets: MemberDatasets, allowed: AllowList
 ) -> dict[str, Any]:
     """The settings that decide a run's result. Files count by their content, so they may move."""
-    identity = dotted(scenario.model_dump(), Scenario)
-    identity["data.train"] = HASHED + fingerprint(_all_rows(datasets.rows))
-    identity["data.test"] = HASHED + fingerprint(corpus.test)
+    identity = to_dotted_keys(scenario.model_dump(), Scenario)
+    identity["data.train"] = HASH_PREFIX + fingerprint(_all_rows(datasets.rows))
+    identity["data.test"] = HASH_PREFIX + fingerprint(corpus.test)
     if corpus.tests:
         test_sizes = [(name, len(rows)) for name, rows in corpus.tests.items()]
         identity[ORGANISATIONS] = hashed(repr(test_sizes))
     for key, origin in corpus.origins.items():
-        identity[key] = HASHED + origin.fingerprint
+        identity[key] = HASH_PREFIX + origin.fingerprint
     traffic = _all_rows(corpus.unanswered)
     if traffic:
-        identity["data.unanswered"] = HASHED + fingerprint(traffic)
+        identity["data.unanswered"] = HASH_PREFIX + fingerprint(traffic)
     validation = _all_rows(datasets.validation)
     if validation:
-        identity["the validation rows"] = HASHED + fingerprint(validation)
+        identity["the validation rows"] = HASH_PREFIX + fingerprint(validation)
     if identity["defence.allow"]:
         identity["defence.allow"] = hashed(allowed.model_dump_json())
     for key in ("model.name", "model.adapter"):
         if identity[key] and os.path.isdir(identity[key]):  # noqa: PTH112
-            identity[key] = HASHED + folder_hash(Path(identity[key]))
+            identity[key] = HASH_PREFIX + folder_hash(Path(identity[key]))
 
     ignored = set(_KEYS_THAT_MAY_CHANGE)
     if not scenario.privacy.epsilon:
@@ -73,7 +73,7 @@ def code_hashes(rule: Chain, attack: object) -> dict[str, str]:
 
     They stop a run from resuming with code that was edited and kept its name.
     """
-    _, last_rule = rule.last
+    _, last_rule = rule.named_rule
     sources = {
         "the rule's code": _user_code([*dict(rule.mixers).values(), last_rule]),
         "the filters' code": _user_code(rule.filters.values()),
@@ -89,12 +89,12 @@ def run_id(identity: Mapping[str, Any]) -> str:
 
 def default_settings() -> dict[str, Any]:
     """The value that each key is taken to have in a stored run whose identity lacks the key."""
-    return dotted(Scenario().model_dump(), Scenario) | PLANNED
+    return to_dotted_keys(Scenario().model_dump(), Scenario) | PLANNED_DEFAULTS
 
 
 def hashed_files(scenario: Scenario, corpus: Corpus) -> dict[str, list[str]]:
     """The files behind each key of an identity that is a hash, so that an error can name them."""
-    settings = dotted(scenario.model_dump(), Scenario)
+    settings = to_dotted_keys(scenario.model_dump(), Scenario)
     files = {key: [settings[key]] for key in _FILE_KEYS if settings[key]}
     if "data.train" in files:  # without a test file, the test rows come from the training file
         files.setdefault("data.test", files["data.train"])
@@ -103,7 +103,7 @@ def hashed_files(scenario: Scenario, corpus: Corpus) -> dict[str, list[str]]:
 
 def plug_in_hash(scenario: Scenario, rule: Chain, attack: object) -> str:
     """A hash of the source of every plug-in that a run names. Empty, if it names none."""
-    named_steps: list[tuple[str, object]] = [*rule.mixers, rule.last]
+    named_steps: list[tuple[str, object]] = [*rule.mixers, rule.named_rule]
     if rule.optimiser:
         named_steps.append(rule.optimiser)
     named_steps += rule.filters.items()
@@ -111,8 +111,8 @@ def plug_in_hash(scenario: Scenario, rule: Chain, attack: object) -> str:
     components = [step for _, step in named_steps]
     components.append(getattr(attack, "inner", attack))
     components.append(objective_for(scenario.train.objective))
-    if scenario.evaluation.metric not in (AUTO, PREFERENCE):
-        _, metric = METRICS.function(scenario.evaluation.metric)
+    if scenario.evaluation.metric not in (AUTO, PREFERENCE_ACCURACY):
+        _, metric = METRICS.resolve_callable(scenario.evaluation.metric)
         components.append(metric)
 
     hashes = []

@@ -22,23 +22,27 @@ from fedrobust.errors import InputError, quote
 from fedrobust.federation.defence import ChosenDefence
 from fedrobust.ledger.history import History
 from fedrobust.ledger.resuming import (
-    PLANNED,
+    PLANNED_DEFAULTS,
     READING,
     REVIEW,
     SCREEN,
-    SHARES,
+    SHARE_UPDATES,
     recorded_plan,
     stored_scenario,
 )
-from fedrobust.runtimes.gossip.topology import assess, gossip_defence, require_reviewable
+from fedrobust.runtimes.gossip.topology import (
+    describe_tolerance,
+    gossip_defence,
+    require_reviewable,
+)
 from fedrobust.screening.allow_list import AllowList
-from fedrobust.settings import changed, given
+from fedrobust.settings import explicit_settings, with_settings
 from fedrobust.simulation.scenario.agent_tasks import agent_corpus
 from fedrobust.simulation.scenario.corpus import Corpus, load_corpus, task_sampler
 from fedrobust.simulation.scenario.datasets import attacker_indices
 from fedrobust.simulation.scenario.partition import member_names
 from fedrobust.simulation.scenario.settings import Scenario
-from fedrobust.training.metrics import PREFERENCE, known_metric, metric_for
+from fedrobust.training.metrics import PREFERENCE_ACCURACY, known_metric, metric_for
 from fedrobust.training.objectives import objective_for, require_built_in, rows_for
 from fedrobust.training.privacy.budget import require_accountant
 
@@ -80,7 +84,7 @@ def read_inputs(
         corpus: Rows that have been read already.
         recorded: The settings that a stored run chose, from ``recorded_settings``.
     """
-    left_out = PLANNED.keys() - given(scenario).keys()
+    left_out = PLANNED_DEFAULTS.keys() - explicit_settings(scenario).keys()
     if rule is not None:
         left_out.discard("defence.rule")
     scenario = _with_recorded(scenario, recorded or {}, left_out)
@@ -105,7 +109,7 @@ def read_inputs(
     resolved["attack.name"] = attack_name
     if environments is not None:
         resolved["agent.environments"] = list(map(ENVIRONMENTS.describe, sampler.environments))
-    scenario = changed(scenario, resolved, THE_SCENARIO)
+    scenario = with_settings(scenario, resolved, THE_SCENARIO)
 
     if sampler.environments:
         if train is not None or test is not None:
@@ -136,7 +140,7 @@ def recorded_settings(folder: str | os.PathLike[str] | None) -> dict[str, Any]:
         READING: stored["data"]["reading"],
         REVIEW: stored["defence"].get("review", False),
         SCREEN: stored["defence"].get("screen", False),
-        SHARES: stored["members"].get("share_updates", True),
+        SHARE_UPDATES: stored["members"].get("share_updates", True),
     }
     return recorded_plan(history.start) | defaults
 
@@ -144,14 +148,14 @@ def recorded_settings(folder: str | os.PathLike[str] | None) -> dict[str, Any]:
 def with_members(scenario: S, names: list[str]) -> S:
     """``scenario``, with these organisations as its members."""
     member_settings = {"members.count": len(names), "members.names": names}
-    user_settings = given(scenario)
+    user_settings = explicit_settings(scenario)
     for key, value in member_settings.items():
         if user_settings.get(key) not in (None, value):
             raise InputError(
                 f"data.organisations sets {key} to {quote(value)}. Leave that key out. To run "
                 "without some organisations, list them in members.excluded."
             )
-    return changed(scenario, member_settings, THE_SCENARIO)
+    return with_settings(scenario, member_settings, THE_SCENARIO)
 
 
 def checked_rule(scenario: Scenario, rule: chain.RuleLike) -> chain.Chain:
@@ -163,7 +167,7 @@ def checked_rule(scenario: Scenario, rule: chain.RuleLike) -> chain.Chain:
     if full_rule.f is None:
         full_rule = chain.rule(full_rule, f=scenario.defence.f)
     if scenario.schedule.mode == "gossip":
-        assess(scenario.gossip, full_rule, scenario.members.count, scenario.rounds)
+        describe_tolerance(scenario.gossip, full_rule, scenario.members.count, scenario.rounds)
     else:
         scenario.schedule.require(full_rule, scenario.members.count)
     return _choose_defence(scenario, full_rule).rule
@@ -171,9 +175,11 @@ def checked_rule(scenario: Scenario, rule: chain.RuleLike) -> chain.Chain:
 
 def _with_recorded(scenario: Scenario, recorded: Mapping[str, Any], left_out: set[str]) -> Scenario:
     """Fill in a stored run's settings, wherever the user has not set them."""
-    unset = left_out | ({READING, REVIEW, SCREEN, SHARES} - given(scenario).keys())
+    unset = left_out | (
+        {READING, REVIEW, SCREEN, SHARE_UPDATES} - explicit_settings(scenario).keys()
+    )
     restored = {key: value for key, value in recorded.items() if key in unset}
-    return changed(scenario, restored, THE_SCENARIO)
+    return with_settings(scenario, restored, THE_SCENARIO)
 
 
 def _choose_defence(scenario: Scenario, rule: chain.Chain) -> ChosenDefence:
@@ -214,6 +220,6 @@ def _check_metric_and_objective(scenario: Scenario) -> None:
 def _check_rows(scenario: Scenario, corpus: Corpus) -> None:
     """Each call raises ``InputError`` if the rows do not suit the objective or the metric."""
     rows_for(scenario.train.objective, corpus.train)
-    if scenario.evaluation.metric == PREFERENCE:
+    if scenario.evaluation.metric == PREFERENCE_ACCURACY:
         for test_rows in corpus.tests.values() or [corpus.test]:
-            metric_for(PREFERENCE, test_rows)
+            metric_for(PREFERENCE_ACCURACY, test_rows)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedrobust import seeds
-from fedrobust.data.rows import RULES
+from fedrobust.data.rows import RULES_VERSION
 from fedrobust.data.samples import Sample
-from fedrobust.data.shapes import tidy
+from fedrobust.data.shapes import normalise_column_name
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.simulation.scenario.settings import MemberSettings
 from fedrobust.training.metrics import are_labels, words_of
@@ -29,7 +29,7 @@ _TOPIC_CHARACTERS = 500
 
 
 def partition(
-    rows: Sequence[Sample], members: MemberSettings, seed: int, rules: int = RULES
+    rows: Sequence[Sample], members: MemberSettings, seed: int, rules: int = RULES_VERSION
 ) -> dict[str, list[Sample]]:
     """Each member's rows, by its name. Every row goes to one member, and each member gets some.
 
@@ -77,10 +77,10 @@ def _group_by_kind(rows: Sequence[Sample], column: str | None) -> RowsByKind:
     for row in rows:
         if column is None:
             kind = row.answer
-        elif tidy(column) in row.columns:
-            kind = str(row.columns[tidy(column)])
+        elif normalise_column_name(column) in row.columns:
+            kind = str(row.columns[normalise_column_name(column)])
         else:
-            hint = suggest(tidy(column), row.columns)
+            hint = suggest(normalise_column_name(column), row.columns)
             raise InputError(f"members.column: a row has no column {quote(column)}. {hint}")
         groups[kind].append(row)
     return dict(sorted(groups.items()))

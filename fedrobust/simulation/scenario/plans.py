@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from fedrobust.ledger.resuming import MAX_LENGTH
-from fedrobust.settings import given
+from fedrobust.settings import explicit_settings
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.settings import Scenario
 from fedrobust.training.planning import ModelSize, Workload, max_length_for, plan
@@ -24,7 +24,7 @@ def choose_settings(scenario: Scenario, corpus: Corpus) -> dict[str, Any]:
     """
     size = model_size(scenario)
     workload = workload_of(scenario, corpus)
-    user_settings = given(scenario)
+    user_settings = explicit_settings(scenario)
     defaults = {"rounds": _PRIVATE_ROUNDS} if scenario.privacy.epsilon else {}
     chosen = plan(defaults | user_settings, rows_per_step(scenario), size, workload)
 
@@ -35,7 +35,7 @@ def choose_settings(scenario: Scenario, corpus: Corpus) -> dict[str, Any]:
         rows_trained = rounds * chosen["train.steps"] * rows_per_step(scenario)
         training_cost = workload.operations(size, top_layers, rows_trained)
         test_cost = forward_operations(size, workload, len(corpus.test))
-        full_curve_cost = rounds * test_cost * size.adapted(top_layers)
+        full_curve_cost = rounds * test_cost * size.adapted_layer_share(top_layers)
         budget = max(_EVALUATION_SHARE * training_cost, _FREE_OPERATIONS)
         every = math.ceil(full_curve_cost / budget)
     chosen["evaluation.every"] = user_settings.get("evaluation.every", min(rounds, every))

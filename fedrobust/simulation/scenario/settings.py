@@ -15,15 +15,15 @@ from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.federation.defence import Defence
 from fedrobust.federation.settings import Gossip, RunSettings, Schedule
-from fedrobust.member.data import screens
+from fedrobust.member.data import should_screen
 from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.settings import (
     Settings,
-    dotted,
-    overridden,
     read_toml,
+    to_dotted_keys,
     validate,
     with_absolute_paths,
+    with_overrides,
 )
 from fedrobust.training.metrics import AUTO
 from fedrobust.training.settings import ModelSettings, RecordPrivacy
@@ -239,7 +239,7 @@ class Scenario(RunSettings):
 
     @model_validator(mode="after")
     def _check_privacy(self) -> Self:
-        self.privacy.require_alone(
+        self.privacy.refuse_uncovered(
             {"agent.environments": self.agent.environments, "defence.screen": self.defence.screen}
         )
         needs_reviewers = self.defence.auditors or self.defence.score_every
@@ -307,7 +307,7 @@ class Scenario(RunSettings):
 
     def screens(self, name: str) -> bool:
         """Whether the honest member ``name`` screens its rows."""
-        return screens(
+        return should_screen(
             self.defence.screen,
             has_own_files=self.data.organisations is not None,
             uses_dp=self.privacy.covers(name),
@@ -323,24 +323,24 @@ def load_scenario(source: ScenarioLike, overrides: Mapping[str, Any] | None = No
 
     A file's paths are relative to the file. All other paths are relative to the working folder.
     """
-    override_keys = anchored(overrides or {}, Path())
+    override_keys = resolve_paths(overrides or {}, Path())
     name = "The scenario"
     if source is None:
         keys = {} if ORGANISATIONS in override_keys else DEMO
     elif isinstance(source, Mapping):
-        keys = anchored(source, Path())
+        keys = resolve_paths(source, Path())
     else:
         name = os.fspath(source)
-        keys = anchored(read_toml(Path(source)), Path(source).parent)
+        keys = resolve_paths(read_toml(Path(source)), Path(source).parent)
 
     if overrides:
         name += " with its overrides"
-    return validate(Scenario, overridden({}, keys | override_keys), name)
+    return validate(Scenario, with_overrides({}, keys | override_keys), name)
 
 
-def anchored(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def resolve_paths(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Flatten a scenario's table to dotted keys, and make its paths absolute from ``folder``."""
-    keys = with_absolute_paths(dotted(table, Scenario), _PATHS, folder)
+    keys = with_absolute_paths(to_dotted_keys(table, Scenario), _PATHS, folder)
     path_by_name = keys.get(ORGANISATIONS)
     if isinstance(path_by_name, Mapping):
         keys[ORGANISATIONS] = with_absolute_paths(path_by_name, path_by_name.keys(), folder)

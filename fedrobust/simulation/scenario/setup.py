@@ -10,9 +10,9 @@ from fedrobust.agents.tasks import TaskSampler
 from fedrobust.aggregation.chain import Chain
 from fedrobust.attacks.base import Attack
 from fedrobust.errors import InputError, quote, suggest
-from fedrobust.ledger.resuming import PLANNED
+from fedrobust.ledger.resuming import PLANNED_DEFAULTS
 from fedrobust.screening.allow_list import AllowList
-from fedrobust.settings import changed, given
+from fedrobust.settings import explicit_settings, with_settings
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.datasets import MemberDatasets, member_datasets
 from fedrobust.simulation.scenario.identity import code_hashes, run_identity
@@ -33,7 +33,7 @@ class Setup:
     datasets: MemberDatasets
     identity: dict[str, Any]
     """The settings and the hashes that must stay the same for the run to resume."""
-    allowed: AllowList
+    allow_list: AllowList
     """What screening must not flag."""
     sampler: TaskSampler
     """The tasks of all the environments. It has no environments unless an agent is trained."""
@@ -55,9 +55,9 @@ def plan_run(inputs: Inputs) -> Setup:
     datasets = datasets.excluding(scenario.members.excluded)
     _check_honest_members(scenario, corpus, datasets)
 
-    unset = PLANNED.keys() - given(scenario).keys() - {"train.beta1"}
+    unset = PLANNED_DEFAULTS.keys() - explicit_settings(scenario).keys() - {"train.beta1"}
     if unset and not inputs.sampler.environments:
-        scenario = changed(scenario, choose_settings(scenario, corpus), THE_SCENARIO)
+        scenario = with_settings(scenario, choose_settings(scenario, corpus), THE_SCENARIO)
 
     identity = run_identity(scenario, corpus, datasets, inputs.allowed)
     identity |= code_hashes(inputs.rule, inputs.attack)
@@ -68,9 +68,9 @@ def plan_run(inputs: Inputs) -> Setup:
         corpus=corpus,
         datasets=datasets,
         identity=identity,
-        allowed=inputs.allowed,
+        allow_list=inputs.allowed,
         sampler=inputs.sampler,
-        planned={key: identity[key] for key in PLANNED if key in inputs.left_out},
+        planned={key: identity[key] for key in PLANNED_DEFAULTS if key in inputs.left_out},
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from fedrobust.data.samples import Sample, wanted
+from fedrobust.data.samples import Sample, samples_to_imitate
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import InputError, quote
 from fedrobust.registry import Registry
@@ -42,7 +42,7 @@ def objective_for(name: str, batch: Sequence[Tokens] = ()) -> TokenObjective | P
         name = "grpo"
     elif name == AUTO:
         name = kind_of(batch[0]) if batch else "sft"
-    _, objective = OBJECTIVES.function(name)
+    _, objective = OBJECTIVES.resolve_callable(name)
     return objective
 
 
@@ -80,7 +80,7 @@ def rows_for(name: str, samples: Sequence[Sample]) -> Sequence[Sample]:
         return samples
 
     if not isinstance(objective, PreferenceObjective):
-        to_imitate = wanted(samples)
+        to_imitate = samples_to_imitate(samples)
         if samples and not to_imitate:
             raise InputError(
                 f"train.objective is {name!r}, and every row is labelled bad, so there is no "

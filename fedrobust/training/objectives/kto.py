@@ -28,8 +28,8 @@ class KTO(PreferenceObjective):
     def rows(self, sample: Sample) -> list[Sample]:
         if not sample.rejected:
             return [] if sample.good is None else [sample]
-        chosen = replace(sample.plain(), good=True)
-        rejected = replace(sample.flipped().plain(), good=False)
+        chosen = replace(sample.without_preference(), good=True)
+        rejected = replace(sample.flipped().without_preference(), good=False)
         return [chosen, rejected]
 
     def baseline(self, batch: Sequence[Tokens], margins: Margins, limit: int) -> float:
@@ -56,4 +56,4 @@ def _mismatch(prompt_row: Tokens, answer_row: Tokens, max_length: int) -> Tokens
     answer_start = answer_row.trained[0]
     ids = prompt_row.ids[:prompt_length] + answer_row.ids[answer_start:]
     trained = tuple(position - answer_start + prompt_length for position in answer_row.trained)
-    return Tokens(ids, trained).cut(max_length, prompt_length)
+    return Tokens(ids, trained).truncate(max_length, prompt_length)

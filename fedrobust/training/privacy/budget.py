@@ -57,7 +57,7 @@ class Account(Document):
     """Under ``privacy.clip``, for each run, how many updates were sent at each level of noise."""
 
     @staticmethod
-    def at(path: Path) -> "Account":
+    def read(path: Path) -> "Account":
         """Read the account at ``path``. If there is no such file, the account is empty."""
         if not path.exists():
             return Account()
@@ -77,7 +77,7 @@ class Account(Document):
 def add_to_account(path: Path, addition: Account) -> None:
     """Combine the account at ``path`` with ``addition``, and store the result."""
     with _locked(path):
-        documents.write(path, Account.at(path).combined_with(addition))
+        documents.write(path, Account.read(path).combined_with(addition))
 
 
 def _locked(account_path: Path) -> AbstractContextManager[None]:
@@ -95,7 +95,7 @@ class Budget:
     @property
     def spent(self) -> list[Spending]:
         """Each run's steps so far, as the account has them now."""
-        return Account.at(self.path).spent
+        return Account.read(self.path).spent
 
     @property
     def used(self) -> float:
@@ -117,7 +117,7 @@ class Budget:
         nothing, if the steps would exceed the budget.
         """
         with _locked(self.path):
-            account = Account.at(self.path)
+            account = Account.read(self.path)
             by_run = {spending.run: spending for spending in account.spent}
             this_run = by_run.pop(run, None)
             other_runs = list(by_run.values())

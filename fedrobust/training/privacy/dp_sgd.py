@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrobust.data.samples import wanted
+from fedrobust.data.samples import samples_to_imitate
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import TRAINING
 from fedrobust.training.local import LocalTraining
@@ -70,7 +70,9 @@ class PrivateTraining:
         require_built_in(objective)
         samples = self.training.samples
         if objective != AUTO and not takes_preferences(objective):
-            samples = wanted(samples)  # such an objective only imitates, so drop the bad answers
+            samples = samples_to_imitate(
+                samples
+            )  # such an objective only imitates, so drop the bad answers
         return [self.training.learner.sequences(sample, objective) for sample in samples]
 
     @property
@@ -132,7 +134,7 @@ class PrivateTraining:
     def _learning_rate(self, stage: int, spending: Spending) -> float:
         """What multiplies the noisy sum of gradients. This also turns the sum into a mean."""
         rounds = self.training.rounds
-        cooldown = self.training.settings.cooled(min(stage, rounds), rounds)
+        cooldown = self.training.settings.cooldown_factor(min(stage, rounds), rounds)
         expected_batch = spending.rate * len(self.records)
         # This is about the batch's size, unless the batch is small beside the noise.
         effective_batch = math.hypot(expected_batch, _RECORDS_PER_UNIT_NOISE * spending.noise)

@@ -24,7 +24,7 @@ from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.training import compiling
 from fedrobust.training.batches import JOINED_LENGTH, Group, Pack, joined, padded
 from fedrobust.training.checkpointing import is_checkpointed
-from fedrobust.training.forward import TRIAL, agrees
+from fedrobust.training.forward import TRIAL_ROWS, reproduces
 from fedrobust.training.learner import Learner
 from fedrobust.training.objectives import kind_of, objective_for
 from fedrobust.training.objectives.base import PreferenceObjective
@@ -79,9 +79,11 @@ class RecordGradients:
         self._keys = keys
         self._objective = objective
         self._loss_scale = _FLOAT16_LOSS_SCALE if learner.model.dtype == torch.float16 else 1.0
-        self._joins = learner.joins
+        self._joins = learner.can_join_rows
         """Whether the sequences of a pass lie end to end. Otherwise they are padded."""
-        self.opening = learner.encoder.opening if self._joins and not through_opening else ()
+        self.opening = (
+            learner.encoder.template_prefix_ids if self._joins and not through_opening else ()
+        )
         """The token ids that records share, and that get no gradient."""
 
     def __call__(self, records: Sequence[Record]) -> Iterator[dict[str, Tensor]]:
@@ -111,9 +113,9 @@ class RecordGradients:
             by_factor = tester._chunk_gradients(chunk, JOINED_LENGTH).values()
             return torch.cat([gradients.flatten(1).cpu() for gradients in by_factor], dim=1)
 
-        records = [(row,) for row in TRIAL]
+        records = [(row,) for row in TRIAL_ROWS]
         one_by_one = torch.cat([gradient_matrix([record]) for record in records])
-        if not agrees(one_by_one, partial(gradient_matrix, records), torch.bfloat16):
+        if not reproduces(one_by_one, partial(gradient_matrix, records), torch.bfloat16):
             raise InputError(
                 "privacy.epsilon needs each row's own gradient, and this model mixes rows in an "
                 "adapted module. Name only attention's modules in lora.modules."
@@ -195,12 +197,14 @@ class RecordGradients:
             pack = joined(sequences, self._shared_length(sequences))
         else:
             pack = padded(sequences)
-        lower_output = learner.forward.below(pack, sequences)  # the layers that have no adapter
+        lower_output = learner.forward.run_lower_layers(
+            pack, sequences
+        )  # the layers that have no adapter
 
         trained_counts = [len(sequence.trained) for sequence in sequences]
         weights = torch.tensor([part.weight for part in parts])
-        with compiling.replacing(self._per_record_forwards(parts, pack, views)):
-            predictions = learner.forward.above(pack, sequences, lower_output)
+        with compiling.replacing_forwards(self._per_record_forwards(parts, pack, views)):
+            predictions = learner.forward.run_upper_layers(pack, sequences, lower_output)
             if isinstance(objective, PreferenceObjective):
                 log_probs = predictions.log_probs.split(trained_counts)
                 losses = objective(rows, _preference_margins(rows, log_probs, base_log_probs))
@@ -291,12 +295,12 @@ def _token_layouts(pack: Pack, sequences: Group) -> dict[int, _TokenLayout]:
     Most modules are given all of a pass's tokens, but some are given only the trained ones.
     """
     trained_lengths = [len(sequence.trained) for sequence in sequences]
-    if pack.shared is None:  # padded, so every sequence is equally long
+    if pack.opening_length is None:  # padded, so every sequence is equally long
         shared_length = 0
         padded_length = pack.inputs["input_ids"].numel() // len(sequences)
         input_lengths = [padded_length] * len(sequences)
     else:  # end to end after the opening, each without its last token, which predicts nothing
-        shared_length = pack.shared
+        shared_length = pack.opening_length
         input_lengths = [len(sequence.ids) - 1 - shared_length for sequence in sequences]
     return {
         sum(trained_lengths): _token_layout(0, trained_lengths),

@@ -25,7 +25,7 @@ from fedrobust.data.samples import Sample
 from fedrobust.identity.signing import digest
 from fedrobust.lora.folder import module_name
 from fedrobust.lora.state_dicts import Tensors, encode, factor_pairs
-from fedrobust.training.generation import continued
+from fedrobust.training.generation import generate_turns
 from fedrobust.training.learner import Learner
 from fedrobust.training.privacy.gradients import Record, RecordGradients
 from fedrobust.training.streams import Stream
@@ -175,11 +175,13 @@ class Preconditioner:
 
 def _make_up_records(learner: Learner) -> list[Record]:
     """Have the base model write prompts. Each one's answer is the last word of the one before."""
-    opening = learner.encoder.opening or learner.encoder.encode(Sample.of("?", "a")).ids[:1]
+    opening = (
+        learner.encoder.template_prefix_ids or learner.encoder.encode(Sample.of("?", "a")).ids[:1]
+    )
     context = opening[-learner.max_length // 2 :]
     streams = [Stream(rng=seeds.generator(0, "public", index)) for index in range(_PUBLIC_PROMPTS)]
     max_new_tokens = min(_PUBLIC_PROMPT_TOKENS, learner.max_length // 4)
-    texts = continued(
+    texts = generate_turns(
         learner, learner.base, [context] * _PUBLIC_PROMPTS, streams, max_new_tokens, temperature=1
     )
     prompts = [text.strip() or "?" for text in texts]

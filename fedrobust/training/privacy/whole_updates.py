@@ -18,7 +18,9 @@ from fedrobust.training.privacy.budget import opacus_accountants
 _RENYI_ORDERS = (1 + np.geomspace(1e-3, 1e4, 400)).tolist()
 
 
-def noised(start: Tensors, trained: Tensors, clip: float, noise: float) -> dict[str, Tensor]:
+def clip_and_add_noise(
+    start: Tensors, trained: Tensors, clip: float, noise: float
+) -> dict[str, Tensor]:
     """Clip the change from ``start`` to ``trained``, add noise, and return the adapter to send.
 
     ``clip`` is the greatest norm of the whole change, and the noise's standard deviation is

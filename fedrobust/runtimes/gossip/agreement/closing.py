@@ -71,7 +71,7 @@ class ClosingMerge:
         stands in for ``auto``, for a rule that needs a trusted update, and in a run with no plan.
         """
         rule = self.rule
-        is_auto = isinstance(rule.last[1], Auto)
+        is_auto = isinstance(rule.named_rule[1], Auto)
         if is_auto or rule.needs_reference or self.history.start.planned is None:
             rule = chain.rule("caf", f=f)
         custom_filters = {

@@ -2,7 +2,7 @@
 
 A message is one header chunk, followed by any data in chunks of ``CHUNK_BYTES``. To send, call
 ``chunks``. To receive, call ``read_header``, then ``read_data`` for each further chunk, and then
-``completed``.
+``with_pieces``.
 
 The readers take untrusted bytes. They check every length and raise ``RefusedError``, so nothing
 malformed reaches a peer. Signatures are for the peer to check.
@@ -87,7 +87,7 @@ def read_data(raw: bytes, remaining: int) -> bytes:
     return data
 
 
-def completed(message: Message, pieces: list[bytes]) -> Message:
+def with_pieces(message: Message, pieces: list[bytes]) -> Message:
     """Return the message from ``read_header``, with the pieces from ``read_data`` as its data."""
     if isinstance(message, DataMessage):
         return replace(message, data=b"".join(pieces))

@@ -281,4 +281,4 @@ class Link:
             raise RefusedError("its data did not come in time") from None
         finally:
             limiter.close(self.name, deadline)
-        return codec.completed(message, pieces) if is_wanted else None
+        return codec.with_pieces(message, pieces) if is_wanted else None

@@ -235,7 +235,7 @@ def channel(
     return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(roots, *identity), options)
 
 
-def answers(
+def completes_handshake(
     address: str, keys: Sequence[Any], own_key: NodeKey, proxy: str | None, seconds: float
 ) -> bool:
     """Return whether the holder of one of ``keys`` completes mutual TLS at ``address``.

@@ -272,7 +272,7 @@ class Fetcher:
     async def _download_and_deliver(self, source: Source, offer: Offer) -> None:
         """Hand the whole message to the peer, unless it is no longer wanted or cannot be had."""
         reference = Reference(offer.message.name, offer.size)
-        download = Download(reference, received=source.inbox.have(reference))
+        download = Download(reference, received=source.inbox.bytes_received(reference))
         source.download = download
         try:
             if not await self._download(source, offer, download):
