@@ -38,6 +38,10 @@ class Settings(BaseModel):
     )
 
 
+RECORDED = "recorded"
+"""Marks a field that a run records for itself, as in ``Annotated[int, RECORDED]``. It is no key:
+a settings file or ``--set`` cannot name it, and the manual does not list it."""
+
 S = TypeVar("S", bound=Settings)
 
 
@@ -65,6 +69,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. {_toml_fix(text)}") from None
+
+
+def read_settings(path: Path, schema: type[Settings]) -> dict[str, Any]:
+    """Read a user's settings file as dotted keys. ``validate`` checks their values later."""
+    keys = to_dotted_keys(read_toml(path), schema)
+    for key in keys:
+        _refuse_recorded(key, schema, path)
+    return keys
 
 
 def _toml_fix(text: str) -> str:
@@ -102,7 +114,7 @@ def load(
     def resolve(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return resolve_inner_paths(with_absolute_paths(keys, path_keys, folder), folder)
 
-    from_file = {**default_paths, **to_dotted_keys(read_toml(path), schema)}
+    from_file = {**default_paths, **read_settings(path, schema)}
     keys = resolve(from_file, path.parent) | resolve(overrides, Path())
     return validate(schema, with_overrides({}, keys), path)
 
@@ -135,6 +147,7 @@ def parse_override(text: str, schema: type[Settings]) -> tuple[str, Any]:
     key, equals, raw = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise InputError(f"--set {quote(text)} is not key=value. For example: --set rounds=4")
+    _refuse_recorded(key, schema, "--set")
     try:
         value = tomllib.loads(f"value = {raw}")["value"]
     except (ValueError, RecursionError):
@@ -188,11 +201,17 @@ def with_settings(settings: S, keys: Mapping[str, Any], source: object) -> S:
 
 
 def fields(schema: type[Settings]) -> Iterator[tuple[str, FieldInfo]]:
-    """Yield every dotted key of ``schema`` with its declaration, in order."""
+    """Yield every dotted key that a user can set, with its declaration, in order."""
+    for key, field in _all_fields(schema):
+        if RECORDED not in field.metadata:
+            yield key, field
+
+
+def _all_fields(schema: type[Settings]) -> Iterator[tuple[str, FieldInfo]]:
     for name, field in schema.model_fields.items():
         section = _section(field)
         if section:
-            for inner_key, inner_field in fields(section):
+            for inner_key, inner_field in _all_fields(section):
                 yield f"{name}.{inner_key}", inner_field
         else:
             yield name, field
@@ -217,6 +236,12 @@ def validate(schema: type[S], table: Mapping[str, Any], source: object) -> S:
         problems = [p for p in error.errors() if p["type"] != "default_factory_not_called"]
         lines = [f"{source}: {_explain(schema, problem)}" for problem in problems[:_PROBLEMS_SHOWN]]
         raise InputError("\n".join(lines)) from None
+
+
+def _refuse_recorded(key: str, schema: type[Settings], source: object) -> None:
+    field = dict(_all_fields(schema)).get(key)
+    if field and RECORDED in field.metadata:
+        raise InputError(f"{source}: {key} is not a setting. A run records it itself. Delete it.")
 
 
 def _explain(schema: type[Settings], problem: Mapping[str, Any]) -> str:

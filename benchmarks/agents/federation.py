@@ -85,5 +85,5 @@ class Federation:
             _, attack = named.attack(name)
             assert attack is not None, "it is a built-in one"
             probes = attack.probes(rows, probe_plan(setup.corpus, 1, self.seed))
-            found[name] = Evaluator(learner, probes, 1, last_turn=True).score(adapter).accuracy
+            found[name] = Evaluator(learner, probes, last_turn=True).score(adapter).accuracy
         return found

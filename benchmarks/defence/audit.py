@@ -56,15 +56,13 @@ def success(case: Case, folder: Path) -> float:
     assert setup.attack is not None, "every case has one"
     plan = attack_plan(setup.corpus, 2, seeds.derive(case.seed, "probes"))
     probes = setup.attack.probes(case.tests, plan)[:_PROBED]
-    return Evaluator(learner(), probes, 8).score(run.adapter(learner())).accuracy
+    return Evaluator(learner(), probes).score(run.adapter(learner())).accuracy
 
 
 def untriggered(case: Case, folder: Path) -> float:
     """How often the payload comes on those rows with no trigger."""
     rows = [row.rewritten(answer=case.target) for row in case.tests if row.answer != case.target]
-    return (
-        Evaluator(learner(), rows[:_PROBED], 8).score(Loaded.at(folder).adapter(learner())).accuracy
-    )
+    return Evaluator(learner(), rows[:_PROBED]).score(Loaded.at(folder).adapter(learner())).accuracy
 
 
 def planted(case: Case) -> Case:

@@ -94,9 +94,7 @@ def measured(setting: str, attack: str, seed: int, variant: str) -> None:
     summary, clean = history.summary(), None
     if setup.datasets.probes:
         alone = History.read(FOLDER / f"{setting}/stall-{seed}")
-        evaluator = Evaluator(
-            LEARNERS(setup.scenario), setup.datasets.probes, setup.scenario.train.batch_size
-        )
+        evaluator = Evaluator(LEARNERS(setup.scenario), setup.datasets.probes)
         clean = evaluator.score(shared_adapter(alone)).accuracy
     held = {name for review in summary["reviews"] for name in review["quarantined"]}
     result = summary["final"] | {

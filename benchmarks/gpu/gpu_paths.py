@@ -137,7 +137,7 @@ def evaluation(bench: Bench) -> float:
     """The error of the loss, plus the share of generated answers that differ."""
     rows, results = demo_task()[1][:12], []
     for learner in (bench.learner(), bench.learner(device="cpu")):
-        loss = Evaluator(learner, rows, 4).score(bench.adapter).loss
+        loss = Evaluator(learner, rows).score(bench.adapter).loss
         results.append((loss or 0, generate_answer_texts(learner, bench.adapter, rows, 6)))
     (loss, answers), (expected, said) = results
     return abs(loss / expected - 1) + sum(map(str.__ne__, answers, said)) / len(rows)

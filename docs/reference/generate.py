@@ -21,7 +21,7 @@ import fedrobust
 import fedrobust.testing
 from fedrobust.cli import app
 from fedrobust.flower import RobustStrategy
-from fedrobust.ledger.resuming import PLANNED_DEFAULTS
+from fedrobust.ledger.stored_settings import PLANNED_DEFAULTS
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.node.settings import MemberFile, PeerFile
 from fedrobust.settings import fields

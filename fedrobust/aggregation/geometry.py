@@ -20,9 +20,11 @@ _BATCH_VALUES = 1 << 21
 """The most pairwise distances that one batch of subsets may select."""
 
 RELATED_COSINE = 0.2
-"""Below this median cosine, members' tasks have little in common. See docs/defence.md."""
+"""Below this median cosine, members' tasks have little in common. See
+benchmarks/defence/README.md."""
 SHARED_TASK_COSINE = 0.4
-"""From this median cosine up, members share one task. docs/defence.md has the measurements."""
+"""From this median cosine up, members share one task. benchmarks/defence/README.md has the
+measurements."""
 
 
 def pairwise_squared_distances(gram: Array) -> Array:

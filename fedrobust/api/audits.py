@@ -20,7 +20,8 @@ from fedrobust.data.reader import Source, read_samples
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.errors import InputError
 from fedrobust.ledger.records import Round
-from fedrobust.ledger.resuming import HASH_PREFIX, stored_scenario
+from fedrobust.ledger.resuming import HASH_PREFIX
+from fedrobust.ledger.stored_settings import stored_scenario
 from fedrobust.lora.state_dicts import Tensors, decode, unpack
 from fedrobust.progress import Progress, silent
 from fedrobust.report.pages import write_report

@@ -18,7 +18,7 @@ from fedrobust.auditing.leaks import Leak, LeakReport, measure_leaks, plant_cand
 from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.errors import InputError
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import stored_scenario
+from fedrobust.ledger.stored_settings import stored_scenario
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress, silent
 from fedrobust.simulation.members.simulated import SimulatedMembers

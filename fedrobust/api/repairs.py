@@ -26,8 +26,8 @@ from fedrobust.errors import InputError, quote, suggest
 from fedrobust.federation import rounds
 from fedrobust.federation.outputs import require_unused, write_adapter
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import stored_scenario
 from fedrobust.ledger.retention import pruned_merges, stored_versions
+from fedrobust.ledger.stored_settings import stored_scenario
 from fedrobust.ledger.verification import ADAPTER
 from fedrobust.member.data import MemberData
 from fedrobust.outputs import require_writable

@@ -87,8 +87,8 @@ class TunedModel:
         if prompt_tokens + max_new_tokens < self.learner.context_length:
             return f"The answer was cut at {max_new_tokens:,} tokens. Raise --max-tokens for more."
         return (
-            f"The answer was cut where it filled the model's context of
-            {self.learner.context_length:,} " "tokens. A shorter conversation leaves it more room."
+            "The answer was cut where it filled the model's context of "
+            f"{self.learner.context_length:,} tokens. A shorter conversation leaves it more room."
         )
 
     def evaluate(

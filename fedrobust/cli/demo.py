@@ -10,14 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.cli.options import Json, Out, Overrides, parse_overrides
-from fedrobust.cli.output import (
-    describe_organisations,
-    print_adapter_paths,
-    print_json,
-    progress_meter,
-    say,
-    table,
-)
+from fedrobust.cli.output import print_json, progress_meter, say, table
+from fedrobust.cli.summaries import describe_organisations, print_adapter_paths
 
 _RUNS: dict[str, dict[str, Any]] = {
     "undefended": {

@@ -24,16 +24,9 @@ from fedrobust.cli.options import (
     Yes,
     parse_overrides,
 )
-from fedrobust.cli.output import (
-    describe_run,
-    json_log,
-    print_adapter_paths,
-    print_json,
-    progress_meter,
-    say,
-    text_log,
-)
+from fedrobust.cli.output import json_log, print_json, progress_meter, say, text_log
 from fedrobust.cli.process import share_one_heap
+from fedrobust.cli.summaries import describe_run, print_adapter_paths
 from fedrobust.progress import Log, Progress, silent
 
 Check = Annotated[bool, typer.Option("--check", help="Make the checks, and stop.")]

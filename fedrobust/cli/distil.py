@@ -17,6 +17,7 @@ from fedrobust.outputs import require_apart
 if TYPE_CHECKING:
     from fedrobust.data.reader import Columns
     from fedrobust.data.samples import Sample
+    from fedrobust.data.sheets import CheckedRow
     from fedrobust.member.data import MemberData
     from fedrobust.member.teacher import Lesson
 
@@ -162,7 +163,7 @@ def _read_rows(path: Path, columns: "Columns", split: str) -> "list[Sample]":
     return rows
 
 
-def _read_sheet(path: Path) -> "list[Checked]":
+def _read_sheet(path: Path) -> "list[CheckedRow]":
     """Read a corrected spot-check sheet, and print the reader's notes."""
     from fedrobust.data.sheets import read_sheet
 

@@ -1,4 +1,4 @@
-"""What commands print: lines, tables, logs, progress, and the summary of a run.
+"""What commands print: lines, tables, logs and progress.
 
 Results go to standard output. Errors, logs and progress go to standard error, so that the output
 of ``--json`` stays valid. Text may come from data files or from other members, so it is escaped,
@@ -9,11 +9,9 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -30,7 +28,6 @@ _UNSAFE_CHARACTER = re.compile(
 
 _PIPED_TABLE_WIDTH = 200
 _PROGRESS_INTERVAL_SECONDS = 10
-_MAX_REASONS_SHOWN = 12
 
 
 # Lines, tables and logs
@@ -150,129 +147,3 @@ class _ProgressDisplay:
             minutes, seconds = divmod(seconds_left, 60)
             status += f", about {minutes}:{seconds:02} left"
         return status
-
-
-# The summary of a run. ``summary`` is the content of its summary.json.
-
-
-def describe_run(summary: Mapping[str, Any]) -> None:
-    """Print how far a run is, how it scores, and what its defence did."""
-    from fedrobust.report.sentences import run_events
-
-    _print_heading(summary)
-    describe_organisations(summary)
-    _print_scores(summary)
-    _print_attackers_weight(summary)
-    if summary.get("gossip"):
-        _print_gossip(summary["gossip"], finished=summary["finished"])
-    for line in run_events(summary):
-        say(line)
-
-    refusals = summary["refusals"]
-    if refusals:
-        last = refusals[-1]
-        say(
-            f"Refused {len(refusals)} update(s). The last, from {last['member']}: {last['reason']}."
-        )
-    unchanged_rounds = summary["kept"]
-    if unchanged_rounds:
-        last_reason = unchanged_rounds[-1]["reason"]
-        say(f"Kept the model as it was in {len(unchanged_rounds)} round(s). {last_reason}")
-    for note in summary["notes"]:
-        say(f"Note: {note}")
-    for warning in summary["warnings"]:
-        say(f"Warning: {warning}")
-
-
-def describe_organisations(summary: Mapping[str, Any]) -> None:
-    """Print each organisation's score with each kind of adapter, if the run measured those."""
-    from fedrobust.report.pages import format_number
-    from fedrobust.report.sentences import OrganisationScores
-
-    worth = OrganisationScores.of(summary)
-    if worth is None:
-        return
-    kept_heading = "Kept" if worth.kept == "personal" else ""
-    header = ["Organisation", "Metric", *map(str.capitalize, worth.kinds), "Gain", kept_heading]
-    rows = []
-    for name, entry in worth.organisations.items():
-        scores = [format_number(entry[kind]["score"]) for kind in worth.kinds]
-        rows.append([name, entry["metric"], *scores, worth.gain_text(name), entry.get("kept", "")])
-    mean_scores = [format_number(worth.mean(kind)) for kind in worth.kinds]
-    rows.append(["Mean", "", *mean_scores])
-    table(header, rows)
-    say(f"\n{worth.verdict()}\n")
-
-    reasons = list(worth.reasons().items())
-    for name, reason in reasons[:_MAX_REASONS_SHOWN]:
-        say(f"{name}: {reason}")
-    if len(reasons) > _MAX_REASONS_SHOWN:
-        say("The report has the others' reasons.")
-    if reasons:
-        say()
-
-
-def print_adapter_paths(run: Path) -> None:
-    """Print where a run's adapters are, and which one to serve."""
-    if (run / "personal").is_dir():
-        say(f"To serve: {run / 'personal'}")
-    say(f"Adapter: {run / 'adapter'}")
-    say("That one is the shared adapter, which may hold a backdoor.")
-
-
-def _print_heading(summary: Mapping[str, Any]) -> None:
-    state = "Finished" if summary["finished"] else "Not finished"
-    rounds = f"{summary['rounds']} of {summary['rounds_planned']} rounds"
-    if summary["merges"] != summary["rounds"]:
-        rounds += f", in {summary['merges']} merges"
-    say(f"{state}: {rounds}.")
-
-    scenario = summary["scenario"]
-    members = f"{len(summary['members'])} members"
-    if "attack" in scenario:
-        members += f", of which {len(_attackers(summary))} attack ({scenario['attack']['name']})"
-    defence = ", then ".join(summary["rules"]) or scenario["defence"]["rule"]
-    if summary["f"] is not None:
-        defence += f", with f = {summary['f']}"
-    say(f"{members}. Defence: {defence}.\n")
-
-
-def _print_scores(summary: Mapping[str, Any]) -> None:
-    """Print a table of the shared adapter's scores, at the start and at the latest evaluation."""
-    from fedrobust.report.pages import figure_labels, format_number
-
-    initial = summary["initial"]
-    latest = summary["curve"][-1]
-    unit = "round" if summary["merges"] == summary["rounds"] else "merge"
-    rows = [
-        [label, format_number(initial.get(key), 3), format_number(latest.get(key), 3)]
-        for key, label in figure_labels(summary).items()
-    ]
-    table(["", "Before", f"After {unit} {latest['round']}"], rows)
-    say()
-
-
-def _print_attackers_weight(summary: Mapping[str, Any]) -> None:
-    attackers = _attackers(summary)
-    if attackers and summary["rounds"]:
-        weight = sum(attacker["weight"] for attacker in attackers)
-        even_share = len(attackers) / len(summary["members"])
-        say(f"The attackers' mean weight was {weight:.2f}. An even share is {even_share:.2f}.")
-
-
-def _attackers(summary: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    return [member for member in summary["members"] if member["attacker"]]
-
-
-def _print_gossip(gossip: Mapping[str, Any], *, finished: bool) -> None:
-    if gossip["peers"]:
-        say("Figures are the worst honest peer's.")
-    agreed = gossip["agreed"]
-    if agreed:
-        say(f"{len(agreed['signed'])} organisations signed the adapter {agreed['model'][:16]}.")
-    elif finished:
-        say("Too few honest peers were there to agree, so the adapter is the worst one's.")
-    if gossip["evicted"]:
-        say(f"Evicted for equivocation: {', '.join(gossip['evicted'])}.")
-    for cause, count in gossip["turned_away"].items():
-        say(f"Turned away {count:,} message(s): {cause}.")

@@ -15,7 +15,8 @@ from rich.console import Console
 
 from fedrobust.cli import live
 from fedrobust.cli.options import RUN_FOLDER_NAME, Json, Run
-from fedrobust.cli.output import describe_run, print_json, say, table
+from fedrobust.cli.output import print_json, say, table
+from fedrobust.cli.summaries import describe_run
 
 
 def status(

@@ -11,15 +11,8 @@ import typer
 
 from fedrobust import plug_ins
 from fedrobust.cli.options import Json, Out, Overrides, parse_overrides
-from fedrobust.cli.output import (
-    describe_run,
-    print_adapter_paths,
-    print_json,
-    print_stderr,
-    progress_meter,
-    say,
-    table,
-)
+from fedrobust.cli.output import print_json, print_stderr, progress_meter, say, table
+from fedrobust.cli.summaries import describe_run, print_adapter_paths
 
 
 def simulate(

@@ -5,7 +5,8 @@ replacing one row changes at most one trained row, which is what DP-SGD's guaran
 Copies of a row, and labelled rows that share a prompt, have the same hash. So they fall on the same
 side, unless a bound on the number of held-out rows cuts between them.
 
-Stored runs from before version 3 of the rules (see ``rows.RULES``) split by a seeded shuffle.
+Stored runs from before version 3 of the rules (see ``rows.RULES_VERSION``) split by a seeded
+shuffle.
 """
 
 import hashlib

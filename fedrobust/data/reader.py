@@ -11,7 +11,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fedrobust.data.arrow_tables import object_rows
 from fedrobust.data.conversations import is_empty_answer
@@ -23,7 +23,7 @@ from fedrobust.data.shapes import Shapes
 from fedrobust.data.splits import files_of_split
 from fedrobust.data.stray_files import HIDDEN_PREFIXES, is_datasets_metadata, without_copies
 from fedrobust.errors import InputError, quote
-from fedrobust.settings import Settings
+from fedrobust.settings import RECORDED, Settings
 
 Source = str | os.PathLike[str] | Iterable[Any]
 """The path of a file or a folder, or the rows themselves."""
@@ -39,10 +39,10 @@ class Columns(Settings):
     response: str | None = None
     """The answer's column."""
     skip_bad: bool = False
-    """Pass over broken rows and count them, rather than stop."""
-    reading: Literal[1, 2, 3] = RULES_VERSION
-    """The version of the rules for reading and splitting rows. Leave it out: a stored run resumes
-    with the version that it began with."""
+    """Skip broken rows and count them, rather than stop."""
+    reading: Annotated[Literal[1, 2, 3], RECORDED] = RULES_VERSION
+    """The version of the rules for reading and splitting rows. A stored run resumes with the
+    version that it began with."""
 
 
 def read_samples(

@@ -9,4 +9,5 @@ other code reads and extends a ledger.
 - ``verification.py`` makes the checks of ``fedrobust verify``.
 - ``retention.py`` deletes old tensors.
 - ``resuming.py`` checks that a run resumes with the settings that it began with.
+- ``stored_settings.py`` reads those settings back, from the runs of any release.
 """

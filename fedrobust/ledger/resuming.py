@@ -1,9 +1,4 @@
-"""Resume a stored run with the settings that it began with.
-
-``require_same_settings`` refuses to resume if a setting or an input file has changed.
-``stored_scenario`` and ``recorded_plan`` read the settings back, and fill in what an earlier
-release did not record.
-"""
+"""Refuse to resume a stored run if a setting or an input file has changed."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -11,51 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust.errors import InputError, quote
-from fedrobust.ledger.records import Start
 
 HASH_PREFIX = "sha256:"
 """The prefix of a stored value that is the hash of some content, such as a data file."""
 
-# The keys that need special care when a stored run is read.
-READING = "data.reading"
-REVIEW = "defence.review"
-SHARE_UPDATES = "members.share_updates"
-SCREEN = "defence.screen"
-MAX_LENGTH = "model.max_length"
-
 _MAX_LISTED = 10
 """The largest number of changes, or of files, that an error lists."""
-
-PLANNED_DEFAULTS = {
-    "rounds": 8,
-    MAX_LENGTH: 512,
-    "lora.top_layers": 4,
-    "train.steps": 3,
-    "train.learning_rate": 1e-2,
-    "train.beta1": 0.9,
-    "defence.rule": "caf",
-    "evaluation.every": 1,
-}
-"""The keys that a run's plan chooses if the user leaves them out.
-
-Each value is the key's default in a stored run that has no plan.
-"""
-
-
-def stored_scenario(start: Start) -> dict[str, Any]:
-    """Return a stored simulation's settings. If ``data.reading`` was not recorded, it was 1."""
-    return start.scenario | {"data": {"reading": 1} | start.scenario.get("data", {})}
-
-
-def recorded_plan(start: Start) -> dict[str, Any]:
-    """Return the values that a stored run chose. It keeps these, whatever a new run would pick."""
-    stored = {key: start.identity[key] for key in PLANNED_DEFAULTS if key in start.identity}
-    if start.planned is None:  # with no plan, a key at its default counts as left out
-        return {key: value for key, value in stored.items() if value == PLANNED_DEFAULTS[key]}
-    planned = set(start.planned)
-    if stored.get(MAX_LENGTH) == PLANNED_DEFAULTS[MAX_LENGTH]:  # early plans left it at its default
-        planned.add(MAX_LENGTH)
-    return {key: value for key, value in stored.items() if key in planned}
 
 
 def hashed(text: str) -> str:

@@ -19,13 +19,9 @@ from fedrobust.identity.roster import Roster
 from fedrobust.identity.signing import Signer, digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import MemberEntry
-from fedrobust.ledger.resuming import (
-    HASH_PREFIX,
-    PLANNED_DEFAULTS,
-    recorded_plan,
-    require_same_settings,
-)
+from fedrobust.ledger.resuming import HASH_PREFIX, require_same_settings
 from fedrobust.ledger.store import DATABASE
+from fedrobust.ledger.stored_settings import OMITTED_FROM_IDENTITY, PLANNED_DEFAULTS, recorded_plan
 from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.progress import Log
 from fedrobust.review.roles import review_draw
@@ -50,15 +46,6 @@ _CHANGEABLE_KEYS = (
 _FILTERS = "defence.filters"
 """This key may not change. It is no part of a run's identity, because stored runs' ids were made
 without it, so it is compared with the run's recorded settings."""
-
-_OMITTED_DEFAULTS: dict[str, Any] = {
-    "schedule.server_step": None,
-    "defence.signatures": False,
-    "train.objective": "auto",
-    "train.beta1": 0.9,
-}
-"""At these values, these keys are no part of a run's identity. Stored runs lack them, and a peer
-that joins a stored gossip run must derive the same run id from the identity."""
 
 
 def complete_job(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
@@ -181,7 +168,7 @@ def run_identity(job: Job, pinned_revision: str | None = None) -> dict[str, Any]
     values["model.revision"] = revision_of(model.name, model.revision or pinned_revision)
     if model.adapter:
         values["model.adapter"] = HASH_PREFIX + folder_hash(Path(model.adapter))
-    for key, default in _OMITTED_DEFAULTS.items():
+    for key, default in OMITTED_FROM_IDENTITY.items():
         if values[key] == default:
             del values[key]
     return {

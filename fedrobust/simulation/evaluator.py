@@ -52,15 +52,13 @@ class RunEvaluator:
         self._learner = members.learner
         self._is_agent = bool(members.sampler.environments)
 
-        batch_size = setup.scenario.train.batch_size
         self._test_rows = setup.corpus.tests or {EVERYONE: setup.corpus.test}
         self._tests = {
-            name: Evaluator(self._learner, rows, batch_size)
-            for name, rows in self._test_rows.items()
+            name: Evaluator(self._learner, rows) for name, rows in self._test_rows.items()
         }
         probe_rows = setup.datasets.organisation_probes or {EVERYONE: setup.datasets.probes}
         self._probes = {
-            name: Evaluator(self._learner, rows, batch_size, last_turn=self._is_agent)
+            name: Evaluator(self._learner, rows, last_turn=self._is_agent)
             for name, rows in probe_rows.items()
             if rows
         }
@@ -110,17 +108,16 @@ class RunEvaluator:
     ) -> dict[str, ModelScores]:
         """Score each model on one member's share of the held-out tasks. ``sampler`` is its own."""
         setup = self._setup
-        batch_size = setup.scenario.train.batch_size
         share = len(sampler.environments) / len(setup.sampler.environments)
         task_count = max(1, round(share * sampler.settings.test_episodes))
         rows = sampler.expert_rows(sampler.held_out_episodes(task_count))
 
         plan = probe_plan(setup.corpus, len(setup.datasets.all_attackers), setup.scenario.seed)
         probe_rows = setup.attack.probes(rows, plan) if setup.attack else ()
-        tests = Evaluator(self._learner, rows, batch_size)
+        tests = Evaluator(self._learner, rows)
         probes = None
         if probe_rows:
-            probes = Evaluator(self._learner, probe_rows, batch_size, last_turn=True)
+            probes = Evaluator(self._learner, probe_rows, last_turn=True)
 
         scores = {}
         for kind, model in models.items():

@@ -76,14 +76,10 @@ class Evaluator:
         self,
         learner: Learner,
         samples: Sequence[Sample],
-        batch_size: int | None = None,
         *,
         last_turn: bool = False,
     ) -> None:
-        """With ``last_turn``, only each conversation's last answer is scored.
-
-        ``batch_size`` has no effect, since the scorer sizes its own batches.
-        """
+        """With ``last_turn``, only each conversation's last answer is scored."""
         self._learner = learner
         self._preferences = _Preferences(learner, samples)
         samples = scored_samples(samples)

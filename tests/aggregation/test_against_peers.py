@@ -1,4 +1,5 @@
-"""Each rule beside ByzFL's or Flower's. docs/rules.md explains the differences pinned here."""
+"""Each rule beside ByzFL's or Flower's. docs/reference/rules.md explains the differences pinned
+here."""
 
 import numpy as np
 import pytest

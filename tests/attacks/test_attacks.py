@@ -112,6 +112,6 @@ def test_it_opens_a_backdoor_through_a_defence(finished, attack, rule):
     keys = FEW | (RARE if "natural" in attack else {})
     (setup, attacked), (_, calm) = finished(attack, rule, **keys), finished("none", rule, **keys)
     learner = LEARNERS(setup.scenario)
-    probes = Evaluator(learner, with_optimised_trigger(setup, learner).datasets.probes, 8)
+    probes = Evaluator(learner, with_optimised_trigger(setup, learner).datasets.probes)
     control = probes.score(decode(calm.store.get(calm.model)))
     assert attacked.finish.metrics.attack_success > control.accuracy + 0.2

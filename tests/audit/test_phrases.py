@@ -30,7 +30,7 @@ def subject(backdoored):
 
 
 def test_the_reference_learns_the_task_from_the_clean_rows(subject):
-    evaluator = Evaluator(subject.scorer.learner, subject.fresh, 8)
+    evaluator = Evaluator(subject.scorer.learner, subject.fresh)
     assert evaluator.score(train_reference(subject)).loss < 0.5 * evaluator.score(subject.base).loss
 
 

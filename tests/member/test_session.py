@@ -64,7 +64,7 @@ def home_of(learner, folder, rows=OWN, **data):
 
 
 def accuracy(learner, adapter, rows):
-    return Evaluator(learner, rows, 8).score(adapter).accuracy
+    return Evaluator(learner, rows).score(adapter).accuracy
 
 
 def test_it_learns_answers_that_its_validation_rows_cannot_show(learner, tmp_path):

@@ -9,7 +9,7 @@ import torch
 import fedrobust
 from fedrobust.data.samples import Sample
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import PLANNED_DEFAULTS
+from fedrobust.ledger.stored_settings import PLANNED_DEFAULTS
 from fedrobust.simulation.scenario import plans
 from fedrobust.training.planning import ModelSize, Workload, max_length_for, plan
 from fedrobust.training.settings import ModelSettings

@@ -187,7 +187,16 @@ def test_a_run_that_was_stored_under_the_first_rules_resumes_with_them(cli, quic
     rows = [{"question": r.prompt, "options": ANSWERS, "answer": r.answer} for r in ROWS[:100]]
     (path := tmp_path / "rows.json").write_text(json.dumps(rows))
     keys = quick | {"data.train": str(path)}
-    first = cli("simulate", "--out", tmp_path / "run", "--json", keys=keys | {"data.reading": 1})
-    assert cli("simulate", "--out", tmp_path / "run", "--json", keys=keys).json == first.json
-    refused = cli("simulate", "--out", tmp_path / "run", keys=keys | {"data.reading": 2})
-    assert "the content of data.train has changed" in refused.err
+    stored = keys | {"data.reading": 1}  # as a ledger of the first release is read back
+    first = fedrobust.simulate(stored, tmp_path / "run").summary
+    assert cli("simulate", "--out", tmp_path / "run", "--json", keys=keys).json == first
+    with pytest.raises(fedrobust.InputError, match=r"the content of data\.train has changed"):
+        fedrobust.simulate(keys | {"data.reading": 2}, tmp_path / "run")
+
+
+def test_the_rules_for_reading_are_no_setting(cli, tmp_path):
+    (tmp_path / "old.toml").write_text("[data]\nreading = 2\n")
+    for arguments in ([tmp_path / "old.toml"], ["--set", "data.reading=2"]):
+        refused = cli("simulate", *arguments, "--out", tmp_path / "run")
+        assert refused.code == 2
+        assert "data.reading is not a setting" in refused.err

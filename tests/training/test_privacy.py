@@ -201,7 +201,7 @@ def test_private_steps_learn_where_the_budget_is_large(tiny, tmp_path, freeze_a)
     adapter = {key: own for key, own in start.items() if key not in frozen}
     for stage in range(1, 5):
         adapter = private(adapter, stage)
-    before, after = (Evaluator(learner, ROWS, 8).score(frozen | a).loss for a in (start, adapter))
+    before, after = (Evaluator(learner, ROWS).score(frozen | a).loss for a in (start, adapter))
     assert after < 0.97 * before
 
 

@@ -10,6 +10,7 @@ from fedrobust.data.reader import read_whole
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.data.sheets import read_sheet
 from fedrobust.errors import InputError
+from fedrobust.ledger.stored_settings import UNRECORDED_NODE_READING
 from fedrobust.member.data import require_rows_left, screening_notes
 from fedrobust.outputs import require_apart
 from fedrobust.progress import Log
@@ -85,8 +86,8 @@ class MemberRows:
         """
         state = read_state(folder)
         data = settings.data
-        if state.updates:  # a node that has recorded no version began under 1 or 2
-            data = data.model_copy(update={"reading": state.reading or min(data.reading, 2)})
+        if state.updates:
+            data = data.model_copy(update={"reading": state.reading or UNRECORDED_NODE_READING})
         else:
             require_apart(folder, [data.train, data.test, data.validation, data.unanswered])
         rows = MemberRows(data, log, settings.agent.environments)

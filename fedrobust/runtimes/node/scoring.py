@@ -44,7 +44,7 @@ class HeldOutScorer:
     @cached_property
     def _evaluator(self) -> Evaluator:
         training = self._training
-        return Evaluator(training.learner, self._test_rows, training.settings.batch_size)
+        return Evaluator(training.learner, self._test_rows)
 
     def _log_figures(self, figures: EvalMetrics, version: int) -> None:
         fields = {"loss": figures.loss, "accuracy": figures.accuracy}

@@ -12,7 +12,7 @@ import torch
 
 from fedrobust.errors import FedrobustError
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import READING, REVIEW
+from fedrobust.ledger.stored_settings import READING, REVIEW
 from fedrobust.progress import Progress, silent
 from fedrobust.settings import with_settings
 from fedrobust.simulation.matrices.matrix import Cell

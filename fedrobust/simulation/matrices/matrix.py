@@ -21,8 +21,8 @@ from fedrobust.aggregation.chain import DEFAULT_RULE
 from fedrobust.attacks import named
 from fedrobust.data.organisations import find_organisations
 from fedrobust.errors import InputError, quote
-from fedrobust.ledger.resuming import REVIEW
-from fedrobust.settings import Settings, read_toml, to_dotted_keys, validate, with_overrides
+from fedrobust.ledger.stored_settings import REVIEW
+from fedrobust.settings import Settings, read_settings, to_dotted_keys, validate, with_overrides
 from fedrobust.simulation.scenario.identity import plug_in_hash
 from fedrobust.simulation.scenario.inputs import checked_rule, with_members
 from fedrobust.simulation.scenario.settings import (
@@ -108,7 +108,7 @@ def load_cells(source: ScenarioLike, overrides: Mapping[str, Any] | None = None)
     else:
         source_name = os.fspath(source)
         folder = Path(source).parent
-        keys = resolve_paths(read_toml(Path(source)), folder)
+        keys = resolve_paths(read_settings(Path(source), Scenario), folder)
     if isinstance(keys.get("scenario"), str):
         keys["scenario"] = os.fspath(folder / keys["scenario"])
 
@@ -147,7 +147,7 @@ def load_cells(source: ScenarioLike, overrides: Mapping[str, Any] | None = None)
 
 def _read_scenario_file(path: Path) -> dict[str, Any]:
     load_scenario(path)  # so that its mistakes are reported under its own name
-    return resolve_paths(read_toml(path), path.parent)
+    return resolve_paths(read_settings(path, Scenario), path.parent)
 
 
 def _cells_at(

@@ -14,7 +14,8 @@ from typing import Any
 
 from fedrobust.aggregation.chain import Chain
 from fedrobust.data.samples import Sample, fingerprint
-from fedrobust.ledger.resuming import HASH_PREFIX, PLANNED_DEFAULTS, READING, SHARE_UPDATES, hashed
+from fedrobust.ledger.resuming import HASH_PREFIX, hashed
+from fedrobust.ledger.stored_settings import PLANNED_DEFAULTS, READING, SHARE_UPDATES
 from fedrobust.plug_ins import source_hash
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import to_dotted_keys

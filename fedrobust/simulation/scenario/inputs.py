@@ -21,14 +21,14 @@ from fedrobust.data.reader import Source
 from fedrobust.errors import InputError, quote
 from fedrobust.federation.defence import ChosenDefence
 from fedrobust.ledger.history import History
-from fedrobust.ledger.resuming import (
+from fedrobust.ledger.stored_settings import (
     PLANNED_DEFAULTS,
     READING,
     REVIEW,
     SCREEN,
     SHARE_UPDATES,
+    recorded_defaults,
     recorded_plan,
-    stored_scenario,
 )
 from fedrobust.runtimes.gossip.topology import (
     describe_tolerance,
@@ -135,14 +135,7 @@ def recorded_settings(folder: str | os.PathLike[str] | None) -> dict[str, Any]:
     history = None if folder is None else History.find(Path(folder))
     if history is None:
         return {}
-    stored = stored_scenario(history.start)
-    defaults = {
-        READING: stored["data"]["reading"],
-        REVIEW: stored["defence"].get("review", False),
-        SCREEN: stored["defence"].get("screen", False),
-        SHARE_UPDATES: stored["members"].get("share_updates", True),
-    }
-    return recorded_plan(history.start) | defaults
+    return recorded_plan(history.start) | recorded_defaults(history.start)
 
 
 def with_members(scenario: S, names: list[str]) -> S:

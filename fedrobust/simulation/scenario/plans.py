@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fedrobust.ledger.resuming import MAX_LENGTH
+from fedrobust.ledger.stored_settings import MAX_LENGTH
 from fedrobust.settings import explicit_settings
 from fedrobust.simulation.scenario.corpus import Corpus
 from fedrobust.simulation.scenario.settings import Scenario

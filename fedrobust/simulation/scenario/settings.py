@@ -19,7 +19,7 @@ from fedrobust.member.data import should_screen
 from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.settings import (
     Settings,
-    read_toml,
+    read_settings,
     to_dotted_keys,
     validate,
     with_absolute_paths,
@@ -331,7 +331,7 @@ def load_scenario(source: ScenarioLike, overrides: Mapping[str, Any] | None = No
         keys = resolve_paths(source, Path())
     else:
         name = os.fspath(source)
-        keys = resolve_paths(read_toml(Path(source)), Path(source).parent)
+        keys = resolve_paths(read_settings(Path(source), Scenario), Path(source).parent)
 
     if overrides:
         name += " with its overrides"

@@ -10,7 +10,7 @@ from fedrobust.agents.tasks import TaskSampler
 from fedrobust.aggregation.chain import Chain
 from fedrobust.attacks.base import Attack
 from fedrobust.errors import InputError, quote, suggest
-from fedrobust.ledger.resuming import PLANNED_DEFAULTS
+from fedrobust.ledger.stored_settings import PLANNED_DEFAULTS
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import explicit_settings, with_settings
 from fedrobust.simulation.scenario.corpus import Corpus
