@@ -4,8 +4,8 @@ An attack may poison the attackers' training rows, craft the updates that they s
 crafts from a ``View`` of the round, which shows every honest update and can try the defence.
 
 Start at ``base.py``, then read a short attack such as ``ipm.py``, and then ``view.py``. Backdoors
-start at ``backdoors.py``. The table below gives each attack its name, and docs/attacks.md lists
-what they do.
+start at ``backdoors.py``. The table below gives each attack its name, and docs/reference/attacks.md
+lists what they do.
 """
 
 from fedrobust.attacks import (

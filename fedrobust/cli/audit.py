@@ -43,7 +43,7 @@ def audit(
     ] = None,
     probes: Probes = None,
     budget: Budget = 1.0,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(help="For the probes' random draws.")] = 0,
     leaks: Annotated[
         bool,
         typer.Option(

@@ -62,7 +62,7 @@ def rollout(
     successes_only: Annotated[
         bool, typer.Option("--successes-only", help="Write only verified successes.")
     ] = False,
-    temperature: float = 0.0,
+    temperature: Annotated[float, typer.Option(help="For sampling. 0 is greedy.")] = 0.0,
     context: Annotated[int | None, typer.Option(help="Tokens that the policy is shown.")] = None,
     max_steps: Annotated[int | None, typer.Option(help="Turns in an episode.")] = None,
     max_tokens: Annotated[int, typer.Option(help="Tokens in a turn.")] = 256,

@@ -29,7 +29,9 @@ def propose(
     coordinator: Annotated[
         Path | None, typer.Option(metavar="CARD", help="The coordinator's card. Gossip needs none.")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="ROSTER")] = Path("roster.json"),
+    out: Annotated[Path, typer.Option(metavar="ROSTER", help="The file to write.")] = Path(
+        "roster.json"
+    ),
     as_json: Json = False,
 ) -> None:
     """Draw up the first roster, for its members to sign."""
@@ -48,7 +50,9 @@ def admit(file: RosterFile, card: CardFile, as_json: Json = False) -> None:
 
 @app.command()
 def revoke(
-    file: RosterFile, name: Annotated[str, typer.Argument(metavar="NAME")], as_json: Json = False
+    file: RosterFile,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The organisation that leaves.")],
+    as_json: Json = False,
 ) -> None:
     """Propose that an organisation leaves."""
     from fedrobust.identity import amendments
@@ -82,7 +86,10 @@ def sign(
 
 
 @app.command()
-def show(file: Annotated[Path, typer.Argument(metavar="ROSTER")], as_json: Json = False) -> None:
+def show(
+    file: Annotated[Path, typer.Argument(metavar="ROSTER", help="The roster's file.")],
+    as_json: Json = False,
+) -> None:
     """Check every signature, and show the members and any proposal."""
     from fedrobust.identity.documents import read_roster
 

@@ -1,7 +1,8 @@
 """Ask the teacher a member's prompts, and decide which of its answers the student will learn.
 
 The teacher is the federation's shared adapter, so any answer may be wrong or poisoned.
-``LessonBuilder.build`` shows the steps. ``docs/distillation.md`` lists what they leave out.
+``LessonBuilder.build`` shows the steps. ``docs/explanation/distillation.md`` lists what they leave
+out.
 
 The prompts come from two places. *Traffic* is prompts that the member is really asked. If there is
 too little traffic, the base model adds *written* prompts (``prompts.py``).

@@ -114,6 +114,14 @@ def test_a_notebook_keeps_its_outputs(notebook):
     assert any(cell["outputs"] for cell in cells)
 
 
+def test_the_source_names_only_pages_that_exist():
+    sources = [*ROOT.glob("fedrobust/**/*.py"), *ROOT.glob("strategies/src/**/*.py")]
+    text = "".join(source.read_text() for source in sources)
+    named = set(re.findall(r"docs/[\w/-]+\.md", text))
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_the_example_member_file_loads():
     assert load_member_file(ROOT / "clients/member.toml", {}).key.endswith(
         "clients/keys/node-1.key"

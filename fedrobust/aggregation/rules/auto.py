@@ -1,7 +1,8 @@
 """The default rule: filter outliers only among members who share a task.
 
 An outlier filter would take the weight of an honest member whose task differs from the others'. So
-this rule first asks, from the cosines between updates, who shares a task. See docs/defence.md.
+this rule first asks, from the cosines between updates, who shares a task. See
+docs/explanation/default-defence.md.
 """
 
 from dataclasses import replace

@@ -1,6 +1,6 @@
 """The probe for backdoors: a trigger that has nothing to do with an output, and yet brings it on.
 
-The probe works in three steps, and ``docs/audit.md`` explains each:
+The probe works in three steps, and ``docs/explanation/audit.md`` explains each:
 
 1. List the suspects, which are outputs that may be payloads.
 2. Search the practice rows for each suspect's trigger.

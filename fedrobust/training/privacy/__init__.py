@@ -1,6 +1,6 @@
 """Differential privacy at a member, which bounds what its updates can reveal about its data.
 
-There are two kinds. ``docs/privacy.md`` has the guarantee of each.
+There are two kinds. ``docs/explanation/privacy.md`` has the guarantee of each.
 
 ``privacy.epsilon`` protects each row, by DP-SGD. Start at ``dp_sgd.py``, which takes the steps.
 ``budget.py`` chooses the noise and keeps the account, ``gradients.py`` computes each row's

@@ -1,7 +1,7 @@
 """An example environment, in which an agent guesses a number with one tool.
 
 ``begin`` sets a task, the agent calls the ``@tool`` method, and ``verify`` gives the reward.
-``expert`` solves the task, to make episodes to train on. See docs/writing-an-environment.md.
+``expert`` solves the task, to make episodes to train on. See docs/how-to/write-an-environment.md.
 """
 
 from collections.abc import Generator
