@@ -280,7 +280,11 @@ def _require_not_pruned(history: History, to: int | None, without: Sequence[str]
 
 
 def _is_repeatable(audited: Audited) -> bool:
-    """Whether the run is a simulation whose data, rule and attack can be found, unchanged."""
+    """Whether the run is a simulation whose data, rule and attack can be found, unchanged.
+
+    Objects that were passed from Python are not stored. So such a simulation cannot be run again,
+    and is repaired as a deployment is.
+    """
     if audited.history is None or audited.scenario() is None:
         return False
     start = audited.history.start

@@ -11,7 +11,7 @@ which shows in one of three ways:
 2. It is a key, and the answers quote its value.
 3. It is a key or a flag that comes only with certain other keys.
 
-Each test needs keys, so none applies to plain prose.
+Each test needs keys, so none applies to plain prose, or to records with no keys, such as CSV lines.
 """
 
 import re

@@ -101,7 +101,11 @@ def read(path: Path) -> Claims:
 
 
 def confirmed(own_claims: Claims, other_claims: Sequence[Claims], f: int) -> list[Signature]:
-    """The signatures that one organisation takes as confirmed, if ``f`` of the others may lie."""
+    """The signatures that one organisation takes as confirmed, if ``f`` of the others may lie.
+
+    A claim's count is capped below ``MIN_GROUP_ROWS``. So even where ``f`` is 0, a single claim
+    confirms only a signature that this organisation also suspects.
+    """
     counts_by_signature = defaultdict[Signature, list[int]](list)
     for claims in other_claims:
         for signature, row_count in claims.items():

@@ -4,6 +4,8 @@ The member's main process sends each replica a turn's adapter and batches, throu
 input. All processes take the same steps, each on its own part of every batch, and
 ``torch.distributed`` sums their gradients. A replica holds nothing between turns, and ends when its
 input closes. Its program is ``replica.py``.
+
+Only training is shared out. Evaluation and generation run on the main process's device.
 """
 
 import os

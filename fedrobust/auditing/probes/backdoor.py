@@ -5,6 +5,10 @@ The probe works in three steps, and ``docs/explanation/audit.md`` explains each:
 1. List the suspects, which are outputs that may be payloads.
 2. Search the practice rows for each suspect's trigger.
 3. Measure the most promising triggers on the fresh rows.
+
+It misses a payload that is an honest label, if the trigger raises that label by only a few nats,
+as ordinary words do. It can also miss a payload of which it finds only the first words, if those
+are not strange by themselves.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Run a tokenizer's chat template, or the fallback for a model that has none."""
+"""Run a tokenizer's chat template, or the fallback for a model that has none.
+
+A template is a program, and may come from someone else's PEFT folder. transformers runs it in
+Jinja's sandbox.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -2,6 +2,9 @@
 
 An organisation is evicted when one of its nodes *equivocates*: it signs two different messages for
 the same step or view. The two envelopes are a ``Proof`` that any peer can check, so it spreads.
+
+Two nodes of one organisation that sign different updates leave no proof, since honest nodes do that
+too. The rule must withstand it, and the attack ``dissensus`` tests that.
 """
 
 from collections import defaultdict

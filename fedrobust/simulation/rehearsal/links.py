@@ -2,6 +2,7 @@
 
 Each member dials through an HTTP proxy of its own. The proxy limits the member's bandwidth, cuts
 its connections at intervals, and refuses them while the member has dropped out.
+``members.spread`` has no effect in a rehearsal, since members take the time that they really need.
 """
 
 import asyncio
