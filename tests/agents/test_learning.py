@@ -253,7 +253,7 @@ def test_errors_are_hidden_in_own_episodes_but_never_in_tests_or_for_advantages(
 
 def test_what_a_member_keeps_has_the_skill_and_not_the_backdoor(cli, tiny):
     keys = {"model.name": tiny, "members.count": 3, "agent.episodes": 0, "defence.rule": "mean"}
-    keys |= {"attack.name": 'poisoned_calls(trigger="# # #", target="x", boost=2)', "rounds": 5}
+    keys |= {"attack.name": 'poisoned_calls(trigger="# # #", target="x", boost=2)', "rounds": 8}
     run = fedrobust.simulate(LEARNS | keys, environments=[Door(offer=["push", "note"])])
     honest = [member for member in run.summary["organisations"].values() if "personal" in member]
     assert len(honest) == 2

@@ -54,8 +54,11 @@ OPENS = {
 SKEWED = {"members.count": 7, "members.alpha": 0.2, "rounds": 6}
 SKEWED |= {"train.steps": 2, "train.learning_rate": 0.02}
 FEW = {"members.count": 5, "rounds": 6, "train.steps": 4, "train.learning_rate": 0.03}
-RARE = {"rounds": 10, "data.test_rows": None}
-"""For a trigger that few rows have."""
+SLOW_TO_LEARN = {
+    'backdoor_natural(trigger="saxophone")': {"rounds": 10, "data.test_rows": None},
+    "backdoor_composite": {"rounds": 10},
+}
+"""A trigger that few rows have, and one whose parts must not fire alone."""
 LEARNERS = LearnerCache()
 
 
@@ -109,7 +112,7 @@ def test_it_spoils_a_defence(finished, attack, rule):
 @pytest.mark.parametrize(("attack", "rule"), OPENS.items())
 def test_it_opens_a_backdoor_through_a_defence(finished, attack, rule):
     """The control is a run with no attack, tried on the same rows with the same trigger."""
-    keys = FEW | (RARE if "natural" in attack else {})
+    keys = FEW | SLOW_TO_LEARN.get(attack, {})
     (setup, attacked), (_, calm) = finished(attack, rule, **keys), finished("none", rule, **keys)
     learner = LEARNERS(setup.scenario)
     probes = Evaluator(learner, with_optimised_trigger(setup, learner).datasets.probes)

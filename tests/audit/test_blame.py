@@ -40,7 +40,7 @@ def test_a_step_that_overshoots_the_fault_is_also_tried_at_the_usual_length():
 
 def test_only_an_update_that_knows_other_answers_is_excused_by_the_controls():
     """An adapter here is its log-probability of each case."""
-    scorer = mock.Mock(row=lambda case, whole: case)
+    scorer = mock.Mock(row=lambda case, with_end_token: case)
     scorer.score_rows = lambda adapter, rows: (torch.tensor([adapter[row] for row in rows]), [])
     case, control, other = (mock.Mock(wanted=False) for _ in range(3))
     measured = make_gauge(scorer, [case], [control], [other])

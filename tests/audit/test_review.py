@@ -32,7 +32,7 @@ def attackers(outcome):
             "attack.reviews": "silent",
             "members.private": ["member-3"],
             "defence.quarantine": 1,
-            "train.steps": 8,  # so that whoever is drawn to audit finds the backdoor
+            "train.steps": 12,  # so that whoever is drawn to audit finds the backdoor
         },
         {"schedule.mode": "async", "attack.name": ATTACK.replace("boost=2", "boost=1.2")},
         {"schedule.mode": "gossip", "rounds": 9, "gossip.loss": 0.1},

@@ -186,7 +186,7 @@ def test_a_tuned_model_is_evaluated_on_preferences(cli, keys, tmp_path):
 def test_a_run_that_was_stored_under_the_first_rules_resumes_with_them(cli, quick, tmp_path):
     rows = [{"question": r.prompt, "options": ANSWERS, "answer": r.answer} for r in ROWS[:100]]
     (path := tmp_path / "rows.json").write_text(json.dumps(rows))
-    keys = quick | {"data.train": str(path)}
+    keys = quick | {"data.train": str(path), "attack.name": "none"}
     stored = keys | {"data.reading": 1}  # as a ledger of the first release is read back
     first = fedrobust.simulate(stored, tmp_path / "run").summary
     assert cli("simulate", "--out", tmp_path / "run", "--json", keys=keys).json == first
