@@ -19,6 +19,7 @@ from fedrobust.runtimes.gossip.process import peer
 from fedrobust.runtimes.node.process import MemberNode
 from fedrobust.runtimes.node.settings import load_member_file, load_peer_file
 from fedrobust.runtimes.node.worker import Worker
+from fedrobust.settings import read_toml
 from fedrobust.simulation.members.adversary import Adversary
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.scenario.settings import load_scenario
@@ -27,7 +28,8 @@ from fedrobust.simulation.scenario.setup import Setup, prepare
 
 def main(scenario_file: Path, folder: Path) -> None:
     """Take part in the rehearsal as the member whose ``folder`` this is."""
-    setup = prepare(load_scenario(scenario_file))
+    # The file is passed as a table, because it has recorded keys that a user's file may not have.
+    setup = prepare(load_scenario(read_toml(scenario_file)))
     name = folder.name
 
     class AttackingWorker(Worker):
