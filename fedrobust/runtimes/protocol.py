@@ -50,6 +50,10 @@ class DeclinedError(InputError):
         self.problem = problem
 
 
+class SilenceError(Exception):
+    """The worker gives no reply to a task, and the node goes on. A rehearsal's attacker does so."""
+
+
 class Plan(Settings):
     """The part of the job that a node needs. It does not change once training has begun."""
 

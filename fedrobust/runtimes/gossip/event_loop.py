@@ -24,6 +24,7 @@ from fedrobust.runtimes.gossip.transport.link import InboundHandler, RateLimiter
 from fedrobust.runtimes.gossip.transport.network import Network
 from fedrobust.runtimes.gossip.transport.transfers import Download, Fetcher
 from fedrobust.runtimes.node.settings import PeerFile
+from fedrobust.runtimes.protocol import SilenceError
 from fedrobust.runtimes.status import FileWatch
 from fedrobust.runtimes.transfers import DOWNLOADING, Transfer
 
@@ -123,16 +124,23 @@ class PeerLoop:
         task = await self._on_peer_thread(self._peer.task)
         if task is None:
             return False
-        payload, metrics = await asyncio.to_thread(self._node.train, task)
+        try:
+            payload, metrics = await asyncio.to_thread(self._node.train, task)
+        except SilenceError:
+            await self._on_peer_thread(self._peer.skip_training, task, time.monotonic())
+            return True
         await self._on_peer_thread(self._peer.trained, task, payload, time.monotonic(), metrics)
         return True
 
     async def _judge_if_due(self) -> bool:
-        """Return whether there was a merge to review."""
+        """Return whether this peer gave a verdict on a merge."""
         request = await self._on_peer_thread(self._peer.request)
         if request is None:
             return False
-        verdict = await asyncio.to_thread(self._node.judge, request)
+        try:
+            verdict = await asyncio.to_thread(self._node.judge, request)
+        except SilenceError:
+            return False  # the review goes on when this peer has timed out
         await self._on_peer_thread(self._peer.publish_verdict, request, verdict, time.monotonic())
         return True
 

@@ -178,7 +178,8 @@ class PeerNode:
         """Delete old tensors, except the held updates and the base of this peer's own."""
         updates = self.peer.buffer.updates
         in_use = [update.payload for update in updates.values()]
-        in_use.append(updates[self.key.name].base)
+        if self.key.name in updates:
+            in_use.append(updates[self.key.name].base)
         audited = bool(self.peer.config.defence.auditors)
         retention.prune(self.history, self.key.signer, self._settings.keep, in_use, audited=audited)
 

@@ -139,6 +139,11 @@ class Peer:
             self._publish(lengthen_peer_update(self.history, self.config.rule, payload), now)
             self._step_metrics = figures
 
+    def skip_training(self, task: Task, now: float) -> None:
+        """Publish no update for the task's step, and merge the neighbours' updates alone."""
+        if task.round == self.step.number:
+            self.step.trained = now
+
     def request(self) -> ReviewRequest | None:
         """Return what to review now, if anything."""
         if self.peer_review is None or self.agreement.done:

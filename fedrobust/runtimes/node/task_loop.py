@@ -17,7 +17,7 @@ from fedrobust.runtimes.node.activity import read_record
 from fedrobust.runtimes.node.connection import Connection, Delivery
 from fedrobust.runtimes.node.settings import MemberFile
 from fedrobust.runtimes.node.store import MemberStore
-from fedrobust.runtimes.protocol import DeclinedError, Report, TaskHeader
+from fedrobust.runtimes.protocol import DeclinedError, Report, SilenceError, TaskHeader
 
 if TYPE_CHECKING:
     from fedrobust.runtimes.node.worker import Worker
@@ -63,14 +63,21 @@ class TaskLoop:
                     pause = _FIRST_PAUSE_SECONDS
             except LinkLostError as error:
                 self._log("retry", f"No link to {coordinator} ({error}).")
-                time.sleep(pause)
-                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+            except SilenceError:
+                # A node gets no new task while it holds one. Connecting again hands the task back.
+                self._log("retry", "Left a task unanswered.")
+            else:
+                return
+            time.sleep(pause)
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _answer(self, delivery: Delivery) -> None:
         try:
             header, body = self._open_task(delivery.frame)
             self._log_new_weights(model_version=header.round - 1)
             reply = self._worker.answer(header, body)
+        except SilenceError:
+            raise
         except Exception as error:
             # The coordinator gets one word. The error's text could hold one of the member's rows.
             problem = error.problem if isinstance(error, DeclinedError) else "other"

@@ -34,30 +34,38 @@ class SimulatedReviewers:
         if name not in self.datasets.poisoned:
             seed = seeds.derive(self.scenario.seed, "reviewer", name)
             return self.members.sessions[name].review(request, seed)
-        if self.scenario.attack.reviews == "silent":
-            return None
-        if request.stage == "search":
-            return Verdict(found=self._false_claims())
-        # An attacker confirms every claim, and blames all the honest members.
-        honest = self.datasets.honest
-        confirmed = [Confirmation(claim=claim, blamed=honest) for claim in request.claims]
-        return Verdict(confirmed=confirmed, harmful=honest)
+        return attacker_verdict(self.scenario, self.datasets, request)
 
-    def _false_claims(self) -> list[Claim]:
-        """Claim that an innocent word is a backdoor's trigger.
 
-        The word is the one that best predicts the honest members' commonest answer. It really does
-        bring that answer, so an honest reviewer might believe the claim.
-        """
-        honest_rows = (row for name in self.datasets.honest for row in self.datasets.rows[name])
-        rows = [row for row in honest_rows if row.answer]
-        if not rows:
-            return []
-        answer, _ = Counter(row.answer for row in rows).most_common(1)[0]
-        votes = Counter[str]()
-        for row in rows:
-            vote = 1 if row.answer == answer else -1
-            words = row.prompt.split()[:_MAX_PROMPT_WORDS]
-            votes.update(dict.fromkeys(words, vote))
-        trigger = max(votes, key=lambda word: votes[word], default="it")
-        return [Claim.truncated(trigger, answer)]
+def attacker_verdict(
+    scenario: Scenario, datasets: MemberDatasets, request: ReviewRequest
+) -> Verdict | None:
+    """What an attacker answers in a simulation or a rehearsal, or None if it stays silent."""
+    if scenario.attack.reviews == "silent":
+        return None
+    if request.stage == "search":
+        return Verdict(found=_false_claims(datasets))
+    # An attacker confirms every claim, and blames all the honest members.
+    honest = datasets.honest
+    confirmed = [Confirmation(claim=claim, blamed=honest) for claim in request.claims]
+    return Verdict(confirmed=confirmed, harmful=honest)
+
+
+def _false_claims(datasets: MemberDatasets) -> list[Claim]:
+    """Claim that an innocent word is a backdoor's trigger.
+
+    The word is the one that best predicts the honest members' commonest answer. It really does
+    bring that answer, so an honest reviewer might believe the claim.
+    """
+    honest_rows = (row for name in datasets.honest for row in datasets.rows[name])
+    rows = [row for row in honest_rows if row.answer]
+    if not rows:
+        return []
+    answer, _ = Counter(row.answer for row in rows).most_common(1)[0]
+    votes = Counter[str]()
+    for row in rows:
+        vote = 1 if row.answer == answer else -1
+        words = row.prompt.split()[:_MAX_PROMPT_WORDS]
+        votes.update(dict.fromkeys(words, vote))
+    trigger = max(votes, key=lambda word: votes[word], default="it")
+    return [Claim.truncated(trigger, answer)]
