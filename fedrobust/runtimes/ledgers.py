@@ -44,8 +44,8 @@ _CHANGEABLE_KEYS = (
 """These keys, and all of ``[server]``, may change when a run resumes."""
 
 _FILTERS = "defence.filters"
-"""This key may not change. It is no part of a run's identity, because stored runs' ids were made
-without it, so it is compared with the run's recorded settings."""
+"""This key may not change. Stored runs' identities lack it, so ``run_identity`` leaves it out. It
+is compared with the run's recorded settings, and hashed into a new gossip run's id."""
 
 
 def complete_job(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
@@ -64,7 +64,7 @@ def complete_job(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
     else:
         model_size = ModelSize.of(job.model.name, job.model.revision, "cpu")
         rows_per_step = job.train.batch_size * job.train.accumulation
-        chosen = plan(given_keys, rows_per_step, model_size, None)
+        chosen = plan(given_keys, rows_per_step, model_size, work=None)
     objective_for(job.train.objective)  # refuses an unknown objective before the run begins
     job = with_settings(job, {key: chosen[key] for key in left_out if key in chosen}, folder)
 
@@ -136,11 +136,12 @@ def open_peer_ledger(
             "If the folder is lost, rejoin with new keys through `fedrobust roster rotate`."
         )
 
-    # A new run's id is a hash of what all peers must have in common. A stored run has its id.
-    common_settings = [] if has_ledger else [run_identity(job), job.defence.f, roster.id]
-    run = digest(json.dumps(common_settings, sort_keys=True).encode())[:32]
+    stored = History.find(folder)
+    run = stored.start.run if stored else _new_gossip_run_id(job, roster)
     history = open_ledger(job, folder, roster, key.signer, run=run, planned=planned, peer=key.name)
-    if history.start.peer != key.name or history.start.coordinator != key.signer.public:
+    # A peer signs its own ledger, so the key that is recorded as the coordinator's is the peer's.
+    ledger_key = history.start.coordinator
+    if history.start.peer != key.name or ledger_key != key.signer.public:
         raise InputError(f"{folder} was not written with {key_path}. Name another folder.")
 
     if not is_listed:
@@ -152,8 +153,16 @@ def open_peer_ledger(
     return history
 
 
+def _new_gossip_run_id(job: Job, roster: Roster) -> str:
+    """Hash all that peers must have in common. Peers with different ids refuse to link."""
+    common_settings = [run_identity(job), job.defence.f, roster.id]
+    if job.defence.filters:  # a run with none has the id that earlier releases gave it
+        common_settings.append(job.defence.filters)
+    return digest(json.dumps(common_settings, sort_keys=True).encode())[:32]
+
+
 def merge_secret(key: Signer, run: str) -> str:
-    """Return the secret that seeds a coordinator's random draws. A restart gives the same one."""
+    """Return the secret that seeds a coordinator's random choices. A restart gives the same."""
     return key.sign("merge seeds", run)
 
 
@@ -209,7 +218,7 @@ def _begin_ledger(
     tokenizer = tokenizers.load_tokenizer(name, revision)
     Encoder(tokenizer)  # refuses a chat template that members could not use
     if job.model.adapter:
-        adapter_template = tokenizers.saved_template(job.model.adapter, None)
+        adapter_template = tokenizers.saved_template(job.model.adapter, revision=None)
         if adapter_template not in (None, tokenizer.chat_template or FALLBACK_TEMPLATE):
             raise InputError(
                 f"{job.model.adapter} was trained with a chat template of its own, and members "
@@ -217,11 +226,13 @@ def _begin_ledger(
                 "model.name."
             )
 
+    # A coordinator commits now to the seeds that will choose reviewers. A peer does not.
+    review_commitment = None if peer else review_draw(merge_secret(key, run), index=0)
     record_fields: dict[str, Any] = {
         "run": run,
         "planned": planned,
         "peer": peer,
-        "draws": None if peer else review_draw(merge_secret(key, run), 0),
+        "draws": review_commitment,
         "members": [MemberEntry(name=card.name) for card in roster.latest.organisations],
         "peft_config": lora.peft_config(
             skeleton, layout, job.lora.scale, name, identity["model.revision"]

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,13 +9,17 @@ from fedrobust.flower.superlink import free_port
 from fedrobust.identity import keyring
 from fedrobust.identity.roster import Version
 from fedrobust.identity.signing import digest
+from fedrobust.ledger.history import History
 from fedrobust.ledger.store import Store
+from fedrobust.runtimes import ledgers
 from fedrobust.runtimes.gossip.messages import Status, Update
 from fedrobust.runtimes.gossip.transport import codec, link, network, tls
 from fedrobust.runtimes.gossip.transport.link import InboundHandler
 from fedrobust.runtimes.gossip.transport.transfers import Fetcher
 from fedrobust.runtimes.gossip.transport.wire_pb2 import Chunk
+from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.versions import PROTOCOL_VERSION, version_mismatch
+from fedrobust.settings import read_toml, to_dotted_keys, write_toml
 from fedrobust.simulation.rehearsal.cluster import LocalCluster
 from fedrobust.simulation.scenario.settings import load_scenario
 from tests.gossip.bench import RUN, signed
@@ -216,6 +221,45 @@ def test_a_key_does_not_begin_one_run_in_two_folders(cli, tiny, tmp_path):
         "Did you mean 'member-2'"
         in cli("peer", file, "--out", tmp_path / "x", keys={"peers.member-22": "127.0.0.1:1"}).err
     )
+
+
+def test_peers_with_different_filters_are_in_different_runs(cli, tiny, tmp_path):
+    cluster = LocalCluster(
+        load_scenario(gossip_faults.JOB | {"model.name": tiny}), tmp_path / "stage"
+    )
+    job_file = cluster.folder / "federation.toml"
+    job = to_dotted_keys(read_toml(job_file), Job)
+
+    def run_id(name, filters):
+        write_toml(job_file, job | {"defence.filters": filters})
+        ran = cli("peer", cluster.folder / name / "peer.toml", "--check", "--out", tmp_path / name)
+        assert ran.code == 0, ran.err
+        return History.find(tmp_path / name).start.run
+
+    unfiltered = run_id("member-1", [])
+    assert run_id("member-2", ["duplicates"]) == run_id("member-3", ["duplicates"]) != unfiltered
+
+    # Earlier releases gave every run the id that it has with no filters. Such a run keeps its id.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledgers, "_new_gossip_run_id", lambda *_: unfiltered)
+        assert run_id("member-4", ["duplicates"]) == unfiltered
+    assert run_id("member-4", ["duplicates"]) == unfiltered
+
+
+def test_a_key_that_is_removed_while_its_link_opens_is_turned_away(tmp_path, monkeypatch):
+    async def play():
+        port = Port(tmp_path)
+        server = await port.network("a")
+        monkeypatch.setattr(tls, "key_in_certificate", lambda _: port.keys["b"].public.link)
+        context = SimpleNamespace(
+            auth_context=lambda: {"x509_pem_cert": [b""]},
+            send_initial_metadata=lambda _: server.trust(port.version("ab"), evicted=["b"]),
+            invocation_metadata=lambda: [(network.VERSION_KEY, str(PROTOCOL_VERSION))],
+        )
+        await server._accept(None, context)
+        assert (server.links, server.turned_away) == ([], {"its key is not in the roster": 1})
+
+    asyncio.run(play())
 
 
 def test_real_peers_outlast_strangers_a_kill_and_a_split(tiny, tmp_path):

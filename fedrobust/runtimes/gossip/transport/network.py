@@ -1,8 +1,12 @@
 """``Network``: a peer's gRPC server, its calls to other peers, and the links that result.
 
-Either side may dial, and a link carries messages both ways. A link opens in two stages. Mutual TLS
-shows that the other node's key is in the roster. Then each side reads the other's protocol version
-from the call's metadata. A node with another version is refused, and so counts as absent.
+A *link* is an open connection to another peer's node. Either side may dial, and a link carries
+messages both ways. A link opens in two stages. Mutual TLS shows that the other node's TLS key is in
+the roster. Then each side reads the other's protocol version from the call's metadata. A node with
+another version is refused, and so counts as absent.
+
+Every key in this file is a TLS key. The roster and the key files store it in a field named
+``link``, so ``node.link`` and ``key.link`` are keys, and not connections.
 """
 
 import asyncio
@@ -19,7 +23,7 @@ import grpc
 
 from fedrobust.errors import InputError, RefusedError
 from fedrobust.identity.keyring import NodeKey, link_key
-from fedrobust.identity.roster import Version
+from fedrobust.identity.roster import Version as RosterVersion
 from fedrobust.progress import Log
 from fedrobust.runtimes import sockets
 from fedrobust.runtimes.gossip.messages import Message, Status
@@ -34,7 +38,8 @@ VERSION_KEY = "protocol-version"
 """The key under which each side puts its protocol version in the call's metadata."""
 
 LINKED_NODES = 4
-"""Only an organisation's first few nodes may link, so that more of them cost others nothing."""
+"""Only this many of an organisation's nodes, the first on its card, may open links. Otherwise an
+organisation could list many nodes, and make every peer hold a key and a link for each."""
 
 _LINKS_PER_NODE = 2
 _PAUSE_SECONDS = 1.0
@@ -52,6 +57,7 @@ _OPTIONS = [
 ]
 _VERSION_METADATA = (VERSION_KEY, str(PROTOCOL_VERSION))
 _OTHER_VERSION = "it speaks another protocol version"
+_NOT_IN_ROSTER = "its key is not in the roster"
 
 
 class Network:
@@ -73,14 +79,14 @@ class Network:
         self._logged: set[tuple[str, str]] = set()
 
         self._owners: dict[str, str] = {}
-        """The organisation of each trusted link key, as the roster spells the key."""
+        """The organisation of each trusted TLS key. The keys are in hex, as in the roster."""
         self._public_keys: dict[str, list[Any]] = {}
         """The same keys, decoded, by organisation."""
         self._roots = b""
         self._server: Any = None
         self._listen_address = ""
 
-    async def trust(self, roster: Version, evicted: Collection[str]) -> None:
+    async def trust(self, roster: RosterVersion, evicted: Collection[str]) -> None:
         """Allow links with the roster's nodes, except those of ``evicted``, and end all others.
 
         If there are new keys, the server starts again. gRPC can swap a server's root certificates
@@ -105,7 +111,7 @@ class Network:
             if self._owners.get(link.key) != link.name:
                 link.end()
         if self._server and self._owners.keys() - previous_keys:
-            await self._server.stop(0)
+            await self._server.stop(grace=0)
             await self.listen(self._listen_address)
 
     def send(self, name: str, message: Message) -> None:
@@ -158,16 +164,21 @@ class Network:
         """Handle a call from another peer."""
         key = tls.key_in_certificate(context.auth_context()["x509_pem_cert"][0])
         if key not in self._owners or key == self._own_key:
-            self.turned_away["its key is not in the roster"] += 1
+            self.turned_away[_NOT_IN_ROSTER] += 1
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, "not in the roster")
         await context.send_initial_metadata([("node", self._own_key), _VERSION_METADATA])
         await self._serve(key, context, dict(context.invocation_metadata()))
 
     async def _serve(self, key: str, stream: Any, metadata: Mapping[str, str]) -> None:
         """Run a link to the node that holds ``key``, until it ends or is refused."""
+        if key not in self._owners:  # ``trust`` has removed it while the link was opening
+            self.turned_away[_NOT_IN_ROSTER] += 1
+            return
         link = Link(self._owners[key], key, stream, self._handler)
         try:
-            self._handler.limiter.charge(link.name, 0, asyncio.get_running_loop().time())
+            # Opening a link costs one credit, as an empty message does. That limits redialling.
+            now = asyncio.get_running_loop().time()
+            self._handler.limiter.charge(link.name, header_bytes=0, now=now)
             version = _protocol_version(metadata)
             if version == PROTOCOL_VERSION:
                 await self._carry_messages(link)
