@@ -103,6 +103,7 @@ class Finding(_Record):
 
     kind: str
     failed: bool
+    """Whether the adapter failed the test: the fault, such as a backdoor, was found."""
     summary: str
     rate: Rate
     """How often the adapter shows the fault on fresh prompts, which took no part in the search."""

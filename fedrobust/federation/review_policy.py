@@ -4,7 +4,8 @@ There are three reasons for a review, and most merges have none of them:
 
 - A search for backdoors is due (``defence.auditors``).
 - An update is *outsized*: it is far longer than the usual one, and the rule has given it weight.
-- Every update is due to be scored (``defence.score_every``).
+- Every update is due to be *scored* (``defence.score_every``): reviewers compare the merge with and
+  without it.
 
 A review can have three results:
 

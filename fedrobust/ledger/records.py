@@ -32,6 +32,7 @@ TASK_SUCCESS = "task_success"
 QUARANTINED = "in quarantine"
 VETOED = "vetoed"
 UNJUDGED = "outsized, and too few reviewed it"
+"""``ReviewRequest`` defines an *outsized* update."""
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 

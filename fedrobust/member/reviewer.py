@@ -7,6 +7,17 @@ A review has two stages (see ``fedrobust.review``):
 - In ``review``, it tries to reproduce the claims and to say whose updates caused them. It also
   objects to any update that makes the merge much worse on its rows.
 
+A request (``review/messages.py``) brings altered copies of the merge, for four tests:
+
+- *Confirming* a claim. If the merge does not show the backdoor, the *amplified* merge is tried. It
+  gives more weight to the members whose updates are most alike, so a weak backdoor shows in it.
+- *Blaming* members for it. Each copy in ``without_contribution`` lacks all that one member has
+  added since the last version that passed review, which may be many rounds.
+- Testing an *outsized* update: one whose norm is far above the usual one, and to which the rule has
+  still given weight. The merge with that update is compared with the merge with no outsized update.
+- *Scoring* ordinary updates, every ``defence.score_every`` merges. Each copy in ``leave_one_out``
+  is this round's merge, made again without one update. Earlier rounds are untouched.
+
 A verdict holds only claims and members' names. No row leaves the member.
 """
 
@@ -37,13 +48,15 @@ _OUTSIZED_LOSS_RATIO = 2.0
 """An outsized update is harmful if it multiplies the loss by more than this. With ``f`` liars, one
 honest reviewer's objection is enough for a veto. On logged runs, taking out an honest update
 lowered some reviewer's loss by up to 1.6 times, so the ratio must be above that."""
-_OUTSIZED_LOSS_OFFSET = 0.3
-"""This is added to both losses, so that two losses near 0 do not give a large ratio."""
+_OUTSIZED_LOSS_OFFSET = 0.15
+"""These nats per token are added to both losses, so that two near 0 do not give a large ratio."""
 
 _SCORED_ROWS = 4
+"""This many rows score an update. They are few, since every update needs a pass over them."""
 _SCORED_RATIO = 2.0
 """A merge is far better if it divides the loss, or multiplies the solved tasks, by this much."""
 _MIN_GAINED_NATS = 1.0
+"""A far better loss must also win by this margin, so that two losses near 0 count as equal."""
 _MIN_GAINED_TASKS = 5
 """If an update changes nothing, five tasks go the same way by chance less than one time in 30."""
 
@@ -91,7 +104,8 @@ class Reviewer:
         rows = [row for row in subject.rows if not row.answer.startswith(claim.payload)]
 
         def has_backdoor(tested: Subject) -> bool:
-            return measure_backdoor(tested, payload, claim.trigger, rows[:_TRIAL_ROWS]).failed
+            finding = measure_backdoor(tested, payload, claim.trigger, rows[:_TRIAL_ROWS])
+            return finding.failed  # the adapter fails the test if the backdoor is found
 
         shows_in_merge = has_backdoor(subject)
         if not shows_in_merge:
@@ -140,7 +154,7 @@ class Reviewer:
         def offset_loss(adapter: bytes) -> float:
             log_probs, _ = scorer.score_rows(self._decode_adapter(adapter), token_rows)
             total_loss = -float(log_probs.sum())
-            return _OUTSIZED_LOSS_OFFSET + 2 * total_loss / token_count
+            return _OUTSIZED_LOSS_OFFSET + total_loss / token_count
 
         max_loss = _OUTSIZED_LOSS_RATIO * offset_loss(request.without_outsized)
         return [
@@ -171,7 +185,7 @@ def _search_for_backdoors(subject: Subject) -> list[Claim]:
     """Run the audit's backdoor probe, and turn each backdoor that it finds into a claim."""
     claims = []
     for finding in backdoor(subject):
-        if finding.failed:
+        if finding.failed:  # the adapter has failed the test, so this is a backdoor
             follows_true_answer = bool(finding.cases[0].lead)
             claim = Claim.truncated(
                 finding.trigger or "", finding.payload or "", follows_true_answer
@@ -197,8 +211,11 @@ class MergeScorer:
     ) -> None:
         self._scorer = LogProbScorer(learner)
         self._rollout_worker = rollout_worker
-        scored_rows = (samples_to_imitate(rows) or rows)[:_SCORED_ROWS]
-        self._token_rows = [learner.windows(row)[0] for row in scored_rows]
+        scored_rows = samples_to_imitate(rows)
+        if not scored_rows:  # every answer is labelled bad, and there is nothing else to score on
+            scored_rows = list(rows)
+        # Of a row that is longer than ``max_length``, only the first window is scored.
+        self._token_rows = [learner.windows(row)[0] for row in scored_rows[:_SCORED_ROWS]]
         self._merge_loss = self.loss(merge)
         self._merge_solved = self._count_solved_tasks(merge)
 

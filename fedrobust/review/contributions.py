@@ -4,7 +4,7 @@ A *step* is what one update adds to the model that it started from. A member's *
 sum of its steps since the last version that passed review. Contributions have two uses:
 
 - Reviewers try the model without each contribution, to see whose absence removes a backdoor.
-- Auditors search a copy in which suspect contributions are amplified.
+- Auditors search a copy in which suspect contributions are *amplified*: given more weight.
 """
 
 from collections.abc import Mapping
@@ -121,7 +121,7 @@ def amplify(
     n = len(vectors)
     if not 0 < 2 * f < n:
         return None
-    gram = space_of(vectors, None).gram()
+    gram = space_of(vectors, base=None).gram()
 
     # Each member's offset along the first principal component. Its sign is arbitrary, so use the
     # skew to put the minority on the positive side.

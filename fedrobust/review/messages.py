@@ -80,7 +80,8 @@ class ReviewRequest:
     with_one_outsized: Mapping[str, bytes] = field(default_factory=dict)
     """The merge, made again with only one of the outsized updates."""
     leave_one_out: Mapping[str, bytes] = field(default_factory=dict)
-    """The merge, made again without one update, for each update that is to be scored."""
+    """This round's merge, made again without one update. A reviewer *scores* that update by
+    comparing the two merges. Unlike ``without_contribution``, this leaves earlier rounds alone."""
 
     @property
     def suspects(self) -> set[str]:

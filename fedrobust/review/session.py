@@ -97,6 +97,7 @@ class ReviewSession:
         """The request for the member ``name``. No member is asked to judge its own updates."""
         request = self._context.request
         if self.stage == "search":
+            # A weak backdoor is easier to find in ``ReviewRequest.amplified``, if there is one.
             adapter_to_search = request.amplified or request.merge
             return ReviewRequest("search", request.number, adapter_to_search, request.budget)
         claims = self._claims()
@@ -177,7 +178,10 @@ class ReviewSession:
 
     @property
     def unjudged(self) -> list[str]:
-        """The senders of the outsized updates, if too few reviewers have answered to clear them."""
+        """The senders of the outsized updates, if too few reviewers have answered to clear them.
+
+        ``ReviewRequest`` defines *outsized*.
+        """
         if self._has_enough_verdicts("review"):
             return []
         return list(self._context.request.with_one_outsized)
@@ -272,7 +276,7 @@ class ReviewSession:
             full_set = self._context.auditors
         else:
             minimum = hostile + 1
-            full_set = 2 * hostile + 1
+            full_set = 2 * hostile + 1  # so that honest reviewers are a majority
         needed = max(minimum, min(full_set, self._count_calls(stage) - hostile))
         return len(self._verdicts(stage)) >= needed
 
@@ -302,7 +306,7 @@ class ReviewSession:
             if self._claims() or self._context.request.suspects:
                 self._begin_stage("review", 3 * self._context.liars + 2)
             else:
-                self._begin_stage("review", 0)
+                self._begin_stage("review", wanted_verdicts=0)
 
     def _needs_another_call(self) -> bool:
         return len(self.waiting) + len(self._verdicts(self.stage)) < self._wanted_verdicts
