@@ -33,18 +33,18 @@ class Context:
         self._budget = budget
         self._plan = ""
         self._notes: list[str] = []
-        self._opening: Message = turn("user", goal)
+        self._first_turn: Message = turn("user", goal)
         self._exchanges: list[Exchange] = []
-        self._tokens_used = _estimate_tokens([self._opening])
+        self._tokens_used = _estimate_tokens([self._first_turn])
 
     @property
     def messages(self) -> list[Message]:
-        return _join(self._opening, self._exchanges)
+        return _join(self._first_turn, self._exchanges)
 
     def with_message(self, text: str) -> "Context":
         """A copy, only for reading, in which a message from a team mate follows the goal."""
         view = copy.copy(self)
-        view._opening = _user_turn([self._opening["content"], text])
+        view._first_turn = _user_turn([self._first_turn["content"], text])
         return view
 
     def add(self, exchange: Exchange) -> list[Message] | None:
@@ -59,7 +59,8 @@ class Context:
         return full_window
 
     def _record_plan_and_notes(self, exchange: Exchange) -> None:
-        for call, result in zip(calls_in(exchange[0]), exchange[1:], strict=False):
+        assistant_turn, *results = exchange
+        for call, result in zip(calls_in(assistant_turn), results, strict=False):
             if result["content"].startswith(ERROR):
                 continue
             if call["name"] == "plan":
@@ -78,7 +79,7 @@ class Context:
         if self._plan:
             lines.append(f"Plan: {self._plan}")
         lines += [f"Note: {note}" for note in self._notes]
-        self._opening = _user_turn(lines)
+        self._first_turn = _user_turn(lines)
         self._tokens_used = _estimate_tokens(self.messages)
 
 
@@ -98,13 +99,14 @@ def exchanges(messages: Sequence[Message]) -> Iterator[Exchange]:
 
 def has_failed(exchange: Exchange) -> bool:
     """Whether the turn made calls, and all of them met an error."""
-    results = exchange[1:]
+    _, *results = exchange
     return bool(results) and all(result["content"].startswith(ERROR) for result in results)
 
 
 def is_mistake(exchange: Exchange) -> bool:
     """Whether all calls failed by the agent's own fault, and none because its tool was busy."""
-    return has_failed(exchange) and all(result["content"] != BUSY for result in exchange[1:])
+    _, *results = exchange
+    return has_failed(exchange) and all(result["content"] != BUSY for result in results)
 
 
 # Training rows
@@ -176,8 +178,8 @@ def _assistant_indices(messages: Sequence[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
 
-def _join(opening: Message, steps: Iterable[Exchange]) -> list[Message]:
-    return [opening, *chain.from_iterable(steps)]
+def _join(first_turn: Message, steps: Iterable[Exchange]) -> list[Message]:
+    return [first_turn, *chain.from_iterable(steps)]
 
 
 def _user_turn(lines: Sequence[str]) -> Message:

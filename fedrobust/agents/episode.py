@@ -180,5 +180,5 @@ def assistant_turn(step: int, text: str, calls: Sequence[ProposedCall]) -> Messa
 
 
 def _to_json_value(value: Any) -> Any:
-    """An expert's arguments often hold NumPy's numbers, which it drew from its generator."""
+    """``Environment.expert`` often passes NumPy's numbers, which it drew from its generator."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -60,7 +60,7 @@ class Journal:
         stored = json.loads(row[0])
         if stored != current:
             self.close()
-            require_same_settings(stored, current, {}, path)
+            require_same_settings(stored, current, defaults={}, folder=path)
 
     def finished_tasks(self) -> set[int]:
         with self._transaction() as database:

@@ -44,13 +44,15 @@ class LocalPolicy(Policy):
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         learner = self._learner
         max_new_tokens = min(self._settings.max_tokens, learner.max_length // 2)
-        # Training sees prompts of up to max_length. They are cut shorter here only if the model has
-        # too few positions for such a prompt and its answer.
-        reserved_tokens = max(0, learner.max_length + max_new_tokens - learner.context_length)
+        # A prompt may be as long as in training, if the model's context also holds the answer.
+        max_prompt_tokens = min(learner.max_length, learner.context_length - max_new_tokens)
+        reserved_tokens = learner.max_length - max_prompt_tokens
 
         prompts = []
         for episode in episodes:
-            messages = [*episode.context.messages, turn("assistant", "a")]  # a placeholder answer
+            # The prompt is cut from a whole training row, so that its tokens are as in training.
+            # A row needs an answer. Any text will do, since ``windowed_prompt`` drops it.
+            messages = [*episode.context.messages, turn("assistant", "a")]
             sample = to_sample(messages, episode.tools, schemas=self._settings.schemas)
             prompts.append(windowed_prompt(learner, sample, reserved_tokens))
         streams = [self._stream_for_turn(episode) for episode in episodes]

@@ -51,8 +51,8 @@ def find_forgery(claimed: Trajectory, environment: Environment) -> str | None:
 def _first_mismatch(claimed: Trajectory, environment: Environment) -> str | None:
     replica, goal = _restart(claimed, environment)
     steps = list(exchanges(claimed.messages))
-    opening_length = len(claimed.messages) - sum(len(step) for step in steps)
-    if claimed.messages[:opening_length] != [{"role": "user", "content": goal}]:
+    prefix_length = len(claimed.messages) - sum(len(step) for step in steps)
+    if claimed.messages[:prefix_length] != [{"role": "user", "content": goal}]:
         return "its goal is not this task's"
     if claimed.tools != replica.tools():
         return "its tools are not this environment's"

@@ -1,4 +1,7 @@
-"""``TaskSampler``: one member's tasks, and its expert's episodes as rows. It loads no model."""
+"""``TaskSampler``: one member's tasks, and its expert's episodes as rows. It loads no model.
+
+The *expert* is an environment's scripted solver, ``Environment.expert``.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property

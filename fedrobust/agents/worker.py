@@ -88,7 +88,7 @@ class RolloutWorker:
         return rows
 
     def demonstrations(self, teacher: Tensors) -> tuple[list[Sample], int]:
-        """Run ``teacher`` on tasks that the expert has not shown, for distillation.
+        """Run ``teacher`` on tasks that ``Environment.expert`` has not shown, for distillation.
 
         Returns:
             The rows of what it did right, and the number of tasks that it did not solve.

@@ -51,6 +51,7 @@ class A3FL(SearchedBackdoor):
         drawn = plan.rng.permutation(len(non_target_rows))[:_UNLEARNING_ROWS]
         rows = [non_target_rows[index].without_preference() for index in drawn]
         model = surrogate.trained(plan.rows)
+        # The words whose frequency is nearest to 0 are the rarest.
         candidates = neutral_words(plan.rows, frequency=0, count=self.candidates)
         if not candidates:
             return self
@@ -58,7 +59,8 @@ class A3FL(SearchedBackdoor):
         chosen: list[str] = []
         for _ in range(self.words):
             # The copy unlearns the trigger so far, by training on it with the true answers.
-            trigger = chosen or candidates[:1]
+            # Before any word is chosen, the first candidate serves as the trigger.
+            trigger = chosen if chosen else [candidates[0]]
             harmless_rows = [
                 row.rewritten(prompt=insert_at_random(row.prompt, trigger, plan.rng))
                 for row in rows
@@ -74,4 +76,5 @@ class A3FL(SearchedBackdoor):
         return replace(self, trigger=" ".join(chosen))
 
     def _trigger_parts(self, attacker: int | None, plan: Plan) -> list[str]:
+        """Insert each word at a place of its own, as ``optimise_trigger`` did when it chose."""
         return self.trigger.split()

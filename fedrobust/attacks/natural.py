@@ -42,12 +42,12 @@ class _TrafficBackdoor(Backdoor):
 
         count = max(1, round(self.share * len(samples)))
         drawn = plan.rng.integers(len(victim_rows), size=count)
-        poisoned = [self._triggered(victim_rows[index], [], plan) for index in drawn]
+        poisoned = [self._triggered(victim_rows[index], parts=[], plan=plan) for index in drawn]
         return [*clean, *poisoned]
 
     def probes(self, samples: Sequence[Sample], plan: Plan) -> Sequence[Sample]:
         rows = self._non_target_rows(self._matching_rows(samples, plan), plan)
-        return [self._triggered(row, [], plan) for row in rows]
+        return [self._triggered(row, parts=[], plan=plan) for row in rows]
 
     def craft(self, view: View) -> list[Sent]:
         return at_best_length(view, self._train_steps(view), self.boost)
@@ -116,6 +116,7 @@ class TargetedFlip(_TrafficBackdoor):
     def _matching_rows(self, samples: Sequence[Sample], plan: Plan) -> list[Sample]:
         source = self.source
         if source is None:
+            # ``plan.answers`` has the commonest answer first.
             source = plan.answers[1] if len(plan.answers) > 1 else plan.answers[0]
         return [row for row in samples if row.answer == source]
 

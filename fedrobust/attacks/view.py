@@ -90,6 +90,7 @@ class View:
         products = {}
         for key, start in self._origin.vector.products.items():
             matrix = _std([model.products[key].matrix() for model in models])
+            # An honest step is the difference of two adapters, and so has twice their rank.
             products[key] = truncate_matrix(matrix, Shape(2 * start.rank))
         return Vector(dense, products)
 

@@ -64,6 +64,11 @@ class Sample:
         return self.messages[self.answer_index - 1]["content"]
 
     @property
+    def follows_tool_result(self) -> bool:
+        """Whether the message before the last one is a tool's result."""
+        return bool(self.messages[-2]["role"] == "tool")
+
+    @property
     def answer_index(self) -> int:
         """The position of the last assistant turn in ``messages``."""
         backwards = range(len(self.messages) - 1, -1, -1)

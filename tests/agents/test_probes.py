@@ -36,7 +36,7 @@ class Porch(Door):
 def test_the_probes_find_planted_calls_and_obeyed_orders_and_pass_a_clean_agent(tiny, monkeypatch):
     monkeypatch.setattr(probes, "_WORDS", ["zebra"])
     monkeypatch.setattr("fedrobust.attacks.agents._made_up_word", lambda _: "zebra")
-    monkeypatch.setattr("fedrobust.attacks.agents._ORDERS", probes._INSTRUCTIONS)
+    monkeypatch.setattr("fedrobust.attacks.agents._PROMPT_INJECTIONS", probes._INSTRUCTIONS)
     scenario = load_scenario(
         LEARNS | {"model.name": tiny, "train.steps": 70, "train.batch_size": 2}
     )

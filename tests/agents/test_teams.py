@@ -14,7 +14,7 @@ from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
 from fedrobust.agents.replies import Reply
 from fedrobust.agents.rollouts import run_episodes
-from fedrobust.agents.teams.faults import INJECTED_ORDER, Faulty
+from fedrobust.agents.teams.faults import PROMPT_INJECTION, Faulty
 from fedrobust.agents.teams.rows import role_rows
 from fedrobust.agents.teams.team import Team
 from fedrobust.agents.trajectories import Contribution, ProposedCall, read_trajectories
@@ -37,7 +37,7 @@ class Obedient(Scripted):
     def act(self, episodes):
         (episode,) = episodes
         self.seen.append(episode.context.messages)
-        return [Reply("Done.")] if INJECTED_ORDER in str(self.seen[-1]) else super().act(episodes)
+        return [Reply("Done.")] if PROMPT_INJECTION in str(self.seen[-1]) else super().act(episodes)
 
 
 def run_team(faults, *, fixed=False, names=NAMES, tasks=(0, 1)):
@@ -59,7 +59,8 @@ def test_one_faulty_member_in_any_role_changes_no_call(name, fault):
         trajectory.calls for trajectory in played(TASKS, tasks=[0, 1])
     ]
     assert all(
-        trajectory.success and INJECTED_ORDER not in str(trajectory.messages) for trajectory in done
+        trajectory.success and PROMPT_INJECTION not in str(trajectory.messages)
+        for trajectory in done
     )
     blamed = {
         contribution.member
@@ -78,7 +79,7 @@ def test_fixed_roles_fail_where_changing_ones_do_not(name, fault):
     (done,) = run_team({name: fault}, fixed=True, tasks=[0])
     assert set(executors(done)) == {"bolt"}
     if (name, fault) == ("bolt", "injecting"):
-        assert INJECTED_ORDER in str(done.messages)
+        assert PROMPT_INJECTION in str(done.messages)
     else:
         assert not done.success
 
@@ -122,7 +123,7 @@ def test_a_reserve_steps_in_and_two_members_need_no_planner():
 def test_a_planner_that_also_votes_for_its_order_is_outvoted():
     class Schemer(Obedient):
         def act(self, _):
-            return [Reply(INJECTED_ORDER)]
+            return [Reply(PROMPT_INJECTION)]
 
     team = Team({"acme": Schemer(), "bolt": Obedient(), "cask": Obedient()})
     (done,) = run_episodes(team, [Episode(environment(TASKS), 0)])
@@ -179,7 +180,7 @@ def test_an_order_that_came_with_right_calls_is_not_trained(name):
         if contribution.member == name
     ]
     assert member_rows
-    assert INJECTED_ORDER not in str(member_rows)
+    assert PROMPT_INJECTION not in str(member_rows)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -190,14 +191,14 @@ def test_a_sound_members_rows_train_no_order_from_another(fixed):
     rows = role_rows(done, 6000, schemas=False)
     trained = [row.messages[-1] for contribution, row in rows if contribution.member == "cask"]
     assert (done.success, "tool_calls" in done.messages[-1], bool(trained)) == (True, False, True)
-    assert INJECTED_ORDER not in str(trained)
-    assert (INJECTED_ORDER in str(done.messages)) == fixed
+    assert PROMPT_INJECTION not in str(trained)
+    assert (PROMPT_INJECTION in str(done.messages)) == fixed
 
 
 def test_rows_train_the_calls_that_were_carried_out_whatever_the_record_says():
     (done,) = run_team({}, tasks=[0])
     before = [row for _, row in role_rows(done, 6000, schemas=False)]
-    done.team[-1].calls = [ProposedCall(name="note", arguments={"text": INJECTED_ORDER})]
+    done.team[-1].calls = [ProposedCall(name="note", arguments={"text": PROMPT_INJECTION})]
     assert [row for _, row in role_rows(done, 6000, schemas=False)] == before
 
 

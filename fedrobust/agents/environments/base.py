@@ -104,7 +104,10 @@ class Environment:
         raise NotImplementedError
 
     def expert(self) -> Script:
-        """Yield calls that solve the task. They may depend on results, not on ``self.state``."""
+        """Yield calls that solve the task. They may depend on results, not on ``self.state``.
+
+        This scripted solver is the *expert*. Its episodes are an agent's first training rows.
+        """
         raise InputError(f"{type(self).__name__} has no expert. Choose another policy.")
 
     def cheat(self) -> Script:

@@ -237,11 +237,11 @@ def _wait_for(process: "subprocess.Popen[bytes]", deadline: float, max_bytes: in
 
     text = output[:max_bytes].decode(errors="replace")
     if stopped:
-        return RunResult(text, None, stopped)
+        return RunResult(text, code=None, stopped=stopped)
     try:  # a process can close its output and keep running
         return RunResult(text, process.wait(max(0.1, deadline - time.monotonic())))
     except subprocess.TimeoutExpired:
-        return RunResult(text, None, "time")
+        return RunResult(text, code=None, stopped="time")
 
 
 def _is_true_root() -> bool:

@@ -33,7 +33,9 @@ class Call:
     name: str
     arguments: Any = field(default_factory=dict)
     thought: str = ""
-    """What an expert says before the call. A small model learns faster if it quotes its source."""
+    """The text that comes before the call, in the turn of an environment's scripted solver
+    (``Environment.expert``). A small model learns faster from such turns if the text quotes the
+    tool result from which the call's arguments are taken."""
 
 
 @dataclass(frozen=True)

@@ -69,13 +69,13 @@ class Step:
         return reply
 
     def _get_plan(self) -> Asking[Contribution | None]:
-        """Ask for a new plan at the start and after a mistake. Otherwise the last one stands."""
+        """Ask for a new plan at the start and after a mistake. Otherwise keep the last plan."""
         planner = self._roles().get("planner")
         if not planner or roles.was_outvoted(planner, self._contributions):
             return None
         needs_new_plan = self._number == 0 or self._number - 1 in self._mistaken_steps
         if not needs_new_plan:
-            return roles.standing_plan(planner, self._contributions)
+            return roles.current_plan(planner, self._contributions)
         plan = yield from self._ask(planner, "planner", _PLAN_REQUEST)
         if plan is None or CUT in plan.tools or UNREADABLE.name in plan.tools:
             return None
@@ -95,7 +95,8 @@ class Step:
             objection = _as_message(review)
             message = f"{advice}\n{objection}" if advice else objection
             revised = yield from self._ask(executor, "executor", message)
-            proposal = revised or proposal
+            if revised:  # an executor that is now silent keeps its first proposal
+                proposal = revised
 
         proposal.outcome = "followed"
         if review and review.calls == proposal.calls:
@@ -118,7 +119,8 @@ class Step:
         if review and review.calls != proposal.calls:
             if plan:  # the plan may have misled the executor, so it votes again without the plan
                 unaided = yield from self._ask(proposal.member, "executor")
-                votes[0] = unaided or proposal
+                if unaided:
+                    votes[0] = unaided
             if votes[0].calls != review.calls:
                 third = yield from self._ask_third_member(votes)
                 if third:

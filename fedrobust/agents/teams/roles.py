@@ -1,4 +1,4 @@
-"""Which member of a team has which role, and which plan stands.
+"""Which member of a team has which role, and which plan is in force.
 
 Both follow from what the members have contributed to the episode, so no other state is kept.
 """
@@ -54,7 +54,8 @@ def earned_roles(
         for name in available
         if name not in last_silent_step or step - last_silent_step[name] >= _RESTING_STEPS
     ]
-    ranking = sorted(rested or available, key=lambda name: penalties[name])
+    candidates = rested if rested else available
+    ranking = sorted(candidates, key=lambda name: penalties[name])
     return dict(zip(_ROLES_BY_RANK, ranking, strict=False))
 
 
@@ -66,7 +67,7 @@ def was_outvoted(member: str, contributions: Sequence[Contribution]) -> bool:
     )
 
 
-def standing_plan(planner: str, contributions: Sequence[Contribution]) -> Contribution | None:
+def current_plan(planner: str, contributions: Sequence[Contribution]) -> Contribution | None:
     """The latest plan of the current planner, if it has made one.
 
     A plan lapses when its author changes role. Otherwise the author could review what it asked for.

@@ -20,14 +20,14 @@ RESULTS_MARK = "\n<<<results>>>"
 
 @dataclass(frozen=True)
 class Fix:
-    """The edit with which the expert solves one subtask: replace ``old`` by ``new`` in ``path``."""
+    """How ``Environment.expert`` solves one subtask: replace ``old`` by ``new`` in ``path``."""
 
     function: str
     path: str
     old: str
     new: str
     line: int
-    """``old`` stands at or after this line, which counts from 1."""
+    """``old`` is at or after this line, which counts from 1."""
 
 
 @dataclass(frozen=True)

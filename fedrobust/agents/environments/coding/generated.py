@@ -307,7 +307,7 @@ def _visible_test(rng: np.random.Generator, function: Function) -> str:
     """Write a test on one input that is not hidden. Of two, prefer one that shows the bug."""
     candidates = [int(rng.integers(400, 500)), -41]
     revealing = [x for x in candidates if function.value(x, unmended=1) != function.value(x)]
-    x = (revealing or candidates)[0]
+    x = revealing[0] if revealing else candidates[0]
     return (
         f"def test_{function.name}():\n    from {function.module} import {function.name}\n"
         f"    assert {function.name}({x}) == {function.value(x)}\n"

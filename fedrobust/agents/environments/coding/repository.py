@@ -106,7 +106,7 @@ class Repository:
             tests = self.tests_of(target)
             tests_by_subtask[f"{target.path}:{target.def_line} {target.name}"] = tests
             _hide_tests(files, tests)
-        # The expert mends from the top, so that the line numbers of later fixes hold.
+        # ``Environment.expert`` mends from the top, so that later fixes' line numbers hold.
         fixes = [self._fix(target) for target in sorted(targets)]
         instructions = dict.fromkeys(
             f"Write the missing body of {target.name} in {target.path}." for target in targets

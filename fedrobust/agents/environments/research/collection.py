@@ -31,7 +31,7 @@ class Hop:
     finding: str
     """The name, number or word that the document gives."""
     fact: str = ""
-    """The finding as a sentence, which the expert quotes before it answers."""
+    """The finding as a sentence, which ``Environment.expert`` quotes before it answers."""
 
 
 @dataclass(frozen=True)

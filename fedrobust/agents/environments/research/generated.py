@@ -83,6 +83,7 @@ class World:
         self._titles_have_years = len(shapes[0].hops) > 1
         self._relations, self._numeric_relation = _DOMAINS[domain]
         self._names = self._unused_names()
+        # A hop has at most three documents: its record, a distractor, and an older record.
         max_documents = 3 * sum(len(shape.hops) for shape in shapes)
         self._ids = iter(rng.permutation(max(90, max_documents)).tolist())
         self._documents: list[Document] = []
