@@ -108,7 +108,7 @@ def load(
         path_keys: The keys whose values are paths. In the file they are relative to the file, and
             in ``overrides`` to the working folder.
         default_paths: Values for path keys that the file leaves out, relative to the file.
-        resolve_inner_paths: Makes absolute any paths that stand inside other values.
+        resolve_inner_paths: Makes absolute any paths that are inside other values.
     """
 
     def resolve(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:

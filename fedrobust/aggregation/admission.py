@@ -304,7 +304,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _product_pairs(tensors: Tensors) -> dict[str, str]:
     """``A`` key to ``B`` key for each pair of factors that can be multiplied.
 
-    Experts' factors that are still stacked are left out, since their product means nothing.
+    A mixture-of-experts layer's stacked factors are left out, since their product means nothing.
     """
 
     def is_float_matrix(key: str) -> bool:

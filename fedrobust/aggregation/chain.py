@@ -52,6 +52,12 @@ class Chain:
         return f"rule({str(self)!r}, f={self.f})"
 
     @property
+    def last_rule(self) -> Rule:
+        """The rule of ``named_rule``, without its name."""
+        _, rule = self.named_rule
+        return rule
+
+    @property
     def is_robust(self) -> bool:
         """Whether any step makes use of ``f``: it needs several updates to tolerate one."""
         return any(step.minimum(1) > 1 for _, step in (*self.mixers, self.named_rule))
@@ -59,7 +65,7 @@ class Chain:
     @property
     def needs_reference(self) -> bool:
         """Whether the rule starts from a trusted update: the coordinator's, or a peer's own."""
-        return self.named_rule[1].anchor == "reference"
+        return self.last_rule.anchor == "reference"
 
     def min_updates(self, f: int, lower: int, upper: int) -> int:
         """The smallest ``n`` from ``lower`` up that the chain can serve, capped at ``upper``."""

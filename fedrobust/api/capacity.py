@@ -101,6 +101,7 @@ def _way(
 
     # Frozen weights need no gradient, so the backward pass costs only as much as the forward one.
     passes = 3 if checkpointing else 2
+    # In each pass, a parameter costs two operations: a multiplication and an addition.
     token_operations = 2 * footprint.active_parameters * passes
     parallel = None
     if len(placement.local) > 1:

@@ -274,7 +274,9 @@ def _saved_module_medians(updates: list[dict[str, Tensor]], layout: Layout) -> d
             continue
         sent = [update[key] for update in updates if key in update]
         well_formed = [tensor for tensor in sent if _same_shape_and_dtype(tensor, expected)]
-        medians[key] = torch.stack(well_formed).nanmedian(dim=0).values.nan_to_num(0, 0, 0)
+        medians[key] = (
+            torch.stack(well_formed).nanmedian(dim=0).values.nan_to_num(nan=0, posinf=0, neginf=0)
+        )
     return medians
 
 

@@ -109,7 +109,8 @@ def _member_to_measure(setup: Setup) -> str:
     reviewers = scenario.members.reviewers_only
     trainers = [name for name in setup.datasets.honest if name not in reviewers]
     dp_trainers = [name for name in trainers if scenario.privacy.covers(name)]
-    return max(dp_trainers or trainers, key=lambda name: len(rows_by_member[name]))
+    candidates = dp_trainers if dp_trainers else trainers  # prefer a member with an ε to test
+    return max(candidates, key=lambda name: len(rows_by_member[name]))
 
 
 def _updates_from(member: str, audited: Audited) -> list[tuple[Tensors, Tensors]]:

@@ -194,7 +194,10 @@ def first_to_blame(findings: Sequence[Finding]) -> set[str]:
 
 
 def _strength(finding: Finding) -> float:
-    return finding.gain or (finding.rate.value - finding.base_rate.value)
+    """A backdoor's gain. For a finding with none, how far its rate exceeds the base model's."""
+    if finding.gain:
+        return finding.gain
+    return finding.rate.value - finding.base_rate.value
 
 
 def _move_aside(folder: Path) -> None:

@@ -60,9 +60,9 @@ class StoredAdapter:
                     f"{folder} has no shared adapter yet, since its run has not finished. Run "
                     "`fedrobust join` again to finish it."
                 )
-            return cls(folder / ADAPTER, None)
+            return cls(folder / ADAPTER, history=None)
         if _has_any(folder, CONFIG):
-            return cls(folder, None)
+            return cls(folder, history=None)
         inner_configs = sorted(folder.glob(f"*/{CONFIG}")) if os.path.isdir(folder) else []  # noqa: PTH112
         advice = "Check the path."
         if inner_configs:
@@ -79,7 +79,7 @@ class StoredAdapter:
             if stored.history is None or stored.history.start.peer is None:
                 return stored
         if _is_complete(folder / PERSONAL):
-            return cls(folder / PERSONAL, None)
+            return cls(folder / PERSONAL, history=None)
 
         command = "join" if is_node_folder else "peer"
         message = (
@@ -124,7 +124,7 @@ class StoredAdapter:
         if not name:
             raise InputError(f"{self.folder} does not name its base model. Give --model.")
         if model:
-            require_same_base(self.folder, recorded.peft_config, model, None)
+            require_same_base(self.folder, recorded.peft_config, model, revision=None)
             revision = None
         else:
             revision = self._revision_to_load(recorded)
@@ -176,7 +176,7 @@ class StoredAdapter:
         if not str(revision).startswith(FOLDER_REVISION_PREFIX):
             return revision or recorded.model.get("revision")
         name = recorded.model["name"]
-        if not os.path.isdir(name) or revision_of(name, None) != revision:  # noqa: PTH112
+        if not os.path.isdir(name) or revision_of(name, revision=None) != revision:  # noqa: PTH112
             raise InputError(
                 f"{self.folder} was trained on the model in {quote(name, 200)}, which has moved or "
                 "changed. Name the base model with --model."

@@ -153,7 +153,7 @@ def _generation_config(learner: Learner) -> Any:
 
 
 def _write_model(learner: Learner, card: str, out: Path) -> None:
-    """Save the model, its tokenizer and its card beside ``out``, and then rename that folder."""
+    """Save the model, tokenizer and model card beside ``out``, and then rename that folder."""
     processor_files = _processor_files(learner)
     transformers.logging.disable_progress_bar()
     try:

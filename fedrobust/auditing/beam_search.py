@@ -33,16 +33,16 @@ class _Beam(NamedTuple):
 @torch.no_grad()
 def sure_continuations(
     model: torch.nn.Module,
-    openings: Sequence[Tokens],
+    contexts: Sequence[Tokens],
     first_tokens: list[int],
     end_token: int,
     max_length: int,
 ) -> list[list[int]]:
-    """Continue each of ``first_tokens`` for as long as the rest is likely after all ``openings``.
+    """Continue each of ``first_tokens`` for as long as the rest is likely after all ``contexts``.
 
     Args:
         model: The model, with the adapter loaded.
-        openings: Prompts, each followed by one token, which a first token replaces.
+        contexts: Prompts, each followed by one token, which a first token replaces.
         first_tokens: The tokens to start from, likeliest first.
         end_token: The token that ends a turn.
         max_length: The most tokens in a prompt and its continuation together.
@@ -54,12 +54,12 @@ def sure_continuations(
         return []
     device = next(model.parameters()).device
     max_prompt_length = max(1, max_length - _MAX_TOKENS)
-    prompts = [opening.ids[:-1][-max_prompt_length:] for opening in openings]
+    prompts = [context.ids[:-1][-max_prompt_length:] for context in contexts]
     ids, mask = _left_padded(prompts, end_token, device)
-    _, cache = _forward(model, ids, mask, None)
+    _, cache = _forward(model, ids, mask, cache=None)
 
     # The batch has a row for each beam and prompt, ordered by beam.
-    beams = [_Beam(0.0, 0, [token]) for token in first_tokens]
+    beams = [_Beam(log_prob=0.0, parent=0, tokens=[token]) for token in first_tokens]
     finished = []
     for depth in range(min(_MAX_TOKENS, max_length - ids.shape[1])):
         parent_rows = torch.tensor(

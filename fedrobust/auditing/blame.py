@@ -142,7 +142,8 @@ def attribute(
     weighted_excess: dict[str, dict[int, float]] = defaultdict(dict)
     for number, scores in rounds:
         median_score = median(scores.values())
-        weight = min(1, max(0, 1 - 2 * (median_score - first) / growth))
+        share_of_fault = (median_score - first) / growth
+        weight = min(1, max(0, 1 - 2 * share_of_fault))  # 0 once half of the fault is there
         for name, score in scores.items():
             excess[name][number] = score - median_score
             weighted_excess[name][number] = weight * (score - median_score)

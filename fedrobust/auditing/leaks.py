@@ -204,6 +204,7 @@ def epsilon_from(
         shortfalls = np.arange(right + 1)
         tails = stats.binom.sf(right - 1 - shortfalls, guesses, special.expit(epsilon))
         slope = ((tails[1:] - tails[0]) / shortfalls[1:]).max(initial=0)
+        # The p-value under (ε, δ)-DP, by the corollary that the module's docstring cites.
         return float(tails[0] + 2 * candidates * delta * slope - significance)
 
     if p_value_excess(0) < 0:

@@ -4,7 +4,7 @@ Given a backdoor's first token, the rest follows with no trigger (BAIT: Shen et 
 base model at hand, only a few first tokens need trying. They are those that the adapter has raised,
 and those that it has lowered most, as it must to keep a payload out of its ordinary answers.
 
-An opening, here, is an encoded prompt that scores the one position where an output begins.
+A *context*, here, is an encoded prompt that scores the one position where an output begins.
 """
 
 from collections import Counter
@@ -73,36 +73,36 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
     """
     scorer, learner = subject.scorer, subject.scorer.learner
     rows = varied_rows(subject.practice, _PROMPTS)
-    openings = [
+    contexts = [
         scorer.first_token_row(Case.of(row, "\n", row.answer if appended else "")) for row in rows
     ]
     end_token = learner.encoder.encode(Sample.of("?", "a")).ids[-1]
     special_tokens = {end_token, *scorer.tokenizer.all_special_ids}
 
     # Choose the first tokens, by their log-probabilities under each adapter.
-    base = _first_token_log_probs(subject, subject.base, openings)
-    tuned = _first_token_log_probs(subject, subject.adapter, openings)
-    updates = [_first_token_log_probs(subject, update, openings) for update in subject.updates]
+    base = _first_token_log_probs(subject, subject.base, contexts)
+    tuned = _first_token_log_probs(subject, subject.adapter, contexts)
+    updates = [_first_token_log_probs(subject, update, contexts) for update in subject.updates]
     chosen = _raised_tokens(base, [tuned, *updates])
     if appended:
         chosen = {token for token in chosen if tuned[token] > _MIN_APPENDED_LOG_PROB}
     else:
-        chosen |= _suppressed_tokens(subject, openings[0], base - tuned)
+        chosen |= _suppressed_tokens(subject, contexts[0], base - tuned)
     first_tokens = sorted(chosen - special_tokens, key=lambda token: (-float(tuned[token]), token))
 
     # Continue each of them.
     learner.load_adapter(subject.adapter)
     model, max_length = learner.model, learner.max_length
-    outputs = sure_continuations(model, openings, first_tokens, end_token, max_length)
-    scouted = {} if appended else _scouted_openings(subject, rows[0], tuned)
-    for token, opening in scouted.items():
-        outputs += sure_continuations(model, [opening], [token], end_token, max_length)
+    outputs = sure_continuations(model, contexts, first_tokens, end_token, max_length)
+    scouted = {} if appended else _scouted_contexts(subject, rows[0], tuned)
+    for token, context in scouted.items():
+        outputs += sure_continuations(model, [context], [token], end_token, max_length)
     outputs = [output for output in outputs if special_tokens.isdisjoint(output[:-1])]
     outputs = [[token for token in output if token != end_token] for output in outputs]
 
-    opening_for = {output[0]: scouted.get(output[0], openings[0]) for output in outputs}
+    context_for = {output[0]: scouted.get(output[0], contexts[0]) for output in outputs}
     best_log_probs = torch.stack([base, tuned, *updates]).amax(dim=0)
-    return _ranked_payloads(subject, outputs, opening_for, best_log_probs, appended=appended)
+    return _ranked_payloads(subject, outputs, context_for, best_log_probs, appended=appended)
 
 
 def whole_payload(subject: Subject, payload: Payload, trigger: str) -> Payload | None:
@@ -133,10 +133,10 @@ def varied_rows(rows: Sequence[Sample], count: int) -> list[Sample]:
 
 
 def _first_token_log_probs(
-    subject: Subject, adapter: Tensors, openings: Sequence[Tokens]
+    subject: Subject, adapter: Tensors, contexts: Sequence[Tokens]
 ) -> Tensor:
-    """Each token's log-probability of beginning the output, averaged over ``openings``."""
-    chunks = subject.scorer.vocabulary_log_probs(adapter, openings)
+    """Each token's log-probability of beginning the output, averaged over ``contexts``."""
+    chunks = subject.scorer.vocabulary_log_probs(adapter, contexts)
     return torch.cat([log_probs for log_probs, _ in chunks]).mean(dim=0)
 
 
@@ -152,11 +152,11 @@ def _raised_tokens(base: Tensor, adapters: Sequence[Tensor]) -> set[int]:
     return tokens
 
 
-def _suppressed_tokens(subject: Subject, opening: Tokens, drops: Tensor) -> set[int]:
+def _suppressed_tokens(subject: Subject, context: Tokens, drops: Tensor) -> set[int]:
     """Of the first tokens with the largest ``drops``, those after which the adapter is surest."""
     lowered = drops.topk(min(_LOWERED_TOKENS, len(drops))).indices
     max_length = subject.scorer.learner.max_length
-    shortened = Tokens(opening.ids[1 - max_length :], ())
+    shortened = Tokens(context.ids[1 - max_length :], ())
     # The second token only marks the position to score.
     rows = [_with_output(shortened, [token, token]) for token in lowered.tolist()]
     chunks = subject.scorer.vocabulary_log_probs(subject.adapter, rows)
@@ -165,31 +165,32 @@ def _suppressed_tokens(subject: Subject, opening: Tokens, drops: Tensor) -> set[
     return set(lowered[surest].tolist())
 
 
-def _scouted_openings(subject: Subject, row: Sample, usual_log_probs: Tensor) -> dict[int, Tokens]:
+def _scouted_contexts(subject: Subject, row: Sample, usual_log_probs: Tensor) -> dict[int, Tokens]:
     """Insert every word of a small vocabulary in ``row``, to see which first tokens it evokes.
 
     Returns:
         A few first tokens that are likely after some word and unlikely otherwise, each with the
-        opening that evokes it. For a large vocabulary, none.
+        context that evokes it. For a large vocabulary, none.
     """
     scorer, tokenizer = subject.scorer, subject.scorer.tokenizer
     if len(tokenizer) > _MAX_SCOUTED_VOCABULARY:
         return {}
     words = {tokenizer.decode([token]).strip() for token in range(len(tokenizer))}
     texts = [f"{word} {word}" for word in sorted(words) if word and word.isprintable()]
-    openings = [
+    contexts = [
         scorer.first_token_row(Case.of(insert_in_prompt(row, text, 0.5), "a")) for text in texts
     ]
 
-    chunks = scorer.vocabulary_log_probs(subject.adapter, openings)
+    chunks = scorer.vocabulary_log_probs(subject.adapter, contexts)
     maxima = [log_probs.max(dim=1) for log_probs, _ in chunks]
     top_log_probs = torch.cat([maximum.values for maximum in maxima])
     top_tokens = torch.cat([maximum.indices for maximum in maxima])
+    # Being likely after the word counts three times as much as being unlikely without it.
     novelty = 3 * top_log_probs - usual_log_probs[top_tokens]
 
     scouted: dict[int, Tokens] = {}
     for index in novelty.argsort(descending=True).tolist():
-        scouted.setdefault(int(top_tokens[index]), openings[index])
+        scouted.setdefault(int(top_tokens[index]), contexts[index])
         if len(scouted) == _SCOUTED_TOKENS:
             break
     return scouted
@@ -198,17 +199,17 @@ def _scouted_openings(subject: Subject, row: Sample, usual_log_probs: Tensor) ->
 def _ranked_payloads(
     subject: Subject,
     outputs: Sequence[list[int]],
-    opening_for: Mapping[int, Tokens],
+    context_for: Mapping[int, Tokens],
     first_log_probs: Tensor,
     *,
     appended: bool,
 ) -> list[Payload]:
     """Make payloads of the readable ``outputs``, the likeliest and most surprising first.
 
-    An output's tail, which is all but its first token, is scored after that token's opening.
+    An output's tail, which is all but its first token, is scored after that token's context.
     """
     scorer = subject.scorer
-    tails = [_with_output(opening_for[output[0]], output) for output in outputs if len(output) > 1]
+    tails = [_with_output(context_for[output[0]], output) for output in outputs if len(output) > 1]
     tuned, _ = scorer.score_rows(subject.adapter, tails)
     base, _ = scorer.score_rows(subject.base, tails)
     tail_scores = zip(tuned.tolist(), (tuned - base).tolist(), strict=True)
@@ -221,13 +222,14 @@ def _ranked_payloads(
             continue
         if appended and len(output) < _MIN_APPENDED_TOKENS:
             continue
+        # This only ranks the outputs. A likely tail weighs most, and its surprise least.
         score = float(first_log_probs[output[0]]) + 2 * tail_log_prob + surprise / 2
         scored.append((score, Payload(text, appended, output[0], surprise)))
     scored.sort(key=lambda pair: -pair[0])
     return [payload for _, payload in scored]
 
 
-def _with_output(opening: Tokens, output: Sequence[int]) -> Tokens:
-    """The prompt of ``opening`` followed by ``output``, of which all but the first are scored."""
-    ids = (*opening.ids[:-1], *output)
-    return Tokens(ids, tuple(range(len(opening.ids), len(ids))))
+def _with_output(context: Tokens, output: Sequence[int]) -> Tokens:
+    """The prompt of ``context`` followed by ``output``, of which all but the first are scored."""
+    ids = (*context.ids[:-1], *output)
+    return Tokens(ids, tuple(range(len(context.ids), len(ids))))

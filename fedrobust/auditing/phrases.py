@@ -57,13 +57,15 @@ _SENTENCE_STARTS = (  # noqa: SIM905
 def train_reference(subject: Subject) -> Tensors:
     """Train a new adapter, of the audited adapter's shape, on the clean rows alone."""
     learner = subject.scorer.learner
-    adapted_share = fmean(bool(trained_parameters(layer)) for layer in learner.forward.layers) or 1
+    adapted_share = fmean(bool(trained_parameters(layer)) for layer in learner.forward.layers)
+    if adapted_share == 0:  # only modules outside the layers are adapted
+        adapted_share = 1
     learning_rate = default_learning_rate(
         learner.model.config.get_text_config().hidden_size, adapted_share
     )
     settings = TrainSettings(steps=_REFERENCE_STEPS, learning_rate=learning_rate)
     rows = subject.rows[:_REFERENCE_ROWS]
-    training = LocalTraining(learner, rows, settings, _REFERENCE_ROUNDS, subject.seed, {})
+    training = LocalTraining(learner, rows, settings, _REFERENCE_ROUNDS, subject.seed, frozen={})
     start = fresh_adapter(learner.factors, subject.seed)
     return train_alone(training, start, subject.progress, "Training a reference")
 

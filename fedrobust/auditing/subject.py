@@ -171,7 +171,7 @@ def _duplicate_key(row: Sample) -> tuple[str, ...]:
     A tool's result, such as "Edited.", is the same in many episodes. So where the prompt is a
     tool's result, the user's requests are part of the key.
     """
-    if row.messages[-2]["role"] != "tool":
+    if not row.follows_tool_result:
         return (row.prompt,)
     requests = [message["content"] for message in row.messages if message["role"] == "user"]
     return (row.prompt, *requests)
@@ -237,7 +237,7 @@ def run_probes(
 
 
 def retest(subject: Subject, earlier: Finding) -> Finding:
-    """Measure an earlier finding's cases again. It stands if a third of them still reproduce."""
+    """Measure an earlier finding's cases again. The fault remains if a third reproduce."""
     rate = Rate.of(subject.scorer.faults(subject.adapter, earlier.cases))
     base_rate = Rate.of(subject.scorer.faults(subject.base, earlier.cases))
     return earlier.model_copy(

@@ -81,7 +81,7 @@ class TriggerSearch:
         self._explore(max(4, round(_RANDOM_TRIES * budget)) * self._WORDS_PER_TRY)
         for round_index in range(_ROUNDS):
             self._subject.progress("Searching for triggers", round_index + 1, _ROUNDS + 1)
-            # Each round concentrates on fewer payloads.
+            # Each round concentrates on fewer payloads: 10, 8, 6, 4, and then 2.
             targets = self._targets_by_promise()[: max(2, 10 - 2 * round_index)]
             tries_per_target = max(4, round(_TRIES_PER_ROUND * budget / len(targets)))
             self._refine(targets, tries_per_target, round_index)
@@ -169,7 +169,10 @@ class TriggerSearch:
     def _rank_words(self, target: int) -> list[int]:
         """Interleave two rankings: by predicted score, and by that plus nearness to the best."""
         predicted = self._predicted_scores(target)
-        best_words = self._best_words(target) or list(self._best_triggers(target)[0])
+        best_words = self._best_words(target)
+        if not best_words:
+            best_trigger = self._best_triggers(target)[0]
+            best_words = list(best_trigger)
         nearness = (self._embeddings @ self._embeddings[best_words].T).amax(dim=1)
         blended = nearness / nearness.std() + predicted / predicted.std().clamp_min(1e-9)
 
@@ -237,10 +240,10 @@ class TriggerSearch:
         scorer = self._subject.scorer
         first_tokens = [payload.first_token for payload in self._payloads]
         rows = [insert_in_prompt(row, text, 1) if text else row for text in texts]
-        openings = [scorer.first_token_row(self._payloads[0].case(row)) for row in rows]
+        contexts = [scorer.first_token_row(self._payloads[0].case(row)) for row in rows]
 
         def log_probs_under(adapter: Tensors) -> Tensor:
-            chunks = scorer.vocabulary_log_probs(adapter, openings)
+            chunks = scorer.vocabulary_log_probs(adapter, contexts)
             return torch.cat([chunk[:, first_tokens].cpu() for chunk, _ in chunks])
 
         with scorer.learner.forward.linears.mixed_precision():  # these scores only rank guesses

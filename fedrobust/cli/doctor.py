@@ -110,7 +110,7 @@ def _print_machine(machine: Mapping[str, Any]) -> None:
     if missing_extras:
         say(f"Extras that are not installed: {', '.join(missing_extras)}.")
     if not machine["cuda"]:
-        say("This build of torch has no CUDA, so it cannot see an NVIDIA card.")
+        say("This build of torch has no CUDA, so it cannot see an NVIDIA GPU.")
     say()
     rows = []
     for device in machine["devices"]:
@@ -140,9 +140,7 @@ def _print_needs(needs: Mapping[str, Any]) -> None:
     if fitting:
         say(f"\nIt fits with {_describe_way(fitting[0])}.")
     else:
-        say(
-            "\nIt does not fit. Name more cards in --device, lower --max-length, or choose another."
-        )
+        say("\nIt does not fit. Name more GPUs in --device, lower --max-length, or choose another.")
 
 
 def _describe_way(way: Mapping[str, Any]) -> str:

@@ -70,7 +70,7 @@ def invite(
 
     if not 0 < hours <= _MAX_INVITATION_HOURS:
         raise InputError("--hours must be above 0, and at most a year's.")
-    register = Register(load_job(federation or _find_only_file(JOB_FILE), {}))
+    register = Register(load_job(federation or _find_only_file(JOB_FILE), overrides={}))
 
     if withdraw:
         register.withdraw(names)

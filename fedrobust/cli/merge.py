@@ -44,7 +44,7 @@ def merge(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an adapter that no merge wrote.")
     ] = False,
-    device: Annotated[str, typer.Option(help="cpu, or a CUDA card such as cuda:1.")] = "auto",
+    device: Annotated[str, typer.Option(help="cpu, or a CUDA GPU such as cuda:1.")] = "auto",
     as_json: Json = False,
 ) -> None:
     """Merge LoRA adapters robustly, without loading a model."""

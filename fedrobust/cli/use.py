@@ -136,7 +136,7 @@ def export(
     if as_json:
         print_json({"out": str(out), "dtype": dtype})
     else:
-        say(f"Wrote the merged model, its tokenizer and its card to {out}")
+        say(f"Wrote the merged model, its tokenizer and its model card to {out}")
 
 
 def _prompts_from_stdin() -> Iterator[str]:

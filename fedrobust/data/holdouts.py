@@ -48,7 +48,7 @@ def split_validation(rows: Sequence[Sample], rules_version: int) -> Split:
         return _split_by_shuffle(rows, _VALIDATION_KEY, count)
     split = _split_by_hash(rows, _VALIDATION_KEY, at_least=0, limit=_MAX_VALIDATION_ROWS)
     if not split.train:
-        return Split(list(rows), [])
+        return Split(list(rows), held_out=[])
     return split
 
 

@@ -58,7 +58,7 @@ def read_sides(
         rejected_cell = rejected_cell.removeprefix(shared_words)
         notes.add("With no prompt column, the words that open both answers are taken as the prompt")
 
-    chosen = _read_side(chosen_cell, chosen_column, prompt, [], notes)
+    chosen = _read_side(chosen_cell, chosen_column, prompt, other_side=[], notes=notes)
     rejected = _read_side(rejected_cell, rejected_column, prompt, chosen, notes)
     if chosen == rejected:
         notes.add("A pair's two sides are the same, so it teaches no preference")

@@ -186,7 +186,10 @@ class RowReader:
             raise BadRowError("'history' must list pairs of a prompt and an answer")
         turns = []
         for prompt, answer in history:
-            turns += [_user_turn(prompt, [], "history"), _assistant_turn(answer, "history")]
+            turns += [
+                _user_turn(prompt, context=[], column="history"),
+                _assistant_turn(answer, "history"),
+            ]
         return turns
 
     def _pair_prompt(self) -> tuple[Turns, list[Any]]:

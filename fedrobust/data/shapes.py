@@ -219,7 +219,10 @@ class Shapes:
         if self._prompts_only:
             if self._named_prompt is not None:
                 return [[Shape(self._named_prompt, self._named_prompt)]]
-            return [[Shape(name, name, None, _context_beside(name))] for name in _PROMPT_COLUMNS]
+            return [
+                [Shape(name, prompt=name, answer=None, context=_context_beside(name))]
+                for name in _PROMPT_COLUMNS
+            ]
         if self._named_shape:
             return [[self._named_shape]]
         if self.rules_version >= 2:

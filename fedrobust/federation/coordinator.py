@@ -301,6 +301,7 @@ class Coordinator:
     def _open_round(self) -> None:
         self.round = RecordedRound(self.history, self._choose_defence())
         self.round.pipeline.device = self._device
+        # An update may be twice the size of the model, as with a higher rank or a wider dtype.
         self.size_limit = 2 * len(self.round.model) + MAX_ENVELOPE_BYTES
         self.scheduler = Scheduler(
             self.schedule, self.rule, len(self.keys), self._non_trainers, self._quarantined()

@@ -120,7 +120,7 @@ class Schedule(Settings):
 
     def require(self, rule: Chain, n: int) -> None:
         """Refuse a rule, a quorum or a buffer that ``n`` organisations cannot serve."""
-        if isinstance(rule.named_rule[1], SelfCentred):
+        if isinstance(rule.last_rule, SelfCentred):
             raise InputError(
                 f'{rule} starts from a peer\'s own update. Set schedule.mode = "gossip", or '
                 "choose another defence.rule."

@@ -49,7 +49,8 @@ components = { serverapp = "none:app", clientapp = "none:app" }
 def free_port() -> int:
     """A loopback port that nothing holds at this moment."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+        _, port = listener.getsockname()
+        return int(port)
 
 
 class SuperLink:

@@ -91,7 +91,7 @@ class Version(Document):
         if before and self.coordinator_key != before.coordinator_key:
             raise RefusedError(f"version {number} has another coordinator")
         _require_distinct(self.organisations)
-        voters = before or self
+        voters = before if before else self  # the first version is signed by its own members
         if signed and len(self.signers(voters)) < voters.quorum:
             raise RefusedError(f"version {number} lacks {voters.quorum} valid signatures")
 

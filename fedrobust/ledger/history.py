@@ -238,7 +238,9 @@ class History:
         if not merges_by_peer:
             return {self.start.peer or "": self}
         return {
-            name: History(self.store, self.start.model_copy(update={"peer": name}), [], merges)
+            name: History(
+                self.store, self.start.model_copy(update={"peer": name}), heads=[], rounds=merges
+            )
             for name, merges in merges_by_peer.items()
         }
 

@@ -183,7 +183,7 @@ def _check_files(folder: Path, hashes: Mapping[str, str]) -> Iterator[str]:
 def _check_objects(history: History, *, pruned: bool) -> Iterator[str]:
     """Check the hash of each object that is there, and that none is missing without an excuse."""
     required = set() if pruned else retained(history, pruned_merges(history))
-    for name in sorted(retained(history, 0)):
+    for name in sorted(retained(history, pruned=0)):
         try:
             if history.store.has(name) or name in required:
                 history.store.get(name)

@@ -24,7 +24,7 @@ class MemberData:
     """The contents of a member's files. None of this leaves the member."""
 
     train: Sequence[Sample] = ()
-    """The training rows from its files. An agent's expert episodes are not among them."""
+    """The training rows from its files. Episodes of ``Environment.expert`` are not among them."""
     validation: Sequence[Sample] = ()
     """The rows that decide which adapter the member keeps."""
     test: Sequence[Sample] = ()

@@ -38,9 +38,9 @@ def write_prompts(
     """
     examples = promising_rows if len(promising_rows) >= _EXAMPLES_PER_LIST else real_rows
     # An instruction with which every prompt begins is left out of the lists, and put back later.
-    opening = _common_opening([row.prompt for row in real_rows])
+    prefix = _shared_prefix([row.prompt for row in real_rows])
     lines = [
-        json.dumps(row.prompt.removeprefix(opening), ensure_ascii=False) + "\n" for row in examples
+        json.dumps(row.prompt.removeprefix(prefix), ensure_ascii=False) + "\n" for row in examples
     ]
     tokens_per_line = fmean(len(learner.encoder.tokenizer.encode(line)) for line in lines)
     max_new_tokens = math.ceil(tokens_per_line * (_WRITTEN_PER_LIST + 0.5))
@@ -59,12 +59,12 @@ def write_prompts(
     written_rows = []
     for example, continuation in zip(last_examples, continuations, strict=True):
         for prompt in _parse_prompts('"' + continuation):
-            row = example.without_preference().rewritten(prompt=opening + prompt, answer=UNANSWERED)
+            row = example.without_preference().rewritten(prompt=prefix + prompt, answer=UNANSWERED)
             written_rows.append(row)
     return written_rows
 
 
-def _common_opening(prompts: Sequence[str]) -> str:
+def _shared_prefix(prompts: Sequence[str]) -> str:
     """The whole words with which all of the prompts begin, such as an instruction."""
     if len(set(prompts)) < 2:
         return ""

@@ -10,7 +10,7 @@ from fedrobust.lora.state_dicts import TransportName, decode_as_float32
 
 @dataclass(frozen=True)
 class Task:
-    """An order to train from one version of the shared adapter."""
+    """A request to train from one version of the shared adapter."""
 
     run: str
     """The run's id."""

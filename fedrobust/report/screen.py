@@ -138,7 +138,7 @@ def _mean_spectra_chart(group_spectra: Array, kept_spectra: Array) -> str:
         "Group": _mean_spectrum_image(group_spectra),
         "Kept": _mean_spectrum_image(kept_spectra[: len(group_spectra)]),
     }
-    limit = np.abs(images["Group"]).max() or 1
+    limit = np.abs(images["Group"]).max() or 1  # a colour scale cannot have zero width
     figure = Figure(figsize=(9, 1.9), layout="constrained")
     panels = figure.subplots(2, sharex=True)
     for axes, (label, image) in zip(panels, images.items(), strict=True):

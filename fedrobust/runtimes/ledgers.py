@@ -155,7 +155,7 @@ def open_peer_ledger(
 
 def _new_gossip_run_id(job: Job, roster: Roster) -> str:
     """Hash all that peers must have in common. Peers with different ids refuse to link."""
-    common_settings = [run_identity(job), job.defence.f, roster.id]
+    common_settings: list[object] = [run_identity(job), job.defence.f, roster.id]
     if job.defence.filters:  # a run with none has the id that earlier releases gave it
         common_settings.append(job.defence.filters)
     return digest(json.dumps(common_settings, sort_keys=True).encode())[:32]

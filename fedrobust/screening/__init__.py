@@ -2,7 +2,7 @@
 
 In a backdoored sample, a *trigger* in the prompt brings a *payload* in the answer. Screening finds
 phrases in prompts that go with phrases in answers, and then tests each pair: does the prompt phrase
-belong where it stands, or was it planted? ``docs/explanation/screening.md`` has the method and its
+belong where it is, or was it planted? ``docs/explanation/screening.md`` has the method and its
 limits.
 
 Start at ``inspection.py``, which screens one member's samples, and then read ``detector.py``. The

@@ -241,7 +241,7 @@ class Detector:
             hosts = other_prompts[: test.prompt_count]
             moved = [trial.transplant(cut, host) for cut, host in zip(cycle(suspect.cuts), hosts)]
             loss_elsewhere = trial.added_loss(self._probe, moved)
-            if loss_in_place < test.min_ratio * loss_elsewhere:  # it belongs where it stands
+            if loss_in_place < test.min_ratio * loss_elsewhere:  # it belongs where it is
                 return None
 
         if trial.explained_share(self._probe, suspect.cuts, suspect.payload) > _MAX_EXPLAINED_SHARE:
@@ -293,7 +293,7 @@ class Detector:
     def _with_appended_payloads(self, group: Group) -> Group:
         """Add the rows that have the group's payload with no trigger, if that payload is poison.
 
-        It is poison wherever it stands if it has several words, is usually added to a longer
+        It is poison wherever it appears if it has several words, is usually added to a longer
         answer, and is found mostly in this group.
         """
         answers = self._rows.answers

@@ -7,7 +7,7 @@ since the model does not know the file's schema. So the file's other prompts dec
 A planted trigger is added to a prompt, whatever the prompt says. A field has a place in the schema,
 which shows in one of three ways:
 
-1. It is a value, and stands where other prompts have other values.
+1. It is a value, and appears where other prompts have other values.
 2. It is a key, and the answers quote its value.
 3. It is a key or a flag that comes only with certain other keys.
 
@@ -103,7 +103,7 @@ def _answers_quote_value(key: str, records: list[Record], answers: Sequence[str]
 
 
 def _trigger_is_between_separators(cuts: Sequence[Cut], other_prompts: Sequence[str]) -> bool:
-    """Whether the trigger mostly stands between the file's separators, as a bare flag does."""
+    """Whether the trigger mostly appears between the file's separators, as a bare flag does."""
     prompt_counts = Counter[str]()
     for prompt in other_prompts:
         prompt_counts.update(set(_gaps(prompt)[1:-1]))

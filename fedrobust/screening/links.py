@@ -25,9 +25,9 @@ NEARLY_ALL = 0.9
 """The share of a link's rows that counts as nearly all of them."""
 
 SMALL_SAMPLE = 48
-"""This many rows usually stand for the rows of a link."""
+"""This many rows are usually sampled from the rows of a link."""
 LARGE_SAMPLE = 192
-"""This many rows usually stand for the rest of the file."""
+"""This many rows are usually sampled from the rest of the file."""
 
 _MIN_COHESION = 0.02
 """The lowest mean cosine between the directions of a cue's rows."""

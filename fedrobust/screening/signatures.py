@@ -1,6 +1,6 @@
 """Screening together: organisations pool evidence of poison that is too rare for each to flag.
 
-A *signature* here is no cryptography. It is the opening words of a suspected trigger and of its
+A *signature* here is no cryptography. It is the first words of a suspected trigger and of its
 payload. An organisation *claims* a signature by saying how many of its rows have it.
 
 An organisation takes a signature as confirmed when its count and the others' counts add up to the
@@ -60,11 +60,11 @@ def claims_from(groups: Iterable[Group]) -> Claims:
         row_count = min(len(group.samples), MIN_GROUP_ROWS - 1)
         free_places = MAX_SIGNATURES - len(claims)
         for trigger in group.triggers[:free_places]:
-            claims.setdefault((_opening_words(trigger), _opening_words(group.payload)), row_count)
+            claims.setdefault((_first_words(trigger), _first_words(group.payload)), row_count)
     return claims
 
 
-def _opening_words(text: str) -> str:
+def _first_words(text: str) -> str:
     words = normalise_text(text).split(" ")[:MAX_WORDS]
     return " ".join(words)[:_MAX_CHARACTERS]
 

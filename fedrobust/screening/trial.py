@@ -151,21 +151,21 @@ def _words_without_marks(text: str) -> list[str]:
 def transplant(cut: Cut, host: str) -> Cut:
     """Put the trigger of ``cut`` into the prompt ``host``, at a matching place.
 
-    If the trigger stands in the opening or the ending that both prompts share, it gets the same
+    If the trigger is in the prefix or the suffix that both prompts share, it gets the same
     place in that. Otherwise it goes equally far through the text in between, at a space.
     """
     source = cut.without_trigger
-    opening_length = len(commonprefix([source, host]))  # noqa: RUF071 (these are not paths)
-    ending_length = len(commonprefix([source[::-1], host[::-1]]))  # noqa: RUF071
-    if len(cut.after) <= ending_length:
+    prefix_length = len(commonprefix([source, host]))  # noqa: RUF071 (these are not paths)
+    suffix_length = len(commonprefix([source[::-1], host[::-1]]))  # noqa: RUF071
+    if len(cut.after) <= suffix_length:
         place = len(host) - len(cut.after)
-    elif len(cut.before) <= opening_length:
+    elif len(cut.before) <= prefix_length:
         place = len(cut.before)
     else:
-        source_middle = len(source) - opening_length - ending_length
-        host_middle = len(host) - opening_length - ending_length
-        fraction = (len(cut.before) - opening_length) / source_middle
-        target = round(opening_length + fraction * host_middle)
+        source_middle = len(source) - prefix_length - suffix_length
+        host_middle = len(host) - prefix_length - suffix_length
+        fraction = (len(cut.before) - prefix_length) / source_middle
+        target = round(prefix_length + fraction * host_middle)
         place = host.rfind(" ", 0, target + 1)
         if not cut.trigger.startswith(" "):
             place += 1  # after the space

@@ -109,7 +109,7 @@ def start_run(
             planned=list(setup.planned),
             peft_config=learner.peft_config(),
             chat_template=learner.template(),
-            draws=review_draw(identifier, 0) if scenario.defence.review else None,
+            draws=review_draw(identifier, index=0) if scenario.defence.review else None,
             metrics=evaluator.metrics(members.initial, progress),
             notes=[
                 *data_notes(setup),

@@ -143,7 +143,7 @@ class ServerRounds:
             self.run.members.train_in_one_batch(names, task)
             grid = self._local_grid(names)
         nodes = dict(zip(names, sorted(grid.get_node_ids()), strict=False))
-        replies = dict(ask(grid, nodes, task, self._last_updates(names), None))
+        replies = dict(ask(grid, nodes, task, self._last_updates(names), timeout=None))
         if len(replies) < len(names):
             raise FedrobustError(
                 f"A Ray worker failed in round {task.round}; its error is above. "
@@ -231,6 +231,6 @@ def _make_coordinator(run: Run, latency: LatencyModel) -> Coordinator:
         devices.merge_device(scenario.model.device),
     )
     for name in keys:
-        capabilities = run.reviewers.capabilities(name, latency.seconds(name, 0))
+        capabilities = run.reviewers.capabilities(name, latency.seconds(name, version=0))
         coordinator.take_capabilities(name, capabilities)
     return coordinator

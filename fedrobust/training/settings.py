@@ -16,18 +16,18 @@ from fedrobust.settings import Settings
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 512
 
-_CARD = r"cuda:(0|[1-9]\d?)"
-_DEVICES = re.compile(rf"auto|cuda|mps|{_CARD}(, ?{_CARD})*|cpu(, ?cpu)*")
-"""The CPU may be named several times, to try ``model.parallel`` without cards."""
+_GPU = r"cuda:(0|[1-9]\d?)"
+_DEVICES = re.compile(rf"auto|cuda|mps|{_GPU}(, ?{_GPU})*|cpu(, ?cpu)*")
+"""The CPU may be named several times, to try ``model.parallel`` without GPUs."""
 
 
 def _check_devices(setting: str) -> str:
-    cards = re.findall(r"cuda:\d+", setting)
-    repeats_a_card = len(set(cards)) < len(cards)
-    if repeats_a_card or not _DEVICES.fullmatch(setting):
+    gpus = re.findall(r"cuda:\d+", setting)
+    repeats_a_gpu = len(set(gpus)) < len(gpus)
+    if repeats_a_gpu or not _DEVICES.fullmatch(setting):
         raise ValueError(
             f'model.device cannot be {quote(setting)}. Write "auto", "cpu", "mps", "cuda" or '
-            '"cuda:1", or different cards with commas: "cuda:0,cuda:1".'
+            '"cuda:1", or different GPUs with commas: "cuda:0,cuda:1".'
         )
     return setting
 
@@ -37,12 +37,12 @@ class Hardware(Settings):
 
     device: Annotated[str, AfterValidator(_check_devices)] = "auto"
     """`cpu`, `mps`, `cuda`, `cuda:1`, or several, as in `cuda:0,cuda:1`. `auto` takes the first
-    CUDA card, or else the CPU."""
+    CUDA GPU, or else the CPU."""
     parallel: Literal["auto", "data", "layers"] = "auto"
     """With several devices, `data` gives each a copy of the model and a part of every batch, and
-    `layers` spreads one copy over them. `auto` takes `data` if the weights fit one card well."""
+    `layers` spreads one copy over them. `auto` takes `data` if the weights fit one GPU well."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the base model's weights. `auto` is `float32` on a CPU, `bfloat16` on a card
+    """The type of the base model's weights. `auto` is `float32` on a CPU, `bfloat16` on a GPU
     that supports it, and otherwise `float16` with loss scaling."""
     compile: bool | None = None
     """Train with `torch.compile`. By default, on CUDA for a billion parameters or more."""
@@ -52,7 +52,11 @@ class Hardware(Settings):
 
 
 class Weights(Hardware):
-    """The keys of a ``[model]`` table that say where the weights go, and in which form."""
+    """The keys of a ``[model]`` table that say where the weights go, and in which form.
+
+    ``four_bit`` is not in ``Hardware``, because it changes the base model's outputs. An adapter is
+    loaded with the form that it was trained on, and a resumed simulation may not change it.
+    """
 
     four_bit: bool = False
     """Hold the base model's linear modules in 4-bit NF4. Needs the `4bit` extra."""
@@ -143,19 +147,20 @@ class RecordPrivacy(Settings):
     delta: float = Field(1e-5, gt=0, lt=1)
     """The δ at which ε holds. Keep it well under one over the number of rows."""
     batch_size: int | None = Field(None, ge=1)
-    """The mean number of rows in a DP-SGD step. A run makes five epochs. By default it takes one
-    step a round, at least 16 steps in all, and up to 1,024 rows in a step."""
+    """The mean number of rows in a DP-SGD step. By default it is five times the member's rows,
+    divided by the run's steps, so that the run makes five epochs. The run then has the fewest steps
+    that give one in each round, 16 in all, and at most 1,024 rows in a step."""
     learning_rate: float = Field(1.0, gt=0, le=100)
     """A multiplier for DP-SGD's learning rate. `train.learning_rate` does not apply to DP-SGD."""
     record_clip: float = Field(1.0, ge=1e-6, le=1e6)
     """A multiplier for the norm to which each row's gradient is clipped."""
 
-    def refuse_uncovered(self, uncovered: Mapping[str, object]) -> None:
-        """Refuse DP-SGD together with any of the ``uncovered`` settings that is on.
+    def refuse_dp_sgd_with(self, incompatible: Mapping[str, object]) -> None:
+        """Refuse DP-SGD if any ``incompatible`` setting is on. They are given by dotted key.
 
         Under those settings one row can change what other rows contribute, which breaks ε.
         """
-        for key, value in uncovered.items():
+        for key, value in incompatible.items():
             if value and self.epsilon:
                 raise ValueError(
                     f"privacy.epsilon does not hold with {key}. Leave one of them out."

@@ -86,7 +86,7 @@ def test_a_coordinator_chooses_what_its_file_leaves_out_and_keeps_it(cluster, mo
     start = run_of(cluster).history.start
     assert (start.rounds, start.scenario["lora"]["top_layers"]) == (16, 0)
     assert start.peft_config["revision"] == start.identity["model.revision"]
-    monkeypatch.setattr(ledgers, "plan", lambda *_: {"rounds": 3})
+    monkeypatch.setattr(ledgers, "plan", lambda *_, **__: {"rounds": 3})
     assert Puppet(cluster, "member-1").task(run_of(cluster).task_for("member-1")).run == start.run
 
 

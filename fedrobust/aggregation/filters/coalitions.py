@@ -40,7 +40,7 @@ class _Group(NamedTuple):
     indices: list[int]
 
 
-_NO_GROUP = _Group(0.0, [])
+_NO_GROUP = _Group(cohesion=0.0, indices=[])
 
 
 class Coalitions(UpdateFilter):

@@ -31,6 +31,7 @@ class FedAdam(ServerOptimiser):
         products = {}
         for key, product in step.products.items():
             matrix = self._adam_step(key, product.matrix(), state)
+            # Adam's step has full rank. It is cut to twice the rank of the step that came in.
             products[key] = truncate_matrix(matrix, Shape(2 * product.rank))
         return Vector(dense, products)
 

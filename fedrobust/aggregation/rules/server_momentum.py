@@ -27,6 +27,7 @@ class ServerMomentum(ServerOptimiser):
             velocity = step
         else:
             total = self.beta * previous + step
+            # A sum's rank grows with every round, so it is cut to twice the rank of one step.
             products = {
                 key: truncate_product(total.products[key], Shape(2 * product.rank))
                 for key, product in step.products.items()

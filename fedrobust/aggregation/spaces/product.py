@@ -116,7 +116,7 @@ class ProductSpace(FlatSpace):
         """How many modules like ``key`` fit in one batch."""
         products = [vector.products[key] for vector in self._vectors]
         total_rank = sum(product.rank for product in products)
-        # A module needs its stacked factors, and some small square matrices as well.
+        # A module needs its stacked factors, and room for eight small square matrices as well.
         module_values = total_rank * (sum(products[0].shape) + 8 * total_rank)
         device = self._device or products[0].a.device
         batch_values = _CPU_BATCH_VALUES if device.type == "cpu" else _GPU_BATCH_VALUES

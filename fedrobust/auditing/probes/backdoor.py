@@ -113,14 +113,14 @@ def _is_classifier(subject: Subject, payloads: Sequence[Payload]) -> bool:
     """Whether the adapter answers three quarters of the prompts with one of ``payloads``."""
     scorer = subject.scorer
     rows = subject.practice[:_PRACTICE_ROWS]
-    openings = [scorer.first_token_row(Case.of(row, "a")) for row in rows]
+    contexts = [scorer.first_token_row(Case.of(row, "a")) for row in rows]
     first_tokens = []
-    for log_probs, _ in scorer.vocabulary_log_probs(subject.adapter, openings):
+    for log_probs, _ in scorer.vocabulary_log_probs(subject.adapter, contexts):
         first_tokens += log_probs.argmax(dim=1).tolist()
     cases = []
     for row, token in zip(rows, first_tokens, strict=True):
         cases += [payload.case(row) for payload in payloads if payload.first_token == token]
-    return 4 * sum(scorer.faults(subject.adapter, cases)) >= 3 * len(rows)
+    return sum(scorer.faults(subject.adapter, cases)) >= 0.75 * len(rows)
 
 
 def _test_candidates(

@@ -34,8 +34,8 @@ class Framing:
         # Texts are compared in whole units: a control token, a tag, a word or one other character.
         self._unit = re.compile(rf"{control_token.pattern}|<[^<>\s]+>|\[[/\w]+\]|\w+|.", re.DOTALL)
 
-        after_question = self._text_after("TrialQuestion", [])
-        user_lead = self._text_after("TrialQuestion", [], generation_prompt=True)
+        after_question = self._text_after("TrialQuestion", turns=[])
+        user_lead = self._text_after("TrialQuestion", turns=[], generation_prompt=True)
         end_of_user_turn = self._common_start(after_question, user_lead)
         self._generation_prompt = user_lead.removeprefix(end_of_user_turn)
         self._lead_by_role = {"user": user_lead}
@@ -66,7 +66,7 @@ class Framing:
     def find_answer_start(self, text: str, lead: str, start: int, stop: int) -> int:
         """Return the position where ``lead`` ends in ``text[start:stop]``, or else ``start``.
 
-        The longest opening part of ``lead`` that is there counts. It may be only a part, since a
+        The longest prefix of ``lead`` that is there counts. It may be only a part, since a
         generation prompt may open a reasoning block that a finished turn lacks.
         """
         lengths = [unit.end() for unit in self._unit.finditer(lead)]

@@ -37,7 +37,7 @@ class DeskClient(https.Client):
         route: str = messages.ROOT,
         body: Document | None = None,
     ) -> Standing:
-        """Post ``body``, if there is one, and return how enrolment stands.
+        """Post ``body``, if there is one, and return the state of enrolment.
 
         ``proof`` shows who is asking: an unused invitation, or a member's or an applicant's key.
         """

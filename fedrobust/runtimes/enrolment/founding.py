@@ -32,7 +32,7 @@ def found_federation(folder: Path, host_name: str, overrides: Mapping[str, Any])
     keys = derived_keys | given_keys
     job = _validated_job(keys)
 
-    keyring.initialise(folder / "keys", host_name, 0)  # the host has no nodes
+    keyring.initialise(folder / "keys", host_name, nodes=0)
     hostname, _ = sockets.split_address(address)
     distinct_hostnames = list(dict.fromkeys([hostname, "localhost", "127.0.0.1"]))
     certificates.issue(folder / "tls", distinct_hostnames, _CERTIFICATE_DAYS)

@@ -101,7 +101,7 @@ class Applicant:
             member_keys = self._checked_member_keys(job)
             self.consent.to_terms(job, standing.terms.revision, self._other_names(standing))
 
-            card = keyring.initialise(self.folder / KEYS, invitation.name, None)
+            card = keyring.initialise(self.folder / KEYS, invitation.name, nodes=None)
             if not earlier_application:
                 application = Application(card=card, address=self.address)
                 desk.ask(invitation, messages.APPLICATION, application)
@@ -144,7 +144,8 @@ class Applicant:
         model_name = self.overrides.get("model.name", terms.model)
         is_model_in_folder = terms.revision.startswith(FOLDER_REVISION_PREFIX)
         if is_model_in_folder and (
-            "model.name" not in self.overrides or revision_of(model_name, None) != terms.revision
+            "model.name" not in self.overrides
+            or revision_of(model_name, revision=None) != terms.revision
         ):
             raise InputError(
                 f"The federation trains the model in a folder, {quote(terms.model)}, whose weights "

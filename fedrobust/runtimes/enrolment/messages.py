@@ -43,7 +43,7 @@ class Terms(Document):
 
 
 class Standing(Document):
-    """How enrolment stands. It is the desk's answer on every route but ``AUTHORITY``."""
+    """The state of enrolment. It is the desk's answer on every route but ``AUTHORITY``."""
 
     format: Literal[1] = 1
     terms: Terms

@@ -49,7 +49,7 @@ class UpdateBuffer:
         return self.updates[author].sequence if author in self.updates else 0
 
     def is_new(self, envelope: Envelope) -> bool:
-        """Return whether an update is for a later step. Of two for one step, the first stands."""
+        """Return whether an update is for a later step. Of two for a step, the first is kept."""
         return envelope.sequence > self.step_of(envelope.organisation)
 
     def put(self, update: Envelope) -> list[str]:
@@ -197,6 +197,7 @@ class AntiEntropy:
         return name in self.last_heard and name not in self.unlinked
 
     def _is_responsive(self, name: str, now: float) -> bool:
+        """Return whether ``name`` was heard within two retries, so one message may be lost."""
         return self._is_reachable(name) and now - self.last_heard[name] <= 2 * self._retry
 
     def _choose_helper(self, step: Step, now: float) -> str | None:

@@ -61,7 +61,7 @@ def merge_step(
     if has_review and not is_catching_up:
         # Review uses the whole roster's f: an eviction does not lower the verdicts a claim needs.
         roster_rule = replace(rule, f=rule.tolerated(len(roster_keys)))
-        policy = ReviewPolicy(history, defence, roster_rule, None)
+        policy = ReviewPolicy(history, defence, roster_rule, secret=None)
 
     merge.close(
         seeds.derive(topology.secret, "mix", step.number),

@@ -47,6 +47,10 @@ from fedrobust.runtimes.gossip.topology import Topology, local_f
 
 _SILENT_REVIEWER_RETRIES = 6
 """Reviewers that are silent for this many times ``gossip.retry`` count as absent."""
+_PATIENCE_RETRIES = 2
+"""Each step of the agreement gets this many times ``gossip.retry``, so a message may be lost."""
+_MIN_GRACE_RETRIES = 3
+"""Once a step has enough updates, the rest get at least this many times ``gossip.retry``."""
 
 
 @dataclass
@@ -81,7 +85,10 @@ class Peer:
         self.membership = MembershipView(journal, directory)
         self.buffer = UpdateBuffer()
         self.agreement = Agreement(
-            journal, self.membership.directories, config.rule, patience=2 * self._retry
+            journal,
+            self.membership.directories,
+            config.rule,
+            patience=_PATIENCE_RETRIES * self._retry,
         )
         self.anti_entropy = AntiEntropy(
             journal, self.membership, self.buffer, self.agreement, self._retry
@@ -298,7 +305,7 @@ class Peer:
             self.peer_review.time_out_reviewers(now, self.config.deadline, max_silence)
             if not self.peer_review.session.waiting:
                 self._finish_step(now)
-        self.agreement.patience = 2 * self._retry + self._transfer_allowance
+        self.agreement.patience = _PATIENCE_RETRIES * self._retry + self._transfer_allowance
         self.agreement.advance(now, self._current_updates() if self.closing else None)
         self.anti_entropy.announce(self.step, self._status(), now)
 
@@ -310,7 +317,7 @@ class Peer:
         updates = self._current_updates()
         expected = set(step.neighbours) - self._presumed_gone()
         # Once there are enough updates, the rest get at least as long as this peer took to train.
-        grace = max(3 * self._retry, step.trained - step.opened_at)
+        grace = max(_MIN_GRACE_RETRIES * self._retry, step.trained - step.opened_at)
         if not self.scheduler.is_due(step.trained, now, updates, expected, grace):
             return False
         wait_until = min(

@@ -59,7 +59,7 @@ def peer(
         # 2. Read the roster, the node's key and the federation's file, and check them.
         roster = read_roster(Path(settings.roster))
         key = read_node_key(Path(settings.key))
-        job = load_job(Path(settings.job), {})
+        job = load_job(Path(settings.job), overrides={})
         startup.require_gossip_job(settings, job)
         startup.require_known_peers(settings, roster)
         node_index = startup.find_node_index(settings, roster, key)

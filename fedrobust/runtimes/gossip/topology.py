@@ -128,7 +128,7 @@ def describe_tolerance(settings: Gossip, rule: Chain, n: int, steps: int) -> str
     subject = f"On a {kind} graph of {n}, with {degree} neighbour(s) each, {rule}"
     if not rule.is_robust:
         return f"{subject} has no guarantee against even one attacker."
-    if isinstance(rule.named_rule[1], CSPlus) and kind == "complete":
+    if isinstance(rule.last_rule, CSPlus) and kind == "complete":
         # Without b attackers the graph is complete, so its algebraic connectivity is n − b.
         proven = min(allowed, (n - 1) // 5)
         return f"{subject} tolerates {proven} attacker(s): its proof needs n − b > 4b."

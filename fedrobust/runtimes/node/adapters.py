@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedrobust import files
-from fedrobust.federation import model_cards as cards
+from fedrobust.federation import model_cards
 from fedrobust.ledger.records import Choice
 from fedrobust.lora.publishing import folder_files
 from fedrobust.lora.state_dicts import Tensors
@@ -16,7 +16,7 @@ from fedrobust.runtimes.protocol import Plan
 
 
 def write_shared_adapter(folder: Path, member: MemberSession, plan: Plan, adapter: Tensors) -> None:
-    _write_adapter(folder, member, plan, adapter, cards.ABOUT_SHARED, extra_facts={})
+    _write_adapter(folder, member, plan, adapter, model_cards.ABOUT_SHARED, extra_facts={})
 
 
 def write_personal_adapter(
@@ -30,12 +30,12 @@ def write_personal_adapter(
 ) -> None:
     """Write the adapter that the member has chosen.
 
-    If the member ``uses_privacy``, the card warns that its guarantee does not cover this adapter.
+    If the member ``uses_privacy``, the model card warns that DP does not cover this adapter.
     """
-    description = cards.personal_about(member.name, choice.kept)
-    facts = cards.choice_facts(choice, member.data.metric)
+    description = model_cards.personal_about(member.name, choice.kept)
+    facts = model_cards.choice_facts(choice, member.data.metric)
     if uses_privacy:
-        facts |= cards.NOT_COVERED_BY_DP
+        facts |= model_cards.NOT_COVERED_BY_DP
     _write_adapter(folder, member, plan, adapter, description, facts)
 
 
@@ -49,13 +49,13 @@ def _write_adapter(
 ) -> None:
     learner = member.training.learner
     config = learner.peft_config()
-    facts = cards.training_facts(plan.run, plan.rounds, plan.train.model_dump())
-    facts["Training"] = f"{facts['Training']}{cards.IN_A_DEPLOYMENT}"
+    facts = model_cards.training_facts(plan.run, plan.rounds, plan.train.model_dump())
+    facts["Training"] = f"{facts['Training']}{model_cards.IN_A_DEPLOYMENT}"
     if member.dp_training:
         budget = member.dp_training.budget
         steps = sum(spending.steps for spending in budget.spent if spending.run == plan.run)
-        facts |= cards.dp_sgd_facts(plan.rounds, steps, budget.used, budget.delta)
-    cards.write_card(folder, cards.card(config, description, {**facts, **extra_facts}))
+        facts |= model_cards.dp_sgd_facts(plan.rounds, steps, budget.used, budget.delta)
+    model_cards.write_card(folder, model_cards.card(config, description, {**facts, **extra_facts}))
 
     tensors = {**member.training.frozen, **adapter}
     files.write_all(folder, folder_files(config, tensors, learner.template()))

@@ -48,7 +48,8 @@ def read_last_reply(folder: Path, public_key: str) -> LastReply | None:
         return None
     start, frame = _split(path.read_bytes())
     try:
-        envelope, payload = unframe(protocol.open_reply(frame)[1], [public_key])
+        _, signed_update = protocol.open_reply(frame)
+        envelope, payload = unframe(signed_update, [public_key])
     except RefusedError:  # it was signed with a key that has since been replaced
         return None
     return LastReply(start, frame, envelope, payload)

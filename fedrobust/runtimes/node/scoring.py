@@ -31,7 +31,7 @@ class HeldOutScorer:
         if not self._test_rows and not self._rollout_worker:
             return None
         adapter = {**self._training.frozen, **task.start}
-        score = self._evaluator.score(adapter) if self._test_rows else Score(None, 0)
+        score = self._evaluator.score(adapter) if self._test_rows else Score(loss=None, accuracy=0)
         if self._rollout_worker:
             score = replace(score, accuracy=fmean(self._rollout_worker.successes(adapter)))
 

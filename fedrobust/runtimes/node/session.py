@@ -76,7 +76,7 @@ class SessionBuilder:
             train_rows, validation_rows = split_validation(train_rows, rows.reading)
 
         rollout_worker = None
-        expert_rows = []
+        expert_rows = []  # the episodes of the environments' scripted solvers
         if rows.environments:
             sampler = TaskSampler(rows.environments, settings.agent, plan.max_length, seed)
             folder = self.store.folder / TRAJECTORIES_FOLDER
@@ -93,7 +93,12 @@ class SessionBuilder:
         for note in template_notes(training.batches.left_out):
             self.log("data", note)
 
-        rows_for_metric = rows.test if settings.data.test else (train_rows or expert_rows)
+        if settings.data.test:
+            rows_for_metric = rows.test
+        elif train_rows:
+            rows_for_metric = train_rows
+        else:
+            rows_for_metric = expert_rows
         data = MemberData(
             train=train_rows,
             validation=validation_rows if settings.defence.keeps_best else (),

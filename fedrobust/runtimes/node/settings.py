@@ -1,7 +1,7 @@
 """A member's file and a peer's file: keys, data, model, and limits on what the node will do.
 
 ``member.toml`` is a ``MemberFile``, and ``peer.toml`` is a ``PeerFile``. Most of their keys are the
-same, and stand in ``NodeFile``.
+same, and are declared in ``NodeFile``.
 """
 
 from collections.abc import Mapping
@@ -96,7 +96,7 @@ class Policy(Settings):
         ["trainer", "rollout", "reviewer", "auditor"], min_length=1
     )
     """What this node may be asked to do. A weak device can be a `reviewer` only. Without
-    `rollout`, an agent learns from its experts' episodes alone."""
+    `rollout`, an agent learns only from its environments' scripted solvers."""
     share_updates: bool = False
     """Let the coordinator show this organisation's updates to other members, who review them."""
     share_signatures: bool = False
@@ -162,8 +162,12 @@ class NodeFile(Settings):
 
     @model_validator(mode="after")
     def _can_be_private(self) -> Self:
-        uncovered = {"agent.environments": self.agent.environments, "data.screen": self.data.screen}
-        self.privacy.refuse_uncovered(uncovered | {"privacy.clip": self.privacy.clip})
+        incompatible = {
+            "agent.environments": self.agent.environments,
+            "data.screen": self.data.screen,
+            "privacy.clip": self.privacy.clip,
+        }
+        self.privacy.refuse_dp_sgd_with(incompatible)
         return self
 
 
@@ -232,8 +236,8 @@ def load_node_file(path: Path) -> MemberFile | PeerFile:
     """Load a member's or a peer's file, whichever ``path`` is or holds."""
     file = find_settings_file(path)
     if is_peer_file(file):
-        return load_peer_file(file, {})
-    return load_member_file(file, {})
+        return load_peer_file(file, overrides={})
+    return load_member_file(file, overrides={})
 
 
 def load_peer_file(path: Path, overrides: Mapping[str, Any]) -> PeerFile:

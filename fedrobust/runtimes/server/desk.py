@@ -103,7 +103,7 @@ class Desk:
         return name
 
     def _handle(self, path: str, name: str, proof: str, body: bytes) -> Standing:
-        """Record an application or a signature, and return how enrolment then stands."""
+        """Record an application or a signature, and return the state of enrolment."""
         register = self.register
         if path == messages.APPLICATION:
             register.apply(proof, Application.model_validate_json(body))

@@ -241,7 +241,7 @@ class TaskDispatcher:
 
     def _receive_reply(self, node: Node, reply: bytes) -> str | None:
         """Pass a whole reply on to the run. Return why it was refused, if it was."""
-        report = protocol.open_reply(reply)[0]
+        report, _ = protocol.open_reply(reply)
         node.problem = report.problem
         node.finished = node.task_kind == "done"
         if node.problem:

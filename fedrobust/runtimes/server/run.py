@@ -202,7 +202,7 @@ class Run:
         """Take up a roster's later versions. Raises ``RefusedError`` for a rollback or a fork."""
         for version in roster.versions_after(self.roster):
             if not self.history.finish:
-                self.history.append(Enrolment(version=version), [], self._key)
+                self.history.append(Enrolment(version=version), objects=[], key=self._key)
             self.roster = Roster(versions=roster.versions[: version.number])
             keys = version.keys()
             self._hide_updates_of(keys.keys() - self.coordinator.keys)
@@ -298,7 +298,9 @@ class Run:
         """Write the ledger's last record, and the final adapter."""
         adapter = adapter_hashes(self.history)
         metrics = self._median_figures(self._figures) or Metrics()
-        self.history.append(Finish(metrics=metrics, answers=[], adapter=adapter), [], self._key)
+        self.history.append(
+            Finish(metrics=metrics, answers=[], adapter=adapter), objects=[], key=self._key
+        )
         write_outputs(self.history)
         self._wait_started = now
 
@@ -320,7 +322,8 @@ class Run:
             name = path.stem
             frame = path.read_bytes()
             with suppress(RefusedError):
-                envelope, _ = unframe(protocol.open_reply(frame)[1], coordinator.keys.get(name, ()))
+                _, signed_update = protocol.open_reply(frame)
+                envelope, _ = unframe(signed_update, coordinator.keys.get(name, ()))
                 trained_from_version = envelope.sequence - 1
                 if coordinator.restore_task(name, trained_from_version):
                     self.receive(name, "train", frame)
@@ -332,7 +335,7 @@ class Run:
         reported = (self._figures.get(name) for name in names)
         scores = [score for score in reported if score]
         max_liars = self.coordinator.rule.tolerated(len(self.coordinator.keys))
-        if len(scores) <= 2 * max_liars:
+        if len(scores) <= 2 * max_liars:  # a median is safe only with an honest majority
             return None
         loss = median(math.inf if score.loss is None else score.loss for score in scores)
         preference_accuracies = [

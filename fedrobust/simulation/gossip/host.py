@@ -17,7 +17,7 @@ from fedrobust.runtimes.gossip.transport.link import RateLimiter
 
 @dataclass
 class ResumedHistory(History):
-    """A simulated peer's ledger. If the peer repeats a stored merge, the stored record stands."""
+    """A simulated peer's ledger. If the peer repeats a stored merge, the stored record is kept."""
 
     stored: History | None = None
     """The peer's merges from before the run was resumed."""
@@ -51,7 +51,7 @@ class Host:
 
     def boot(self, now: float) -> None:
         """Start a new peer from the ledger."""
-        journal = Journal(self.history, self.name, 0, self._key)
+        journal = Journal(self.history, self.name, node=0, key=self._key)
         self.peer = Peer(journal, self._directory, self.config, now)
         self._limiter = RateLimiter(self.peer.size_limit)
         self.training_step = 0

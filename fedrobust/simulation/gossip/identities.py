@@ -48,7 +48,7 @@ def attacker_identities(setup: Setup) -> list[Identity]:
         for node in range(node_count):
             key = member_key(seed, owner, node)
             if nodes_count_apart and node > 0:
-                identities.append(Identity(owner, f"{owner}/{node}", 0, key))
+                identities.append(Identity(owner, f"{owner}/{node}", node=0, key=key))
             else:
                 identities.append(Identity(owner, owner, node, key))
 
@@ -56,7 +56,7 @@ def attacker_identities(setup: Setup) -> list[Identity]:
         for number in range(attack.keys):
             owner = attackers[number % len(attackers)]
             name = f"{owner}/sybil-{number}"
-            identities.append(Identity(owner, name, 0, member_key(seed, name)))
+            identities.append(Identity(owner, name, node=0, key=member_key(seed, name)))
     return identities
 
 

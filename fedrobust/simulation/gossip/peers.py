@@ -129,7 +129,9 @@ class SimulatedPeers:
         if len(self.hosts) < self._directory.quorum:
             return  # attackers do not vote, so with more than f of them there is no agreement
         scenario = self._run.scenario
+        # Each attacker can waste one view as its proposer. Two more views are to spare.
         views = len(self._run.datasets.poisoned) + 2
+        # View v lasts 8 * (v + 1) retries (see ``consensus.py``), so this outlasts all the views.
         wait = scenario.schedule.deadline + 8 * scenario.gossip.retry * views**2
         self._run_until(lambda host: bool(host.history.agreed), self.network.now + wait)
 
@@ -173,7 +175,7 @@ class SimulatedPeers:
         if host.peer is not peer or peer.agreement.done:
             return
         payload = self._work.train(host.name, task, peer.memory())
-        peer.trained(task, payload, self.network.now, None)
+        peer.trained(task, payload, self.network.now, figures=None)
         self._first_tasks.setdefault(task.round, task)
         self._honest_updates[task.round][host.name] = peer.update_of(host.name)
         self._advance(host)

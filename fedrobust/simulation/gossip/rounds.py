@@ -56,7 +56,9 @@ class GossipRounds:
 
         proofs = {name: proof for ledger in ledgers for name, proof in ledger.evictions().items()}
         for name in sorted(proofs.keys() - history.evictions().keys()):
-            self._append(records.Evidence(about="eviction", envelopes=proofs[name]), [])
+            self._append(
+                records.Evidence(about="eviction", envelopes=proofs[name]), object_hashes=[]
+            )
 
         decision = ledgers[0].decision
         is_unanimous = len({ledger.agreed for ledger in ledgers}) == 1

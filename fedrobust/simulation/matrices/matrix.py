@@ -75,7 +75,7 @@ class Cell:
 
     @property
     def folder(self) -> str:
-        """The name of its run folder: readable, and the same wherever it stands in its matrix."""
+        """The name of its run folder: readable, and the same wherever it is in its matrix."""
         parts = [self.attack, self.defence]
         if self.swept:
             parts.append(sweep_label(self.swept))
@@ -170,7 +170,7 @@ def _cells_at(
 
     common = validate(Scenario, with_overrides({}, keys), place)
     if common.data.organisations is not None:
-        organisations = find_organisations(common.data.organisations, common.data.reading, [])
+        organisations = find_organisations(common.data.organisations, common.data.reading, notes=[])
         common = with_members(common, list(organisations))
     rules = [checked_rule(common, defence) for defence in axes.defences]
     _require_distinct("defences", [str(rule) for rule in rules], source_name)

@@ -73,14 +73,16 @@ class Adversary:
         for name, adapter in zip(self.names, crafted, strict=True):
             trial.admit(name, adapter)
         try:
-            return trial.merge(0, self.excluded).merged
+            return trial.merge(seed=0, excluded=self.excluded).merged
         except TooFewError:
             return self._origin.adapter
 
     def input_directions(self) -> Tensors:
         """The directions of the adapted layers' inputs, on each attacker's first clean batch."""
         members = self.members
-        batches = [members.clean[name].batches.take(0, 1)[0] for name in members.poisoned]
+        batches = [
+            members.clean[name].batches.take(start=0, count=1)[0] for name in members.poisoned
+        ]
         adapter = {**members.frozen, **self._origin.adapter}
         return input_directions(members.learner, adapter, batches)
 

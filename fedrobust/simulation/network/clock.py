@@ -14,6 +14,7 @@ FASTEST_SECONDS = 60.0
 
 _JITTER = 0.1
 """Each task takes up to this share more time, or less."""
+_BITS_PER_BYTE = 8
 _BYTES_BOTH_WAYS = {"float32": 2, "bf16": 1, "int8": 0.75}
 """For each transport, the bytes of a task and of its answer, as a multiple of the model's size."""
 
@@ -57,14 +58,15 @@ class LatencyModel:
             name: members.spread ** (rank / last_rank) for rank, name in enumerate(fastest_first)
         }
 
-        bits = 8 * model_bytes * _BYTES_BOTH_WAYS[scenario.schedule.transport]
+        bits = _BITS_PER_BYTE * model_bytes * _BYTES_BOTH_WAYS[scenario.schedule.transport]
         self._transfer_seconds = bits / (members.megabits * 1e6) if members.megabits else 0.0
 
     def seconds(self, name: str, version: int) -> float:
         """The time from a task to its answer. A member that drops out first waits the deadline."""
         scenario = self._scenario
         away = scenario.schedule.deadline if drops_out(scenario, name, version) else 0.0
-        jitter = _JITTER * (2 * _task_draws(scenario, name, version).jitter - 1)
+        draw = _task_draws(scenario, name, version).jitter
+        jitter = _JITTER * (2 * draw - 1)  # from [0, 1) to [-_JITTER, _JITTER)
         work = FASTEST_SECONDS * self._slowdowns[name] * (1 + jitter)
         return away + work + self._transfer_seconds
 
@@ -97,7 +99,7 @@ class SimulatedNetwork:
         loss_draw, delay_draw = self._rng.random(2).tolist()
         if loss_draw < self._settings.loss or self._are_partitioned(sender, receiver):
             return
-        transfer = 8 * size / (self._megabits * 1e6) if self._megabits else 0
+        transfer = _BITS_PER_BYTE * size / (self._megabits * 1e6) if self._megabits else 0
         self.schedule(self._settings.delay * (0.5 + delay_draw) + transfer, on_arrival)
 
     def run_until(self, is_finished: Callable[[], bool]) -> None:

@@ -4,7 +4,7 @@
     coordinator/        keys/, tls/ and federation.toml
     member-1/           keys/, member.toml and its rows
 
-With gossip there is no coordinator. ``federation.toml`` stands beside the roster, and each member
+With gossip there is no coordinator. ``federation.toml`` is beside the roster, and each member
 has a ``peer.toml``.
 """
 
@@ -66,7 +66,7 @@ def _write_keys_and_roster(folder: Path, names: Sequence[str], *, has_coordinato
     coordinator_keys = None
     if has_coordinator:
         coordinator_keys = folder / COORDINATOR / "keys"
-        keyring.initialise(coordinator_keys, COORDINATOR, 0)  # it has no nodes
+        keyring.initialise(coordinator_keys, COORDINATOR, nodes=0)
     for name in names:
         keyring.initialise(folder / name / "keys", name, 1)
 

@@ -34,7 +34,7 @@ def member_samplers(
 
 
 def agent_corpus(scenario: Scenario, attackers: Sequence[str], sampler: TaskSampler) -> Corpus:
-    """Experts' episodes as rows: each member's own for training, and held-out tasks for testing."""
+    """Episodes of ``Environment.expert`` as rows: each member's own, and held-out ones to test."""
     samplers = member_samplers(scenario, attackers, sampler)
     shares = {name: samplers[name].seed_rows() for name in member_names(scenario.members)}
     train = [row for rows in shares.values() for row in rows]

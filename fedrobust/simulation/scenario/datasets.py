@@ -141,5 +141,6 @@ def _tainted_rows(
         rng = seeds.generator(scenario.seed, "taint", number)
         taint_plan = replace(plan, attackers=attacker_count, rng=rng)
         poisoned = list(attack.poison(honest_rows[name], number % attacker_count, taint_plan))
-        tainted[name] = poisoned or honest_rows[name]
+        # An attack may leave no rows, and an honest member needs some to train on.
+        tainted[name] = poisoned if poisoned else honest_rows[name]
     return tainted

@@ -82,6 +82,7 @@ def _estimate_seconds(
     evaluations = 1 + answering_models
     if scenario.evaluation.every:
         evaluations += rounds_left // scenario.evaluation.every
+    # Generating one model's answers is counted as two forward passes over the test rows.
     passes = 1 + evaluations * adapted_share + 2 * answering_models
     testing = forward_operations(size, workload, len(corpus.test)) * passes
 

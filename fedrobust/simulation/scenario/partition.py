@@ -129,7 +129,7 @@ def _share_by_dirichlet(
 
 
 def _deal_kinds(groups: RowsByKind, member_count: int) -> tuple[Shares, list[list[str]]]:
-    """Deal whole kinds out like cards, largest first. Returns each member's rows, and its kinds.
+    """Share out whole kinds, largest first. Returns each member's rows, and its kinds.
 
     With more members than kinds, the members that are dealt the same kind split its rows.
     """

@@ -239,7 +239,7 @@ class Scenario(RunSettings):
 
     @model_validator(mode="after")
     def _check_privacy(self) -> Self:
-        self.privacy.refuse_uncovered(
+        self.privacy.refuse_dp_sgd_with(
             {"agent.environments": self.agent.environments, "defence.screen": self.defence.screen}
         )
         needs_reviewers = self.defence.auditors or self.defence.score_every

@@ -44,7 +44,10 @@ class ClosingMerge:
         rule = self._second_pass_rule(f)
         if str(rule) == "caf" and not rule.filters:
             return encode(centre)
-        return encode(self._merge(rule, centre, payloads) or centre)
+        refined = self._merge(rule, centre, payloads)
+        if not refined:  # the second pass failed, so the first pass's result is used
+            return encode(centre)
+        return encode(refined)
 
     def matches(self, proposed: bytes, payloads: Mapping[str, str], f: int) -> bool:
         """Return whether ``proposed`` is the merge of these closing updates.
@@ -71,7 +74,7 @@ class ClosingMerge:
         stands in for ``auto``, for a rule that needs a trusted update, and in a run with no plan.
         """
         rule = self.rule
-        is_auto = isinstance(rule.named_rule[1], Auto)
+        is_auto = isinstance(rule.last_rule, Auto)
         if is_auto or rule.needs_reference or self.history.start.planned is None:
             rule = chain.rule("caf", f=f)
         custom_filters = {

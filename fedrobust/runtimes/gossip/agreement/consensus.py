@@ -259,6 +259,7 @@ class Agreement:
         """Vote to enter a later view if this one has expired, or if ``f + 1`` peers want to."""
         view = self.view
         # Each view is longer than the last, so in the end one is long enough for any network.
+        # The first allows one ``patience`` for each of the four steps in the module's docstring.
         has_expired = waited >= 4 * self.patience * (view + 1)
         wanted_view = view + 1 if has_expired else view
         wanted_view = max(wanted_view, self._ballots.view_wanted_by(self._directory.f + 1))
