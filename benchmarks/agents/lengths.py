@@ -1,4 +1,4 @@
-"""Success against a task's length, for the agents of ``agent_learning``."""
+"""Success against a task's length, for the agents of ``agents/learning``."""
 
 import warnings
 from collections import defaultdict

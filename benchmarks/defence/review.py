@@ -15,9 +15,9 @@ from scipy.stats import t as student
 
 from benchmarks.common.measuring import RUNS, publish, table
 from benchmarks.common.tasks import LEARNERS, run, setup_of, shared_adapter
+from fedrobust.aggregation.shares import Shares
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import fingerprint
-from fedrobust.federation import coordinator
 from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.identity.signing import digest
 from fedrobust.ledger.history import History
@@ -44,9 +44,9 @@ LABELS = {"": "", "-auditors": ", two auditors", "-unreviewed": ", without revie
 REVIEWING = (
     (SimulatedReviewers, "verdict"),
     (ReviewPolicy, "convene"),
-    (coordinator, "disbanded"),
-    (coordinator, "thinned"),
+    (Shares, "run_filter"),
 )
+"""The methods whose time counts as review's. The filters look for coalitions and duplicates."""
 METHOD = """\
 SmolLM2, ten members, `caf` and review, with no auditors unless the row says so.
 Three attack, skip screening and lie in reviews. Figures are in per cent, and are means over the
@@ -68,6 +68,28 @@ def remembered(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class ReviewClock:
+    """Adds up the processor's seconds in the methods that it wraps."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._is_running = False
+
+    def wrap(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def timed_method(*arguments: Any, **options: Any) -> Any:
+            if self._is_running:  # opening a review merges again, which runs the filters
+                return method(*arguments, **options)
+            self._is_running = True
+            began = time.process_time()
+            try:
+                return method(*arguments, **options)
+            finally:
+                self.seconds += time.process_time() - began
+                self._is_running = False
+
+        return timed_method
+
+
 def measured(setting: str, attack: str, seed: int, variant: str) -> None:
     _, task, keys = SETTINGS[setting]
     name = f"{setting}/{attack}{variant}-{seed}"
@@ -75,20 +97,11 @@ def measured(setting: str, attack: str, seed: int, variant: str) -> None:
         return
     keys = keys | {"seed": seed, "attack.name": attack, "model.cache_mb": 4096}
     setup = setup_of(task, keys | {"defence.review": attack != "stall"} | VARIANTS[variant])
-    reviewing, began = [0.0], time.process_time()
-
-    def timed(work: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **named: Any) -> Any:
-            reviewing[0] -= time.process_time()
-            answer = work(*arguments, **named)
-            reviewing[0] += time.process_time()
-            return answer
-
-        return call
-
+    clock = ReviewClock()
+    began = time.process_time()
     with ExitStack() as stack:
-        for owner, part in REVIEWING:
-            stack.enter_context(patch.object(owner, part, timed(getattr(owner, part))))
+        for owner, method in REVIEWING:
+            stack.enter_context(patch.object(owner, method, clock.wrap(getattr(owner, method))))
         history = run(setup, FOLDER / name)
     seconds = time.process_time() - began
     summary, clean = history.summary(), None
@@ -103,7 +116,7 @@ def measured(setting: str, attack: str, seed: int, variant: str) -> None:
         "honest": len(held - setup.datasets.poisoned.keys()),
         "weight": sum(each["weight"] for each in summary["members"] if each["attacker"]),
         "aside": sum(each["member"] in setup.datasets.honest for each in summary["set_aside"]),
-        "compute": seconds / (seconds - reviewing[0]),
+        "compute": seconds / (seconds - clock.seconds),
     }
     (FOLDER / f"{name}.json").write_text(json.dumps(result))
     print(

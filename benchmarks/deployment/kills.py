@@ -18,7 +18,8 @@ from fedrobust.federation.replay import replay_problems
 from fedrobust.ledger.history import History
 from fedrobust.ledger.verification import problems
 from fedrobust.runtimes.node.store import head_problems
-from fedrobust.simulation.rehearsal.cluster import COORDINATOR, LocalCluster
+from fedrobust.simulation.rehearsal.cluster import LocalCluster
+from fedrobust.simulation.rehearsal.folders import COORDINATOR
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.testing import tiny_model
 

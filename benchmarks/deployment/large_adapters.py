@@ -21,7 +21,8 @@ from fedrobust.ledger.history import History
 from fedrobust.ledger.verification import problems
 from fedrobust.runtimes.status import read_status
 from fedrobust.settings import read_toml, to_dotted_keys, write_toml
-from fedrobust.simulation.rehearsal.cluster import COORDINATOR, LocalCluster
+from fedrobust.simulation.rehearsal.cluster import LocalCluster
+from fedrobust.simulation.rehearsal.folders import COORDINATOR
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.testing import tiny_model
 

@@ -42,7 +42,13 @@ has 5% of its rows poisoned."""
 SMALL = "Each file is the first rows of an assistant's or a consortium member's `train.jsonl`."
 TOY = "The model is `fedrobust.testing.tiny_model`, a two-layer Llama that knows no language."
 
-PACKAGE = "fedrobust/screening"
+RENAMED = {
+    "probe.surprise(": "probe.sequence_losses(",
+    "from fedrobust.settings import MAX_BYTES, Settings, decoded": (
+        "from fedrobust.settings import MAX_BYTES, Settings\nfrom fedrobust.text import decoded"
+    ),
+}
+"""What the default ``--before`` commit's source must say to run with today's fedrobust."""
 SMALL_SIZES = (10, 20, 40)
 LARGE = ("banking77/", "formats/", "qa/")
 """The folders of the files that ``--fraction`` shortens, to no fewer rows than ``LEAST_PART``."""
@@ -50,15 +56,28 @@ LEAST_PART = 50
 
 
 def inspection_at(commit: str, folder: Path) -> ModuleType:
-    """The ``inspection`` module as it was at ``commit``, in a package of another name."""
+    """The ``inspection`` module as it was at ``commit``, in a package of another name.
+
+    Both versions read the model through today's ``Probe``, so only the detectors differ.
+    """
 
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True)
 
-    (folder / "before").mkdir()
-    for path in git("ls-tree", "--name-only", commit, f"{PACKAGE}/").split():
-        source = git("show", f"{commit}:{path}").replace(PACKAGE.replace("/", "."), "before")
-        (folder / "before" / Path(path).name).write_text(source)
+    paths = git("ls-tree", "-r", "--name-only", commit, "fedrobust/").split()
+    sources = [Path(path) for path in paths if Path(path).parent.name == "screening"]
+    if not sources:
+        sys.exit(f"Commit {commit} has no screening package. Give --before a later commit.")
+    package = ".".join(sources[0].parent.parts)
+
+    copy = folder / "before"
+    copy.mkdir()
+    for path in sources:
+        source = git("show", f"{commit}:{path}").replace(package, "before")
+        for old, new in RENAMED.items():
+            source = source.replace(old, new)
+        (copy / path.name).write_text(source)
+    (copy / "probe.py").write_text("from fedrobust.screening.probe import *\n")
     sys.path.insert(0, str(folder))
     return importlib.import_module("before.inspection")
 

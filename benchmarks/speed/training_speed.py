@@ -116,7 +116,7 @@ def speed_table(speeds: dict[str, Speed]) -> str:
 def main() -> None:
     model, lora = ModelSettings(device="cpu"), LoraSettings(top_layers=0)
     learner, files = Learner(model, lora), sorted(CONSORTIUM.glob("*/train.jsonl"))
-    members = [learner.batches(read_samples(file), 8, seed=0).take(0, 2) for file in files]
+    members = [learner.batches(list(read_samples(file)), 8, seed=0).take(0, 2) for file in files]
     speeds = compared(model, lora, members)
     together = Speed(ours(model, lora, members, stacked=True), None)
     speeds["fedrobust, all ten in one batch"] = together
