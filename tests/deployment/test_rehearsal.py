@@ -17,6 +17,7 @@ from fedrobust.runtimes.node.connection import Delivery
 from fedrobust.runtimes.node.process import MemberNode
 from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.store import MemberStore
+from fedrobust.settings import read_toml
 from fedrobust.simulation.rehearsal import attacker
 from fedrobust.simulation.rehearsal.cluster import SCENARIO
 from tests.deployment.staging import Puppet, local_cluster, quiet, run_of
@@ -84,6 +85,12 @@ def test_a_silent_node_pushes_nothing(tiny, tmp_path, monkeypatch, is_review):
     cluster = local_cluster(tiny, tmp_path, **keys)
     _, pushed = replies_of_attacker(cluster, monkeypatch, is_review=is_review)
     assert pushed == []
+
+
+def test_a_rehearsal_waits_a_minute_for_attackers_that_stall_and_not_an_hour(tiny, tmp_path):
+    cluster = local_cluster(tiny, tmp_path, **{"attack.name": "stall"})
+    job = read_toml(cluster.folder / "coordinator/federation.toml")
+    assert job["schedule"]["deadline"] == 60
 
 
 def test_a_silent_peer_signs_no_update_and_goes_on_to_the_next_step(tiny, tmp_path, monkeypatch):

@@ -26,7 +26,11 @@ from fedrobust.ledger.verification import ADAPTER
 from fedrobust.runtimes.node.settings import PeerFile, load_node_file
 from fedrobust.settings import read_toml, to_dotted_keys, write_toml
 from fedrobust.simulation.network.clock import drops_out
-from fedrobust.simulation.rehearsal.folders import COORDINATOR, write_party_folders
+from fedrobust.simulation.rehearsal.folders import (
+    COORDINATOR,
+    MAX_AWAY_SECONDS,
+    write_party_folders,
+)
 from fedrobust.simulation.rehearsal.links import ShapedLinks
 from fedrobust.simulation.scenario.identity import default_settings
 from fedrobust.simulation.scenario.settings import Scenario
@@ -39,8 +43,6 @@ SCENARIO = "scenario.toml"
 MAX_MEMBERS = 32
 """Each member is a process that holds the whole model."""
 
-_MAX_AWAY_SECONDS = 60
-"""The longest dropout. It is long enough for the coordinator to count a node as away."""
 _POLL_SECONDS = 0.2
 
 
@@ -194,7 +196,7 @@ class _Dropouts:
         if version < scenario.rounds:
             for name in self._links.links:
                 if drops_out(scenario, name, version):
-                    self._links.drop(name, min(scenario.schedule.deadline, _MAX_AWAY_SECONDS))
+                    self._links.drop(name, min(scenario.schedule.deadline, MAX_AWAY_SECONDS))
 
 
 def _require_rehearsable(scenario: Scenario, setup: Setup) -> None:

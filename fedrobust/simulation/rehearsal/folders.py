@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrobust import files
+from fedrobust.attacks.simple import Stall
 from fedrobust.data.samples import Sample
 from fedrobust.flower.superlink import free_port
 from fedrobust.identity import amendments, certificates, keyring
@@ -26,6 +27,10 @@ COORDINATOR = "coordinator"
 
 Keys = dict[str, Any]
 """Settings by dotted key."""
+
+MAX_AWAY_SECONDS = 60.0
+"""A rehearsal runs in real time, so it waits no longer than this for a member that drops out or
+stalls. It is long enough for the coordinator to count a node as away."""
 
 _ROSTER = "roster.json"
 _KEYS_OF_EVERY_NODE = (
@@ -47,6 +52,8 @@ def write_party_folders(setup: Setup, settings: Keys, folder: Path) -> None:
     job = _select(settings, [key for key, _ in fields(Job)])
     if setup.scenario.defence.score_every:
         job["defence.score_every"] = setup.scenario.defence.score_every
+    if isinstance(setup.attack, Stall):
+        job["schedule.deadline"] = min(setup.scenario.schedule.deadline, MAX_AWAY_SECONDS)
 
     nodes = {}
     for name in names:
