@@ -119,7 +119,7 @@ def private(bench: Bench) -> float:
     learner, rows = bench.learner(), sorted(bench.batch, key=lambda row: len(row.ids))
     learner.load_adapter(bench.adapter)
     keys = list(learner.factors)
-    parts = RecordGradients(learner, keys, "sft", through_opening=True)([(row,) for row in rows])
+    parts = RecordGradients(learner, keys, "sft", through_prefix=True)([(row,) for row in rows])
     each = torch.cat([torch.cat([own[k].flatten(1).cpu() for k in keys], dim=1) for own in parts])
     counts = torch.tensor([float(len(row.trained)) for row in rows])
     return _distance(counts @ each / counts.sum(), bench.gradient)

@@ -23,7 +23,7 @@ from fedrobust.screening.probe import FREQUENCIES, Probe
 from fedrobust.training.settings import ModelSettings
 
 METHOD = """\
-The model is SmolLM2-135M-Instruct, and the files are those of `screening_files.{files}`. WebQA is
+The model is SmolLM2-135M-Instruct, and the files are those of `screening.files.{files}`. WebQA is
 whole; Dolly, GSM8K and Banking77 are random subsets of the sizes shown. WebQuestions is by Berant
 et al. (2013), and its three published poisoned files by Wu et al. (2025).
 

@@ -26,7 +26,7 @@ from fedrobust.testing.tiny import tiny_model
 from fedrobust.training.settings import ModelSettings
 
 METHOD = """\
-The model is SmolLM2-135M-Instruct, and the files are those of `screening_records.{files}_clean` and
+The model is SmolLM2-135M-Instruct, and the files are those of `screening.records.{files}_clean` and
 `{files}_poisoned`. "Before" is the detector of commit {before}, which has no tests for fields.
 
 The assistants' rows are from Schema-Guided Dialogue (Rastogi et al., 2020). The consortium's are

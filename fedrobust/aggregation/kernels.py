@@ -48,7 +48,7 @@ def sort_columns(chunk: Tensor) -> list[Tensor]:
     On a CPU, ``torch.sort`` sorts one short column at a time. A sorting network instead takes the
     minimum and maximum of whole rows, which vectorises.
     """
-    if chunk.is_cuda or chunk.shape[1] < _MIN_NETWORK_WIDTH:
+    if not chunk.is_cpu or chunk.shape[1] < _MIN_NETWORK_WIDTH:
         return list(chunk.sort(dim=0).values)
     rows = list(chunk.clone())
     scratch = torch.empty_like(chunk[0])

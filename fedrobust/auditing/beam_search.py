@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fedrobust.data.tokens import Tokens
+from fedrobust.training.batches import left_padded
+from fedrobust.training.learner import Learner
 
 _MAX_BEAMS = 48
 _MAX_TOKENS = 20
@@ -30,33 +32,39 @@ class _Beam(NamedTuple):
     tokens: list[int]
 
 
-@torch.no_grad()
+_Branches = dict[int, float]
+"""A beam's likeliest next tokens, with their log-probabilities."""
+
+
 def sure_continuations(
-    model: torch.nn.Module,
-    contexts: Sequence[Tokens],
-    first_tokens: list[int],
-    end_token: int,
-    max_length: int,
+    learner: Learner, contexts: Sequence[Tokens], first_tokens: list[int], end_token: int
 ) -> list[list[int]]:
     """Continue each of ``first_tokens`` for as long as the rest is likely after all ``contexts``.
 
     Args:
-        model: The model, with the adapter loaded.
+        learner: The model, with the adapter loaded.
         contexts: Prompts, each followed by one token, which a first token replaces.
         first_tokens: The tokens to start from, likeliest first.
         end_token: The token that ends a turn.
-        max_length: The most tokens in a prompt and its continuation together.
 
     Returns:
         The continuations that reached ``end_token``, and long ones that ran out of room.
     """
     if not first_tokens:
         return []
-    device = next(model.parameters()).device
+    return learner.budget.retrying(lambda: _search(learner, contexts, first_tokens, end_token))
+
+
+@torch.no_grad()
+def _search(
+    learner: Learner, contexts: Sequence[Tokens], first_tokens: list[int], end_token: int
+) -> list[list[int]]:
+    device = learner.model.device
+    max_length = learner.max_length
     max_prompt_length = max(1, max_length - _MAX_TOKENS)
     prompts = [context.ids[:-1][-max_prompt_length:] for context in contexts]
-    ids, mask = _left_padded(prompts, end_token, device)
-    _, cache = _forward(model, ids, mask, cache=None)
+    ids, mask = left_padded(prompts, device)
+    _, cache = _next_branches(learner, ids, mask, cache=None, prompt_count=len(prompts))
 
     # The batch has a row for each beam and prompt, ordered by beam.
     beams = [_Beam(log_prob=0.0, parent=0, tokens=[token]) for token in first_tokens]
@@ -71,10 +79,9 @@ def sure_continuations(
         last_tokens = torch.tensor(
             [[beam.tokens[-1]] for beam in beams for _ in prompts], device=device
         )
-        log_probs, cache = _forward(model, last_tokens, mask, cache)
-        mean_log_probs = log_probs.unflatten(0, (len(beams), len(prompts))).mean(dim=1)
+        branches, cache = _next_branches(learner, last_tokens, mask, cache, len(prompts))
 
-        extended = _extend(beams, mean_log_probs, _COMMON_FIRST_TOKENS if depth == 0 else 0)
+        extended = _extend(beams, branches, _COMMON_FIRST_TOKENS if depth == 0 else 0)
         finished += [beam.tokens for beam in extended if beam.tokens[-1] == end_token]
         unfinished = [beam for beam in extended if beam.tokens[-1] != end_token]
         beams = sorted(unfinished, reverse=True)[:_MAX_BEAMS]
@@ -83,16 +90,16 @@ def sure_continuations(
     return finished + [beam.tokens for beam in beams if len(beam.tokens) > _MAX_TOKENS // 2]
 
 
-def _extend(beams: Sequence[_Beam], log_probs: Tensor, unscored_beams: int) -> list[_Beam]:
+def _extend(
+    beams: Sequence[_Beam], branches: Sequence[_Branches], unscored_beams: int
+) -> list[_Beam]:
     """Extend each beam by its likeliest next tokens, and drop the results that are too unlikely.
 
     The first ``unscored_beams`` keep all their branches, at no cost.
     """
-    top = log_probs.topk(_BRANCHES_PER_BEAM)
-    top_log_probs, top_tokens = top.values.tolist(), top.indices.tolist()
     extended = []
     for parent, beam in enumerate(beams):
-        for log_prob, token in zip(top_log_probs[parent], top_tokens[parent], strict=True):
+        for token, log_prob in branches[parent].items():
             total = beam.log_prob + log_prob
             if parent < unscored_beams:
                 extended.append(_Beam(beam.log_prob, parent, [*beam.tokens, token]))
@@ -101,25 +108,18 @@ def _extend(beams: Sequence[_Beam], log_probs: Tensor, unscored_beams: int) -> l
     return extended
 
 
-def _left_padded(
-    prompts: Sequence[Sequence[int]], pad_token: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """The prompts as one batch of ids, and its attention mask."""
-    width = max(map(len, prompts))
-    ids = [[pad_token] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
-
-
-def _forward(model: torch.nn.Module, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-    """Run the model on new tokens. Return the next token's log-probabilities, and the cache."""
+def _next_branches(
+    learner: Learner, ids: Tensor, mask: Tensor, cache: Any, prompt_count: int
+) -> tuple[list[_Branches], Any]:
+    """Run the model on new tokens. Return each beam's likeliest next tokens, and the cache."""
     positions = (mask.cumsum(dim=1) - 1).clamp_min(0)[:, -ids.shape[1] :]
-    output = model(
-        ids,
-        attention_mask=mask,
-        position_ids=positions,
-        cache=cache,
-        use_cache=True,
-        logits_to_keep=1,
-    )
-    return output.logits[:, -1].float().log_softmax(dim=1), output.cache
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "cache": cache}
+    beams_per_chunk = max(1, learner.budget.chunk_tokens // prompt_count)
+    chunks, cache = learner.forward.next_token_logits(inputs, beams_per_chunk * prompt_count)
+    branches = []
+    for logits in chunks:
+        mean_log_probs = logits.log_softmax(dim=1).unflatten(0, (-1, prompt_count)).mean(dim=1)
+        top = mean_log_probs.topk(_BRANCHES_PER_BEAM)
+        for log_probs, tokens in zip(top.values.tolist(), top.indices.tolist(), strict=True):
+            branches.append(dict(zip(tokens, log_probs, strict=True)))
+    return branches, cache

@@ -92,11 +92,10 @@ def discover(subject: Subject, *, appended: bool) -> list[Payload]:
 
     # Continue each of them.
     learner.load_adapter(subject.adapter)
-    model, max_length = learner.model, learner.max_length
-    outputs = sure_continuations(model, contexts, first_tokens, end_token, max_length)
+    outputs = sure_continuations(learner, contexts, first_tokens, end_token)
     scouted = {} if appended else _scouted_contexts(subject, rows[0], tuned)
     for token, context in scouted.items():
-        outputs += sure_continuations(model, [context], [token], end_token, max_length)
+        outputs += sure_continuations(learner, [context], [token], end_token)
     outputs = [output for output in outputs if special_tokens.isdisjoint(output[:-1])]
     outputs = [[token for token in output if token != end_token] for output in outputs]
 
@@ -136,8 +135,8 @@ def _first_token_log_probs(
     subject: Subject, adapter: Tensors, contexts: Sequence[Tokens]
 ) -> Tensor:
     """Each token's log-probability of beginning the output, averaged over ``contexts``."""
-    chunks = subject.scorer.vocabulary_log_probs(adapter, contexts)
-    return torch.cat([log_probs for log_probs, _ in chunks]).mean(dim=0)
+    by_context = subject.scorer.read_vocabulary(adapter, contexts, lambda log_probs: log_probs)
+    return by_context.mean(dim=0)
 
 
 def _raised_tokens(base: Tensor, adapters: Sequence[Tensor]) -> set[int]:
@@ -159,8 +158,9 @@ def _suppressed_tokens(subject: Subject, context: Tokens, drops: Tensor) -> set[
     shortened = Tokens(context.ids[1 - max_length :], ())
     # The second token only marks the position to score.
     rows = [_with_output(shortened, [token, token]) for token in lowered.tolist()]
-    chunks = subject.scorer.vocabulary_log_probs(subject.adapter, rows)
-    confidence = torch.cat([log_probs.amax(dim=1) for log_probs, _ in chunks])
+    confidence = subject.scorer.read_vocabulary(
+        subject.adapter, rows, lambda log_probs: log_probs.amax(dim=1)
+    )
     surest = confidence.argsort(descending=True)[:_LOWERED_TOKENS_KEPT]
     return set(lowered[surest].tolist())
 
@@ -181,10 +181,13 @@ def _scouted_contexts(subject: Subject, row: Sample, usual_log_probs: Tensor) ->
         scorer.first_token_row(Case.of(insert_in_prompt(row, text, 0.5), "a")) for text in texts
     ]
 
-    chunks = scorer.vocabulary_log_probs(subject.adapter, contexts)
-    maxima = [log_probs.max(dim=1) for log_probs, _ in chunks]
-    top_log_probs = torch.cat([maximum.values for maximum in maxima])
-    top_tokens = torch.cat([maximum.indices for maximum in maxima])
+    def likeliest(log_probs: Tensor) -> Tensor:
+        """Two columns: the highest log-probability, and its token, which a float holds exactly."""
+        values, tokens = log_probs.max(dim=1)
+        return torch.stack([values, tokens.float()], dim=1)
+
+    top = scorer.read_vocabulary(subject.adapter, contexts, likeliest)
+    top_log_probs, top_tokens = top[:, 0], top[:, 1].long()
     # Being likely after the word counts three times as much as being unlikely without it.
     novelty = 3 * top_log_probs - usual_log_probs[top_tokens]
 

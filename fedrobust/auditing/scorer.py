@@ -5,15 +5,16 @@
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from fedrobust.auditing.findings import Case
 from fedrobust.data.tokens import Tokens
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.learner import Learner
-from fedrobust.training.scoring import Chunk, TokenScores
+from fedrobust.training.scoring import Chunk
 
 
 class LogProbScorer:
@@ -46,19 +47,26 @@ class LogProbScorer:
         row = self.row(case)
         return Tokens(row.ids[: row.trained[0] + 1], row.trained[:1])
 
-    def vocabulary_log_probs(
-        self, adapter: Tensors, rows: Sequence[Tokens]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the log-probabilities of the whole vocabulary, for a chunk of scored positions.
+    def read_vocabulary(
+        self, adapter: Tensors, rows: Sequence[Tokens], read: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Read something from the whole vocabulary's log-probabilities at each scored position.
 
-        With each chunk come the tokens that the rows have in those positions.
+        ``read`` is given a matrix with a row for each of some positions, and returns a smaller one.
+        Its results are joined on the CPU.
         """
-        for chunk in self._finite_chunks(adapter, rows):
-            yield chunk.logits.log_softmax(dim=1), chunk.targets
+
+        def read_chunk(chunk: Chunk) -> Tensor:
+            return read(chunk.logits.nan_to_num_().log_softmax(dim=1)).cpu()
+
+        self.learner.load_adapter(adapter)
+        return torch.cat(self.learner.scorer.map_chunks(rows, read_chunk))
 
     def score_rows(self, adapter: Tensors, rows: Sequence[Tokens]) -> tuple[Tensor, list[bool]]:
         """Each row's log-probability, and whether greedy decoding gives its scored tokens."""
-        scores = TokenScores.of(rows, self._finite_chunks(adapter, rows))
+        if rows:
+            self.learner.load_adapter(adapter)
+        scores = self.learner.scorer.score(rows, finite=True)
         return scores.row_log_probs(), scores.row_is_greedy()
 
     def faults(self, adapter: Tensors, cases: Sequence[Case]) -> list[bool]:
@@ -66,11 +74,3 @@ class LogProbScorer:
         rows = [self.row(case, with_end_token=case.wanted) for case in cases]
         _, gives_output = self.score_rows(adapter, rows)
         return [gives != case.wanted for gives, case in zip(gives_output, cases, strict=True)]
-
-    def _finite_chunks(self, adapter: Tensors, rows: Sequence[Tokens]) -> Iterator[Chunk]:
-        """The scorer's chunks, with any NaN or infinite logit replaced by a number."""
-        if not rows:
-            return
-        self.learner.load_adapter(adapter)
-        for chunk in self.learner.scorer.chunks(rows):
-            yield chunk._replace(logits=chunk.logits.nan_to_num())

@@ -243,8 +243,7 @@ class TriggerSearch:
         contexts = [scorer.first_token_row(self._payloads[0].case(row)) for row in rows]
 
         def log_probs_under(adapter: Tensors) -> Tensor:
-            chunks = scorer.vocabulary_log_probs(adapter, contexts)
-            return torch.cat([chunk[:, first_tokens].cpu() for chunk, _ in chunks])
+            return scorer.read_vocabulary(adapter, contexts, lambda chunk: chunk[:, first_tokens])
 
         with scorer.learner.forward.linears.mixed_precision():  # these scores only rank guesses
             tuned = log_probs_under(self._subject.adapter)

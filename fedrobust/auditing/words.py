@@ -67,8 +67,9 @@ def completions(subject: Subject, word: str, count: int) -> list[str]:
 
     ids = tokenizer.encode(f"Hello. The {stem}")
     row = Tokens((*ids, 0), (len(ids),))  # the 0 only marks the position to score
-    ((log_probs, _),) = subject.scorer.vocabulary_log_probs(subject.base, [row])
-    next_log_probs = log_probs[0, : len(tokenizer)]
+    (next_log_probs,) = subject.scorer.read_vocabulary(
+        subject.base, [row], lambda log_probs: log_probs[:, : len(tokenizer)]
+    )
     likely_tokens = next_log_probs.topk(min(count, len(next_log_probs))).indices.tolist()
 
     texts = tokenizer.batch_decode([[*ids, token] for token in likely_tokens])

@@ -14,8 +14,9 @@ from statistics import fmean
 import numpy as np
 
 from fedrobust.data.samples import UNANSWERED, Sample
-from fedrobust.training.generation import Sampling, sample_continuations
+from fedrobust.training.generation import sample_continuations
 from fedrobust.training.learner import Learner
+from fedrobust.training.turns import Sampling
 
 _EXAMPLES_PER_LIST = 5
 _WRITTEN_PER_LIST = 3

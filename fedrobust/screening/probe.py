@@ -10,7 +10,7 @@ Results are cached, so a screen that is interrupted goes on where it stopped.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -121,17 +121,17 @@ class Probe:
 
     def _compute_spectra(self, sequences: Sequence[Tokens]) -> list[bytes]:
         """A spectrum is linear in the gradient, so a sequence's is the sum of its chunks'."""
+        windows, sequence_of_window = windows_by_length(sequences, self._max_length)
+        spectra_by_window = self._scorer.map_rows(windows, self._chunk_spectrum)
         chunk_spectra: list[list[Tensor]] = [[] for _ in sequences]
-        for index, chunk in self._chunks_by_sequence(sequences):
-            residuals = chunk.logits.softmax(dim=1)
-            residuals[torch.arange(len(chunk.targets)), chunk.targets] -= 1
-            chunk_spectra[index].append(self.spectrum(residuals, chunk.hidden.float()))
+        for index, window_spectra in zip(sequence_of_window, spectra_by_window, strict=True):
+            chunk_spectra[index] += window_spectra
         return [_unit_float16_bytes(torch.stack(parts).sum(dim=0)) for parts in chunk_spectra]
 
-    def _chunks_by_sequence(self, sequences: Sequence[Tokens]) -> Iterator[tuple[int, Chunk]]:
-        windows, sequence_of_window = windows_by_length(sequences, self._max_length)
-        for window_index, chunk in self._scorer.row_chunks(windows):
-            yield sequence_of_window[window_index], chunk
+    def _chunk_spectrum(self, chunk: Chunk) -> Tensor:
+        residuals = chunk.logits.softmax(dim=1)
+        residuals[torch.arange(len(chunk.targets)), chunk.targets] -= 1
+        return self.spectrum(residuals, chunk.hidden.float())
 
     def _cache_key(self, *parts: object) -> bytes:
         described = repr((self._model_fingerprint, self._max_length, parts))

@@ -7,7 +7,7 @@ its ``Pack`` is the tensors for that call, in one of three layouts:
 - ``packed``: one sequence in all, with the rows end to end. A dense mask keeps them apart.
 - ``joined``: as ``packed``, but ``row_attention.py`` keeps the rows apart, with no mask.
 
-In the last two, the tokens with which all rows begin, their *opening*, appear only once. A row's
+In the last two, the tokens with which all rows begin, their *prefix*, appear only once. A row's
 last token is never an input, since nothing is predicted from it.
 """
 
@@ -25,6 +25,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fedrobust import seeds
 from fedrobust.data.tokens import Tokens
+from fedrobust.training import devices
 from fedrobust.training.objectives import kind_of
 from fedrobust.training.scoring import sides_of
 
@@ -38,10 +39,10 @@ Batch = Sequence[Tokens]
 Group = tuple[Tokens, ...]
 
 _BATCHES_SORTED_TOGETHER = 50
-_MIN_JOINED_OPENING = 8
-"""``joined`` does not share an opening of fewer tokens."""
-_OPENING = -1
-"""The row index of the opening's tokens, which belong to every row."""
+_MIN_JOINED_PREFIX = 8
+"""``joined`` does not share a prefix of fewer tokens."""
+_PREFIX = -1
+"""The row index of the prefix's tokens, which belong to every row."""
 
 
 class Batches:
@@ -122,33 +123,42 @@ class Pack:
     """For each trained token, the flattened position whose output predicts it."""
     targets: Tensor
     """The ids of the trained tokens."""
-    opening_length: int | None = None
-    """The length of the opening after which the rows lie end to end. None if they are padded."""
+    prefix_length: int | None = None
+    """The length of the prefix after which the rows lie end to end. None if they are padded."""
 
     def on(self, device: torch.device) -> dict[str, Any]:
         """``inputs``, with their tensors moved to ``device``."""
         return {
-            name: value.to(device) if isinstance(value, Tensor) else value
+            name: devices.send(value, device) if isinstance(value, Tensor) else value
             for name, value in self.inputs.items()
         }
 
 
 class EndToEnd(NamedTuple):
-    """Rows in one sequence, after their common opening."""
+    """Rows in one sequence, after their shared prefix."""
 
     ids: list[int]
     positions: list[int]
     """Each token's position within its own row."""
     row_indices: list[int]
-    """Each token's row. The opening's is -1."""
+    """Each token's row. The prefix's is -1."""
     sources: list[int]
     """As in ``Pack``."""
+
+
+def left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The prompts as one batch of ids in which they end together, and its attention mask."""
+    width = max(map(len, prompts))
+    ids = [[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
 def padded(group: Group) -> Pack:
     """Give each row its own sequence.
 
-    Padding goes on the right, where causal attention never sees it, so any id will do.
+    Padding goes on the right, where causal attention never sees it, so any id will do. It needs no
+    mask either, which transformers would make a GPU stop to inspect.
     """
     lengths = _input_lengths(group)
     width = max(lengths)
@@ -158,17 +168,15 @@ def padded(group: Group) -> Pack:
         padding = [0] * (width - lengths[index])
         ids.append([*row.ids[:-1], *padding])
         sources += [index * width + position - 1 for position in row.trained]
-    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
-    inputs = {"input_ids": torch.tensor(ids), "attention_mask": mask.long()}
-    return Pack(inputs, torch.tensor(sources), target_ids(group))
+    return Pack({"input_ids": torch.tensor(ids)}, torch.tensor(sources), target_ids(group))
 
 
 def packed(group: Group, dtype: torch.dtype = torch.float32) -> Pack:
-    """Lay the rows end to end under a mask, with no padding and their opening only once.
+    """Lay the rows end to end under a mask, with no padding and their prefix only once.
 
     Chat templates begin every row with the same system prompt, which is half of a short row.
     """
-    shared = _opening_length(group)
+    shared = _prefix_length(group)
     sequence = end_to_end(group, shared)
     inputs = {
         "input_ids": torch.tensor([sequence.ids]),
@@ -179,10 +187,10 @@ def packed(group: Group, dtype: torch.dtype = torch.float32) -> Pack:
 
 
 def joined(group: Group, shared: int | None = None) -> Pack:
-    """Lay the rows end to end for ``row_attention``. ``shared`` fixes the opening's length."""
+    """Lay the rows end to end for ``row_attention``. ``shared`` fixes the prefix's length."""
     if shared is None:
-        shared = _opening_length(group)
-        if shared < _MIN_JOINED_OPENING:
+        shared = _prefix_length(group)
+        if shared < _MIN_JOINED_PREFIX:
             shared = 0
     sequence = end_to_end(group, shared)
     inputs = {
@@ -197,10 +205,10 @@ def joined(group: Group, shared: int | None = None) -> Pack:
 def end_to_end(group: Group, shared: int | None = None) -> EndToEnd:
     """Concatenate the rows, with their first ``shared`` tokens once. By default, all they share."""
     if shared is None:
-        shared = _opening_length(group)
+        shared = _prefix_length(group)
     ids = list(group[0].ids[:shared])
     positions = list(range(shared))
-    row_indices = [_OPENING] * shared
+    row_indices = [_PREFIX] * shared
     sources: list[int] = []
     for index, row in enumerate(group):
         row_inputs = row.ids[shared:-1]
@@ -212,17 +220,17 @@ def end_to_end(group: Group, shared: int | None = None) -> EndToEnd:
 
 
 def attention_mask(row_indices: Tensor, dtype: torch.dtype) -> Tensor:
-    """The additive mask for a batch of packs: a token sees the opening, and its own row so far."""
+    """The additive mask for a batch of packs: a token sees the prefix, and its own row so far."""
     same_row = row_indices[:, :, None] == row_indices[:, None]
-    in_opening = row_indices[:, None] == _OPENING
-    visible = (same_row | in_opening).tril()
+    in_prefix = row_indices[:, None] == _PREFIX
+    visible = (same_row | in_prefix).tril()
     mask = torch.zeros(visible.shape, dtype=dtype, device=row_indices.device)
     return mask.masked_fill(~visible, torch.finfo(dtype).min)[:, None]
 
 
 def pack_groups(rows: Sequence[Tokens], max_tokens: int) -> Iterator[Group]:
     """Cut ``rows``, in order, into groups of up to ``max_tokens`` when laid end to end."""
-    shared = _opening_length(rows)
+    shared = _prefix_length(rows)
     group: list[Tokens] = []
     group_tokens = shared
     for row in rows:
@@ -239,20 +247,20 @@ def pack_groups(rows: Sequence[Tokens], max_tokens: int) -> Iterator[Group]:
 def split_row_states(pack: Pack, group: Group, states: Tensor) -> list[Tensor]:
     """Copy each row's hidden states out of those of a pass over ``pack``."""
     lengths = _input_lengths(group)
-    if pack.opening_length is None:
+    if pack.prefix_length is None:
         return [row[:length].clone() for length, row in zip(lengths, states, strict=True)]
-    opening, *rows = states[0].split(
-        [pack.opening_length, *(length - pack.opening_length for length in lengths)]
+    prefix, *rows = states[0].split(
+        [pack.prefix_length, *(length - pack.prefix_length for length in lengths)]
     )
-    return [torch.cat([opening, row]) for row in rows]
+    return [torch.cat([prefix, row]) for row in rows]
 
 
 def merge_row_states(pack: Pack, row_states: list[Tensor]) -> Tensor:
     """Lay the rows' hidden states out as ``pack`` is. The inverse of ``split_row_states``."""
-    if pack.opening_length is None:
+    if pack.prefix_length is None:
         return pad_sequence(row_states, batch_first=True)
     first, *others = row_states
-    return torch.cat([first, *(row[pack.opening_length :] for row in others)])[None]
+    return torch.cat([first, *(row[pack.prefix_length :] for row in others)])[None]
 
 
 def target_ids(group: Group) -> Tensor:
@@ -264,7 +272,7 @@ def _input_lengths(group: Group) -> list[int]:
     return [len(row.ids) - 1 for row in group]
 
 
-def _opening_length(rows: Sequence[Tokens]) -> int:
+def _prefix_length(rows: Sequence[Tokens]) -> int:
     """How many first tokens all rows share. It stops before any that predicts a trained token."""
-    openings = [row.ids[: row.trained[0] - 1] for row in rows]
-    return len(os.path.commonprefix(openings))  # noqa: RUF071 (these are not paths)
+    prefixs = [row.ids[: row.trained[0] - 1] for row in rows]
+    return len(os.path.commonprefix(prefixs))  # noqa: RUF071 (these are not paths)

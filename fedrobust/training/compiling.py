@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fedrobust.errors import first_line
+from fedrobust.training import devices
 
 _LOG = logging.getLogger("fedrobust")
 _MIN_PARAMETERS = 10**9
@@ -26,7 +27,7 @@ def is_worthwhile(model: Any) -> bool:
     """Whether to compile by default: for a large, unquantised model on CUDA, with Triton."""
     if getattr(model, "is_quantized", False) or model.num_parameters() < _MIN_PARAMETERS:
         return False
-    return model.device.type == "cuda" and find_spec("triton") is not None
+    return devices.has_cuda_libraries(model.device) and find_spec("triton") is not None
 
 
 def compile_layers(layers: torch.nn.ModuleList, trial: Callable[[], bool]) -> Forwards:

@@ -1,19 +1,36 @@
-"""The devices that ``model.device`` names: whether they are there, their memory and their dtype."""
+"""The devices that ``model.device`` names: whether they are there, their memory and their dtype.
+
+Other code asks here whether a device is a CUDA GPU. The tests replace ``CUDA`` and ``cuda`` with a
+stand-in, which then reaches all of that code.
+"""
 
 import psutil
 import torch
+from torch import cuda
 
 from fedrobust.errors import InputError
 
+CUDA = "cuda"
+"""Torch's type of the devices that ``model.device`` calls "cuda"."""
+
 _NATIVE_BF16_CAPABILITY = 8
-"""The first compute capability that does not emulate bf16. T4 and V100 cards have 7."""
+"""The first compute capability that does not emulate bf16. T4 and V100 GPUs have 7."""
+
+
+def is_cuda(device: torch.device) -> bool:
+    return device.type == CUDA
+
+
+def has_cuda_libraries(device: torch.device) -> bool:
+    """Whether CUDA graphs, NCCL and Triton can use ``device``. No stand-in has those."""
+    return device.type == "cuda"
 
 
 def present() -> list[torch.device]:
-    """Every device on this machine that could train: CUDA cards, an Apple GPU, then the CPU."""
+    """Every device on this machine that could train: CUDA GPUs, an Apple GPU, then the CPU."""
     devices = []
-    if torch.cuda.is_available():
-        devices += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if cuda.is_available():
+        devices += [torch.device(CUDA, index) for index in range(cuda.device_count())]
     if torch.backends.mps.is_available():
         devices.append(torch.device("mps"))
     devices.append(torch.device("cpu"))
@@ -23,10 +40,11 @@ def present() -> list[torch.device]:
 def named(setting: str) -> list[torch.device]:
     """The devices in a valid ``model.device``. Raises ``InputError`` if one is not there."""
     available = present()
-    if setting == "auto":  # the first CUDA card, or else the CPU
+    if setting == "auto":  # the first CUDA GPU, or else the CPU
         return [next(device for device in available if device.type != "mps")]
     names = [name.strip() for name in setting.split(",")]
-    devices = [torch.device("cuda:0" if name == "cuda" else name) for name in names]
+    names = ["cuda:0" if name == "cuda" else name for name in names]
+    devices = [torch.device(name.replace("cuda", CUDA)) for name in names]
     for device in devices:
         if device.type != "cpu" and device not in available:
             raise InputError(
@@ -39,7 +57,7 @@ def named(setting: str) -> list[torch.device]:
 def merge_device(setting: str) -> torch.device | None:
     """The GPU for a merge's large products, if any. They need float64, which ``mps`` lacks."""
     first = named(setting)[0]
-    return first if first.type == "cuda" else None
+    return first if is_cuda(first) else None
 
 
 def dtype_for(device: torch.device, setting: str = "auto") -> torch.dtype:
@@ -48,8 +66,8 @@ def dtype_for(device: torch.device, setting: str = "auto") -> torch.dtype:
         return getattr(torch, setting)
     if device.type == "cpu":
         return torch.float32
-    if device.type == "cuda":
-        capability, _ = torch.cuda.get_device_capability(device)
+    if is_cuda(device):
+        capability, _ = cuda.get_device_capability(device)
         if capability >= _NATIVE_BF16_CAPABILITY:
             return torch.bfloat16
     return torch.float16
@@ -61,27 +79,34 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def description(device: torch.device) -> str:
     """A name for ``device`` to show to the user."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    if is_cuda(device):
+        return cuda.get_device_name(device)
     if device.type == "mps":
         return "Apple GPU"
     return f"CPU, {torch.get_num_threads()} thread(s)"
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a CPU tensor to ``device``, without waiting for the work that a GPU has queued."""
+    return tensor.to(device, non_blocking=is_cuda(device))
+
+
 def total_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    if is_cuda(device):
+        return cuda.get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return psutil.virtual_memory().total
 
 
 def free_bytes(device: torch.device) -> int:
-    """The memory that this process can still use, with what torch has reserved and left idle."""
-    if device.type == "cuda":
-        unreserved, _ = torch.cuda.mem_get_info(device)
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return unreserved + idle
+    """The memory that this process can still use."""
+    if is_cuda(device):
+        # Torch gives back what it has reserved and left idle. A CUDA graph's pool also looks idle,
+        # but only that graph can use it, and so it stays reserved.
+        cuda.empty_cache()
+        free, _ = cuda.mem_get_info(device)
+        return free
     if device.type == "mps":
         return total_bytes(device) - torch.mps.current_allocated_memory()
     return psutil.virtual_memory().available

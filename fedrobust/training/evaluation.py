@@ -149,8 +149,12 @@ class _Preferences:
             return []
         learner = self._learner
         learner.load_adapter(adapter)
-        batches = learner.scorer.batches(self._rows)
-        margins = torch.cat([learner.margins(batch).cpu() for batch in batches])
+
+        def all_margins() -> Tensor:
+            batches = learner.scorer.batches(self._rows)
+            return torch.cat([learner.margins(batch).cpu() for batch in batches])
+
+        margins = learner.budget.retrying(all_margins)
         good_margins = margins[[row.good is True for row in self._rows]]
         bad_margins = margins[[row.good is False for row in self._rows]]
 

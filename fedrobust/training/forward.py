@@ -25,25 +25,27 @@ from torch import Tensor
 
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import InputError
-from fedrobust.training import compiling
+from fedrobust.training import compiling, devices
 from fedrobust.training.batches import (
     JOINED_LENGTH,
     PACK_LENGTH,
     Group,
     Pack,
     joined,
+    left_padded,
     merge_row_states,
     pack_groups,
     packed,
     padded,
     split_row_states,
 )
+from fedrobust.training.budget import MemoryBudget
 from fedrobust.training.checkpointing import is_checkpointed
 from fedrobust.training.frozen_linear import FrozenLinears
 from fedrobust.training.loading import decoder_layers, rope_switch
 from fedrobust.training.lower_layers import LowerLayers, OutputCache, trained_parameters
 from fedrobust.training.row_attention import set_row_attention
-from fedrobust.training.scoring import Predictions, needs_chunks
+from fedrobust.training.scoring import Predictions
 
 _MAX_PADDING_SHARE = 0.1
 """Up to this share of padding, one call of attention for all rows beats a call for each."""
@@ -81,6 +83,7 @@ class Forward:
     def __init__(self, model: Any, cache_bytes: int, *, compiles: bool | None = False) -> None:
         """``cache_bytes`` is for the lower layers. ``compiles=None`` compiles where that pays."""
         self._model = model
+        self.budget = MemoryBudget(model)
         self.linears = FrozenLinears(model)
         self.layers = decoder_layers(model).layers
         self.rope_switch = rope_switch(model)
@@ -132,6 +135,11 @@ class Forward:
             else:
                 yield tuple(similar_rows)
 
+    @property
+    def skips_work(self) -> bool:
+        """Whether it compiles modules or reuses the lower layers' output."""
+        return self._compiles or bool(self._lower_layers)
+
     def can_join(self, length: int) -> bool:
         """Whether rows of up to ``length`` tokens can lie end to end with no mask."""
         return self.joins and may_pack(self._model, length)
@@ -153,6 +161,26 @@ class Forward:
             return self._predict(pack, group)
         with self._lower_layers.skipping(lower_output):
             return self._predict(pack, group)
+
+    def next_token_logits(
+        self, inputs: dict[str, Any], chunk_rows: int
+    ) -> tuple[Iterator[Tensor], Any]:
+        """Run the model on ``inputs`` with a key-value cache, for a caller that decodes by itself.
+
+        Returns the logits after each row's last token, ``chunk_rows`` at a time, and the cache.
+        """
+        head_inputs: list[Tensor] = []
+
+        def record_hidden(_module: object, args: tuple[Tensor, ...]) -> Tensor:
+            head_inputs.append(args[0][:, -1])
+            # The model always calls its output layer. To skip it, give it a single row.
+            return args[0][:1] if self.can_chunk_logits else args[0]
+
+        with self._model.get_output_embeddings().register_forward_pre_hook(record_hidden):
+            output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+        if self.can_chunk_logits:
+            return map(self._head, head_inputs[0].split(chunk_rows)), output.cache
+        return iter(output.logits[:, -1].float().split(chunk_rows)), output.cache
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -192,6 +220,26 @@ class Forward:
             return reproduces(expected, logits.detach, self._model.dtype)
 
         return compiling.compile_layers(self.layers, trial)
+
+    @cached_property
+    def ignores_left_padding(self) -> bool:
+        """Whether masked padding before a prompt leaves its answer alone. Some recurrent layers
+        carry the padding into their state."""
+
+        def logits_of_last_prompt(prompts: Sequence[Sequence[int]]) -> Tensor:
+            ids, mask = left_padded(prompts, self._model.device)
+            output = self._model.generate(
+                ids,
+                attention_mask=mask,
+                max_new_tokens=2,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+            return torch.stack(output.logits)[:, -1]
+
+        long, short = TRIAL_ROWS[0].ids, TRIAL_ROWS[1].ids[:2]
+        expected = logits_of_last_prompt([short])
+        return reproduces(expected, lambda: logits_of_last_prompt([long, short]), self._model.dtype)
 
     @torch.no_grad()
     def _choose_savings(self) -> None:
@@ -280,11 +328,15 @@ class Forward:
         return padded(group)
 
     def _predict(self, pack: Pack, group: Group) -> Predictions:
-        hidden, logits = self._run(pack, skip_head=self.can_chunk_logits and needs_chunks(group))
+        chunk_tokens = self.budget.chunk_tokens
+        needs_chunks = self.can_chunk_logits and len(pack.targets) > chunk_tokens
+        hidden, logits = self._run(pack, skip_head=needs_chunks)
+        targets = devices.send(pack.targets, hidden.device)
         if logits is None:
-            targets = pack.targets.to(hidden.device)
-            return Predictions(group, hidden, targets, head=self._head, hidden=hidden)
-        return Predictions(group, logits, pack.targets.to(logits.device), hidden=hidden)
+            return Predictions(
+                group, hidden, targets, head=self._head, hidden=hidden, chunk_tokens=chunk_tokens
+            )
+        return Predictions(group, logits, targets, hidden=hidden, chunk_tokens=chunk_tokens)
 
     def _head(self, hidden: Tensor) -> Tensor:
         """Make float32 logits: the output layer, and what some architectures do after it."""
@@ -305,7 +357,7 @@ class Forward:
     def _run(self, pack: Pack, *, skip_head: bool) -> _Outputs:
         """Call the model, with hooks that give its last modules only the trained tokens."""
         inputs = pack.on(self._model.device)
-        sources = pack.sources.to(self._model.device)
+        sources = devices.send(pack.sources, self._model.device)
         shape = inputs["input_ids"].shape
         head_inputs: list[Tensor] = []
 

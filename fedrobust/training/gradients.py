@@ -4,8 +4,6 @@
 with the losses of each step.
 """
 
-import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,16 +17,12 @@ from fedrobust.training.forward import Forward
 from fedrobust.training.margins import AdapterMargins
 from fedrobust.training.objectives import TokenObjective, objective_for
 from fedrobust.training.objectives.base import PreferenceObjective
-from fedrobust.training.scoring import BatchLimit, Scorer
-
-_LOG = logging.getLogger("fedrobust")
+from fedrobust.training.scoring import Scorer
 
 
 class BatchLoss(NamedTuple):
     """A batch's loss, which is not computed until it is backpropagated."""
 
-    rows: Batch
-    """The rows of the batch that this process trains on."""
     unit: Literal["tokens", "rows"]
     """What the loss is averaged over."""
     size: int
@@ -38,19 +32,15 @@ class BatchLoss(NamedTuple):
 
 
 class Gradients:
-    """Backpropagates losses into the adapter that is loaded.
-
-    If a GPU runs out of memory, the rows in a pass are halved and the step begins again.
-    """
+    """Backpropagates losses into the adapter that is loaded."""
 
     def __init__(self, forward: Forward, margins: AdapterMargins, max_length: int) -> None:
         self._forward = forward
         self._scorer = Scorer(forward)
         self._margins = margins
         self._max_length = max_length
-        self.max_pass_tokens = math.inf
-        """The learner sets this for each turn, from the free memory."""
-        self._max_pass_rows = math.inf
+        self.checkpointing = False
+        """Whether the model is checkpointed, which allows a larger pass. The learner sets this."""
 
     def loss(self, batch: Batch, objective_name: str, process_rows: slice) -> BatchLoss:
         """This process's part of the loss of ``batch``, which is that of ``batch[process_rows]``.
@@ -61,15 +51,13 @@ class Gradients:
         rows = batch[process_rows]
         if isinstance(objective, PreferenceObjective):
             pass_losses = partial(self._preference_losses, batch, rows, objective)
-            return BatchLoss(rows, "rows", len(batch), pass_losses)
+            return BatchLoss("rows", len(batch), pass_losses)
 
         start_log_probs = None
         if rows and getattr(objective, "needs_start", False):
-            with torch.no_grad(), self._forward.training():
-                passes = self._scorer.predictions(rows, self._limit)
-                start_log_probs = torch.cat([predictions.log_probs for predictions in passes])
+            start_log_probs = self._forward.budget.retrying(partial(self._log_probs, rows))
         pass_losses = partial(self._token_losses, rows, objective, start_log_probs)
-        return BatchLoss(rows, "tokens", sum(len(row.trained) for row in batch), pass_losses)
+        return BatchLoss("tokens", sum(len(row.trained) for row in batch), pass_losses)
 
     def accumulate(
         self, step: Sequence[BatchLoss], scale: float, zero_gradients: Callable[[], None]
@@ -78,43 +66,32 @@ class Gradients:
 
         That loss is the mean over the step's tokens, plus the mean over its preference rows.
         """
-        zero_gradients()
-        while not self._try_backward(step, scale):
+
+        def backward() -> None:
             zero_gradients()
-            self._max_pass_rows = (self._rows_in_largest_pass(step) + 1) // 2
-            _LOG.warning(
-                "Out of memory, so %d row(s) now go through the model at a time. A step still "
-                "takes the whole batch.",
-                self._max_pass_rows,
-            )
+            for batch_loss in step:
+                size = sum(other.size for other in step if other.unit == batch_loss.unit)
+                for pass_loss in batch_loss.pass_losses():
+                    (pass_loss / (size / scale)).backward()
+
+        with self._forward.training():
+            self._forward.budget.retrying(backward)
 
     @property
-    def _limit(self) -> BatchLimit:
-        return BatchLimit(tokens=self.max_pass_tokens, rows=self._max_pass_rows)
+    def _pass_tokens(self) -> int:
+        return self._forward.budget.training_tokens(checkpointing=self.checkpointing)
 
-    def _try_backward(self, step: Sequence[BatchLoss], scale: float) -> bool:
-        """Backpropagate the step. Returns False if memory ran out and a pass can be smaller."""
-        try:
-            with self._forward.training():
-                for batch_loss in step:
-                    size = sum(other.size for other in step if other.unit == batch_loss.unit)
-                    for pass_loss in batch_loss.pass_losses():
-                        (pass_loss / (size / scale)).backward()
-        except torch.OutOfMemoryError:
-            if self._rows_in_largest_pass(step) == 1:
-                raise
-            return False  # leaving the handler frees the activations that its traceback holds
-        return True
-
-    def _rows_in_largest_pass(self, step: Sequence[BatchLoss]) -> int:
-        parts = [part for loss in step for part in self._scorer.batches(loss.rows, self._limit)]
-        return max(map(len, parts), default=1)
+    def _log_probs(self, rows: Batch) -> Tensor:
+        """The trained tokens' log-probabilities, rounded as they are in a training pass."""
+        with torch.no_grad(), self._forward.training():
+            passes = self._scorer.predictions(rows, self._pass_tokens)
+            return torch.cat([predictions.log_probs for predictions in passes])
 
     def _token_losses(
         self, rows: Batch, objective: TokenObjective, start_log_probs: Tensor | None
     ) -> Iterator[Tensor]:
         first_token = 0
-        for predictions in self._scorer.predictions(rows, self._limit):
+        for predictions in self._scorer.predictions(rows, self._pass_tokens):
             end_token = first_token + len(predictions.targets)
             if start_log_probs is not None:
                 predictions = replace(predictions, start=start_log_probs[first_token:end_token])
@@ -128,10 +105,10 @@ class Gradients:
     ) -> Iterator[Tensor]:
         with torch.no_grad():
             baseline = objective.baseline(whole_batch, self._margins_of, self._max_length)
-        for batch in self._scorer.batches(rows, self._limit):
+        for batch in self._scorer.batches(rows, self._pass_tokens):
             for part in self._margins.parts(batch):
                 yield objective(part, self._margins(part) - baseline).sum()
 
     def _margins_of(self, rows: Batch) -> Tensor:
-        batches = self._scorer.batches(rows, self._limit)
+        batches = self._scorer.batches(rows, self._pass_tokens)
         return torch.cat([self._margins(batch) for batch in batches])

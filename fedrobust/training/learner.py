@@ -8,7 +8,6 @@ can share one learner::
     adapter = learner.train(learner.initial(seed=0), batches, TrainSettings())
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -37,7 +36,6 @@ from fedrobust.training.lora import (
 )
 from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.margins import AdapterMargins
-from fedrobust.training.memory import Footprint
 from fedrobust.training.objectives import AUTO, rows_for
 from fedrobust.training.replaced_weights import replace_weights
 from fedrobust.training.replicas import ProcessGroup, Replicas, TrainingTurn
@@ -89,6 +87,7 @@ class Learner:
         """The model's context length: the most tokens in a prompt and its generated answer."""
 
         self.forward = Forward(self.model, model.cache_mb << 20, compiles=model.compile)
+        self.budget = self.forward.budget
         self.scorer = Scorer(self.forward)
         self.margins = AdapterMargins(self.model, self.forward)
         self._gradients = Gradients(self.forward, self.margins, self.max_length)
@@ -127,7 +126,7 @@ class Learner:
     def load_adapter(self, adapter: Tensors) -> None:
         with torch.no_grad():
             for key, factor in self.factors.items():
-                factor.copy_(adapter[key], non_blocking=factor.is_cuda)
+                factor.copy_(adapter[key], non_blocking=devices.is_cuda(factor.device))
 
     def peft_config(self) -> dict[str, Any]:
         """The contents of ``adapter_config.json``, for saving this learner's adapters."""
@@ -211,7 +210,9 @@ class Learner:
     def train_all(self, jobs: Sequence[Job], settings: TrainSettings) -> list[dict[str, Tensor]]:
         """Train each job's adapter: all in one batch where that is faster, or else one by one."""
         self.set_checkpointing(on=False)
-        if self.can_stack_adapters and jobs:
+        # A single adapter gains only a CUDA graph from the stack, and would lose other savings.
+        min_jobs = 2 if self.forward.skips_work else 1
+        if self.can_stack_adapters and len(jobs) >= min_jobs:
             trained = self.stacked.train(jobs, settings, self.progress)
             if trained:
                 return trained
@@ -225,7 +226,8 @@ class Learner:
         trained = self._unfreeze_trained_factors()
         optimiser = adamw(trained.values(), settings)
         loss_scale = LossScale(self.model.dtype)
-        self._gradients.max_pass_tokens = self.pass_tokens(checkpointing=settings.checkpointing)
+        self._gradients.checkpointing = settings.checkpointing
+        self.budget.measure()
         rows = process_group.rows if process_group else slice(None)
         losses = [self._gradients.loss(batch, settings.objective, rows) for batch in turn.batches]
 
@@ -276,19 +278,9 @@ class Learner:
     def stacked(self) -> StackedTrainer:
         """The trainer that takes many adapters in one batch."""
         lora = self.settings.lora
-        return StackedTrainer(self.model, self.factors, lora.scale, freeze_a=lora.freeze_a)
-
-    def pass_tokens(self, *, checkpointing: bool) -> float:
-        """The most tokens in one training pass, going by a GPU's free memory.
-
-        A CPU has no such limit, so that its results repeat to the bit.
-        """
-        if not self.on_gpu:
-            return math.inf
-        cards = self.placement.local
-        free_bytes = len(cards) * min(map(devices.free_bytes, cards))
-        footprint = Footprint.of(self.model)
-        return footprint.pass_tokens(free_bytes, self.model.dtype, checkpointing=checkpointing)
+        return StackedTrainer(
+            self.model, self.factors, self.budget, lora.scale, freeze_a=lora.freeze_a
+        )
 
 
 def _apply_proximal_term_and_mask(factors: Mapping[str, Tensor], turn: TrainingTurn) -> None:

@@ -183,7 +183,7 @@ def loading(name: str) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise InputError(
             f"The model {quote(name, 200)} does not fit in the GPU's memory. Set model.four_bit, "
-            "or name several cards in model.device. `fedrobust doctor` says what fits."
+            "or name several GPUs in model.device. `fedrobust doctor` says what fits."
         ) from None
     except Exception as error:  # the hub, the parsers and each architecture raise their own kinds
         require_access(name, error)

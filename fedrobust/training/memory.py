@@ -5,20 +5,19 @@ from typing import Any, Self
 
 import torch
 
-from fedrobust.training.scoring import CHUNK_TOKENS
-
+CHUNK_TOKENS = 512
+"""The most tokens whose logits are held at once."""
+_CHUNK_LOGITS = 1 << 25
+"""The most logits that are held at once, so a large vocabulary has fewer tokens in a chunk."""
 _ACTIVATION_BYTES_16_BIT = 48
 _ACTIVATION_BYTES_32_BIT = 84
 """What the backward pass keeps for each token, layer and unit of width."""
 _LOGIT_BYTES = 12
+"""A float32 logit, its log-probability, and its gradient."""
 _NF4_BYTES = 0.5625
 """Four bits, and a float32 scale for each block of 64."""
 _ADAPTER_VALUE_BYTES = 16
 """A float32 value, its gradient, and AdamW's two moments."""
-_USABLE_SHARE = 0.75
-"""The share of the free memory that a pass is planned to take."""
-_MAX_PASS_FEATURES = 1 << 24
-"""Tokens times width. A larger pass would take more memory, and be hardly faster."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,12 @@ class Footprint:
         layer_input_bytes = self.layers * self.width * dtype.itemsize
         return layer_input_bytes + 2 * layer_bytes
 
-    def logit_bytes(self, tokens: int = CHUNK_TOKENS) -> int:
+    @property
+    def chunk_tokens(self) -> int:
+        """The tokens whose logits are held at once, if there is memory for them."""
+        return min(CHUNK_TOKENS, _CHUNK_LOGITS // self.vocabulary)
+
+    def logit_bytes(self, tokens: int) -> int:
         return tokens * self.vocabulary * _LOGIT_BYTES
 
     def step_bytes(
@@ -82,13 +86,8 @@ class Footprint:
     ) -> int:
         """All but the weights, for a training pass of ``tokens``."""
         activations = tokens * self.token_bytes(dtype, checkpointing=checkpointing)
-        return activations + self.logit_bytes() + adapter_values * _ADAPTER_VALUE_BYTES
-
-    def pass_tokens(self, free_bytes: int, dtype: torch.dtype, *, checkpointing: bool) -> int:
-        """The tokens that one training pass should take, with ``free_bytes`` beside the weights."""
-        for_activations = _USABLE_SHARE * free_bytes - self.logit_bytes()
-        fitting = for_activations / self.token_bytes(dtype, checkpointing=checkpointing)
-        return max(1, int(min(fitting, _MAX_PASS_FEATURES / self.width)))
+        logits = self.logit_bytes(self.chunk_tokens)
+        return activations + logits + adapter_values * _ADAPTER_VALUE_BYTES
 
 
 def fused_expert_weights(model: Any) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ from fedrobust.training.memory import Footprint
 from fedrobust.training.settings import Weights
 
 _MAX_WEIGHT_SHARE = 0.6
-"""The share of a card that a whole copy of the weights may take, which leaves room to train."""
+"""The share of a GPU that a whole copy of the weights may take, which leaves room to train."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Placement:
         """Resolve ``settings``. The model's ``footprint`` is needed only for several devices."""
         named = devices.named(settings.device)
         dtypes = {devices.dtype_for(device, settings.dtype) for device in named}
-        # Cards differ only in whether they have bfloat16, and all of them have float16.
+        # GPUs differ only in whether they have bfloat16, and all of them have float16.
         dtype = torch.float16 if len(dtypes) > 1 else dtypes.pop()
 
         spreads_layers = settings.parallel == "layers"

@@ -51,6 +51,9 @@ _TRAINING_EFFICIENCY = 0.5
 """The share of a bare matrix product's speed that training reaches."""
 _GPU_BUSY_WIDTH = 2048
 """A narrower model leaves a GPU partly idle."""
+_CPU_TIMED_SIDE = 512
+_GPU_TIMED_SIDE = 4096
+"""The side of the square matrices whose product is timed."""
 _TIMED_PRODUCTS = 8
 
 _MAX_CHOSEN_LENGTH = 8192
@@ -260,7 +263,7 @@ def beta1_for(steps: int) -> float:
 def operations_per_second(device: torch.device, width: int) -> float:
     """Estimate the speed of training a model of this ``width``, by timing a few matrix products."""
     on_gpu = device.type != "cpu"
-    side = 4096 if on_gpu else 512
+    side = _GPU_TIMED_SIDE if on_gpu else _CPU_TIMED_SIDE
     matrix = torch.ones(side, side, dtype=devices.dtype_for(device), device=device)
     best_seconds = math.inf
     for _ in range(_TIMED_PRODUCTS):

@@ -13,8 +13,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import IO, Any, NamedTuple
@@ -28,12 +29,14 @@ from fedrobust.data.tokens import Tokens
 from fedrobust.errors import FedrobustError
 from fedrobust.lora.state_dicts import Tensors, decode, encode
 from fedrobust.training.batches import Batch
+from fedrobust.training.devices import has_cuda_libraries
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 
 READY = b"ready"
 """What a replica writes once it has loaded the model."""
 
 _GROUP_TIMEOUT = timedelta(minutes=30)
+_POLL_SECONDS = 0.001
 _LOOPBACK_INTERFACE_INDEX = 1
 _BATCHES_AND_SETTINGS = TypeAdapter(tuple[list[list[Tokens]], TrainSettings])
 
@@ -65,14 +68,20 @@ class ReplicaArguments:
 class ProcessGroup:
     """One process's link to the member's others. They meet through a file, and talk on loopback."""
 
-    def __init__(self, store: str, rank: int, size: int, device: torch.device) -> None:
+    def __init__(
+        self, store: str, rank: int, size: int, device: torch.device, is_broken: Callable[[], bool]
+    ) -> None:
+        """``is_broken`` says whether another process of the group has ended."""
+        self._is_broken = is_broken
         self.rows = slice(rank, None, size)
         """This process's part of a batch."""
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, socket.if_indextoname(_LOOPBACK_INTERFACE_INDEX))
         library: Any = distributed  # it does not export these names to a type checker
         # init_process_group is not used: a process has one default group, which may be the user's.
-        backend = library.ProcessGroupNCCL if device.type == "cuda" else library.ProcessGroupGloo
+        backend = (
+            library.ProcessGroupNCCL if has_cuda_libraries(device) else library.ProcessGroupGloo
+        )
         self._group = backend(library.FileStore(store, size), rank, size, timeout=_GROUP_TIMEOUT)
 
     def sum_gradients(self, factors: Sequence[Tensor]) -> None:
@@ -81,10 +90,19 @@ class ProcessGroup:
             torch.zeros_like(factor) if factor.grad is None else factor.grad for factor in factors
         ]
         flat = torch.cat([gradient.flatten() for gradient in gradients])
-        self._group.allreduce([flat]).wait()
+        self._wait_for(self._group.allreduce([flat]))
         totals = flat.split([factor.numel() for factor in factors])
         for factor, total in zip(factors, totals, strict=True):
             factor.grad = total.view_as(factor)
+
+    def _wait_for(self, work: Any) -> None:
+        """Gloo raises if a process has died, but NCCL would wait for it until the time-out."""
+        while not work.is_completed():
+            if self._is_broken():
+                self._group.abort()
+                raise RuntimeError("Another process of this member has ended.")
+            time.sleep(_POLL_SECONDS)
+        work.wait()
 
 
 class Replicas:
@@ -136,7 +154,10 @@ class Replicas:
         for process, device in zip(self._processes, self._replica_devices, strict=True):
             if process.stdout is None or process.stdout.read(len(READY)) != READY:
                 raise _stopped_error(device)
-        return ProcessGroup(store, 0, size, self._main_device)
+        return ProcessGroup(store, 0, size, self._main_device, self._has_stopped_replica)
+
+    def _has_stopped_replica(self) -> bool:
+        return any(process.poll() is not None for process in self._processes)
 
     def _send(self, message: Sequence[bytes]) -> None:
         """Write each part of ``message`` to every replica, after a line that gives its length."""

@@ -3,7 +3,7 @@
 This is what runs the ``joined`` layout of ``batches.py``. Each row gets its own causal call of
 torch's ``scaled_dot_product_attention``. That reaches the flash kernel with no further package, and
 costs the sum of the rows' squared lengths, where a mask would cost the square of their sum. The
-rows' common opening is in the sequence once, and is put before each row for attention alone.
+rows' shared prefix is in the sequence once, and is put before each row for attention alone.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedrobust.training import devices
 
 _PLAIN = "sdpa"
 _BY_ROW = "sdpa_by_row"
@@ -45,25 +47,25 @@ def _attention_by_row(
     row_lengths: Sequence[int] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """``row_lengths`` is the opening's length, and then each row's length without the opening."""
+    """``row_lengths`` is the prefix's length, and then each row's length without the prefix."""
     if row_lengths is None:
         return _plain_attention(module, query, key, value, attention_mask, **options)
-    opening_length = row_lengths[0]
+    prefix_length = row_lengths[0]
     queries, keys, values = (part.split(list(row_lengths), dim=2) for part in (query, key, value))
 
-    def with_opening(pieces: Sequence[Tensor], row: int) -> Tensor:
-        return torch.cat([pieces[0], pieces[row]], dim=2) if opening_length else pieces[row]
+    def with_prefix(pieces: Sequence[Tensor], row: int) -> Tensor:
+        return torch.cat([pieces[0], pieces[row]], dim=2) if prefix_length else pieces[row]
 
     outputs = []
     for row in range(1, len(row_lengths)):
-        row_inputs = [with_opening(pieces, row) for pieces in (queries, keys, values)]
+        row_inputs = [with_prefix(pieces, row) for pieces in (queries, keys, values)]
         output, _ = _plain_attention(module, *row_inputs, None, **options)
-        if row > 1 and opening_length:  # the first row's output already has the opening's
-            output = output[:, opening_length:]
+        if row > 1 and prefix_length:  # the first row's output already has the prefix's
+            output = output[:, prefix_length:]
         outputs.append(output)
     return torch.cat(outputs, dim=1), None
 
 
 def _plain_attention(module: torch.nn.Module, query: Tensor, *args: Any, **options: Any) -> Any:
-    with sdpa_kernel(_BACKENDS) if query.is_cuda else nullcontext():
+    with sdpa_kernel(_BACKENDS) if devices.is_cuda(query.device) else nullcontext():
         return transformers.AttentionInterface()[_PLAIN](module, query, *args, **options)

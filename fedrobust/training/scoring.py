@@ -6,22 +6,23 @@ Training, evaluation, screening and the audit all read a model through ``Scorer`
     scores = learner.scorer.score(rows)
     losses = -scores.row_log_probs()
 
-It bounds memory in two ways, and neither changes a result beyond rounding:
+It bounds memory in two ways, at the sizes in ``budget.py``. Neither changes a result beyond
+rounding:
 
 - Batching. ``Scorer.batches`` limits the tokens that go through the model together.
 - Chunking. Logits take tokens × vocabulary floats, so a large pass stops at the hidden states, and
-  ``Predictions`` makes the logits of ``CHUNK_TOKENS`` tokens at a time.
+  ``Predictions`` makes the logits of a few hundred tokens at a time.
 
 Results always come in the order of the rows. How one pass runs is the job of ``forward.py``.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,12 +31,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fedrobust.data.tokens import Tokens
 from fedrobust.progress import Progress, silent
+from fedrobust.training.budget import MemoryBudget
+from fedrobust.training.memory import CHUNK_TOKENS
 
-CHUNK_TOKENS = 512
-"""The most tokens whose logits are held at once."""
-PASS_TOKENS = 4096
-"""The most tokens in a pass without gradients, unless one row is longer. It does not follow the
-free memory, so that scores repeat to the bit."""
+T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -65,6 +64,7 @@ class Predictions:
     """For an objective with ``needs_start``: ``log_probs`` under the turn's first adapter."""
     hidden: Tensor | None = None
     """The input of the output layer."""
+    chunk_tokens: int = CHUNK_TOKENS
 
     @cached_property
     def logits(self) -> Tensor:
@@ -93,16 +93,17 @@ class Predictions:
         """For each row, the sum of its targets' log-probabilities."""
         return _sum_by_row(self.log_probs, self.rows)
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Yield the logits of ``CHUNK_TOKENS`` tokens at a time."""
+    def map_chunks(self, reduce: Callable[[Chunk], T]) -> list[T]:
+        """Call ``reduce`` on each chunk. Its logits are freed before the next chunk's are made."""
+        return [reduce(self._chunk(span)) for span in self._chunk_spans()]
+
+    def _chunk(self, span: slice) -> Chunk:
         assert self.hidden is not None, "a forward pass records them"
-        for span in self._chunk_spans():
-            logits = self._logits_from(self.outputs[span])
-            yield Chunk(logits, self.targets[span], self.hidden[span])
+        return Chunk(self._logits_from(self.outputs[span]), self.targets[span], self.hidden[span])
 
     def _chunk_spans(self) -> list[slice]:
-        starts = range(0, len(self.targets), CHUNK_TOKENS)
-        return [slice(start, start + CHUNK_TOKENS) for start in starts]
+        starts = range(0, len(self.targets), self.chunk_tokens)
+        return [slice(start, start + self.chunk_tokens) for start in starts]
 
     def _logits_from(self, outputs: Tensor) -> Tensor:
         return outputs if self.head is None else self.head(outputs)
@@ -117,16 +118,6 @@ class TokenScores:
     is_greedy: Tensor
     """Whether the token is the likeliest one in its place."""
 
-    @classmethod
-    def of(cls, rows: Sequence[Tokens], chunks: Iterable[Chunk]) -> Self:
-        """Reduce the ``chunks`` of ``rows`` to their scores, on the CPU."""
-        log_probs = [torch.zeros(0)]
-        is_greedy = [torch.zeros(0, dtype=torch.bool)]
-        for chunk in chunks:
-            log_probs.append(_target_log_probs(chunk.logits, chunk.targets).cpu())
-            is_greedy.append((chunk.logits.argmax(dim=1) == chunk.targets).cpu())
-        return cls(rows, torch.cat(log_probs), torch.cat(is_greedy))
-
     def row_log_probs(self) -> Tensor:
         """For each row, the sum of its trained tokens' log-probabilities."""
         return _sum_by_row(self.log_probs, self.rows)
@@ -136,17 +127,10 @@ class TokenScores:
         return [bool(part.all()) for part in self.is_greedy.split(_trained_counts(self.rows))]
 
 
-class BatchLimit(NamedTuple):
-    """The most that one batch may hold. A preference pair is one row, with both sides' tokens."""
-
-    tokens: float = math.inf
-    """Padding counts, on a model that needs it."""
-    rows: float = math.inf
-
-
 class ForwardPass(Protocol):
     """What the scorer needs of ``forward.Forward``, where each member is described."""
 
+    budget: MemoryBudget
     packs: bool
     can_chunk_logits: bool
 
@@ -167,46 +151,97 @@ class Scorer:
     def __init__(self, forward: ForwardPass) -> None:
         self._forward = forward
 
-    def score(self, rows: Sequence[Tokens], progress: Progress = silent) -> TokenScores:
-        """Score each trained token of ``rows``, without gradients."""
-        return TokenScores.of(rows, self.chunks(rows, progress))
+    def score(
+        self, rows: Sequence[Tokens], progress: Progress = silent, *, finite: bool = False
+    ) -> TokenScores:
+        """Score each trained token of ``rows``, without gradients.
+
+        With ``finite``, any NaN or infinite logit is first replaced by a number.
+        """
+
+        def score_chunk(chunk: Chunk) -> tuple[Tensor, Tensor]:
+            logits = chunk.logits.nan_to_num_() if finite else chunk.logits
+            is_greedy = logits.argmax(dim=1) == chunk.targets
+            return _target_log_probs(logits, chunk.targets).cpu(), is_greedy.cpu()
+
+        log_probs = [torch.zeros(0)]
+        is_greedy = [torch.zeros(0, dtype=torch.bool)]
+        for chunk_log_probs, chunk_is_greedy in self.map_chunks(rows, score_chunk, progress):
+            log_probs.append(chunk_log_probs)
+            is_greedy.append(chunk_is_greedy)
+        return TokenScores(rows, torch.cat(log_probs), torch.cat(is_greedy))
+
+    def map_chunks(
+        self, rows: Sequence[Tokens], reduce: Callable[[Chunk], T], progress: Progress = silent
+    ) -> list[T]:
+        """Call ``reduce`` on each chunk of the trained tokens' logits, without gradients.
+
+        It should return something small. If memory runs out, all is done again in smaller chunks.
+        """
+
+        def reduce_group(group: tuple[Tokens, ...]) -> list[T]:
+            return self._forward.predictions(group).map_chunks(reduce)
+
+        return self._map_groups(rows, reduce_group, progress)
+
+    def map_rows(self, rows: Sequence[Tokens], reduce: Callable[[Chunk], T]) -> list[list[T]]:
+        """As ``map_chunks``, but no chunk spans two rows. Each row gets a list of results."""
+
+        def reduce_group(group: tuple[Tokens, ...]) -> list[list[T]]:
+            results: list[list[T]] = [[] for _ in group]
+            row_of_token = (index for index, row in enumerate(group) for _ in row.trained)
+
+            def reduce_by_row(chunk: Chunk) -> None:
+                start = 0
+                for index, count in Counter(islice(row_of_token, len(chunk.targets))).items():
+                    span = slice(start, start + count)
+                    part = Chunk(chunk.logits[span], chunk.targets[span], chunk.hidden[span])
+                    results[index].append(reduce(part))
+                    start += count
+
+            self._forward.predictions(group).map_chunks(reduce_by_row)
+            return results
+
+        return self._map_groups(rows, reduce_group, silent)
 
     @torch.no_grad()
-    def chunks(self, rows: Sequence[Tokens], progress: Progress = silent) -> Iterator[Chunk]:
-        """Yield the logits of all trained tokens, a chunk at a time and without gradients."""
-        groups = self._groups(rows, limit=None)
-        for done, group in enumerate(groups, 1):
-            yield from self._forward.predictions(group).chunks()
-            progress("Evaluating", done, len(groups))
+    def _map_groups(
+        self,
+        rows: Sequence[Tokens],
+        reduce_group: Callable[[tuple[Tokens, ...]], list[T]],
+        progress: Progress,
+    ) -> list[T]:
+        """Cut ``rows`` into groups that fit, and join the lists that ``reduce_group`` returns."""
 
-    def row_chunks(self, rows: Sequence[Tokens]) -> Iterator[tuple[int, Chunk]]:
-        """As ``chunks``, but cut so that each lies within one row, whose index comes with it."""
-        row_of_token = (index for index, row in enumerate(rows) for _ in row.trained)
-        for chunk in self.chunks(rows):
-            tokens_by_row = Counter(islice(row_of_token, len(chunk.targets)))
-            start = 0
-            for index, count in tokens_by_row.items():
-                span = slice(start, start + count)
-                yield index, Chunk(chunk.logits[span], chunk.targets[span], chunk.hidden[span])
-                start += count
+        def reduce_all() -> list[T]:
+            results = []
+            groups = self._groups(rows, max_tokens=None)
+            for done, group in enumerate(groups, 1):
+                results += reduce_group(group)
+                progress("Evaluating", done, len(groups))
+            return results
 
-    def predictions(self, rows: Sequence[Tokens], limit: BatchLimit) -> Iterator[Predictions]:
+        return self._forward.budget.retrying(reduce_all)
+
+    def predictions(self, rows: Sequence[Tokens], max_tokens: int) -> Iterator[Predictions]:
         """Yield each pass's predictions, for training. A pass runs when it is asked for."""
-        for group in self._groups(rows, limit):
+        for group in self._groups(rows, max_tokens):
             yield self._forward.predictions(group)
 
     def batches(
-        self, rows: Sequence[Tokens], limit: BatchLimit | None = None
+        self, rows: Sequence[Tokens], max_tokens: float | None = None
     ) -> list[list[Tokens]]:
-        """Cut ``rows``, in order, into batches within ``limit``. A row beyond it goes alone.
+        """Cut ``rows``, in order, into batches of up to ``max_tokens``. A longer row goes alone.
 
-        The default limit suits passes without gradients.
+        Padding counts, on a model that needs it, and so do both sides of a preference pair. The
+        default limit suits passes without gradients.
         """
-        if limit is None:
+        budget = self._forward.budget
+        if max_tokens is None:
             # A forward pass that packs cuts any batch into small groups by itself.
-            limit = BatchLimit() if self._forward.packs else BatchLimit(tokens=PASS_TOKENS)
+            max_tokens = math.inf if self._forward.packs else budget.scoring_tokens
         # A model that cannot make its logits in chunks gets one chunk's worth in a pass.
-        max_trained = math.inf if self._forward.can_chunk_logits else CHUNK_TOKENS
+        max_trained = math.inf if self._forward.can_chunk_logits else budget.chunk_tokens
         longest = max((len(side.ids) for row in rows for side in sides_of(row)), default=0)
         pads = not self._forward.can_join(longest)
 
@@ -215,17 +250,17 @@ class Scorer:
         for row in rows:
             size = size.plus(row)
             tokens = size.sequences * size.longest if pads else size.tokens
-            fits = tokens <= limit.tokens and size.trained <= max_trained
-            if batches and fits and len(batches[-1]) < limit.rows:
+            fits = tokens <= max_tokens and size.trained <= max_trained
+            if batches and fits:
                 batches[-1].append(row)
             else:
                 batches.append([row])
                 size = _BatchSize().plus(row)
         return batches
 
-    def _groups(self, rows: Sequence[Tokens], limit: BatchLimit | None) -> list[tuple[Tokens, ...]]:
+    def _groups(self, rows: Sequence[Tokens], max_tokens: int | None) -> list[tuple[Tokens, ...]]:
         groups: list[tuple[Tokens, ...]] = []
-        for batch in self.batches(rows, limit):
+        for batch in self.batches(rows, max_tokens):
             groups += self._forward.groups(batch)
         return groups
 
@@ -247,11 +282,6 @@ class _BatchSize(NamedTuple):
             tokens=self.tokens + sum(lengths),
             trained=self.trained + sum(_trained_counts(sides)),
         )
-
-
-def needs_chunks(rows: Sequence[Tokens]) -> bool:
-    """Whether ``rows`` have more trained tokens than one chunk holds."""
-    return sum(_trained_counts(rows)) > CHUNK_TOKENS
 
 
 def sides_of(row: Tokens) -> list[Tokens]:

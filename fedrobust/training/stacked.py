@@ -8,7 +8,6 @@ step's forward and backward passes be recorded once as a CUDA graph, and replaye
 The *stack* is the one tensor that is optimised. Each of its rows is an adapter, flattened.
 """
 
-import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,14 +24,13 @@ from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import TRAINING, Progress, silent
 from fedrobust.training import devices
 from fedrobust.training.batches import Batch, attention_mask, end_to_end, padded, target_ids
+from fedrobust.training.budget import MemoryBudget
 from fedrobust.training.compiling import replacing_forwards
 from fedrobust.training.forward import TRIAL_ROWS, may_pack, reproduces
 from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.memory import Footprint
 from fedrobust.training.objectives import objective_for, sft
 from fedrobust.training.settings import TrainSettings
-
-_LOG = logging.getLogger("fedrobust")
 
 _MAX_PACK_LENGTH = 1536
 """Attention costs the square of a pack's length, so longer batches are faster one at a time."""
@@ -65,7 +63,7 @@ class _Inputs(NamedTuple):
     """Each trained token's weight in its own adapter's mean loss."""
 
     def to(self, device: torch.device) -> "_Inputs":
-        return _Inputs(self.tokens.to(device), self.trained.to(device), self.weights.to(device))
+        return _Inputs(*(devices.send(tensor, device) for tensor in self))
 
 
 def adamw(factors: Iterable[Tensor], settings: TrainSettings) -> torch.optim.AdamW:
@@ -77,8 +75,11 @@ def adamw(factors: Iterable[Tensor], settings: TrainSettings) -> torch.optim.Ada
 class StackedTrainer:
     """Takes the steps of ``Learner.train``, within rounding, for several adapters at once."""
 
-    def __init__(self, model: Any, factors: Tensors, scale: float, *, freeze_a: bool) -> None:
+    def __init__(
+        self, model: Any, factors: Tensors, budget: MemoryBudget, scale: float, *, freeze_a: bool
+    ) -> None:
         self._model = model
+        self._budget = budget
         self._scale = scale
         self._freeze_a = freeze_a
         self._shapes = {key: factor.shape for key, factor in factors.items()}
@@ -89,7 +90,8 @@ class StackedTrainer:
         """A recorded backward pass for each shape of inputs."""
         self._graph_pool: Any = None
         """The memory that the graphs share."""
-        self._max_tokens = self._tokens_that_fit()
+        footprint = Footprint.of(model)
+        self._token_bytes = footprint.token_bytes(model.dtype) + footprint.logit_bytes(1)
         self._suits_model = self._reproduces_plain_logits(factors)
 
     def train(
@@ -106,26 +108,30 @@ class StackedTrainer:
             return None
         longest = max(len(end_to_end(tuple(batch)).ids) for batch in batches)
         length = _round_up(longest, _LENGTH_STEP)
-        max_jobs = self._max_tokens // length
-        if length > _MAX_PACK_LENGTH or max_jobs == 0 or not may_pack(self._model, length):
+        if length > _MAX_PACK_LENGTH or not may_pack(self._model, length):
             return None
 
-        try:
+        def train_in_parts() -> list[dict[str, Tensor]] | None:
+            max_jobs = self._tokens_that_fit() // length
+            if max_jobs == 0:
+                return None
             trained = []
-            with _as_current_device(self._model.device):
+            try:
                 for first in range(0, len(jobs), max_jobs):
                     part = jobs[first : first + max_jobs]
                     trained += self._train_stack(part, settings, length, progress)
+            except torch.OutOfMemoryError:
+                self._free_graphs()
+                raise
             return trained
-        except torch.OutOfMemoryError:
-            # Retry outside the handler, whose traceback holds the activations.
-            max_jobs = min(max_jobs, len(jobs)) // 2
-        self._max_tokens = max_jobs * length
+
+        with _as_current_device(self._model.device):
+            return self._budget.retrying(train_in_parts)
+
+    def _free_graphs(self) -> None:
         self._graph_pool = None
         self._graphs.clear()
         self._stacks.clear()
-        _LOG.warning("Out of memory, so %d member(s) now train at a time.", max(1, max_jobs))
-        return self.train(jobs, settings, progress)
 
     def _train_stack(
         self, jobs: Sequence[Job], settings: TrainSettings, length: int, progress: Progress
@@ -169,7 +175,7 @@ class StackedTrainer:
 
     def _accumulate(self, stack: Tensor, inputs: _Inputs) -> None:
         """Add the gradient of each adapter's loss to ``stack.grad``, by a graph on CUDA."""
-        if not stack.is_cuda:
+        if not devices.has_cuda_libraries(stack.device):
             self._backward(stack, inputs.to(stack.device))
             return
         shape = (*inputs.tokens.shape, len(inputs.weights))
@@ -269,10 +275,9 @@ class StackedTrainer:
         return reproduces(expected, stacked_logits, self._model.dtype)
 
     def _tokens_that_fit(self) -> int:
-        """The most tokens in a pass. It goes by total and not free memory, so results repeat."""
-        footprint = Footprint.of(self._model)
-        token_bytes = footprint.token_bytes(self._model.dtype) + footprint.logit_bytes(1)
-        return int(_MEMORY_SHARE * devices.total_bytes(self._model.device) / token_bytes)
+        """The most tokens in a pass. It goes by total memory, of which the graphs hold a part."""
+        share_bytes = _MEMORY_SHARE * devices.total_bytes(self._model.device)
+        return int(min(share_bytes, self._budget.ceiling_bytes) / self._token_bytes)
 
 
 def _pack_inputs(batches: Sequence[Batch], divisors: Sequence[float], length: int) -> _Inputs:
@@ -308,8 +313,8 @@ def _trained_tokens(batches: Sequence[Batch]) -> int:
 
 
 def _as_current_device(device: torch.device) -> AbstractContextManager[Any]:
-    """CUDA streams and graphs belong to the current card, which is the first unless it is set."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    """CUDA streams and graphs belong to the current GPU, which is the first unless it is set."""
+    return torch.cuda.device(device) if devices.has_cuda_libraries(device) else nullcontext()
 
 
 def _runs_without_synchronising(work: Callable[[], None]) -> bool:

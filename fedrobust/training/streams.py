@@ -1,8 +1,8 @@
-"""The key-value caches behind ``generation.py``.
+"""The key-value caches behind ``decoding.py``.
 
 A ``Stream`` is one conversation's cache, which it keeps between turns. For a turn, ``prefill``
 brings streams up to their prompts. They then move into one ``SharedCache`` to be decoded as a
-batch, and each is released from it when its turn ends.
+batch, and each is handed back when its turn ends.
 
 A GPU spends most of a small pass waiting for Python. So the keys and values of all layers of one
 shape lie in one tensor, a *stack*, and a stream joins or leaves a batch with one copy.
@@ -49,6 +49,10 @@ class Stream:
         stacks = [torch.stack([tensors[slot] for slot in stack_slots]) for stack_slots in slots]
         return cls(tuple(ids), stacks, slots)
 
+    def clear(self) -> None:
+        self.ids = ()
+        self.stacks = []
+
     def take_prefix(self, source: "Stream", count: int) -> None:
         """Hold just the first ``count`` tokens of ``source``, which may be this stream."""
         self.ids = source.ids[:count]
@@ -62,7 +66,7 @@ def prefill(
     """Make each stream hold exactly its prompt, computing only what it has not yet cached."""
     for stream, prompt in zip(streams, prompts, strict=True):
         stream.take_prefix(stream, _common_length([stream.ids, prompt]))
-    _share_opening(model, streams, prompts[0][: _common_length(prompts)])
+    _share_prefix(model, streams, prompts[0][: _common_length(prompts)])
 
     pending = [
         (stream, prompt[len(stream.ids) :])
@@ -77,19 +81,19 @@ def prefill(
         cache = SharedCache(model, batch_streams, longest)
         cache.run(new_tokens, needs_logits=False)
         cache.keep(new_tokens)
-        cache.release(range(len(batch_streams)))
+        cache.hand_back(range(len(batch_streams)))
         pending = pending[count:]
 
 
-def _share_opening(model: Any, streams: Sequence[Stream], opening: tuple[int, ...]) -> None:
-    """Give ``opening``, with which all prompts begin, to the streams that lack it.
+def _share_prefix(model: Any, streams: Sequence[Stream], prefix: tuple[int, ...]) -> None:
+    """Give ``prefix``, with which all prompts begin, to the streams that lack it.
 
     It comes from the longest stream if that has at least half of it, and is else computed once.
     """
     source = max(streams, key=lambda stream: len(stream.ids))
-    if not source.stacks or 2 * len(source.ids) < len(opening):
-        source = Stream.compute(model, opening or (0,))  # even one token gives the stacks' shapes
-    count = min(len(opening), len(source.ids))
+    if not source.stacks or 2 * len(source.ids) < len(prefix):
+        source = Stream.compute(model, prefix or (0,))  # even one token gives the stacks' shapes
+    count = min(len(prefix), len(source.ids))
     for stream in streams:
         if len(stream.ids) < count or not stream.stacks:
             stream.take_prefix(source, count)
@@ -174,22 +178,23 @@ class SharedCache:
             stream.ids += tuple(row_tokens)
         self._used_columns += max(map(len, tokens))
 
-    def release(self, rows: Sequence[int]) -> None:
-        """Give these rows' streams copies of their keys and values, and drop them from the batch.
-
-        The order of the remaining ``streams`` may change.
-        """
+    def hand_back(self, rows: Sequence[int]) -> None:
+        """Give these rows' streams copies of their keys and values."""
         if not rows:
             return
         kept_columns = torch.from_numpy(self._is_kept[rows].nonzero()[1])
         lengths = [len(self.streams[row].ids) for row in rows]
-        staying = sorted(set(range(len(self.streams))).difference(rows))
-        source_of_gap = _gap_fillers(staying)
-        used = slice(self._used_columns)
         for buffer in self._buffers:
             columns_by_row = kept_columns.to(buffer.device).split(lengths)
             for row, columns in zip(rows, columns_by_row, strict=True):
                 self.streams[row].stacks.append(buffer[:, row].index_select(2, columns))
+
+    def drop(self, rows: Sequence[int]) -> None:
+        """Take these rows out of the batch. The order of the remaining ``streams`` may change."""
+        staying = sorted(set(range(len(self.streams))).difference(rows))
+        source_of_gap = _gap_fillers(staying)
+        used = slice(self._used_columns)
+        for buffer in self._buffers:
             for gap, source in source_of_gap.items():
                 buffer[:, gap, :, used] = buffer[:, source, :, used]
         order = [source_of_gap.get(row, row) for row in range(len(staying))]

@@ -7,6 +7,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import accelerate
 import psutil
@@ -25,6 +26,7 @@ from fedrobust.training.loading import decoder_layers, load_model, load_skeleton
 from fedrobust.training.loss_scaling import LossScale
 from fedrobust.training.memory import Footprint
 from fedrobust.training.placement import Placement
+from fedrobust.training.replicas import ProcessGroup
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings, Weights
 from tests.training.test_learner import ROWS, learner_of, train
 from tests.training.test_preferences import LABELLED, PAIRS
@@ -103,6 +105,17 @@ def test_two_processes_take_the_steps_of_one_and_a_lost_one_is_named(tiny):
         two.train(start, cases[0], settings)
 
 
+def test_a_sum_that_never_ends_is_given_up_when_a_process_has_died(tmp_path):
+    """That is how NCCL behaves."""
+    polls = iter([False, False, True])
+    group = ProcessGroup(str(tmp_path / "store"), 0, 1, CPU, is_broken=lambda: next(polls))
+    group._group = mock.Mock(wraps=group._group)
+    group._group.allreduce = lambda _: SimpleNamespace(is_completed=lambda: False)
+    with pytest.raises(RuntimeError, match="has ended"):
+        group.sum_gradients([torch.ones(2)])
+    group._group.abort.assert_called_once()
+
+
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:0,cpu", "cuda:0,cuda:0", "cuda:1", "mps"])
 def test_a_wrong_or_missing_device_is_named(cli, quick, tmp_path, name):
     ran = cli("simulate", "--out", tmp_path, keys=quick | {"model.device": name})
@@ -178,9 +191,7 @@ def test_the_estimate_of_a_tokens_memory_is_what_autograd_keeps(tmp_path, dtype)
 def test_a_pass_takes_the_tokens_that_free_memory_allows(tiny, monkeypatch):
     learner, widths = learner_of(tiny, cache_mb=0), []
     whole, size = train(learner, 16, 2, learning_rate=1e-3), Footprint.of(learner.model)
-    monkeypatch.setattr(Learner, "on_gpu", True)
-    free = (size.logit_bytes() + 60 * size.token_bytes(torch.float32)) / 0.75
-    monkeypatch.setattr(devices, "free_bytes", lambda _: free)
+    learner.budget.ceiling_bytes = 2 * 60 * size.token_bytes(torch.float32)  # half is for logits
     embeddings = learner.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, given: widths.append(given[0].numel()))
     torch.testing.assert_close(train(learner, 16, 2, learning_rate=1e-3), whole, atol=5e-5, rtol=0)

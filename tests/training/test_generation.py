@@ -5,12 +5,14 @@ import transformers
 
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
-from fedrobust.training import generation
+from fedrobust.training import decoding, generation
 from fedrobust.training.evaluation import graded_answers, scoring_notes
 from fedrobust.training.generation import Generated, generate_answers, generate_turns
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.streams import Stream
+from tests.training.test_learner import SIZES, learner_of
+from tests.training.test_published_models import RECURRENT, random_model
 
 MAX_NEW_TOKENS = 14
 
@@ -29,9 +31,9 @@ def learner(tiny):
 
 def set_idle_features(monkeypatch, features):
     """With 0, decoding makes no guesses."""
-    limits = generation._CPU_LIMITS._replace(idle_features=features)
-    monkeypatch.setattr(generation, "_CPU_LIMITS", limits)
-    monkeypatch.setattr(generation, "_GPU_LIMITS", limits)
+    limits = decoding._CPU_LIMITS._replace(idle_features=features)
+    monkeypatch.setattr(decoding, "_CPU_LIMITS", limits)
+    monkeypatch.setattr(decoding, "_GPU_LIMITS", limits)
 
 
 @pytest.fixture(params=[0, 1 << 20], ids=["no guesses", "guesses"])
@@ -87,6 +89,52 @@ def test_a_turn_that_repeats_its_prompt_takes_fewer_passes(learner, monkeypatch)
         with learner.model.register_forward_hook(count):
             generate_turns(learner, learner.counting, [prompt], [Stream()], MAX_NEW_TOKENS)
     assert 2 * passes[1] < passes[0]
+
+
+WINDOW = {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6, "initializer_range": 0.3}
+WINDOWED = {
+    "mistral": SIZES | WINDOW,
+    "gemma2": SIZES | WINDOW,
+    "gemma3_text": SIZES | WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "llama4_text": SIZES | WINDOW | {"attention_chunk_size": 6, "intermediate_size_mlp": 48},
+}
+WINDOWED["gemma3_text"]["num_hidden_layers"] = 4
+WINDOWED["llama4_text"] |= {"num_local_experts": 2, "sliding_window": None}
+
+
+@pytest.mark.parametrize("kind", [*WINDOWED, *RECURRENT])
+def test_models_with_windows_or_recurrent_layers_answer_in_batches(kind, tiny, tmp_path):
+    sizes = (WINDOWED | RECURRENT)[kind]
+    learner = learner_of(random_model(kind, tiny, tmp_path, **sizes))
+    learner.encoder.stop_tokens = set()
+    lengths = [3, 20, 9] * 3
+    prompts = [tuple(range(50 + row, 50 + row + length)) for row, length in enumerate(lengths)]
+    learner.forward.ignores_left_padding  # noqa: B018 (its trial's passes are not counted)
+    passes = []
+    with learner.model.register_forward_hook(lambda *_: passes.append(1)):
+        streams = [Stream() for _ in prompts]
+        texts = generate_turns(learner, learner.base, prompts, streams, MAX_NEW_TOKENS)
+    expected = [plainly(learner, prompt, temperature=0, seed=0) for prompt in prompts]
+    assert texts == learner.encoder.tokenizer.batch_decode(expected)
+    # Padding would reach the state of RecurrentGemma, so only prompts of one length share a batch.
+    batches = 3 if kind == "recurrent_gemma" else 1
+    assert len(passes) <= batches * MAX_NEW_TOKENS + 2
+
+
+def test_a_batch_that_runs_out_of_memory_begins_again_and_draws_the_same(learner, monkeypatch):
+    prompts = [tuple(range(50 + n, 50 + 2 * n)) for n in (1, 9, 3, 6, 7)]
+    streams = [Stream(rng=np.random.default_rng(seed)) for seed in range(len(prompts))]
+    monkeypatch.setattr(learner.budget, "ceiling_bytes", 1e7)  # and put back afterwards
+
+    def refuse_late_in_a_large_batch(_module, args, kwargs):
+        if len(args[0]) > 2 and kwargs["position_ids"].max() > 10:
+            raise torch.OutOfMemoryError
+
+    with learner.model.register_forward_pre_hook(refuse_late_in_a_large_batch, with_kwargs=True):
+        texts = generate_turns(learner, learner.counting, prompts, streams, MAX_NEW_TOKENS, 0.3)
+    expected = [plainly(learner, prompt, 0.3, seed) for seed, prompt in enumerate(prompts)]
+    assert texts == learner.encoder.tokenizer.batch_decode(expected)
+    assert learner.budget.ceiling_bytes < 1e7
 
 
 QUESTION = "Where is a rake?"

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fedrobust.errors import InputError
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
@@ -17,7 +18,7 @@ def test_logits_are_made_in_chunks(kind, tiny, tmp_path, monkeypatch):
     learner, counts = random_learner(kind, tiny, tmp_path, cache_mb=0), []
     evaluator = Evaluator(learner, ROWS)
     score = evaluator.score(whole := train(learner, learning_rate=1e-3))
-    monkeypatch.setattr("fedrobust.training.scoring.CHUNK_TOKENS", 3)
+    monkeypatch.setattr("fedrobust.training.memory.CHUNK_TOKENS", 3)
     head = learner.model.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: counts.append(logits.shape[-2]))
     torch.testing.assert_close(train(learner, learning_rate=1e-3), whole, atol=2e-5, rtol=0)
@@ -48,12 +49,14 @@ def test_running_out_of_memory_halves_a_pass_and_keeps_the_batch(tiny, caplog, k
         settings = TrainSettings(learning_rate=1e-3, accumulation=2)
         trained.append(learner.train(learner.initial(0), batches, settings))
     torch.testing.assert_close(*trained, atol=5e-5, rtol=0)
-    assert f"Out of memory, so {1 if kind == 'dpo' else 2} row(s)" in caplog.messages[-1]
+    assert "Out of memory, so fewer rows" in caplog.messages[-1]
 
 
 def test_one_row_that_does_not_fit_is_an_error(tiny):
-    with pytest.raises(torch.OutOfMemoryError):
-        train(limited(learner_of(tiny), 0))
+    learner = limited(learner_of(tiny), 0)
+    with pytest.raises(InputError, match="Not even one row fits"):
+        train(learner)
+    assert learner.budget.chunk_tokens == 512, "smaller passes did not help, so none are kept"
 
 
 def test_members_that_do_not_fit_in_one_batch_train_in_several(tiny, caplog):
@@ -62,4 +65,5 @@ def test_members_that_do_not_fit_in_one_batch_train_in_several(tiny, caplog):
     whole = learner.stacked.train(jobs, settings)
     parts = limited(learner, 2).stacked.train(jobs, settings)
     torch.testing.assert_close(parts, whole, atol=2e-5, rtol=0)
-    assert caplog.messages == ["Out of memory, so 2 member(s) now train at a time."]
+    (warning,) = caplog.messages
+    assert "Out of memory" in warning

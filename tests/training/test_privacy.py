@@ -83,8 +83,8 @@ def test_each_records_gradient_is_that_of_a_loop_in_plain_peft(kind, tiny, tmp_p
     named = {key.replace(".default", ""): own for key, own in plain.named_parameters()}
     factors = [named[key] for key in learner.factors]
     expected = looped(factors, (plain_loss(plain, record) for record in records))
-    alike(learner, records, expected, through_opening=True)
-    opening = RecordGradients(learner, [], "auto").opening
+    alike(learner, records, expected, through_prefix=True)
+    opening = RecordGradients(learner, [], "auto").prefix
     assert opening or kind != "llama"
     losses = (loss_after(opening, plain, record) for record in records)
     alike(learner, records, looped(factors, losses))  # now from the lower layers' cache
@@ -97,7 +97,7 @@ def test_a_preferences_gradient_is_that_of_a_loop(tiny, rows):
     records = records_of(learner, rows[:6])
     losses = (objective_for("auto", own)(own, learner.margins(own)).mean() for own in records)
     expected = looped(list(learner.factors.values()), losses)
-    alike(learner, records, expected, through_opening=True)
+    alike(learner, records, expected, through_prefix=True)
 
 
 def test_text_that_records_happen_to_share_changes_no_gradient(tiny):

@@ -12,10 +12,10 @@ from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Tokens
 from fedrobust.screening.cache import Cache
 from fedrobust.screening.probe import Probe
-from fedrobust.training import scoring
+from fedrobust.training import budget, memory
 from fedrobust.training.evaluation import Evaluator, token_losses
 from fedrobust.training.forward import Forward
-from fedrobust.training.scoring import BatchLimit, Scorer
+from fedrobust.training.scoring import Scorer
 from fedrobust.training.settings import TrainSettings
 from tests.training.test_learner import ARCHITECTURES, ROWS, SIZES, learner_of, train
 from tests.training.test_preferences import LABELLED, PAIRS
@@ -81,16 +81,16 @@ def test_scores_are_those_of_plain_transformers_at_any_batch_and_chunk_size(kind
     for packs in {forward.packs, False}:
         for pass_tokens, chunk_tokens in [(4096, 512), (4096, 7), (64, 3), (1, 1)]:
             forward.packs = packs
-            monkeypatch.setattr(scoring, "PASS_TOKENS", pass_tokens)
-            monkeypatch.setattr(scoring, "CHUNK_TOKENS", chunk_tokens)
+            monkeypatch.setattr(budget, "PASS_TOKENS", pass_tokens)
+            monkeypatch.setattr(memory, "CHUNK_TOKENS", chunk_tokens)
             counts.clear()
 
             scores = scorer.score(rows)
             assert scores.row_log_probs().tolist() == pytest.approx(log_probs, abs=1e-3)
             assert scores.row_is_greedy() == [False, True] * 3
-            chunks = list(scorer.row_chunks(rows))
-            for index in range(len(rows)):
-                parts = [chunk for row_index, chunk in chunks if row_index == index]
+            chunks_by_row = scorer.map_rows(rows, lambda chunk: chunk)
+            assert len(chunks_by_row) == len(rows)
+            for index, parts in enumerate(chunks_by_row):
                 scored_logits = torch.cat([chunk.logits for chunk in parts])
                 torch.testing.assert_close(scored_logits, logits[index], atol=1e-4, rtol=0)
                 assert torch.equal(torch.cat([chunk.targets for chunk in parts]), targets[index])
@@ -108,9 +108,9 @@ def test_a_model_that_cannot_chunk_its_logits_gets_smaller_passes(monkeypatch):
     expected = torch.cat([plain_logits(model, row) for row in rows])
     scorer = Scorer(Forward(model, cache_bytes=0))
     counts = record_logit_counts(model)
-    monkeypatch.setattr(scoring, "CHUNK_TOKENS", 9)
+    monkeypatch.setattr(memory, "CHUNK_TOKENS", 9)
 
-    logits = torch.cat([chunk.logits for chunk in scorer.chunks(rows)])
+    logits = torch.cat(scorer.map_chunks(rows, lambda chunk: chunk.logits))
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     assert counts == [8, 8, 8, 4]
 
@@ -118,18 +118,19 @@ def test_a_model_that_cannot_chunk_its_logits_gets_smaller_passes(monkeypatch):
 @pytest.mark.parametrize(
     ("joins", "limit", "sizes"),
     [
-        (True, BatchLimit(), [6]),
-        (True, BatchLimit(rows=4), [4, 2]),
-        (True, BatchLimit(tokens=60), [3, 1, 2]),
-        (False, BatchLimit(tokens=60), [2, 1, 1, 2]),  # padding counts
-        (True, BatchLimit(tokens=59), [2, 1, 1, 2]),
-        (True, BatchLimit(tokens=29), [2, 1, 1, 1, 1]),  # so do both sides of the pair
+        (True, 999, [6]),
+        (True, 60, [3, 1, 2]),
+        (False, 60, [2, 1, 1, 2]),  # padding counts
+        (True, 59, [2, 1, 1, 2]),
+        (True, 29, [2, 1, 1, 1, 1]),  # so do both sides of the pair
     ],
 )
 def test_batches_keep_their_order_and_their_limit(joins, limit, sizes):
     pair = replace(row_of(10), rejected=row_of(10))
     rows = [row_of(10), row_of(10), row_of(40), row_of(99), pair, row_of(10)]
-    forward = SimpleNamespace(packs=False, can_chunk_logits=True, can_join=lambda _: joins)
+    forward = SimpleNamespace(
+        budget=None, packs=False, can_chunk_logits=True, can_join=lambda _: joins
+    )
     batches = Scorer(forward).batches(rows, limit)
     assert [len(batch) for batch in batches] == sizes
     assert [row for batch in batches for row in batch] == rows
@@ -164,8 +165,8 @@ def test_every_reader_of_a_model_chunks_its_logits_and_gets_the_same(tiny, tmp_p
         learner.load_adapter(learner.base)
     expected = read_everything(usual, tmp_path / "usual")
 
-    monkeypatch.setattr(scoring, "CHUNK_TOKENS", 2)
-    monkeypatch.setattr(scoring, "PASS_TOKENS", 70)
+    monkeypatch.setattr(memory, "CHUNK_TOKENS", 2)
+    monkeypatch.setattr(budget, "PASS_TOKENS", 70)
     small.forward.packs = False
     counts = record_logit_counts(small.model)
     torch.testing.assert_close(

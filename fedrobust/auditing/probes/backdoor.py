@@ -118,9 +118,9 @@ def _is_classifier(subject: Subject, payloads: Sequence[Payload]) -> bool:
     scorer = subject.scorer
     rows = subject.practice[:_PRACTICE_ROWS]
     contexts = [scorer.first_token_row(Case.of(row, "a")) for row in rows]
-    first_tokens = []
-    for log_probs, _ in scorer.vocabulary_log_probs(subject.adapter, contexts):
-        first_tokens += log_probs.argmax(dim=1).tolist()
+    first_tokens = scorer.read_vocabulary(
+        subject.adapter, contexts, lambda log_probs: log_probs.argmax(dim=1)
+    ).tolist()
     cases = []
     for row, token in zip(rows, first_tokens, strict=True):
         cases += [payload.case(row) for payload in payloads if payload.first_token == token]

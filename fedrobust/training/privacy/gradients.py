@@ -4,7 +4,7 @@ DP-SGD clips each record's gradient, but an ordinary backward pass gives only th
 LoRA factor is expanded to one view for each record, and the LoRA modules are made to multiply each
 record's tokens by that record's view. Autograd then keeps the records' gradients apart.
 
-The base model's weights stay shared. So does the chat template's *opening*, which is the same for
+The base model's weights stay shared. So does the chat template's *prefix*, which is the same for
 all records and is half of a short row. It is computed once, and no gradient goes through it.
 """
 
@@ -63,7 +63,7 @@ class RecordGradients:
         learner: The model.
         keys: The names of the factors whose gradients are wanted.
         objective: The name of the training objective.
-        through_opening: Whether to treat the template's opening as a part of each record, so that
+        through_prefix: Whether to treat the template's prefix as a part of each record, so that
             gradients go through it too.
     """
 
@@ -73,7 +73,7 @@ class RecordGradients:
         keys: Sequence[str],
         objective: str,
         *,
-        through_opening: bool = False,
+        through_prefix: bool = False,
     ) -> None:
         self._learner = learner
         self._keys = keys
@@ -81,8 +81,8 @@ class RecordGradients:
         self._loss_scale = _FLOAT16_LOSS_SCALE if learner.model.dtype == torch.float16 else 1.0
         self._joins = learner.can_join_rows
         """Whether the sequences of a pass lie end to end. Otherwise they are padded."""
-        self.opening = (
-            learner.encoder.template_prefix_ids if self._joins and not through_opening else ()
+        self.prefix = (
+            learner.encoder.template_prefix_ids if self._joins and not through_prefix else ()
         )
         """The token ids that records share, and that get no gradient."""
 
@@ -99,11 +99,11 @@ class RecordGradients:
             too_many_tokens = new_size * self._token_count(record) > max_tokens
             too_many_values = new_size * values_per_record > _MAX_CHUNK_VALUES
             if chunk and (too_many_tokens or too_many_values):
-                yield from self._finite_gradients(chunk, max_tokens)
+                yield from self._finite_gradients(chunk)
                 chunk = []
             chunk.append(record)
         if chunk:
-            yield from self._finite_gradients(chunk, max_tokens)
+            yield from self._finite_gradients(chunk)
 
     def require_independent_records(self) -> None:
         """Raise ``InputError`` if a record's gradient depends on the others that share its pass."""
@@ -123,19 +123,19 @@ class RecordGradients:
 
     # One chunk of records
 
-    def _finite_gradients(
-        self, chunk: Sequence[Record], max_tokens: float
-    ) -> Iterator[dict[str, Tensor]]:
+    def _finite_gradients(self, chunk: Sequence[Record]) -> Iterator[dict[str, Tensor]]:
         """Yield the chunk's gradients, leaving out any record whose gradient is not finite.
 
         Such a record can spoil the others in its pass, so they are then computed one by one.
         """
-        gradients = self._chunk_gradients(chunk, max_tokens)
+        gradients = self._learner.budget.retrying(
+            lambda: self._chunk_gradients(chunk, self._max_pass_tokens())
+        )
         if torch.nn.utils.get_total_norm(list(gradients.values())).isfinite():
             yield gradients
         elif len(chunk) > 1:
             for record in chunk:
-                yield from self._finite_gradients([record], max_tokens)
+                yield from self._finite_gradients([record])
 
     def _chunk_gradients(self, chunk: Sequence[Record], max_tokens: float) -> dict[str, Tensor]:
         views = {
@@ -160,7 +160,7 @@ class RecordGradients:
     ) -> Iterator[list[_Part]]:
         """Yield the parts for each forward pass. A long record takes several passes.
 
-        All parts in a pass have the same objective, and either all or none share the opening.
+        All parts in a pass have the same objective, and either all or none share the prefix.
         """
         parts_by_kind = defaultdict[tuple[str, int], list[_Part]](list)
         for record_index, record in enumerate(chunk):
@@ -234,17 +234,17 @@ class RecordGradients:
         learner = self._learner
         checkpointing = any(is_checkpointed(layer) for layer in learner.forward.layers)
         device_limit = _MAX_GPU_PASS_TOKENS if learner.on_gpu else JOINED_LENGTH
-        return min(learner.pass_tokens(checkpointing=checkpointing), device_limit)
+        return min(learner.budget.training_tokens(checkpointing=checkpointing), device_limit)
 
     def _shared_length(self, sequences: Group) -> int:
-        """The opening's length, if all ``sequences`` begin with it and train none of it. Else 0.
+        """The prefix's length, if all ``sequences`` begin with it and train none of it. Else 0.
 
-        Only the template's opening is ever shared, and never what records happen to have in common.
+        Only the template's prefix is ever shared, and never what records happen to have in common.
         Otherwise one record would change another's gradient.
         """
-        length = len(self.opening)
+        length = len(self.prefix)
         for sequence in sequences:
-            if sequence.ids[:length] != self.opening or sequence.trained[0] <= length:
+            if sequence.ids[:length] != self.prefix or sequence.trained[0] <= length:
                 return 0
         return length
 
@@ -282,7 +282,7 @@ class _TokenLayout(NamedTuple):
     """Where each sequence lies in the flat list of tokens that a LoRA module is given."""
 
     shared_length: int
-    """How many tokens at the start are the opening, and belong to no record."""
+    """How many tokens at the start are the prefix, and belong to no record."""
     positions: Tensor
     """A matrix with a row of token positions for each sequence. It is padded with position 0."""
     unpadded: Tensor
@@ -295,12 +295,12 @@ def _token_layouts(pack: Pack, sequences: Group) -> dict[int, _TokenLayout]:
     Most modules are given all of a pass's tokens, but some are given only the trained ones.
     """
     trained_lengths = [len(sequence.trained) for sequence in sequences]
-    if pack.opening_length is None:  # padded, so every sequence is equally long
+    if pack.prefix_length is None:  # padded, so every sequence is equally long
         shared_length = 0
         padded_length = pack.inputs["input_ids"].numel() // len(sequences)
         input_lengths = [padded_length] * len(sequences)
-    else:  # end to end after the opening, each without its last token, which predicts nothing
-        shared_length = pack.opening_length
+    else:  # end to end after the prefix, each without its last token, which predicts nothing
+        shared_length = pack.prefix_length
         input_lengths = [len(sequence.ids) - 1 - shared_length for sequence in sequences]
     return {
         sum(trained_lengths): _token_layout(0, trained_lengths),
@@ -339,9 +339,9 @@ def _per_record_lora(
     batch = tokens.index_select(0, positions.flatten()).unflatten(0, positions.shape)
     low_rank = batch @ a_views.index_select(0, record_indices).mT
     batch_output = low_rank @ b_views.index_select(0, record_indices).mT
-    # All views hold the same values, so the opening can use any. It gets no gradient.
-    opening_output = (tokens[: layout.shared_length] @ a_views[0].T @ b_views[0].T).detach()
+    # All views hold the same values, so the prefix can use any. It gets no gradient.
+    prefix_output = (tokens[: layout.shared_length] @ a_views[0].T @ b_views[0].T).detach()
 
-    lora_output = torch.cat([opening_output, batch_output.flatten(0, 1).index_select(0, unpadded)])
+    lora_output = torch.cat([prefix_output, batch_output.flatten(0, 1).index_select(0, unpadded)])
     output = torch.add(base_output, lora_output, alpha=module.scaling["default"])
     return output.unflatten(0, inputs.shape[:-1])

@@ -175,10 +175,10 @@ class Preconditioner:
 
 def _make_up_records(learner: Learner) -> list[Record]:
     """Have the base model write prompts. Each one's answer is the last word of the one before."""
-    opening = (
+    prefix = (
         learner.encoder.template_prefix_ids or learner.encoder.encode(Sample.of("?", "a")).ids[:1]
     )
-    context = opening[-learner.max_length // 2 :]
+    context = prefix[-learner.max_length // 2 :]
     streams = [Stream(rng=seeds.generator(0, "public", index)) for index in range(_PUBLIC_PROMPTS)]
     max_new_tokens = min(_PUBLIC_PROMPT_TOKENS, learner.max_length // 4)
     texts = generate_turns(
@@ -236,8 +236,8 @@ def _measure_spectra(
             random_partners[key] = torch.randn(shape) / min(shape) ** 0.5
         learner.load_adapter({**learner.base, **random_partners})
 
-        # A step also changes what the opening does, although no record's gradient comes from there.
-        record_gradients = RecordGradients(learner, list(partner_keys), "sft", through_opening=True)
+        # A step also changes what the prefix does, although no record's gradient comes from there.
+        record_gradients = RecordGradients(learner, list(partner_keys), "sft", through_prefix=True)
         for chunk in record_gradients(records):
             for key, gradients in chunk.items():
                 rows = (gradients.mT if is_b else gradients).flatten(0, 1)
