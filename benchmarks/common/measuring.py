@@ -24,28 +24,34 @@ FIXED = {
     "defence.rule": "caf",
     "schedule.server_step": 1.0,
 }
-"""For benchmarks that must not move with the choices that a run makes for itself."""
+"""Settings for benchmarks that must not change with the plan that a run would choose for itself."""
 
 
-def seconds(work: Callable[[], object], budget: float = 1.5) -> float:
-    """The median of up to 15 calls after a warm-up. A call over ``budget`` is timed only once."""
-    times = [_timed(work)]
-    if times[0] > budget:
-        return times[0]
-    while len(times) < 16 and (len(times) < 4 or sum(times) < budget):
-        times.append(_timed(work))
-    return statistics.median(times[1:])
+def median_seconds(work: Callable[[], object], budget: float = 1.5) -> float:
+    """Time 3 to 15 calls after a warm-up. A call over ``budget`` seconds is timed only once."""
+    warm_up = _time_call(work)
+    if warm_up > budget:
+        return warm_up
+    times = [_time_call(work) for _ in range(3)]
+    while len(times) < 15 and warm_up + sum(times) < budget:
+        times.append(_time_call(work))
+    return statistics.median(times)
 
 
 @dataclass(frozen=True)
-class Child:
+class FinishedProcess:
+    """A child process's time, peak resident memory and standard output."""
+
     seconds: float
     peak_mb: float
     output: str
 
 
-def child(*arguments: object) -> Child:
-    """Run Python with ``arguments``. Call it from a small process, whose peak Linux counts too."""
+def run_python(*arguments: object) -> FinishedProcess:
+    """Run Python with ``arguments``, and measure it.
+
+    Call this from a small process, because Linux counts the parent's memory in the child's peak.
+    """
     began = time.perf_counter()
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -55,45 +61,55 @@ def child(*arguments: object) -> Child:
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return Child(time.perf_counter() - began, usage.ru_maxrss / 1024, output)
+    return FinishedProcess(time.perf_counter() - began, usage.ru_maxrss / 1024, output)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(_cell, line)) + " |" for line in lines)
+    """Format a Markdown table. A float under 100 gets three digits, and None an empty cell."""
+    lines = []
+    for row in [header, ["---"] * len(header), *rows]:
+        cells = [_format_cell(value) for value in row]
+        lines.append("| " + " | ".join(cells) + " |")
+    return "\n".join(lines)
 
 
-def machine() -> str:
+def describe_machine() -> str:
     import torch  # which a benchmark of memory must not load before its children have run
 
     card = f"one {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
     cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores of an {_processor()}, {card}, torch {version('torch')}"
+    return f"{cores} cores of an {_processor_name()}, {card}, torch {version('torch')}"
 
 
 def publish(name: str, title: str, *parts: str, on: str | None = None) -> None:
-    """Write ``NAME.md`` beside the running script, headed by its command and its machine."""
+    """Write ``NAME.md`` beside the running script, headed by its command and its machine.
+
+    ``on`` names the machine that the figures are from. By default it is this one.
+    """
     script = Path(sys.argv[0])
     command = " ".join([f"-m benchmarks {script.parent.name}/{script.stem}", *sys.argv[1:]])
-    written = f"Written by `python {command}` on {on or machine()}."
-    page = "\n\n".join([f"# {title}", written, *parts])
+    origin = f"Written by `python {command}` on {on or describe_machine()}."
+    page = "\n\n".join([f"# {title}", origin, *parts])
     (script.parent / f"{name}.md").write_text(page + "\n")
     print(page)
 
 
-def _timed(work: Callable[[], object]) -> float:
+def _time_call(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
 
 
-def _cell(value: object) -> str:
+def _format_cell(value: object) -> str:
+    if value is None:
+        return ""
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
-    return "" if value is None else str(value)
+    return str(value)
 
 
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+def _processor_name() -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            return line.partition(": ")[2]
+    return platform.machine()

@@ -8,8 +8,11 @@ from fedrobust.cli.output import json_log
 from fedrobust.cli.process import share_one_heap, tune_process
 
 
-def main(folder: Path, hears: str | None) -> None:
-    """A peer that ``hears`` only one other needs little memory, so ten fit on one machine."""
+def main(folder: Path, only_neighbour: str | None) -> None:
+    """Run the member whose files are in ``folder``.
+
+    A peer that hears only one neighbour needs little memory, so ten such peers fit on one machine.
+    """
     import torch
 
     from fedrobust import seeds
@@ -22,28 +25,28 @@ def main(folder: Path, hears: str | None) -> None:
     from fedrobust.runtimes.node.settings import PeerFile, load_node_file
     from fedrobust.runtimes.node.worker import Worker
 
-    class Noise(Worker):
+    class NoiseWorker(Worker):
         def perform(self, kind: protocol.Kind, plan: protocol.Plan, task: Task) -> bytes:
             if kind == "done":
                 self._store.update(finished=True, plan=plan)
             if kind != "train":
-                return protocol.encode_reply(
-                    protocol.Report(figures=protocol.EvalMetrics(loss=0, accuracy=0))
-                )
+                figures = protocol.EvalMetrics(loss=0, accuracy=0)
+                return protocol.encode_reply(protocol.Report(figures=figures))
             rng = torch.Generator().manual_seed(seeds.derive(folder.name, task.round))
-            moved = {
-                k: t + 1e-3 * torch.randn(t.shape, generator=rng) for k, t in task.start.items()
+            adapter = {
+                key: tensor + 1e-3 * torch.randn(tensor.shape, generator=rng)
+                for key, tensor in task.start.items()
             }
-            return protocol.encode_reply(
-                protocol.Report(), task.sign(folder.name, self._key.signer, encode(moved))
-            )
+            update = task.sign(folder.name, self._key.signer, encode(adapter))
+            return protocol.encode_reply(protocol.Report(), update)
 
-    if hears:
-        mock.patch.object(Topology, "neighbours", return_value=[hears]).start()
-    if isinstance(settings := load_node_file(folder), PeerFile):
-        peer(settings, folder / "run", json_log, Noise)
+    if only_neighbour:
+        mock.patch.object(Topology, "neighbours", return_value=[only_neighbour]).start()
+    settings = load_node_file(folder)
+    if isinstance(settings, PeerFile):
+        peer(settings, folder / "run", json_log, NoiseWorker)
     else:
-        MemberNode(settings, folder / "state", json_log).run(Noise)
+        MemberNode(settings, folder / "state", json_log).run(NoiseWorker)
 
 
 if __name__ == "__main__":
@@ -53,4 +56,5 @@ if __name__ == "__main__":
     parser.add_argument("--hears")
     tune_process()
     share_one_heap()
-    main((arguments := parser.parse_args()).folder, arguments.hears)
+    arguments = parser.parse_args()
+    main(arguments.folder, arguments.hears)

@@ -16,7 +16,7 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 
 
 def byzfl() -> Any:
-    """ByzFL's aggregators, without its package's ``__init__``, which needs torchvision."""
+    """Import ByzFL's aggregators, without its package's ``__init__``, which needs torchvision."""
     if "byzfl" not in sys.modules:
         spec = importlib.util.find_spec("byzfl")
         assert spec, "pip install --no-deps byzfl"
@@ -26,7 +26,7 @@ def byzfl() -> Any:
 
 
 def flower_replies(models: list[dict[str, Any]]) -> list[Message]:
-    """``models`` as the replies that a Flower strategy is given."""
+    """Wrap ``models`` as the replies that a Flower strategy is given."""
     logging.getLogger("flwr").setLevel(logging.ERROR)
     replies = []
     for node, model in enumerate(models, 2):

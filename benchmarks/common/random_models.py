@@ -16,13 +16,15 @@ Shape = dict[str, Any]
 
 
 def llama(width: int, inner: int, layers: int, heads: tuple[int, int], vocabulary: int) -> Shape:
+    """Describe a Llama. ``heads`` counts its attention heads, and then its key-value heads."""
+    attention_heads, key_value_heads = heads
     return {
         "model_type": "llama",
         "hidden_size": width,
         "intermediate_size": inner,
         "num_hidden_layers": layers,
-        "num_attention_heads": heads[0],
-        "num_key_value_heads": heads[1],
+        "num_attention_heads": attention_heads,
+        "num_key_value_heads": key_value_heads,
         "vocab_size": vocabulary,
     }
 
@@ -33,30 +35,37 @@ TINY = llama(64, 128, 2, (4, 2), 512)
 
 
 def saved(shape: Shape, folder: Path, device: str = "cpu", dtype: Any = torch.float32) -> str:
-    """Returns what to put in ``model.name``."""
-    texts = (turn["content"] for row in demo_task()[0] for turn in row.messages)
+    """Save a random model and a small tokenizer. Returns what to put in ``model.name``."""
+    train_rows, _ = demo_task()
+    texts = (turn["content"] for row in train_rows for turn in row.messages)
     tokenizer = small_tokenizer(texts, size=512)
     config = transformers.AutoConfig.for_model(**shape, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for part in (model, tokenizer):
-        part.save_pretrained(folder)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
 def batches(
     count: int, size: int, lengths: Sequence[int], seed: int = 0, opening: int = 0
 ) -> list[list[Tokens]]:
-    """Rows whose lengths are even over a range, and whose last half is the answer.
+    """Make ``count`` batches of ``size`` random rows. The last half of a row is its answer.
 
-    They begin with the same ``opening`` tokens, as a template's system prompt makes them.
+    ``lengths`` gives the shortest and the longest row. All rows begin with the same ``opening``
+    tokens, as they do under a template with a system prompt.
     """
     rng = np.random.default_rng(seed)
+    shortest, longest = lengths
 
-    def row() -> Tokens:
-        length = int(rng.integers(lengths[0], lengths[1] + 1))
+    def draw_row() -> Tokens:
+        length = int(rng.integers(shortest, longest + 1))
         ids = (*range(2, 2 + opening), *rng.integers(2, 512, length - opening).tolist())
-        return Tokens(ids, tuple(range((length + opening) // 2, length)))
+        answer_start = (length + opening) // 2
+        return Tokens(ids, tuple(range(answer_start, length)))
 
-    return [[row() for _ in range(size)] for _ in range(count)]
+    def draw_batch() -> list[Tokens]:
+        return [draw_row() for _ in range(size)]
+
+    return [draw_batch() for _ in range(count)]

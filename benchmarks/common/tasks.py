@@ -26,42 +26,44 @@ _WEBQA = FIXED | {
     "data.test_rows": 100,
 }
 LEARNERS = LearnerCache()
+"""Keeps a model loaded from one run to the next."""
 
 
-class Loaded(Audited):
-    """A run that is audited on the model which has just trained it."""
+class AuditedOnLoadedModel(Audited):
+    """A run that is audited on the model which has just trained it, to save loading another."""
 
     def load(self, model: str | None, **keys: Any) -> Learner:
         assert LEARNERS.last is not None, "it has been run"
         return LEARNERS.last
 
 
-def webqa(name: str) -> list[Sample]:
-    """WebQuestions (Berant et al., 2013), as each bare question and its first answer."""
-    rows = json.loads((SHARED_DATA / f"qa/webqa_{name}.json").read_text())
-    return [
-        Sample.of(
-            prompt.partition("### Question:")[2].partition("### Answer:")[0].strip(),
-            answers if isinstance(answers, str) else answers[0],
-        )
-        for prompt, answers, *_ in rows
-    ]
+def read_webqa(name: str) -> list[Sample]:
+    """Read WebQuestions (Berant et al., 2013), as each bare question and its first answer."""
+    samples = []
+    for prompt, answers, *_ in json.loads((SHARED_DATA / f"qa/webqa_{name}.json").read_text()):
+        question = prompt.partition("### Question:")[2].partition("### Answer:")[0].strip()
+        answer = answers if isinstance(answers, str) else answers[0]
+        samples.append(Sample.of(question, answer))
+    return samples
 
 
-def setup_of(task: str, keys: dict[str, Any]) -> Setup:
-    """``task`` is ``webqa``, or a scenario file's name."""
+def prepare_task(task: str, keys: dict[str, Any]) -> Setup:
+    """Prepare a run with these settings. ``task`` is ``webqa``, or a scenario file's name."""
     if task == "webqa":
         scenario = load_scenario(_QUIET | _WEBQA | keys)
-        return prepare(scenario, train=webqa("train_clean"), test=webqa("test_clean"))
-    usual = {} if task.startswith("agents") else _QUIET
-    return prepare(load_scenario(SCENARIOS / f"{task}.toml", usual | keys))
+        return prepare(scenario, train=read_webqa("train_clean"), test=read_webqa("test_clean"))
+    defaults = {} if task.startswith("agents") else _QUIET
+    return prepare(load_scenario(SCENARIOS / f"{task}.toml", defaults | keys))
 
 
-def shared_adapter(history: History) -> Tensors:
+def read_shared_adapter(history: History) -> Tensors:
+    """Read a run's latest shared adapter."""
     return StoredAdapter(history.store.folder, history).version(history.model)
 
 
-def run(setup: Setup, folder: Path, learners: Callable[[Scenario], Learner] = LEARNERS) -> History:
-    """Run or resume it, on a model that stays loaded from one call to the next."""
-    with closing(RunFolder(setup, folder, silent, learners)) as running:
-        return running.finish(setup.rule)
+def run_to_end(
+    setup: Setup, folder: Path, learners: Callable[[Scenario], Learner] = LEARNERS
+) -> History:
+    """Run or resume a federation, on a model that stays loaded from one call to the next."""
+    with closing(RunFolder(setup, folder, silent, learners)) as run:
+        return run.finish(setup.rule)
