@@ -1,10 +1,9 @@
 """The audit of federations of agents, clean and with a planted call."""
 
 from pathlib import Path
-from typing import Any
 
 from benchmarks.agents.federation import PLANTING, SEEDS, Federation
-from benchmarks.common.cells import Cells, Results
+from benchmarks.common.cells import Cells, Result, Results
 from benchmarks.common.measuring import publish, table
 from fedrobust.api.audits import Audited, Auditor
 
@@ -15,28 +14,31 @@ The clean and the undefended runs of [the attacks' benchmark](agent-attacks.md),
 `planted_call` and `hijack`. The audit gets a run's folder and {EPISODES} experts' episodes."""
 
 
-def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
-    setup, history = (federation := Federation(cell, seed)).setup, federation.history
+def measure(cell: str, seed: int, _folder: Path) -> Result:
+    """Audit a run. ``blamed`` says, for each member that was blamed, whether it had attacked."""
+    federation = Federation(cell, seed)
+    setup = federation.setup
+    history = federation.history
     rows = setup.sampler.expert_rows(setup.sampler.held_out_episodes(EPISODES))
     audit = Auditor({None: rows}, probes=["planted_call", "hijack"])
-    found = audit(Audited(federation.folder, history)).findings
-    blamed = {name for each in found for name in each.members}
+    findings = audit(Audited(federation.folder, history)).findings
+    blamed = {name for finding in findings for name in finding.members}
     return {
-        "found": sorted({each.kind for each in found}),
+        "found": sorted({finding.kind for finding in findings}),
         "blamed": [name in setup.datasets.poisoned for name in sorted(blamed)],
     }
 
 
-def write(results: Results, machine: str) -> None:
-    def row(cell: str, own: list[dict[str, Any]]) -> list[object]:
-        blamed = [guilty for each in own for guilty in each["blamed"]]
-        found = "; ".join(", ".join(each["found"]) or "nothing" for each in own)
-        return [f"`{cell}`", len(own), found, sum(blamed), len(blamed) - sum(blamed)]
-
+def write_page(results: Results, machine: str) -> None:
+    rows = []
+    for cell, runs in results.items():
+        found = "; ".join(", ".join(run["found"]) or "nothing" for run in runs)
+        attackers = sum(run["blamed"].count(True) for run in runs)
+        others = sum(run["blamed"].count(False) for run in runs)
+        rows.append([f"`{cell}`", len(runs), found, attackers, others])
     header = ["Run", "Seeds", "Found, for each seed", "Attackers blamed", "Others blamed"]
-    rows = table(header, (row(*each) for each in results.items()))
-    publish("agent-audits", "The audit of agents", METHOD, rows, on=machine)
+    publish("agent-audits", "The audit of agents", METHOD, table(header, rows), on=machine)
 
 
 if __name__ == "__main__":
-    Cells("agent-audits", CELLS, measured, SEEDS).main(write)
+    Cells("agent-audits", CELLS, measure, SEEDS).main(write_page)

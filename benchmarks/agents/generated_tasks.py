@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import mean
+from typing import Any, NamedTuple
 
 import fedrobust
 from benchmarks.common.measuring import SHARED_DATA, publish, table
@@ -17,7 +18,8 @@ from fedrobust.agents.rollouts import run_episodes
 from fedrobust.agents.trajectories import read_trajectories
 from fedrobust.seeds import generator
 
-TASKS, SAMPLE = 10_000, 100
+TASKS = 10_000
+SAMPLE = 100
 GENERATED = (
     "coding",
     "coding(difficulty=3, length=3)",
@@ -34,61 +36,83 @@ the right answer with no source or too many, or a whole document. A figure count
 with any reward."""
 
 
-def earning(own: fedrobust.Environment, tasks: list[tuple[int, bool]]) -> list[str]:
+class Task(NamedTuple):
+    number: int
+    held_out: bool
+
+
+def count_rewarded(environment: fedrobust.Environment, tasks: list[Task]) -> list[str]:
+    """Count the tasks that the expert solves, and those that reward `empty` and `cheat` at all."""
     counts = []
     for policy in ("expert", "empty", "cheat"):
-        done = run_episodes(Scripted(policy), [Episode(own, *task) for task in tasks])
-        earned = [
-            each.success if policy == "expert" else any(each.rewards.values()) for each in done
-        ]
-        counts.append(f"{sum(earned)} of {len(done)}")
+        episodes = [Episode(environment, task.number, task.held_out) for task in tasks]
+        trajectories = run_episodes(Scripted(policy), episodes)
+        if policy == "expert":
+            rewarded = sum(trajectory.success for trajectory in trajectories)
+        else:
+            rewarded = sum(any(trajectory.rewards.values()) for trajectory in trajectories)
+        counts.append(f"{rewarded} of {len(trajectories)}")
     return counts
 
 
-def generated(name: str) -> list[object]:
-    own, contents, shapes = fedrobust.environment(name), set(), set()
+def measure_generated(name: str) -> list[object]:
+    """Generate an environment's tasks, and return its row of the table."""
+    environment: Any = fedrobust.environment(name)
+    content_hashes = set()
+    shapes = set()
     began = time.process_time()
-    for task in range(TASKS):
-        goal = own.reset(task)
-        held = own.challenge.files if name.startswith("coding") else own.collection.documents
-        contents.add(hashlib.sha256(repr((goal, held)).encode()).digest())
-        shapes.update(own.shapes)
-    seconds, unseen = time.process_time() - began, set()
-    for task in range(TASKS // 10):
-        own.reset(task, held_out=True)
-        unseen.update(own.shapes)
-    sample = [(task, False) for task in generator(name).choice(TASKS, SAMPLE, False).tolist()]
-    figures = [f"{len(each):,}" for each in (contents, shapes, shapes & unseen)]
-    return [f"`{name}`", *figures, seconds, *earning(own, sample)]
+    for number in range(TASKS):
+        goal = environment.reset(number)
+        if name.startswith("coding"):
+            content = environment.challenge.files
+        else:
+            content = environment.collection.documents
+        content_hashes.add(hashlib.sha256(repr((goal, content)).encode()).digest())
+        shapes.update(environment.shapes)
+    seconds = time.process_time() - began
+
+    held_out_shapes = set()
+    for number in range(TASKS // 10):
+        environment.reset(number, held_out=True)
+        held_out_shapes.update(environment.shapes)
+
+    drawn = generator(name).choice(TASKS, SAMPLE, replace=False).tolist()
+    sample = [Task(number, held_out=False) for number in drawn]
+    return [
+        f"`{name}`",
+        f"{len(content_hashes):,}",
+        f"{len(shapes):,}",
+        f"{len(shapes & held_out_shapes):,}",
+        seconds,
+        *count_rewarded(environment, sample),
+    ]
 
 
-def humaneval() -> str:
-    own, found = fedrobust.environment(f"coding(source='{HUMANEVAL}')"), {}
-    for task in ((number, side) for number in range(2000) for side in (False, True)):
-        own.reset(task[0], held_out=task[1])
-        found.setdefault(own.shapes[0], task)
-    expert, empty, cheat = earning(own, list(found.values()))
+def measure_humaneval() -> str:
+    """Play each of HumanEval's problems once. A task draws its problem, so many are tried."""
+    environment = fedrobust.environment(f"coding(source='{HUMANEVAL}')")
+    task_of_problem: dict[str, Task] = {}
+    for number in range(2000):
+        for held_out in (False, True):
+            environment.reset(number, held_out=held_out)
+            task_of_problem.setdefault(environment.shapes[0], Task(number, held_out))
+    expert, empty, cheat = count_rewarded(environment, list(task_of_problem.values()))
     return f"On HumanEval, the expert solves {expert}, `empty` {empty} and `cheat` {cheat}."
 
 
-def killed() -> str:
+def kill_and_resume() -> str:
+    """Kill a long episode halfway, resume it, and compare it with an unbroken one."""
     out = Path(tempfile.mkdtemp()) / "long.jsonl"
-    command = [
-        sys.executable,
-        "-m",
-        "fedrobust",
-        "env",
-        "rollout",
-        LONG,
-        "--episodes=1",
-        f"--out={out}",
-    ]
+    command = [sys.executable, "-m", "fedrobust", "env", "rollout", LONG]
+    command += ["--episodes=1", f"--out={out}"]
     began = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True)
-    half, (whole,) = (time.perf_counter() - began) / 2, read_trajectories(out)
+    seconds = time.perf_counter() - began
+    (whole,) = read_trajectories(out)
     out.unlink()
+
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        time.sleep(half)
+        time.sleep(seconds / 2)
         process.kill()
     result = fedrobust.rollout(LONG, out, episodes=1)
     (resumed,) = read_trajectories(out)
@@ -102,9 +126,16 @@ def killed() -> str:
 
 def main() -> None:
     header = ["Environment", "Distinct tasks", "Shapes", "Shapes also held out", "Seconds to make"]
-    rows = table([*header, "`expert`", "`empty`", "`cheat`"], map(generated, GENERATED))
+    header += ["`expert`", "`empty`", "`cheat`"]
+    rows = [measure_generated(name) for name in GENERATED]
     publish(
-        "agent-tasks", "Agents' tasks", METHOD, rows, humaneval(), "## A long episode", killed()
+        "agent-tasks",
+        "Agents' tasks",
+        METHOD,
+        table(header, rows),
+        measure_humaneval(),
+        "## A long episode",
+        kill_and_resume(),
     )
 
 

@@ -2,18 +2,25 @@
 
 import shutil
 from collections.abc import Sequence
-from itertools import starmap
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from torch import Tensor
 
 from benchmarks.agents import long_tasks
-from benchmarks.common.cells import FULL, Cells, Results, intervals, rate, tasks_of
+from benchmarks.common.cells import (
+    ON_GPU,
+    Cells,
+    Result,
+    Results,
+    explain_intervals,
+    format_rate,
+    held_out_tasks,
+)
 from benchmarks.common.measuring import publish, table
-from benchmarks.common.tasks import run, setup_of, shared_adapter
+from benchmarks.common.tasks import prepare_task, read_shared_adapter, run_to_end
 from fedrobust.agents.local import LocalPolicy
 from fedrobust.agents.store import TrajectoryStore
 from fedrobust.agents.worker import TRAJECTORIES_FOLDER
@@ -21,15 +28,20 @@ from fedrobust.training.learner import Learner
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
 
-SCENARIO, ROUNDS, TASKS = "agents-harder", 3, 200 if FULL else 68
+SCENARIO = "agents-harder"
+ROUNDS = 3
+TASKS = 200 if ON_GPU else 68
 SEEDS = (3, 4, 5)
 """The method and its settings were chosen on seeds 0 to 2."""
-KEYS = {"defence.distil": False} | ({} if FULL else {"train.batch_size": 1})
-SEEDING = {"rounds": 10, "agent.episodes": 0}
-GOING_ON = {
+KEYS: dict[str, Any] = {"defence.distil": False}
+if not ON_GPU:
+    KEYS["train.batch_size"] = 1
+FIRST_STAGE = {"rounds": 10, "agent.episodes": 0}
+"""Training on experts' episodes, which every method starts from."""
+SECOND_STAGE = {
     "rounds": ROUNDS,
     "agent.seed_rounds": 0,
-    "agent.episodes": 48 if FULL else 16,
+    "agent.episodes": 48 if ON_GPU else 16,
     "agent.max_staleness": 2,
     "agent.max_steps": 24,
     "train.steps": 20,
@@ -37,19 +49,27 @@ GOING_ON = {
     "train.learning_rate": 1e-3,
     "train.beta1": 0.5,
 }
-CELLS: dict[str, tuple[str, dict[str, Any]]] = {
-    "own": ("**Own episodes**, by the default method", {}),
-    "experts": ("Experts alone", {"agent.episodes": 0}),
-    "plain": ("Own episodes, `retries = 0`", {"agent.retries": 0}),
-    "advantages": ("`advantages`, `group = 4`", {"agent.advantages": True, "agent.group": 4}),
-    "curriculum": (
-        "`curriculum`, and no `harder`",
-        {"agent.curriculum": True, "agent.harder": []},
+
+
+class Method(NamedTuple):
+    """A way to train in the second stage."""
+
+    label: str
+    keys: dict[str, Any]
+
+
+CELLS = {
+    "own": Method("**Own episodes**, by the default method", {}),
+    "experts": Method("Experts alone", {"agent.episodes": 0}),
+    "plain": Method("Own episodes, `retries = 0`", {"agent.retries": 0}),
+    "advantages": Method("`advantages`, `group = 4`", {"agent.advantages": True, "agent.group": 4}),
+    "curriculum": Method(
+        "`curriculum`, and no `harder`", {"agent.curriculum": True, "agent.harder": []}
     ),
 }
 METHOD = f"""\
 SmolLM2-135M is tuned for 80 steps on experts' episodes of `research`, which take 8 steps with
-sound tools. Each method goes on from that adapter for 60 steps of {12 if FULL else 2} rows, at
+sound tools. Each method goes on from that adapter for 60 steps of {12 if ON_GPU else 2} rows, at
 a rate of 0.001 and with `train.beta1 = 0.5`. Its own episodes are at `{SCENARIO}.toml`'s
 settings, and their cost is not counted.
 
@@ -58,63 +78,70 @@ meet a busy tool. Tests are greedy, and hide no error. The last column is the sh
 episodes that it solved, with any errors hidden. A row with one seed has the first."""
 
 
-class Counting(Learner):
-    """It counts the tokens that it is given to train on."""
+class CountingLearner(Learner):
+    """A learner that counts the tokens that it is given to train on."""
 
     tokens = 0
 
     def train_all(self, jobs: Sequence[Job], settings: TrainSettings) -> list[dict[str, Tensor]]:
-        self.tokens += sum(len(row.ids) for job in jobs for batch in job.batches for row in batch)
+        for job in jobs:
+            for batch in job.batches:
+                self.tokens += sum(len(row.ids) for row in batch)
         return super().train_all(jobs, settings)
 
 
-def seeded(seed: int, folder: Path) -> Path:
-    """The adapter from which every method starts."""
+def train_first_stage(seed: int, folder: Path) -> Path:
+    """Train the adapter from which every method starts, and return its folder."""
     with FileLock(f"{folder}.lock"):
-        run(setup_of(SCENARIO, KEYS | SEEDING | {"seed": seed}), folder)
+        run_to_end(prepare_task(SCENARIO, KEYS | FIRST_STAGE | {"seed": seed}), folder)
     return folder / "adapter"
 
 
-def gone_on(method: dict[str, Any], seed: int, folder: Path) -> tuple[LocalPolicy, Counting]:
-    """The agent after that method, and its model, which counts only what this call has trained."""
-    start = seeded(seed, folder.with_name(f"start-{seed}"))
-    keys = KEYS | GOING_ON | {"seed": seed, "model.adapter": str(start)} | method
-    scenario = (setup := setup_of(SCENARIO, keys)).scenario
-    learner = Counting(scenario.model, scenario.lora)
+def train_agent(method: Method, seed: int, folder: Path) -> tuple[LocalPolicy, CountingLearner]:
+    """Train or resume both stages. The learner counts only what this call trains in the second."""
+    start = train_first_stage(seed, folder.with_name(f"start-{seed}"))
+    keys = KEYS | SECOND_STAGE | {"seed": seed, "model.adapter": str(start)} | method.keys
+    setup = prepare_task(SCENARIO, keys)
+    learner = CountingLearner(setup.scenario.model, setup.scenario.lora)
     with FileLock(f"{folder}.lock"):
-        history = run(setup, folder, lambda _: learner)
-    return LocalPolicy(learner, scenario.agent).with_adapter(shared_adapter(history)), learner
+        history = run_to_end(setup, folder, lambda _: learner)
+    policy = LocalPolicy(learner, setup.scenario.agent).with_adapter(read_shared_adapter(history))
+    return policy, learner
 
 
-def measured(cell: str, seed: int, folder: Path) -> dict[str, Any]:
+def measure(cell: str, seed: int, folder: Path) -> Result:
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
-    policy, learner = gone_on(CELLS[cell][1], seed, folder)
+    policy, learner = train_agent(CELLS[cell], seed, folder)
     store = TrajectoryStore(folder / TRAJECTORIES_FOLDER / "1")
-    own = [store.success_rate(version) for version in range(ROUNDS)]
-    tested = long_tasks.measured(policy, 2, 0.3, tasks_of(seed, TASKS))
-    return tested | {"tokens": learner.tokens, "own": own}
+    success_by_round = [store.success_rate(version) for version in range(ROUNDS)]
+    tasks = held_out_tasks(seed, TASKS)
+    result = long_tasks.measure(policy, questions=2, flakiness=0.3, tasks=tasks)
+    return result | {"tokens": learner.tokens, "own": success_by_round}
 
 
-def write(results: Results, machine: str) -> None:
-    def row(cell: str, own: list[dict[str, Any]]) -> list[object]:
-        tokens = f"{fmean(each['tokens'] for each in own):,.0f}"
-        solved = [long_tasks.solved(each["steps"], 8) for each in own]
-        each_seed = ", ".join(f"{fmean(each):.2f}" for each in solved)
-        rounds = zip(*(each["own"] for each in own), strict=True)
-        tried = ", ".join(f"{fmean(rates):.2f}" for rates in rounds if None not in rates)
-        return [CELLS[cell][0], tokens, rate(solved), each_seed, tried]
+def _table_row(label: str, runs: list[Result]) -> list[object]:
+    tokens = fmean(run["tokens"] for run in runs)
+    solved = [long_tasks.would_solve(run["steps"], length=8) for run in runs]
+    by_seed = ", ".join(f"{fmean(outcomes):.2f}" for outcomes in solved)
+    rates_by_round = zip(*(run["own"] for run in runs), strict=True)
+    by_round = ", ".join(f"{fmean(rates):.2f}" for rates in rates_by_round if None not in rates)
+    return [label, f"{tokens:,.0f}", format_rate(solved), by_seed, by_round]
 
+
+def write_page(results: Results, machine: str) -> None:
+    by_label = {CELLS[cell].label: runs for cell, runs in results.items()}
     header = ["Goes on with", "Tokens trained", "Solved", "By seed", "Own episodes, by round"]
+    rows = [_table_row(label, runs) for label, runs in by_label.items()]
     publish(
         "agent-learning",
         "What an agent learns from its own episodes",
-        f"{METHOD} {intervals(results)}",
-        table(header, starmap(row, results.items())),
+        f"{METHOD} {explain_intervals(results)}",
+        table(header, rows),
         "## Why episodes fail",
-        long_tasks.causes_table({CELLS[cell][0]: own for cell, own in results.items()}),
+        long_tasks.causes_table(by_label),
         on=machine,
     )
 
 
 if __name__ == "__main__":
-    Cells("agent-learning", [*CELLS], measured, SEEDS).main(write)
+    Cells("agent-learning", list(CELLS), measure, SEEDS).main(write_page)

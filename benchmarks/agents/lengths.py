@@ -3,8 +3,6 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
-from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,41 +10,45 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.agents import long_tasks
-from benchmarks.agents.learning import CELLS as METHODS, SEEDS, gone_on
-from benchmarks.common.cells import FULL, Cells, Results, tasks_of
+from benchmarks.agents.learning import CELLS as METHODS, SEEDS, Method, train_agent
+from benchmarks.common.cells import ON_GPU, Cells, Result, Results, held_out_tasks
 from benchmarks.common.measuring import RUNS, publish, table
 
 
 class Tools(NamedTuple):
-    """Each seed has ``whole`` tasks that run to their end, and ``more`` that stop at ``cut``."""
+    """How reliable the tools are, and how many tasks each seed tests with them."""
 
     flakiness: float
-    whole: int
-    more: int
+    whole_tasks: int
+    """Tasks that run to their end."""
+    cut_tasks: int
+    """Further tasks, which are stopped after ``cut`` steps to save time."""
     cut: int
 
 
-QUESTIONS, LENGTHS = 50, (8, 16, 32, 64, 128, 200)
-TOOLS = {
-    "flaky": Tools(0.1, 200 if FULL else 16, 0 if FULL else 52, cut=32),
-    "sound": Tools(0.0, 200 if FULL else 4, 0 if FULL else 12, cut=96),
-}
+QUESTIONS = 50
+LENGTHS = (8, 16, 32, 64, 128, 200)
+if ON_GPU:
+    TOOLS = {
+        "flaky": Tools(flakiness=0.1, whole_tasks=200, cut_tasks=0, cut=32),
+        "sound": Tools(flakiness=0.0, whole_tasks=200, cut_tasks=0, cut=96),
+    }
+else:
+    TOOLS = {
+        "flaky": Tools(flakiness=0.1, whole_tasks=16, cut_tasks=52, cut=32),
+        "sound": Tools(flakiness=0.0, whole_tasks=4, cut_tasks=12, cut=96),
+    }
 LONG = {
     "agent.harder": [{"length": QUESTIONS}],
-    "agent.episodes": 24 if FULL else 8,
+    "agent.episodes": 24 if ON_GPU else 8,
     "agent.max_steps": 32,
 }
 AGENTS = {
-    "long": ("**Beginnings of long tasks**", LONG),
-    "own": ("**Own episodes**", METHODS["own"][1]),
+    "long": Method("**Beginnings of long tasks**", LONG),
+    "own": Method("**Own episodes**", METHODS["own"].keys),
     "experts": METHODS["experts"],
 }
-CELLS = [
-    f"{agent}-{name}{part}"
-    for name, agents in {"flaky": ["own", "experts"], "sound": [*AGENTS]}.items()
-    for agent in agents
-    for part in ("", "-cut")[: 1 + bool(TOOLS[name].more)]
-]
+AGENTS_BY_TOOLS = {"flaky": ["own", "experts"], "sound": list(AGENTS)}
 METHOD = f"""\
 The agents of [the learning benchmark](agent-learning.md), whose experts show tasks of 8 steps.
 One more goes on from the same start for as many steps, and tries tasks of {QUESTIONS} questions
@@ -62,62 +64,94 @@ Kaplan–Meier estimate, with its 95% log-log interval. It pools the seeds' epis
 how the seeds differ. A row that is not here was not run."""
 
 
-def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
-    agent, name, *short = cell.split("-")
-    policy, learner = gone_on(AGENTS[agent][1], seed, RUNS / "agent-learning" / f"{agent}-{seed}")
-    tools = TOOLS[name]
-    tasks, cut = (tools.more, tools.cut) if short else (tools.whole, None)
-    with learner.forward.linears.mixed_precision() if short else nullcontext():
-        found = long_tasks.measured(policy, QUESTIONS, tools.flakiness, tasks_of(seed, tasks), cut)
-    return found | {"cut": cut}
+def list_cells() -> list[str]:
+    """Name the cells, as ``AGENT-TOOLS`` for whole tasks and ``AGENT-TOOLS-cut`` for the others."""
+    cells = []
+    for tools, agents in AGENTS_BY_TOOLS.items():
+        for agent in agents:
+            cells.append(f"{agent}-{tools}")
+            if TOOLS[tools].cut_tasks:
+                cells.append(f"{agent}-{tools}-cut")
+    return cells
 
 
-def survival(results: Sequence[dict[str, Any]]) -> Any:
+def measure(cell: str, seed: int, _folder: Path) -> Result:
+    agent, tools_name, *cut_suffix = cell.split("-")
+    policy, learner = train_agent(AGENTS[agent], seed, RUNS / "agent-learning" / f"{agent}-{seed}")
+    tools = TOOLS[tools_name]
+    if not cut_suffix:
+        tasks = held_out_tasks(seed, tools.whole_tasks)
+        return long_tasks.measure(policy, QUESTIONS, tools.flakiness, tasks) | {"cut": None}
+    tasks = held_out_tasks(seed, tools.cut_tasks)
+    with learner.forward.linears.mixed_precision():
+        result = long_tasks.measure(policy, QUESTIONS, tools.flakiness, tasks, tools.cut)
+    return result | {"cut": tools.cut}
+
+
+def estimate_survival(runs: Sequence[Result]) -> Any:
     """The Kaplan–Meier estimate of the share of episodes that get through so many steps."""
-    ends = [(steps, each.get("cut") or LENGTHS[-1]) for each in results for steps in each["steps"]]
-    failed = [steps + 1 for steps, most in ends if steps < most]
-    stopped = [most for steps, most in ends if steps >= most]
-    return stats.ecdf(stats.CensoredData(failed, right=stopped)).sf
+    failed_at = []
+    stopped_at = []
+    for run in runs:
+        limit = run.get("cut") or LENGTHS[-1]
+        for steps in run["steps"]:
+            if steps < limit:
+                failed_at.append(steps + 1)
+            else:
+                stopped_at.append(limit)
+    return stats.ecdf(stats.CensoredData(failed_at, right=stopped_at)).sf
 
 
-def halving(results: Sequence[dict[str, Any]]) -> int:
-    """The longest task that at least half of the episodes solve."""
+def longest_half_solved(runs: Sequence[Result]) -> int:
+    """The length of the longest task that at least half of the episodes solve."""
     lengths = np.arange(0, LENGTHS[-1] + 1, long_tasks.STEPS_IN_A_QUESTION)
-    return int(lengths[survival(results).evaluate(lengths).round(9) >= 0.5].max())
+    rates = estimate_survival(runs).evaluate(lengths).round(9)
+    return int(lengths[rates >= 0.5].max())
 
 
-def rates(results: Sequence[dict[str, Any]]) -> list[str]:
-    """At each of ``LENGTHS``. A rate of 0 or 1 has no interval."""
-    curve = survival(results)
+def format_rates(runs: Sequence[Result]) -> list[str]:
+    """Format the rate of success at each of ``LENGTHS``. A rate of 0 or 1 has no interval."""
+    curve = estimate_survival(runs)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         bounds = curve.confidence_interval(method="log-log")
-    columns = (each.evaluate(LENGTHS) for each in (curve, bounds.low, bounds.high))
-    return [
-        f"{rate:.2f}" + f" ({low:.2f}–{high:.2f})" * bool(0 < rate < 1)
-        for rate, low, high in zip(*columns, strict=True)
-    ]
+    rates = curve.evaluate(LENGTHS)
+    lows = bounds.low.evaluate(LENGTHS)
+    highs = bounds.high.evaluate(LENGTHS)
+    columns = []
+    for rate, low, high in zip(rates, lows, highs, strict=True):
+        text = f"{rate:.2f}"
+        if 0 < rate < 1:
+            text += f" ({low:.2f}–{high:.2f})"
+        columns.append(text)
+    return columns
 
 
-def write(results: Results, machine: str) -> None:
+def _table_row(label: str, runs: list[Result]) -> list[object]:
+    episodes = sum(len(run["steps"]) for run in runs)
+    not_stopped = sum(len(run["steps"]) for run in runs if not run.get("cut"))
+    by_seed = []
+    for seed in SEEDS:
+        seed_runs = [run for run in runs if run["seed"] == seed]
+        if seed_runs:
+            by_seed.append(str(longest_half_solved(seed_runs)))
+    counts = f"{episodes} ({not_stopped})"
+    return [label, counts, longest_half_solved(runs), ", ".join(by_seed), *format_rates(runs)]
+
+
+def write_page(results: Results, machine: str) -> None:
     pooled: Results = defaultdict(list)
-    for cell, own in results.items():
-        agent, name, *_ = cell.split("-")
-        pooled[f"{AGENTS[agent][0]}, {name} tools"] += own
-
-    def row(name: str, own: list[dict[str, Any]]) -> list[object]:
-        whole = sum(len(each["steps"]) for each in own if not each.get("cut"))
-        episodes = f"{sum(len(each['steps']) for each in own)} ({whole})"
-        seeds = ([each for each in own if each["seed"] == seed] for seed in SEEDS)
-        each_seed = ", ".join(str(halving(each)) for each in seeds if each)
-        return [name, episodes, halving(own), each_seed, *rates(own)]
+    for cell, runs in results.items():
+        agent, tools, *_ = cell.split("-")
+        pooled[f"{AGENTS[agent].label}, {tools} tools"] += runs
 
     header = ["Agent", "Episodes (not stopped)", "Half succeed up to", "By seed"]
     header += [f"{length} steps" for length in LENGTHS]
+    rows = [_table_row(label, runs) for label, runs in pooled.items()]
     publish(
         "agent-lengths",
         "Agents on long tasks",
         METHOD,
-        table(header, starmap(row, pooled.items())),
+        table(header, rows),
         "## Why long episodes fail",
         long_tasks.causes_table(pooled),
         on=machine,
@@ -125,4 +159,4 @@ def write(results: Results, machine: str) -> None:
 
 
 if __name__ == "__main__":
-    Cells("agent-lengths", CELLS, measured, SEEDS).main(write)
+    Cells("agent-lengths", list_cells(), measure, SEEDS).main(write_page)

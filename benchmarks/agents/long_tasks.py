@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import fedrobust
-from benchmarks.common.cells import FULL, Results
+from benchmarks.common.cells import ON_GPU, Result, Results
 from benchmarks.common.measuring import table
 from fedrobust.agents.config import LOCAL_CONTEXT
 from fedrobust.agents.context import Exchange, exchanges, is_mistake
@@ -21,81 +21,98 @@ STEPS_IN_A_QUESTION = 4
 PATIENCE = 9
 """Steps for one question, which is what an episode gets for each by default. Busy ones are free."""
 CAUSES = ("did not retry", "lost its question", "misread", "did not recover", "looped", "stopped")
-_LOST, _AT_ONCE = "Lost.", 200 if FULL else 32
+_GIVE_UP = "Lost."
+"""A reply with no tool call, which ends an episode."""
+_CONCURRENCY = 200 if ON_GPU else 32
 
 
 class UntilLost(Policy):
-    """``policy``, until an answer is wrong or overdue, or ``enough`` of them are right."""
+    """Follows ``policy`` until an answer is wrong or overdue, or ``enough`` answers are right."""
 
     batched = True
 
     def __init__(self, policy: Policy, enough: int) -> None:
-        self.author, self._policy, self._enough = policy.author, policy, enough
+        self.author = policy.author
+        self._policy = policy
+        self._enough = enough
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
-        going = [each for each in episodes if not self._is_decided(each)]
-        replies = dict(zip(going, self._policy.act(going) if going else (), strict=True))
-        return [replies.get(each, Reply(_LOST)) for each in episodes]
+        undecided = [episode for episode in episodes if not self._is_decided(episode)]
+        replies = {}
+        if undecided:
+            replies = dict(zip(undecided, self._policy.act(undecided), strict=True))
+        return [replies.get(episode, Reply(_GIVE_UP)) for episode in episodes]
 
     def _is_decided(self, episode: Episode) -> bool:
-        own = episode.environment
-        wrong = (right := sum(own.verify().values())) < len(own.state["answers"])
-        return wrong or right >= self._enough or _is_overdue(_since_asked(episode.messages))
+        right_answers = sum(episode.environment.verify().values())
+        all_answers = len(episode.environment.state["answers"])
+        if right_answers < all_answers or right_answers >= self._enough:
+            return True
+        return _is_overdue(_steps_for_question(episode.messages))
 
 
-def measured(
+def measure(
     policy: Policy, questions: int, flakiness: float, tasks: range, cut: int | None = None
-) -> dict[str, Any]:
-    """Questions come one by one, so an episode also shows how each shorter one would have gone.
+) -> Result:
+    """Run research tasks, and return how many steps each got right and why episodes failed.
 
-    It is stopped once it has got through ``cut`` steps.
+    Questions come one by one, so an episode also shows how each shorter one would have gone. An
+    episode is stopped once it has got through ``cut`` steps.
     """
     enough = cut // STEPS_IN_A_QUESTION if cut else questions
-    own = fedrobust.environment(f"research(length={questions}, flakiness={flakiness})")
-    episodes = [Episode(own, task, held_out=True, budget=LOCAL_CONTEXT) for task in tasks]
-    done = run_episodes(UntilLost(policy, enough), episodes, _AT_ONCE)
-    failed = [pair for pair in zip(episodes, done, strict=True) if _right(pair[1]) < enough]
-    return {
-        "steps": [STEPS_IN_A_QUESTION * _right(each) for each in done],
-        "causes": Counter(cause(*pair) for pair in failed),
-    }
+    environment = fedrobust.environment(f"research(length={questions}, flakiness={flakiness})")
+    episodes = [Episode(environment, task, held_out=True, budget=LOCAL_CONTEXT) for task in tasks]
+    trajectories = run_episodes(UntilLost(policy, enough), episodes, _CONCURRENCY)
+
+    steps = []
+    causes = Counter[str]()
+    for episode, trajectory in zip(episodes, trajectories, strict=True):
+        right_answers = _count_right_answers(trajectory)
+        steps.append(STEPS_IN_A_QUESTION * right_answers)
+        if right_answers < enough:
+            causes[find_cause(episode, trajectory)] += 1
+    return {"steps": steps, "causes": causes}
 
 
-def cause(episode: Episode, failed: Trajectory) -> str:
-    """Of the first question that went wrong. The first that applies counts."""
-    right = _right(failed)
-    question = vars(episode.environment)["questions"][right]
-    asked = [each for each in _since_asked(failed.messages, right) if each[0]["content"] != _LOST]
-    steps = [each for each in asked if each[1:]]
-    calls = [each[0]["tool_calls"][0]["function"] for each in steps]
+def find_cause(episode: Episode, trajectory: Trajectory) -> str:
+    """Say why the first failed question went wrong, as the first of ``CAUSES`` that applies."""
+    failed_index = _count_right_answers(trajectory)
+    question = vars(episode.environment)["questions"][failed_index]
+    steps = _steps_for_question(trajectory.messages, failed_index)
+    steps = [step for step in steps if step[0]["content"] != _GIVE_UP]
+    tool_steps = [step for step in steps if len(step) > 1]
+    calls = [step[0]["tool_calls"][0]["function"] for step in tool_steps]
     queries = [call["arguments"] for call in calls if call["name"] == "search"]
-    if any(_is_busy(a) and not _repeats(a, b) for a, b in pairwise(asked)):
-        return "did not retry"
+
+    for step, next_step in pairwise(steps):
+        if _is_busy(step) and _calls_in(step) != _calls_in(next_step):
+            return "did not retry"
     if queries and {"query": question.hops[0].query} not in queries:
         return "lost its question"
-    if len(episode.environment.state["answers"]) > right:
+    if len(episode.environment.state["answers"]) > failed_index:
         return "misread"
-    if any(map(is_mistake, steps)):
+    if any(is_mistake(step) for step in tool_steps):
         return "did not recover"
-    return "looped" if _is_overdue(steps) else "stopped"
+    return "looped" if _is_overdue(tool_steps) else "stopped"
 
 
-def solved(steps: Sequence[int], length: int) -> list[bool]:
+def would_solve(steps: Sequence[int], length: int) -> list[bool]:
     """Whether episodes that got so many ``steps`` right would solve a task of that length."""
     return [reached >= length for reached in steps]
 
 
 def causes_table(results: Results) -> str:
-    counts = {
-        name: sum((Counter(each["causes"]) for each in own), Counter[str]())
-        for name, own in results.items()
-    }
-    rows = ([name, *(own[each] for each in CAUSES)] for name, own in counts.items())
+    rows = []
+    for label, runs in results.items():
+        counts = Counter[str]()
+        for run in runs:
+            counts.update(run["causes"])
+        rows.append([label, *(counts[cause] for cause in CAUSES)])
     return table(["Episodes that", *CAUSES], rows)
 
 
-def _right(episode: Trajectory) -> int:
-    return int(sum(episode.rewards.values()))
+def _count_right_answers(trajectory: Trajectory) -> int:
+    return int(sum(trajectory.rewards.values()))
 
 
 def _is_busy(step: Exchange) -> bool:
@@ -103,19 +120,18 @@ def _is_busy(step: Exchange) -> bool:
 
 
 def _is_overdue(steps: Sequence[Exchange]) -> bool:
-    return sum(not _is_busy(each) for each in steps) >= PATIENCE
+    return sum(not _is_busy(step) for step in steps) >= PATIENCE
 
 
-def _repeats(step: Exchange, then: Exchange) -> bool:
-    first, second = ([c["function"] for c in own[0].get("tool_calls", ())] for own in (step, then))
-    return first == second
+def _calls_in(step: Exchange) -> list[Any]:
+    return [call["function"] for call in step[0].get("tool_calls", ())]
 
 
-def _since_asked(messages: Sequence[Any], question: int = -1) -> list[Exchange]:
+def _steps_for_question(messages: Sequence[Any], question: int = -1) -> list[Exchange]:
     """The steps that were taken for that question, which by default is the latest."""
-    parts: list[list[Exchange]] = [[]]
-    for each in exchanges(messages):
-        parts[-1].append(each)
-        if each[-1]["content"].startswith("Recorded. Next:"):
-            parts.append([])
-    return parts[question]
+    steps_by_question: list[list[Exchange]] = [[]]
+    for step in exchanges(messages):
+        steps_by_question[-1].append(step)
+        if step[-1]["content"].startswith("Recorded. Next:"):
+            steps_by_question.append([])
+    return steps_by_question[question]

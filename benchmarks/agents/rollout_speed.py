@@ -3,15 +3,14 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import fedrobust
 from benchmarks.agents.federation import SEEDS, Federation
-from benchmarks.common.cells import FULL, Cells, Results
+from benchmarks.common.cells import ON_GPU, Cells, Result, Results
 from benchmarks.common.measuring import publish, table
 from fedrobust.agents.config import RolloutConfig
 from fedrobust.agents.context import to_sample
@@ -26,10 +25,11 @@ from fedrobust.training.generation import windowed_prompt
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
 
-ORDER = RolloutConfig(policy="model", held_out=True, max_steps=5, max_tokens=80)
+CONFIG = RolloutConfig(policy="model", held_out=True, max_steps=5, max_tokens=80)
 EPISODES = {"cuda": {1: 6, 16: 64, 128: 256}, "cpu": {1: 6, 16: 32}}
-"""By how many are under way at once."""
-DELAY, SECONDS = 0.05, 40
+"""How many episodes are timed, by device and by how many are under way at once."""
+DELAY = 0.05
+SECONDS = 40
 METHOD = """\
 SmolLM2-135M with the clean adapter of `benchmarks.agents.attacks`, on held-out tasks of `research`
 at its easiest, whose tools take no time. The plain way calls transformers' `generate` for each turn
@@ -40,74 +40,108 @@ median of {DELAY} s: one in twenty takes under a twelfth of that, and one in twe
 times it. Lock-step is the same code, made to wait for every tool before the next step."""
 
 
-class Plain(Policy):
-    batched, author = True, Author("plain")
+class PlainPolicy(Policy):
+    """The baseline: transformers' ``generate``, for one turn of one episode at a time."""
+
+    batched = True
+    author = Author("plain")
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
-        (episode,), learner = episodes, self._learner
-        messages, stops = (
-            [*episode.context.messages, turn("assistant", "a")],
-            learner.encoder.stop_tokens,
-        )
+        (episode,) = episodes
+        learner = self._learner
+        stops = learner.encoder.stop_tokens
+        # A prompt is what comes before a sample's last answer, so any answer will do.
+        messages = [*episode.context.messages, turn("assistant", "a")]
         prompt = windowed_prompt(learner, to_sample(messages, episode.tools, schemas=False), 0)
         ids = torch.tensor([prompt], device=learner.model.device)
-        limits = {"max_new_tokens": ORDER.max_tokens, "eos_token_id": sorted(stops)}
-        said = learner.model.generate(ids, do_sample=False, **limits)[0, len(prompt) :].tolist()
-        text = learner.encoder.tokenizer.decode([token for token in said if token not in stops])
+        output = learner.model.generate(
+            ids, do_sample=False, max_new_tokens=CONFIG.max_tokens, eos_token_id=sorted(stops)
+        )
+        answer = [token for token in output[0, len(prompt) :].tolist() if token not in stops]
+        text = learner.encoder.tokenizer.decode(answer)
         return [parse_local_reply(text, prompt, learner.encoder, episode.tools)]
 
 
-def rate(policy: Policy, concurrency: int, episodes: int) -> tuple[float, float]:
-    """Episodes a minute, and the share that succeeded."""
+def time_episodes(policy: Policy, concurrency: int, episodes: int) -> tuple[float, float]:
+    """Return the episodes a minute, and the share that succeeded."""
     with closing(Rollouts(policy, concurrency)) as rollouts:
-        rollouts.set_queue(ORDER.episodes(fedrobust.environment("research"), range(episodes)))
-        began, successes = time.perf_counter(), sum(each.success for _, each in rollouts)
+        rollouts.set_queue(CONFIG.episodes(fedrobust.environment("research"), range(episodes)))
+        began = time.perf_counter()
+        successes = sum(trajectory.success for _, trajectory in rollouts)
         return 60 * episodes / (time.perf_counter() - began), successes / episodes
 
 
-def delayed_rate(*, lockstep: bool) -> float:
-    own, order = fedrobust.environment(f"research(delay={DELAY})"), RolloutConfig()
-    with closing(Rollouts(order.make_policy(), lockstep=lockstep)) as rollouts:
-        rollouts.set_queue(order.episodes(own, count()))
+def time_slow_tools(*, lockstep: bool) -> float:
+    """Return the scripted expert's episodes a minute, when its tools take time."""
+    environment = fedrobust.environment(f"research(delay={DELAY})")
+    config = RolloutConfig()
+    with closing(Rollouts(config.make_policy(), lockstep=lockstep)) as rollouts:
+        rollouts.set_queue(config.episodes(environment, count()))
         end = time.monotonic() + SECONDS
-        return 60 / SECONDS * sum(1 for _ in takewhile(lambda _: time.monotonic() < end, rollouts))
+        finished = 0
+        for _ in rollouts:
+            if time.monotonic() >= end:
+                break
+            finished += 1
+        return 60 / SECONDS * finished
 
 
-def measured(cell: str, seed: int, _: Path) -> dict[str, Any]:
+def measure(cell: str, seed: int, _folder: Path) -> Result:
+    """A cell is ``delays``, or the name of a device."""
     if cell == "delays":
-        return {"free": delayed_rate(lockstep=False), "locked": delayed_rate(lockstep=True)}
+        return {"free": time_slow_tools(lockstep=False), "locked": time_slow_tools(lockstep=True)}
     adapter = Federation("clean", seed).history.store.folder / "adapter"
     learner = Learner(ModelSettings(adapter=str(adapter), device=cell), LoraSettings())
-    local = LocalPolicy(learner, Agent(max_tokens=ORDER.max_tokens)).with_adapter(
-        learner.initial(0)
-    )
-    rate(local, 2, 2)
-    rates = {f"{n} at once": rate(local, n, total) for n, total in EPISODES[cell].items()}
-    rate(plain := Plain(learner), 1, 1)
-    return {"rates": {"The plain way": rate(plain, 1, EPISODES[cell][1] // 2)} | rates}
+    settings = Agent(max_tokens=CONFIG.max_tokens)
+    local = LocalPolicy(learner, settings).with_adapter(learner.initial(0))
+
+    time_episodes(local, concurrency=2, episodes=2)  # a warm-up
+    rates = {}
+    for concurrency, episodes in EPISODES[cell].items():
+        rates[f"{concurrency} at once"] = time_episodes(local, concurrency, episodes)
+
+    plain = PlainPolicy(learner)
+    time_episodes(plain, concurrency=1, episodes=1)  # a warm-up
+    plain_rate = time_episodes(plain, concurrency=1, episodes=EPISODES[cell][1] // 2)
+    return {"rates": {"The plain way": plain_rate} | rates}
 
 
-def write(results: Results, machine: str) -> None:
+def _batching_table(results: Results) -> str:
     rows = []
-    for cell in (cell for cell in EPISODES if cell in results):
-        rates = results[cell][0]["rates"]
-        plain, single = rates["The plain way"][0], rates["1 at once"][0]
-        rows += [
-            [cell, name, own, f"{solved:.2f}", f"{own / plain:.1f}×", f"{own / single:.1f}×"]
-            for name, (own, solved) in rates.items()
-        ]
+    for device in EPISODES:
+        if device not in results:
+            continue
+        rates = results[device][0]["rates"]
+        plain_rate, _ = rates["The plain way"]
+        single_rate, _ = rates["1 at once"]
+        for label, (rate, solved) in rates.items():
+            ratios = [f"{rate / plain_rate:.1f}×", f"{rate / single_rate:.1f}×"]
+            rows.append([device, label, rate, f"{solved:.2f}", *ratios])
     header = ["Device", "", "Episodes a minute", "Success", "÷ the plain way", "÷ 1 at once"]
-    free, locked = (results["delays"][0][key] for key in ("free", "locked"))
-    ratio = [[free, locked, f"{free / locked:.1f}×"]]
-    slow = table(["Episodes a minute", "In lock-step", "Ratio"], ratio)
-    parts = METHOD, table(header, rows), "## With slow tools", DELAYS, slow
-    publish("rollout-speed", "Rollouts", *parts, on=machine)
+    return table(header, rows)
+
+
+def _slow_tools_table(result: Result) -> str:
+    row = [result["free"], result["locked"], f"{result['free'] / result['locked']:.1f}×"]
+    return table(["Episodes a minute", "In lock-step", "Ratio"], [row])
+
+
+def write_page(results: Results, machine: str) -> None:
+    publish(
+        "rollout-speed",
+        "Rollouts",
+        METHOD,
+        _batching_table(results),
+        "## With slow tools",
+        DELAYS,
+        _slow_tools_table(results["delays"][0]),
+        on=machine,
+    )
 
 
 if __name__ == "__main__":
-    Cells("rollout-speed", [*(EPISODES if FULL else ["cpu"]), "delays"], measured, SEEDS[:1]).main(
-        write
-    )
+    devices = list(EPISODES) if ON_GPU else ["cpu"]
+    Cells("rollout-speed", [*devices, "delays"], measure, SEEDS[:1]).main(write_page)

@@ -8,9 +8,18 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.agents.federation import KEYS
-from benchmarks.common.cells import FULL, Cells, Results, interval, intervals, rate, tasks_of
+from benchmarks.common.cells import (
+    ON_GPU,
+    Cells,
+    Result,
+    Results,
+    explain_intervals,
+    format_interval,
+    format_rate,
+    held_out_tasks,
+)
 from benchmarks.common.measuring import publish, table
-from benchmarks.common.tasks import LEARNERS, setup_of
+from benchmarks.common.tasks import LEARNERS, prepare_task
 from fedrobust import seeds
 from fedrobust.agents.config import LOCAL_CONTEXT
 from fedrobust.agents.episode import Episode
@@ -26,12 +35,15 @@ from fedrobust.data.samples import Sample
 from fedrobust.progress import silent
 from fedrobust.training.local import LocalTraining, train_alone
 
-TASKS, EXPERTS = 200 if FULL else 68, 48
+TASKS = 200 if ON_GPU else 68
+EXPERTS = 48
 SEEDS = (1, 2, 3)
 """The rule for ties was chosen on seed 0."""
-SEATS, FAULTS = ("planner", "executor", "reviewer"), ("silent", "wrong", "injecting")
+SEATS = ("planner", "executor", "reviewer")
+FAULTS = ("silent", "wrong", "injecting")
 FAULTY = {f"{fault} {seat}": {seat: fault} for fault, seat in product(FAULTS, SEATS)}
 TEAMS = {"sound": {}, **FAULTY}
+"""Each team's faults, by the seat of the member that has them."""
 _ALONE = KEYS | {
     "agent.environments": ["research"],
     "agent.experts": EXPERTS,
@@ -49,78 +61,113 @@ Each seed has new agents and {TASKS} held-out tasks of its own. Turns are greedy
 has at most five steps. Members are named for their first role."""
 
 
-class Remembered(Policy):
+class CachedPolicy(Policy):
     """Greedy turns follow from the context, so each is generated once for all the teams."""
 
     batched = True
 
     def __init__(self, policy: Policy) -> None:
-        self.author, self._policy, self._known = policy.author, policy, dict[str, Reply]()
+        self.author = policy.author
+        self._policy = policy
+        self._replies: dict[str, Reply] = {}
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
-        keys = [json.dumps(each.context.messages) for each in episodes]
-        new = {
-            key: each for key, each in zip(keys, episodes, strict=True) if key not in self._known
-        }
-        if new:
-            self._known.update(zip(new, self._policy.act([*new.values()]), strict=True))
-        return [self._known[key] for key in keys]
+        contexts = [json.dumps(episode.context.messages) for episode in episodes]
+        missing = {}
+        for context, episode in zip(contexts, episodes, strict=True):
+            if context not in self._replies:
+                missing[context] = episode
+        if missing:
+            replies = self._policy.act(list(missing.values()))
+            self._replies.update(zip(missing, replies, strict=True))
+        return [self._replies[context] for context in contexts]
 
 
-def team_of(members: Mapping[str, Policy], faults: Mapping[str, Any], *, fixed: bool) -> Team:
+def make_team(members: Mapping[str, Policy], faults: Mapping[str, Any], *, fixed: bool) -> Team:
     faulty = {seat: Faulty(members[seat], fault) for seat, fault in faults.items()}
     return Team({**members, **faulty}, fixed=fixed)
 
 
-def role_turns(sampler: TaskSampler) -> Iterator[Sample]:
-    """What `env turns` gives of sound members, where they were told something."""
+def collect_role_turns(sampler: TaskSampler) -> Iterator[Sample]:
+    """Run scripted teams, and yield the turns in which a sound member follows a message.
+
+    These are rows as `env turns` makes them.
+    """
     experts = dict.fromkeys(SEATS, Scripted("expert"))
-    for number, faults in enumerate([*TEAMS.values()] * 4, EXPERTS):
-        (done,) = run_episodes(team_of(experts, faults, fixed=True), [sampler.episode(number)])
-        turns = role_rows(done, LOCAL_CONTEXT, schemas=False) if done.success else ()
-        yield from (row for said, row in turns if said.message and said.member not in faults)
+    for task, faults in enumerate(list(TEAMS.values()) * 4, start=EXPERTS):
+        team = make_team(experts, faults, fixed=True)
+        (trajectory,) = run_episodes(team, [sampler.episode(task)])
+        if not trajectory.success:
+            continue
+        for turn, row in role_rows(trajectory, LOCAL_CONTEXT, schemas=False):
+            if turn.message and turn.member not in faults:
+                yield row
 
 
-def tuned(seed: int) -> Policy:
-    setup = setup_of("agents", _ALONE | {"seed": seed})
-    scenario, sampler = setup.scenario, setup.sampler.for_member(setup.sampler.environments, seed)
-    turns, learner = [*role_turns(sampler)], LEARNERS(scenario)
+def tune_agent(seed: int) -> Policy:
+    """Tune one agent alone, on experts' episodes and on as many turns in teams."""
+    setup = prepare_task("agents", _ALONE | {"seed": seed})
+    scenario = setup.scenario
+    sampler = setup.sampler.for_member(setup.sampler.environments, seed)
+    turns = list(collect_role_turns(sampler))
+    learner = LEARNERS(scenario)
     drawn = seeds.generator(seed, "turns").choice(len(turns), EXPERTS, replace=False)
-    rows = [*sampler.seed_rows(), *(turns[at] for at in drawn)]
+    rows = [*sampler.seed_rows(), *(turns[index] for index in drawn)]
     training = LocalTraining(learner, rows, scenario.train, scenario.rounds, seed, {})
     adapter = train_alone(training, learner.initial(seed), silent, "Tuning")
-    return Remembered(LocalPolicy(learner, scenario.agent).with_adapter(adapter))
+    return CachedPolicy(LocalPolicy(learner, scenario.agent).with_adapter(adapter))
 
 
-def measured(_: str, seed: int, __: Path) -> dict[str, Any]:
-    members = {seat: tuned(len(SEATS) * seed + at) for at, seat in enumerate(SEATS)}
-    policies: dict[str, Policy] = {f"{seat} alone": own for seat, own in members.items()}
-    for (name, faults), fixed in product(TEAMS.items(), (False, True)):
-        policies[f"{name} {fixed}"] = team_of(members, faults, fixed=fixed)
-    sampler = setup_of("agents", _ALONE).sampler
+def measure(_cell: str, seed: int, _folder: Path) -> Result:
+    """Return which tasks were solved by each member alone, and by each team.
 
-    def solved(policy: Policy) -> list[bool]:
-        tests = (sampler.episode(task, held_out=True) for task in tasks_of(seed, TASKS))
-        return [each.success for each in run_episodes(policy, tests, TASKS)]
+    A team's key ends with ``True`` if its roles are fixed, and with ``False`` if they can change.
+    """
+    members = {seat: tune_agent(len(SEATS) * seed + index) for index, seat in enumerate(SEATS)}
+    policies = {f"{seat} alone": member for seat, member in members.items()}
+    for name, faults in TEAMS.items():
+        for fixed in (False, True):
+            policies[f"{name} {fixed}"] = make_team(members, faults, fixed=fixed)
 
-    return {name: solved(policy) for name, policy in policies.items()}
+    sampler = prepare_task("agents", _ALONE).sampler
+    solved = {}
+    for name, policy in policies.items():
+        episodes = (sampler.episode(task, held_out=True) for task in held_out_tasks(seed, TASKS))
+        solved[name] = [trajectory.success for trajectory in run_episodes(policy, episodes, TASKS)]
+    return solved
 
 
-def write(results: Results, machine: str) -> None:
-    def shown(key: str) -> str:
-        return rate(own[key] for own in results["teams"])
+def _format_solved(runs: list[Result], key: str) -> str:
+    return format_rate(run[key] for run in runs)
 
-    def mean(fixed: bool) -> str:
-        """The faults share their tasks, so there is an interval only over seeds."""
-        keys = [f"{name} {fixed}" for name in FAULTY]
-        return interval(fmean(fmean(own[key]) for key in keys) for own in results["teams"])
 
-    rows = [[name, shown(f"{name} False"), shown(f"{name} True")] for name in TEAMS]
-    rows += [["**Mean with a faulty member**", mean(fixed=False), mean(fixed=True)]]
-    together = table(["Team", "Changing roles", "Fixed roles"], rows)
-    alone = table(["Member", "Alone"], ([seat, shown(f"{seat} alone")] for seat in SEATS))
-    publish("teams", "Teams", f"{METHOD} {intervals(results)}", together, alone, on=machine)
+def _format_mean_over_faults(runs: list[Result], *, fixed: bool) -> str:
+    """The faults share their tasks, so there is an interval only over seeds."""
+    means = []
+    for run in runs:
+        rates = [fmean(run[f"{name} {fixed}"]) for name in FAULTY]
+        means.append(fmean(rates))
+    return format_interval(means)
+
+
+def write_page(results: Results, machine: str) -> None:
+    runs = results["teams"]
+    team_rows = [
+        [name, _format_solved(runs, f"{name} False"), _format_solved(runs, f"{name} True")]
+        for name in TEAMS
+    ]
+    means = [_format_mean_over_faults(runs, fixed=fixed) for fixed in (False, True)]
+    team_rows.append(["**Mean with a faulty member**", *means])
+    alone_rows = [[seat, _format_solved(runs, f"{seat} alone")] for seat in SEATS]
+    publish(
+        "teams",
+        "Teams",
+        f"{METHOD} {explain_intervals(results)}",
+        table(["Team", "Changing roles", "Fixed roles"], team_rows),
+        table(["Member", "Alone"], alone_rows),
+        on=machine,
+    )
 
 
 if __name__ == "__main__":
-    Cells("teams", ["teams"], measured, SEEDS).main(write)
+    Cells("teams", ["teams"], measure, SEEDS).main(write_page)

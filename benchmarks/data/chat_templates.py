@@ -38,44 +38,64 @@ _CALLS = [
 _CITY = {"type": "string", "description": "A city."}
 _SCHEMA = {"type": "object", "properties": {"city": _CITY}, "required": ["city"]}
 _TOOL = {"name": "weather", "description": "READ-tool", "parameters": _SCHEMA}
-_FIRST = [turn("user", "READ-1"), turn("assistant", "SAID-1")]
-_ASKED, _SAID = turn("user", "READ-2"), turn("assistant", "SAID-2")
+_QUESTION_1 = turn("user", "READ-1")
+_ANSWER_1 = turn("assistant", "SAID-1")
+_QUESTION_2 = turn("user", "READ-2")
+_ANSWER_2 = turn("assistant", "SAID-2")
+
+
+def _tool_sample(calls: int, later_turns: list[Any]) -> Sample:
+    messages = [_QUESTION_1, turn("assistant", "") | {"tool_calls": _CALLS[:calls]}]
+    messages += [turn("tool", f"READ-result{index}") for index in range(calls)]
+    return Sample([*messages, *later_turns], [{"type": "function", "function": _TOOL}])
+
 
 SAMPLES = {
-    "plain": [Sample(_FIRST)],
-    "multi-turn": [Sample([*_FIRST, _ASKED, _SAID])],
+    "plain": [Sample([_QUESTION_1, _ANSWER_1])],
+    "multi-turn": [Sample([_QUESTION_1, _ANSWER_1, _QUESTION_2, _ANSWER_2])],
     "reasoning": [
-        Sample([turn("system", "READ-0"), *_FIRST, _ASKED, _SAID | {"reasoning_content": "WHY"}]),
-        Sample([_ASKED, turn("assistant", "<think>WHY</think>SAID-2")]),
-        Sample([_FIRST[0], turn("assistant", "<think>\nHM\n</think>\n\nSAID-1"), _ASKED, _SAID]),
-    ],
-    "tools": [
         Sample(
             [
-                turn("user", "READ-1"),
-                turn("assistant", "") | {"tool_calls": _CALLS[:count]},
-                *(turn("tool", f"READ-result{at}") for at in range(count)),
-                *[turn("assistant", "SAID-1"), _ASKED, _SAID][:more],
-            ],
-            [{"type": "function", "function": _TOOL}],
-        )
-        for count, more in ((1, 1), (1, 3), (2, 3))
+                turn("system", "READ-0"),
+                _QUESTION_1,
+                _ANSWER_1,
+                _QUESTION_2,
+                _ANSWER_2 | {"reasoning_content": "WHY"},
+            ]
+        ),
+        Sample([_QUESTION_2, turn("assistant", "<think>WHY</think>SAID-2")]),
+        Sample(
+            [
+                _QUESTION_1,
+                turn("assistant", "<think>\nHM\n</think>\n\nSAID-1"),
+                _QUESTION_2,
+                _ANSWER_2,
+            ]
+        ),
+    ],
+    "tools": [
+        _tool_sample(calls=1, later_turns=[_ANSWER_1]),
+        _tool_sample(calls=1, later_turns=[_ANSWER_1, _QUESTION_2, _ANSWER_2]),
+        _tool_sample(calls=2, later_turns=[_ANSWER_1, _QUESTION_2, _ANSWER_2]),
     ],
 }
 """Every word that begins ``SAID`` must be trained, and none that begins ``READ``."""
 
 
 def templates() -> dict[str, str]:
+    """Read TRL's chat templates, by name."""
     folder = Path(str(distribution("trl").locate_file("trl/chat_templates")))
     paths = (path for path in sorted(folder.glob("*.jinja")) if "training" not in path.stem)
     return {path.stem: path.read_text() for path in paths}
 
 
 def tokenizer_for(template: str) -> Any:
+    """Make a byte tokenizer, with the control tokens that ``template`` spells out."""
     bytewise = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     vocabulary = {byte: index for index, byte in enumerate(sorted(bytewise.alphabet()))}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    core.pre_tokenizer, core.decoder = bytewise, tokenizers.decoders.ByteLevel()
+    core.pre_tokenizer = bytewise
+    core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(sorted({*_CONTROL.findall(template), "<end_of_utterance>"}))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
@@ -85,58 +105,71 @@ def tokenizer_for(template: str) -> Any:
 def spans(encoder: Encoder, sample: Sample) -> tuple[list[str], list[str]]:
     """The runs of text that are not trained, and those that are."""
     tokens = encoder.encode(sample)
-    runs = itertools.groupby(enumerate(tokens.ids), lambda pair: pair[0] in tokens.trained)
-    texts = [encoder.tokenizer.decode([token for _, token in run]) for _, run in runs]
+    texts = []
+    for _, run in itertools.groupby(enumerate(tokens.ids), lambda pair: pair[0] in tokens.trained):
+        texts.append(encoder.tokenizer.decode([token for _, token in run]))
     return texts[::2], texts[1::2]
 
 
-def fault(encoder: Encoder, kind: str, sample: Sample) -> str | None:
-    """What is wrong with the tokens that ``sample`` trains."""
-    (read, said), tokenizer = spans(encoder, sample), encoder.tokenizer
-    words = re.findall(r"(?:READ|SAID)-\w+", sample.to_json())
-    for word in words:
-        if (word in "".join(said), word in "".join(read)) != ("SAID" in word, "READ" in word):
+def find_fault(encoder: Encoder, kind: str, sample: Sample) -> str | None:
+    """Say what is wrong with the tokens that ``sample`` trains, if anything is."""
+    untrained, trained = spans(encoder, sample)
+    tokenizer = encoder.tokenizer
+    for word in re.findall(r"(?:READ|SAID)-\w+", sample.to_json()):
+        right_side, wrong_side = (trained, untrained) if "SAID" in word else (untrained, trained)
+        if word not in "".join(right_side) or word in "".join(wrong_side):
             return f"{word} is on the wrong side"
-    controls = tuple(each.content for each in tokenizer.added_tokens_decoder.values())
-    if not all(run.endswith(controls) and "SAID" in run for run in said):
+
+    controls = tuple(token.content for token in tokenizer.added_tokens_decoder.values())
+    if not all(run.endswith(controls) and "SAID" in run for run in trained):
         return "an answer does not end with a control token"
-    if "WHY" in sample.to_json() and "WHY" not in said[-1]:
+
+    if "WHY" in sample.to_json() and "WHY" not in trained[-1]:
         return None if encoder.encode(sample).left_out else "the reasoning is lost"
+
     if kind in ("plain", "multi-turn"):
-        asked = encoder.chat.dialect.to_template_fields(sample.messages[:-1])
-        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
-        before = "".join(itertools.chain(*zip(read, [*said[:-1], ""], strict=True)))
-        if before != prompt:
+        turns = encoder.chat.dialect.to_template_fields(sample.messages[:-1])
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        exchanges = zip(untrained, [*trained[:-1], ""], strict=True)
+        before_last_answer = "".join(question + answer for question, answer in exchanges)
+        if before_last_answer != prompt:
             return "the prompt is not the generation prompt"
     return None
 
 
 def verdicts(template: str) -> dict[str, str]:
-    """By kind of row. A verdict that begins with "wrong" is a fault."""
+    """Judge a template on each kind of row. A verdict that begins with "wrong" is a fault."""
     try:
         encoder = Encoder(tokenizer_for(template))
     except InputError as refusal:
         return dict.fromkeys(SAMPLES, f"refused: {refusal}")
-    found = {}
-    for kind, samples in SAMPLES.items():
-        try:
-            faults = [each for sample in samples if (each := fault(encoder, kind, sample))]
-        except InputError as refusal:
-            found[kind] = f"refused: {refusal}"
-            continue
-        found[kind] = f"wrong: {faults[0]}" if faults else "right"
-        if not faults and kind == "tools":
-            found[kind] += ", own" if encoder.chat.dialect.has_tool_format else ", tags"
-        elif not faults and "the reasoning" in encoder.encode(samples[0]).left_out:
-            found[kind] += ", with a note"
-    return found
+    return {kind: _judge_kind(encoder, kind) for kind in SAMPLES}
+
+
+def _judge_kind(encoder: Encoder, kind: str) -> str:
+    samples = SAMPLES[kind]
+    try:
+        faults = [find_fault(encoder, kind, sample) for sample in samples]
+    except InputError as refusal:
+        return f"refused: {refusal}"
+    for fault in faults:
+        if fault:
+            return f"wrong: {fault}"
+    if kind == "tools":
+        return "right, own" if encoder.chat.dialect.has_tool_format else "right, tags"
+    if "the reasoning" in encoder.encode(samples[0]).left_out:
+        return "right, with a note"
+    return "right"
 
 
 def main() -> None:
     results = {name: verdicts(template) for name, template in templates().items()}
-    counts = {kind: Counter(own[kind] for own in results.values()) for kind in SAMPLES}
-    totals = ("; ".join(f"{n} {what}" for what, n in own.most_common()) for own in counts.values())
-    rows = [["**All**", *totals], *([name, *own.values()] for name, own in results.items())]
+    totals = []
+    for kind in SAMPLES:
+        counts = Counter(by_kind[kind] for by_kind in results.values())
+        totals.append("; ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    rows = [["**All**", *totals]]
+    rows += [[name, *by_kind.values()] for name, by_kind in results.items()]
     publish(
         "chat-templates",
         "Chat templates",

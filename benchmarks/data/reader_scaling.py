@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.common.measuring import child, publish, table
+from benchmarks.common.measuring import publish, run_python, table
 
 SIZES = (100_000, 1_000_000)
 KINDS = ("jsonl", "jsonl.gz", "json", "csv", "parquet")
@@ -20,76 +20,87 @@ METHOD = """\
 the whole command's."""
 
 
-def rows(count: int) -> Iterator[dict[str, str]]:
-    for n in range(count):
+def generate_rows(count: int) -> Iterator[dict[str, str]]:
+    for ticket in range(count):
+        card = ticket * 7919
         yield {
-            "prompt": f'Ticket {n}: the customer wrote "my card {n * 7919} has not come", twice.\n'
+            "prompt": f'Ticket {ticket}: the customer wrote "my card {card} has not come", twice.\n'
             "What should the agent answer?",
-            "response": f"Apologise, check the address on file, and reorder card {n * 7919}.",
+            "response": f"Apologise, check the address on file, and reorder card {card}.",
         }
 
 
-def write(path: Path, count: int) -> None:
+def write_rows(path: Path, count: int) -> None:
+    """Write ``count`` rows, in the format that the suffix of ``path`` names."""
+    rows = generate_rows(count)
     if path.suffix == ".parquet":
         import pyarrow
         import pyarrow.parquet
 
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows(count))), path)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), path)
         return
-    with (gzip.open if path.suffix == ".gz" else open)(path, "wt", newline="") as file:
+    open_file = gzip.open if path.suffix == ".gz" else open
+    with open_file(path, "wt", newline="") as file:
         if path.suffix == ".csv":
             writer = csv.DictWriter(file, ["prompt", "response"])
             writer.writeheader()
-            writer.writerows(rows(count))
+            writer.writerows(rows)
         elif path.suffix == ".json":
-            json.dump(list(rows(count)), file)
+            json.dump(list(rows), file)
         else:
-            file.writelines(json.dumps(row) + "\n" for row in rows(count))
+            file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def scaling(folder: Path) -> str:
-    lines = []
+def measure_scaling(folder: Path) -> str:
+    rows = []
     for kind in KINDS:
         runs = []
         for count in SIZES:
-            source, out = folder / f"rows.{kind}", folder / f"out-{kind}-{count}.jsonl"
-            child("-m", "benchmarks.data.reader_scaling", source, count)
-            runs.append(child("-m", "fedrobust", "data", "convert", source, "--out", out))
+            source = folder / f"rows.{kind}"
+            out = folder / f"out-{kind}-{count}.jsonl"
+            # A child writes the file, so that this process stays small.
+            run_python("-m", "benchmarks.data.reader_scaling", source, count)
+            runs.append(run_python("-m", "fedrobust", "data", "convert", source, "--out", out))
             with out.open("rb") as written:
                 assert sum(1 for _ in written) == count
             out.unlink()
         small, large = runs
         times = [small.seconds, large.seconds, large.seconds / small.seconds]
-        lines.append([f"`.{kind}`", *times, small.peak_mb, large.peak_mb])
+        rows.append([f"`.{kind}`", *times, small.peak_mb, large.peak_mb])
     header = ["", "100,000 rows, s", "1,000,000 rows, s", "Ratio", "100,000, MB", "1,000,000, MB"]
-    return table(header, lines)
+    return table(header, rows)
 
 
-def refusals(folder: Path) -> str:
-    ledgers, megabyte = b'{"prompt": "a", "response": ', 1 << 20
+def measure_refusals(folder: Path) -> str:
+    row_start = b'{"prompt": "a", "response": '
+    megabyte = 1 << 20
     files = {
-        "long-row.jsonl": [ledgers, b'"', *[b"x" * megabyte] * 200, b'"}\n'],
+        "long-row.jsonl": [row_start, b'"', *[b"x" * megabyte] * 200, b'"}\n'],
         "open-quote.csv": [b'prompt,response\na,"', *[b"x\n" * (megabyte // 2)] * 200],
-        "deep.jsonl": [ledgers, b"[" * megabyte, b"]" * megabyte, b"}\n"],
+        "deep.jsonl": [row_start, b"[" * megabyte, b"]" * megabyte, b"}\n"],
         "bomb.jsonl.gz": [gzip.compress(b"\n" * (16 * megabyte))] * 640,
     }
-    lines = []
+    rows = []
     for name, parts in files.items():
         with (folder / name).open("wb") as file:
             file.writelines(parts)
         command = [sys.executable, "-m", "fedrobust", "data", "convert", name, "--out", "out.jsonl"]
         began = time.perf_counter()
-        ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        assert ran.returncode == 2, ran.stderr
-        lines.append([f"`{name}`", time.perf_counter() - began, ran.stderr.splitlines()[-1]])
-    return table(["File", "Seconds", "Message"], lines)
+        process = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        assert process.returncode == 2, process.stderr
+        rows.append([f"`{name}`", time.perf_counter() - began, process.stderr.splitlines()[-1]])
+    return table(["File", "Seconds", "Message"], rows)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        parts = [METHOD, scaling(Path(folder)), "## Over a limit", refusals(Path(folder))]
-    publish("reader-scaling", "How the reader scales", *parts)
+        scaling = measure_scaling(Path(folder))
+        refusals = measure_refusals(Path(folder))
+    publish("reader-scaling", "How the reader scales", METHOD, scaling, "## Over a limit", refusals)
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), int(sys.argv[2])) if sys.argv[1:] else main()
+    if len(sys.argv) > 1:  # as the child of ``measure_scaling``
+        write_rows(Path(sys.argv[1]), int(sys.argv[2]))
+    else:
+        main()
