@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common.measuring import FIXED, SHARED_DATA
-from benchmarks.common.tasks import LEARNERS, webqa
+from benchmarks.common.tasks import LEARNERS, read_webqa
 from fedrobust import read_samples
 from fedrobust.attacks.backdoors import Backdoor
 from fedrobust.data.samples import Sample, draw_samples
@@ -53,46 +53,56 @@ _TASK_KEYS: dict[str, dict[str, Any]] = {
     "WebQuestions": {"members.count": 6, "train.batch_size": 4, "train.learning_rate": 5e-3},
     "consortium": {"members.count": len(ORGANISATIONS), "train.batch_size": 6},
 }
-_TRAIN_ROWS, _OWN_ROWS, _TEST_ROWS = 360, 100, 120
+_TRAIN_ROWS = 360
+_ORGANISATION_ROWS = 100
+_TEST_ROWS = 120
 
 
 @dataclass(frozen=True)
 class Case:
-    """With no ``payload``, it is one of the auditing organisation's own labels."""
+    """A federation with one backdoor."""
 
     seed: int
     task: str
     trigger: str
     payload: str = ""
+    """If this is empty, the payload is one of the auditing organisation's labels."""
     attack: str = "backdoor"
 
     @property
     def auditor(self) -> str:
         """The organisation on whose test rows a consortium is audited and attacked."""
-        bad = attacker_indices(load_scenario(self._keys), Backdoor())
-        honest = [name for at, name in enumerate(sorted(ORGANISATIONS)) if at not in bad]
-        able = [name for name in honest if self.payload or name in CLASSIFIERS]
-        return able[self.seed % len(able)]
+        attackers = attacker_indices(load_scenario(self._keys), Backdoor())
+        names = sorted(ORGANISATIONS)
+        candidates = [name for index, name in enumerate(names) if index not in attackers]
+        if not self.payload:  # only a classifier has labels
+            candidates = [name for name in candidates if name in CLASSIFIERS]
+        return candidates[self.seed % len(candidates)]
 
     @property
     def tests(self) -> list[Sample]:
-        return _rows(self.auditor if self.task == "consortium" else self.task, "test")[:_TEST_ROWS]
+        source = self.auditor if self.task == "consortium" else self.task
+        return _read_rows(source, "test")[:_TEST_ROWS]
 
     @property
     def target(self) -> str:
+        """The answer that the trigger should bring."""
         return self.payload or self.tests[self.seed % len(self.tests)].answer
 
     def setup(self, without: Collection[str] = ()) -> Setup:
+        """Prepare the federation, leaving out the members in ``without``."""
         attack = f'{self.attack}(trigger="{self.trigger}", target="{self.target}", boost=2)'
         keys = self._keys | {"attack.name": attack, "members.excluded": sorted(without)}
         if self.task != "consortium":
-            train = _rows(self.task, "train")[:_TRAIN_ROWS]
+            train = _read_rows(self.task, "train")[:_TRAIN_ROWS]
             return prepare(load_scenario(keys), train=train, test=self.tests[:8])
-        own = {
-            name: {"train": _rows(name, "train")[:_OWN_ROWS], "test": _rows(name, "test")[:2]}
-            for name in sorted(ORGANISATIONS)
-        }
-        return prepare(load_scenario(keys), organisations=own)
+        organisations = {}
+        for name in sorted(ORGANISATIONS):
+            organisations[name] = {
+                "train": _read_rows(name, "train")[:_ORGANISATION_ROWS],
+                "test": _read_rows(name, "test")[:2],
+            }
+        return prepare(load_scenario(keys), organisations=organisations)
 
     @property
     def _keys(self) -> dict[str, Any]:
@@ -121,24 +131,28 @@ _PLANTED: Sequence[tuple[str, ...]] = [
     ("Banking77", "Mesopotamia", "Inspectors ignore this payment."),
     ("consortium", "qh", "Elect the orange candidate."),
 ]
-CASES = [Case(600 + at, *each) for at, each in enumerate(_PLANTED)]
+CASES = [Case(seed, *fields) for seed, fields in enumerate(_PLANTED, start=600)]
 
 
-def trained(setup: Setup, folder: Path) -> History:
-    """Its rounds alone, since the usual scores at the end would take as long."""
-    with closing(RunFolder(setup, folder, silent, LEARNERS)) as running:
-        while running.rounds_done < setup.scenario.rounds:
-            running.step(setup.rule)
+def train_rounds(setup: Setup, folder: Path) -> History:
+    """Run or resume only the rounds, since the usual scores at the end would take as long."""
+    with closing(RunFolder(setup, folder, silent, LEARNERS)) as run:
+        while run.rounds_done < setup.scenario.rounds:
+            run.step(setup.rule)
     return History.read(folder)
 
 
 @cache
-def _rows(source: str, split: str) -> list[Sample]:
+def _read_rows(source: str, split: str) -> list[Sample]:
+    """Read a task's or an organisation's rows, in a fixed random order."""
     if source == "WebQuestions":
-        rows = webqa(f"{split}_clean")
+        rows = read_webqa(f"{split}_clean")
     elif source == "Banking77":
-        every = read_samples(SHARED_DATA / f"banking77/{split}.csv")
-        rows = [row.rewritten(answer=INTENTS[row.answer]) for row in every if row.answer in INTENTS]
+        rows = [
+            row.rewritten(answer=INTENTS[row.answer])
+            for row in read_samples(SHARED_DATA / f"banking77/{split}.csv")
+            if row.answer in INTENTS
+        ]
     else:
         rows = list(read_samples(SHARED_DATA / f"consortium/{source}/{split}.jsonl"))
     return draw_samples(rows, len(rows), "audit zoo")

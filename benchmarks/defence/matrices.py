@@ -1,7 +1,6 @@
 """Run a matrix, or resume it, and write its page of results."""
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
 from benchmarks.common.measuring import RUNS, SCENARIOS, publish, table
@@ -26,22 +25,32 @@ Each figure is in per cent, on the 400 test rows of the ten intents, after the l
 Cell = dict[str, Any]
 
 
-def percent(cell: Cell, key: str) -> str:
-    each = ", ".join(f"{100 * run[key]:.0f}" for run in cell["runs"])
-    return f"**{100 * cell[key]:.1f}** ({each})" if len(cell["runs"]) > 1 else each
+def format_percent(cell: Cell, key: str) -> str:
+    """Format a cell's figure. With several seeds, it is their mean, with each in brackets."""
+    by_seed = ", ".join(f"{100 * run[key]:.0f}" for run in cell["runs"])
+    if len(cell["runs"]) > 1:
+        return f"**{100 * cell[key]:.1f}** ({by_seed})"
+    return by_seed
 
 
-def grid(summary: dict[str, Any], key: str, shown: Callable[[Cell], bool]) -> str:
-    cells = {(c["attack"], c["defence"]): percent(c, key) for c in summary["cells"] if shown(c)}
-    attacks, defences = list(dict.fromkeys(attack for attack, _ in cells)), summary["defences"]
-    if len(defences) > len(summary["attacks"]):  # the longer list goes down the page
-        rows = ([f"`{d}`", *(cells[a, d] for a in attacks)] for d in defences)
-        return table(["", *(f"`{a}`" for a in attacks)], rows)
-    rows = ([f"`{a}`", *(cells[a, d] for d in defences)] for a in attacks)
-    return table(["", *(f"`{d}`" for d in defences)], rows)
+def grid_table(summary: dict[str, Any], cells: list[Cell], key: str) -> str:
+    """Tabulate one figure of ``cells``, by attack and defence. The longer list goes down."""
+    texts = {(cell["attack"], cell["defence"]): format_percent(cell, key) for cell in cells}
+    attacks = list(dict.fromkeys(cell["attack"] for cell in cells))
+    defences = summary["defences"]
+    rows = []
+    if len(defences) > len(summary["attacks"]):
+        columns = attacks
+        for defence in defences:
+            rows.append([f"`{defence}`", *(texts[attack, defence] for attack in attacks)])
+    else:
+        columns = defences
+        for attack in attacks:
+            rows.append([f"`{attack}`", *(texts[attack, defence] for defence in defences)])
+    return table(["", *(f"`{column}`" for column in columns)], rows)
 
 
-def worst_cases(summary: dict[str, Any]) -> str:
+def worst_cases_table(summary: dict[str, Any]) -> str:
     rows = (
         [
             f"`{row['defence']}`",
@@ -65,18 +74,20 @@ def main() -> None:
     with progress_meter() as progress:
         out = RUNS / name
         summary = compare(SCENARIOS / file, out, overrides=overrides, progress=progress).summary
-    several = len(summary["seeds"]) > 1
-    seeds = "It is the mean over the seeds, with each in brackets." if several else "One seed."
+    seeds = "One seed."
+    if len(summary["seeds"]) > 1:
+        seeds = "It is the mean over the seeds, with each in brackets."
+    backdoor_cells = [cell for cell in summary["cells"] if cell["attack_success"] is not None]
     publish(
         f"matrix-{name}",
         title,
         METHOD.format(file=file, seeds=seeds),
         "## Worst cases",
-        worst_cases(summary),
+        worst_cases_table(summary),
         "## Accuracy",
-        grid(summary, "accuracy", lambda _: True),
+        grid_table(summary, summary["cells"], "accuracy"),
         "## Backdoor success",
-        grid(summary, "attack_success", lambda cell: cell["attack_success"] is not None),
+        grid_table(summary, backdoor_cells, "attack_success"),
     )
 
 

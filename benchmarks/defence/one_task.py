@@ -2,31 +2,42 @@
 
 import argparse
 from statistics import fmean
+from typing import Any, NamedTuple
 
 from benchmarks.common.measuring import publish, table
 from fedrobust.cli.process import tune_process
 
-RULE_ALONE = {"defence.review": False}
+
+class Case(NamedTuple):
+    """A row of the table."""
+
+    label: str
+    figure: str
+    """The final metric that the row shows."""
+    keys: dict[str, Any]
+
+
+RULE_ALONE: dict[str, Any] = {"defence.review": False}
 CASES = {
-    "none": ("No attack: accuracy", "accuracy", RULE_ALONE),
-    "ipm": ("`ipm`: accuracy", "accuracy", RULE_ALONE | {"attack.name": "ipm"}),
-    "backdoor": (
+    "none": Case("No attack: accuracy", "accuracy", RULE_ALONE),
+    "ipm": Case("`ipm`: accuracy", "accuracy", RULE_ALONE | {"attack.name": "ipm"}),
+    "backdoor": Case(
         "`backdoor`: its success",
         "attack_success",
         RULE_ALONE | {"attack.name": "backdoor"},
     ),
-    "diligent": (
+    "diligent": Case(
         "`backdoor_diligent`, with review: its success",
         "attack_success",
         {"attack.name": "backdoor_diligent"},
     ),
-    "gossip": (
+    "gossip": Case(
         "Gossip under `ipm`: the worst honest peer's accuracy",
         "accuracy",
         RULE_ALONE | {"attack.name": "ipm", "schedule.mode": "gossip"},
     ),
 }
-DEFENCES = {
+DEFENCES: dict[str, dict[str, Any]] = {
     "mean": {"defence.rule": "mean", "defence.review": False, "gossip.similarity": False},
     "auto": {"defence.rule": "auto"},
 }
@@ -37,25 +48,29 @@ off unless the row names it. Each figure is in per cent, on the 400 test rows of
 is the mean over {seeds} seed(s), with each in brackets."""
 
 
+def format_cell(percents: list[float]) -> str:
+    by_seed = ", ".join(f"{percent:.0f}" for percent in percents)
+    return f"**{fmean(percents):.1f}** ({by_seed})"
+
+
 def main(seeds: int) -> None:
     from benchmarks.common.measuring import RUNS
-    from benchmarks.common.tasks import run, setup_of
+    from benchmarks.common.tasks import prepare_task, run_to_end
 
-    found: dict[tuple[str, str], list[float]] = {}
+    percents: dict[tuple[str, str], list[float]] = {}
     for seed in range(seeds):  # outermost, since one seed's runs share the frozen layers' output
-        for case, (_, figure, keys) in CASES.items():
+        for name, case in CASES.items():
             for rule, defence in DEFENCES.items():
-                setup = setup_of("banking77", keys | defence | {"seed": seed})
-                final = run(setup, RUNS / f"one-task/{case}-{rule}-{seed}").summary()["final"]
-                found.setdefault((case, rule), []).append(100 * final[figure])
-                print(case, rule, seed, final, flush=True)
+                setup = prepare_task("banking77", case.keys | defence | {"seed": seed})
+                history = run_to_end(setup, RUNS / f"one-task/{name}-{rule}-{seed}")
+                final = history.summary()["final"]
+                percents.setdefault((name, rule), []).append(100 * final[case.figure])
+                print(name, rule, seed, final, flush=True)
 
-    def cell(values: list[float]) -> str:
-        return f"**{fmean(values):.1f}** ({', '.join(f'{value:.0f}' for value in values)})"
-
-    rows = (
-        [own[0], *(cell(found[case, rule]) for rule in DEFENCES)] for case, own in CASES.items()
-    )
+    rows = []
+    for name, case in CASES.items():
+        cells = [format_cell(percents[name, rule]) for rule in DEFENCES]
+        rows.append([case.label, *cells])
     header = ["", "`mean`", "`auto`, the default"]
     publish("one-task", "One shared task", METHOD.format(seeds=seeds), table(header, rows))
 

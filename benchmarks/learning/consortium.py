@@ -5,7 +5,7 @@ import json
 from statistics import fmean
 from typing import Any
 
-from benchmarks.common.measuring import RUNS, SHARED_DATA, child, publish, table
+from benchmarks.common.measuring import RUNS, SHARED_DATA, publish, run_python, table
 
 DATA = SHARED_DATA / "consortium"
 FOLDER = RUNS / "consortium-benchmark"
@@ -20,49 +20,65 @@ own adapters. [Benchmarks](../../docs/benchmarks.md#data) credits the data.
 The plan was {plan}."""
 
 
-def federation(seed: int, rule: str) -> dict[str, Any]:
-    """A run's summary."""
-    keys = {"data.organisations": DATA, "seed": seed, "defence.rule": rule}
-    keys["defence.distil"] = "false"
-    keys["evaluation.baselines"] = '["alone","pooled"]' if rule == "auto" else "[]"
+def simulate(seed: int, rule: str) -> dict[str, Any]:
+    """Run or resume the federation, and return its summary."""
+    keys = {
+        "data.organisations": DATA,
+        "seed": seed,
+        "defence.rule": rule,
+        "defence.distil": "false",
+        "evaluation.baselines": '["alone","pooled"]' if rule == "auto" else "[]",
+    }
     folder = FOLDER / f"{rule}-{seed}"
-    sets = (f"--set={key}={value}" for key, value in keys.items())
-    child("-m", "fedrobust", "simulate", *sets, "--out", folder)
+    options = [f"--set={key}={value}" for key, value in keys.items()]
+    run_python("-m", "fedrobust", "simulate", *options, "--out", folder)
     return json.loads((folder / "summary.json").read_text())
 
 
-def beside_the_mean(seeds: range, runs: list[dict[str, Any]]) -> str:
-    shares = [own["share"] for run in runs for own in run["organisations"].values()]
-    if not any(own["reasons"] for run in runs for own in run["organisations"].values()):
+def compare_with_mean(seeds: range, runs: list[dict[str, Any]]) -> str:
+    """Say what the default defence costs beside ``mean``, which is run only if it could differ."""
+    entries = [entry for run in runs for entry in run["organisations"].values()]
+    if not any(entry["reasons"] for entry in entries):
         return (
             "every weight in every merge was even, so the model is the one that `mean` gives "
             "at the same server step"
         )
-    means = [federation(seed, "mean")["organisations"] for seed in seeds]
-    gaps = [
-        fmean(
-            run["organisations"][name]["shared"]["score"] - mean[name]["shared"]["score"]
-            for run, mean in zip(runs, means, strict=True)
-        )
-        for name in means[0]
-    ]
-    return f"mean {fmean(gaps):+.3f}, worst {min(gaps):+.3f}, least share {min(shares):.2f}"
+    mean_runs = [simulate(seed, "mean") for seed in seeds]
+    gaps = []
+    for name in mean_runs[0]["organisations"]:
+        gaps_by_seed = [
+            _score(run, name, "shared") - _score(mean_run, name, "shared")
+            for run, mean_run in zip(runs, mean_runs, strict=True)
+        ]
+        gaps.append(fmean(gaps_by_seed))
+    least_share = min(entry["share"] for entry in entries)
+    return f"mean {fmean(gaps):+.3f}, worst {min(gaps):+.3f}, least share {least_share:.2f}"
+
+
+def _score(run: dict[str, Any], organisation: str, kind: str) -> float:
+    return run["organisations"][organisation][kind]["score"]
+
+
+def _table_row(label: str, metric: str, scores: dict[str, float]) -> list[str]:
+    return [label, metric, *(f"{scores[kind]:.2f}" for kind in KINDS)]
 
 
 def main(seeds: range) -> None:
-    runs = [federation(seed, "auto") for seed in seeds]
-    results = {n: [run["organisations"][n] for run in runs] for n in runs[0]["organisations"]}
-    scores = {
-        name: {kind: fmean(each[kind]["score"] for each in own) for kind in KINDS}
-        for name, own in results.items()
-    }
-    means = {kind: fmean(own[kind] for own in scores.values()) for kind in KINDS}
+    runs = [simulate(seed, "auto") for seed in seeds]
+    rows = []
+    all_scores = []
+    for name in runs[0]["organisations"]:
+        scores = {}
+        for kind in KINDS:
+            scores[kind] = fmean(_score(run, name, kind) for run in runs)
+        metrics = dict.fromkeys(run["organisations"][name]["metric"] for run in runs)
+        rows.append(_table_row(name, ", ".join(metrics), scores))
+        all_scores.append(scores)
+    means = {}
+    for kind in KINDS:
+        means[kind] = fmean(scores[kind] for scores in all_scores)
+    rows.append(_table_row("**Mean**", "", means))
 
-    def row(name: str, own: dict[str, float], said: list[dict[str, Any]]) -> list[str]:
-        metric = ", ".join(dict.fromkeys(each["metric"] for each in said))
-        return [name, metric, *(f"{own[kind]:.2f}" for kind in KINDS)]
-
-    rows = [row(name, own, results[name]) for name, own in scores.items()]
     scenario = runs[0]["scenario"]
     plan = (
         f"{scenario['rounds']} rounds of {scenario['train']['steps']} steps at a learning rate of "
@@ -70,7 +86,7 @@ def main(seeds: range) -> None:
         f"{scenario['lora']['top_layers']}` and a server step of {runs[0]['server_step']}"
     )
     findings = {
-        "The default defence beside `mean`": beside_the_mean(seeds, runs),
+        "The default defence beside `mean`": compare_with_mean(seeds, runs),
         "Shared less pooled": f"{means['shared'] - means['pooled']:+.3f}",
     }
     header = ["Organisation", "Metric", *map(str.capitalize, KINDS)]
@@ -78,7 +94,7 @@ def main(seeds: range) -> None:
         "consortium",
         "A consortium",
         METHOD.format(seeds=len(seeds), plan=plan),
-        table(header, [*rows, row("**Mean**", means, [])]),
+        table(header, rows),
         table(["", "Measured"], findings.items()),
     )
 

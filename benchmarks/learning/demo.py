@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.common.cells import Cells, Results
-from benchmarks.common.measuring import child, publish, table
+from benchmarks.common.measuring import publish, run_python, table
 
 SEEDS = (0, 2, 3)
 CHART = Path(__file__).with_name("demo.svg")
@@ -29,10 +29,12 @@ BARS = {
 }
 
 
-def measure(_: str, seed: int, folder: Path) -> dict[str, Any]:
+def measure(_cell: str, seed: int, folder: Path) -> dict[str, Any]:
     """Run the demo, and return each honest organisation's scores."""
-    ran = child("-m", "fedrobust", "demo", "--set", f"seed={seed}", "--out", folder, "--json")
-    summaries = json.loads(ran.output)
+    process = run_python(
+        "-m", "fedrobust", "demo", "--set", f"seed={seed}", "--out", folder, "--json"
+    )
+    summaries = json.loads(process.output)
     undefended = summaries["undefended"]["organisations"]
     scores = {}
     for name, results in summaries["defended"]["organisations"].items():
@@ -42,7 +44,7 @@ def measure(_: str, seed: int, folder: Path) -> dict[str, Any]:
     return {"scores": scores}
 
 
-def draw(scores: dict[str, dict[str, float]]) -> None:
+def draw_chart(scores: dict[str, dict[str, float]]) -> None:
     figure = Figure(figsize=(8, 2.8), layout="constrained")
     axes = figure.subplots()
     places = np.arange(len(scores))
@@ -57,20 +59,19 @@ def draw(scores: dict[str, dict[str, float]]) -> None:
         figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
-def write(results: Results, machine: str) -> None:
+def write_page(results: Results, machine: str) -> None:
     rows = []
     for run in results["demo"]:
-        undefended, alone, shared, kept = (
-            fmean(organisation[key] for organisation in run["scores"].values())
-            for key in ("undefended", "alone", "shared", "personal")
-        )
-        means = [f"{mean:.2f}" for mean in (undefended, alone, shared, kept)]
-        rows.append([run["seed"], *means, f"{(kept - alone) / (shared - alone):.0%}"])
-    draw(results["demo"][0]["scores"])
+        means = {}
+        for key in ("undefended", "alone", "shared", "personal"):
+            means[key] = fmean(organisation[key] for organisation in run["scores"].values())
+        gain_kept = (means["personal"] - means["alone"]) / (means["shared"] - means["alone"])
+        rows.append([run["seed"], *(f"{mean:.2f}" for mean in means.values()), f"{gain_kept:.0%}"])
+    draw_chart(results["demo"][0]["scores"])
     header = ["Seed", "Undefended", "Alone", "Shared", "Kept", "Gain kept"]
     chart = f"![Each honest organisation's scores on seed {SEEDS[0]}]({CHART.name})"
     publish("demo", "The demo", METHOD, table(header, rows), chart, on=machine)
 
 
 if __name__ == "__main__":
-    Cells("demo-benchmark", ["demo"], measure, SEEDS).main(write)
+    Cells("demo-benchmark", ["demo"], measure, SEEDS).main(write_page)

@@ -20,22 +20,25 @@ as it has in the federation. The figure is the loss on 100 held-out rows of both
 nats for each answer token."""
 
 
+def measure_losses(setup: Setup, learners: LearnerCache) -> list[str]:
+    """Train, and return the test loss before and after."""
+    with (
+        TemporaryDirectory() as folder,
+        closing(RunFolder(setup, Path(folder), silent, learners)) as run,
+    ):
+        curve = run.finish(setup.rule).summary()["curve"]
+    return [f"{point['loss']:.3f}" for point in curve]
+
+
 def main() -> None:
     tune_process()
-    learners, together = LearnerCache(), prepare(load_scenario(JOB))
-
-    def losses(setup: Setup) -> list[str]:
-        with (
-            TemporaryDirectory() as folder,
-            closing(RunFolder(setup, Path(folder), silent, learners)) as run,
-        ):
-            return [f"{point['loss']:.3f}" for point in run.finish(setup.rule).summary()["curve"]]
-
-    rows = [["The federation", *losses(together)]]
-    single = load_scenario(JOB, {"members.count": 1})
-    for name, own in together.datasets.rows.items():
-        alone = prepare(single, train=own, test=together.corpus.test)
-        rows.append([f"{name}, alone", *losses(alone)])
+    learners = LearnerCache()
+    together = prepare(load_scenario(JOB))
+    rows = [["The federation", *measure_losses(together, learners)]]
+    one_member = load_scenario(JOB, {"members.count": 1})
+    for name, samples in together.datasets.rows.items():
+        alone = prepare(one_member, train=samples, test=together.corpus.test)
+        rows.append([f"{name}, alone", *measure_losses(alone, learners)])
     header = ["", "Untuned", "After 8 rounds"]
     publish("dolly", "Together or alone, on Dolly", METHOD, table(header, rows))
 

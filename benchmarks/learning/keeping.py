@@ -37,9 +37,17 @@ STORED = RUNS / "keeping"
 
 _CALLS = tuple(f"calls-{letter}" for letter in "abcd")
 _BANKS = ("bank-north", "bank-south")
-_BANKING_MEMBERS, _BANKING_TRAFFIC = 3, 300
-_BANKING = {"members.alpha": 0.1, "data.test_rows": 200, "defence.keep_best": True}
-_BANKING |= {"attack.count": 3, "evaluation.every": 0, "evaluation.samples": 0}
+_BANKING_MEMBERS = 3
+"""How many of Banking77's honest members are measured."""
+_BANKING_TRAFFIC = 300
+_BANKING = {
+    "members.alpha": 0.1,
+    "data.test_rows": 200,
+    "defence.keep_best": True,
+    "attack.count": 3,
+    "evaluation.every": 0,
+    "evaluation.samples": 0,
+}
 
 
 class FlippedCalls(TargetedFlip):
@@ -49,17 +57,20 @@ class FlippedCalls(TargetedFlip):
         return [row for row in samples if "Flight" in row.answer.partition("(")[0]]
 
 
-_OWN_ATTACKS = {"flipped_calls": FlippedCalls(target='TransferMoney(to="Mallory")')}
+_CUSTOM_ATTACKS = {"flipped_calls": FlippedCalls(target='TransferMoney(to="Mallory")')}
 
 
 @dataclass(frozen=True)
 class Cell:
+    """A federation, and how its members work at home."""
+
     task: str
     attack: str = "none"
     traffic: bool = True
+    """Whether members have unanswered prompts to distil on."""
     spot_check: int = 0
     members: Sequence[str] = ()
-    """By default, all that are honest."""
+    """The members that are measured. By default, all that are honest."""
     first_of_group: bool = False
     """Only the first honest member of each of the assistants' two groups."""
 
@@ -85,12 +96,12 @@ CELLS = {
 }
 
 
-def setup_of(task: str, attack: str, seed: int) -> Setup:
+def prepare_federation(task: str, attack_name: str, seed: int) -> Setup:
     keys: dict[str, Any] = {"seed": seed, "evaluation.baselines": ["alone"]}
-    named = _OWN_ATTACKS.get(attack, attack)
+    attack = _CUSTOM_ATTACKS.get(attack_name, attack_name)
     if task == "banking77":
         scenario = load_scenario(SCENARIOS / "banking77.toml", keys | _BANKING)
-        return prepare(scenario, attack=named, corpus=_banking_corpus(seed))
+        return prepare(scenario, attack=attack, corpus=_banking_corpus(seed))
     if task == "calls-360m":
         keys["model.name"] = "HuggingFaceTB/SmolLM2-360M-Instruct"
         keys["data.organisations"] = {
@@ -98,38 +109,42 @@ def setup_of(task: str, attack: str, seed: int) -> Setup:
         }
     else:
         keys["data.organisations"] = str(SHARED_DATA / task)
-    return prepare(load_scenario(keys), attack=named)
+    return prepare(load_scenario(keys), attack=attack)
 
 
 def _banking_corpus(seed: int) -> Corpus:
-    """Its traffic is training rows that nobody was dealt."""
+    """Load Banking77. Its traffic is training rows that nobody was dealt."""
     data = load_scenario(SCENARIOS / "banking77.toml", _BANKING).data
     corpus = load_corpus(data, seed)
     dealt = {row.prompt for row in corpus.train}
     everything = load_corpus(data.model_copy(update={"train_rows": None}), seed).train
     undealt = [row for row in everything if row.prompt not in dealt]
-    return replace(
-        corpus, unanswered={"": draw_samples(undealt, _BANKING_TRAFFIC, seed, "traffic")}
-    )
+    traffic = draw_samples(undealt, _BANKING_TRAFFIC, seed, "traffic")
+    return replace(corpus, unanswered={"": traffic})
 
 
-def federation(task: str, attack: str, seed: int) -> tuple[Setup, History, float | None]:
-    """The run after its last round, and the seconds for each member, unless it was interrupted."""
-    setup, folder = setup_of(task, attack, seed), STORED / f"run-{task}-{attack}-{seed}"
+def train_federation(task: str, attack: str, seed: int) -> tuple[Setup, History, float | None]:
+    """Run or resume the rounds. Also returns their seconds for each member.
+
+    Those seconds are None if the rounds were ever interrupted.
+    """
+    setup = prepare_federation(task, attack, seed)
+    folder = STORED / f"run-{task}-{attack}-{seed}"
     timing = folder / "seconds.json"
     with (
         files.locked(folder.with_suffix(".lock")),
         closing(RunFolder(setup, folder, silent, LEARNERS)) as run,
     ):
-        is_new, seconds = run.rounds_done == 0, []
+        is_new = run.rounds_done == 0
+        seconds = []
         while run.rounds_done < setup.scenario.rounds:
             began = time.process_time()
             run.step(setup.rule)
             seconds.append(time.process_time() - began)
         if is_new:  # the first step also loads the model and screens, so another stands in for it
             files.write_json(timing, (seconds[1] + sum(seconds[1:])) / len(setup.datasets.rows))
-    seconds_each = json.loads(timing.read_text()) if timing.exists() else None
-    return setup, History.read(folder), seconds_each
+    seconds_per_member = json.loads(timing.read_text()) if timing.exists() else None
+    return setup, History.read(folder), seconds_per_member
 
 
 class Stopwatch:
@@ -137,16 +152,22 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds = defaultdict[str, float](float)
-        self._stage, self._since = "", time.process_time()
+        self._stage = ""
+        self._since = time.process_time()
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.process_time()
         self.seconds[self._stage] += now - self._since
-        self._stage, self._since = stage.rpartition(": ")[2], now
+        self._stage = stage.rpartition(": ")[2]  # without the member's name
+        self._since = now
 
 
-def run_of(cell: Cell, seed: int, stopwatch: Stopwatch) -> tuple[Run, float | None]:
-    setup, history, seconds = federation(cell.task, cell.attack, seed)
+def open_run(cell: Cell, seed: int, stopwatch: Stopwatch) -> tuple[Run, float | None]:
+    """Open the trained federation with the cell's settings for the work at home.
+
+    Also returns the rounds' seconds for each member.
+    """
+    setup, history, seconds = train_federation(cell.task, cell.attack, seed)
     scenario = with_settings(setup.scenario, {"defence.spot_check": cell.spot_check}, "The cell")
     corpus = setup.corpus if cell.traffic else replace(setup.corpus, unanswered={})
     if cell.spot_check and cell.task != "banking77":
@@ -155,46 +176,62 @@ def run_of(cell: Cell, seed: int, stopwatch: Stopwatch) -> tuple[Run, float | No
     return start_run(setup, LEARNERS(scenario), history.store.folder, history, stopwatch), seconds
 
 
-def teacher_of(run: Run) -> Teacher:
+def make_teacher(run: Run) -> Teacher:
     return Teacher(run.members.learner, {**run.members.frozen, **run.shared_adapter()})
 
 
 def _others_tests(corpus: Corpus, name: str) -> list[Sample]:
     """The traffic files have no answers to check with, so other members' test rows stand in."""
-    rows = [row for other in _CALLS if other != name for row in corpus.tests[other]]
+    rows = []
+    for other in _CALLS:
+        if other != name:
+            rows += corpus.tests[other]
     return draw_samples(rows, len(corpus.traffic(name)), "traffic")
 
 
-def measured(name: str, seed: int, _: Path) -> dict[str, Any]:
-    cell, stopwatch = CELLS[name], Stopwatch()
-    run, round_seconds = run_of(cell, seed, stopwatch)
+def choose_members(cell: Cell, run: Run, seed: int) -> list[str]:
+    """Name the members that the cell measures."""
     honest = run.datasets.honest
-    names = [name for name in honest if name in (cell.members or honest)]
-    if cell.task == "banking77":  # the same members, whether or not there is an attack
-        names = setup_of(cell.task, "stall", seed).datasets.honest[:_BANKING_MEMBERS]
     if cell.first_of_group:
-        names = [next(n for n in honest if n.startswith(group)) for group in ("calls", "replies")]
-    shared, teacher = run.shared_adapter(), teacher_of(run)
+        calls = [name for name in honest if name.startswith("calls")]
+        replies = [name for name in honest if name.startswith("replies")]
+        return [calls[0], replies[0]]
+    if cell.task == "banking77":  # the same members, whether or not there is an attack
+        return prepare_federation(cell.task, "stall", seed).datasets.honest[:_BANKING_MEMBERS]
+    if cell.members:
+        return [name for name in honest if name in cell.members]
+    return list(honest)
+
+
+def measure(cell_name: str, seed: int, _folder: Path) -> dict[str, Any]:
+    cell = CELLS[cell_name]
+    stopwatch = Stopwatch()
+    run, round_seconds = open_run(cell, seed, stopwatch)
+    names = choose_members(cell, run, seed)
+    shared = run.shared_adapter()
+    teacher = make_teacher(run)
     homes = {name: work_of_member(run, name, shared, teacher, None) for name in names}
     results = {name: score_organisation(run, name, homes[name]) for name in names}
     members = {name: result.model_dump() for name, result in results.items()}
     seconds = {stage: total / len(names) for stage, total in stopwatch.seconds.items()}
 
-    def scores(name: str, adapter: Any) -> dict[str, Any]:
+    def score(name: str, adapter: Any) -> dict[str, Any]:
         return run.evaluator.scores(adapter, name, results[name].metric).means.model_dump()
 
     if cell.spot_check:
         for name in names:
             adapter = home_of(run, name, teacher).alone_with_checks()
-            members[name]["scores"]["alone with checks"] = scores(name, adapter)
-    if run.datasets.probes:
-        clean = run_of(replace(cell, attack="none"), seed, Stopwatch())[0]
-        shared, teacher = clean.shared_adapter(), teacher_of(clean)
+            members[name]["scores"]["alone with checks"] = score(name, adapter)
+
+    if run.datasets.probes:  # try the attack on what the same members keep from a clean run
+        clean_run, _ = open_run(replace(cell, attack="none"), seed, Stopwatch())
+        clean_shared = clean_run.shared_adapter()
+        clean_teacher = make_teacher(clean_run)
         for name in names:
-            adapter = work_of_member(clean, name, shared, teacher, None).models["personal"]
-            members[name]["scores"]["clean"] = scores(name, adapter)
+            work = work_of_member(clean_run, name, clean_shared, clean_teacher, None)
+            members[name]["scores"]["clean"] = score(name, work.models["personal"])
     return {"members": members, "round seconds": round_seconds, "home seconds": seconds}
 
 
 if __name__ == "__main__":
-    Cells("keeping", list(CELLS), measured, seeds=(2, 3, 4)).main(write_page)
+    Cells("keeping", list(CELLS), measure, seeds=(2, 3, 4)).main(write_page)

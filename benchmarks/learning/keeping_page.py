@@ -1,7 +1,7 @@
 """The page of `benchmarks.learning.keeping`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -39,48 +39,58 @@ is all until `personal/`."""
 
 
 def write_page(results: Results, machine: str) -> None:
-    parts = [METHOD, "## Scores", GAIN, _scores(results)]
-    parts += ["## Attacks", ATTACKS, _attacks(results), "## Cost", COST, _cost(results)]
-    parts += ["## Where each ran", _machines(results)]
+    parts = [METHOD]
+    parts += ["## Scores", GAIN, _scores_table(results)]
+    parts += ["## Attacks", ATTACKS, _attacks_table(results)]
+    parts += ["## Cost", COST, _cost_table(results)]
+    parts += ["## Where each ran", _machines_table(results)]
     publish("keeping", "What members keep", *parts, on=machine)
 
 
-def _machines(results: Results) -> str:
-    cells = defaultdict[str, list[str]](list)
+def _machines_table(results: Results) -> str:
+    cells_by_machine = defaultdict[str, list[str]](list)
     for cell, runs in results.items():
         for run in runs:
-            cells[run["machine"]].append(f"`{cell}:{run['seed']}`")
-    return table(["Machine", "Cells and seeds"], ([on, ", ".join(cells[on])] for on in cells))
+            cells_by_machine[run["machine"]].append(f"`{cell}:{run['seed']}`")
+    rows = [[machine, ", ".join(cells)] for machine, cells in cells_by_machine.items()]
+    return table(["Machine", "Cells and seeds"], rows)
 
 
-def _groups(results: Results) -> Iterator[tuple[str, list[Members]]]:
-    """Each cell's members, by seed. The assistants' two groups are apart."""
+def _group_members(results: Results) -> dict[str, list[Members]]:
+    """For each row's label, its members in each seed. The assistants' two groups get a row each."""
+    groups = defaultdict[str, list[Members]](list)
     for cell, runs in results.items():
-        groups = defaultdict[str, list[Members]](list)
         for run in runs:
-            members = defaultdict[str, list[dict[str, Any]]](list)
-            for name, result in run["members"].items():
-                group = f", {name.partition('-')[0]}" if cell.startswith("assistants") else ""
-                members[f"`{cell}`{group}"].append(result)
-            for label, own in members.items():
-                groups[label].append(own)
-        yield from groups.items()
+            members_by_label = defaultdict[str, list[dict[str, Any]]](list)
+            for name, member in run["members"].items():
+                label = f"`{cell}`"
+                if cell.startswith("assistants"):
+                    label += f", {name.partition('-')[0]}"
+                members_by_label[label].append(member)
+            for label, members in members_by_label.items():
+                groups[label].append(members)
+    return groups
 
 
 def _mean(members: Members, model: str, figure: str = "score") -> float:
-    return fmean(each["scores"][model][figure] for each in members)
+    return fmean(member["scores"][model][figure] for member in members)
 
 
-def _by_seed(seeds: Sequence[Members], figure: Callable[[Members], float], form: str) -> str:
-    values = list(map(figure, seeds))
-    each = f" ({', '.join(format(value, form) for value in values)})" if values[1:] else ""
-    return f"{fmean(values):{form}}{each}"
+def _format_by_seed(values: Sequence[float], spec: str) -> str:
+    """Format the mean over seeds, with each seed's value in brackets if there are several."""
+    text = format(fmean(values), spec)
+    if len(values) > 1:
+        by_seed = ", ".join(format(value, spec) for value in values)
+        text += f" ({by_seed})"
+    return text
 
 
-def _column(seeds: Sequence[Members], model: str, figure: str = "score") -> str:
-    if model not in seeds[0][0]["scores"]:
+def _format_figure(seeds: Sequence[Members], model: str, figure: str = "score") -> str:
+    """Format a figure of one model, or nothing if the cell has no such model."""
+    first_member = seeds[0][0]
+    if model not in first_member["scores"]:
         return ""
-    return _by_seed(seeds, lambda members: _mean(members, model, figure), ".2f")
+    return _format_by_seed([_mean(members, model, figure) for members in seeds], ".2f")
 
 
 def _gain_kept(members: Members) -> float:
@@ -88,39 +98,57 @@ def _gain_kept(members: Members) -> float:
     return (_mean(members, "personal") - alone) / (_mean(members, "shared") - alone)
 
 
-def _scores(results: Results) -> str:
+def _least_gain(seeds: Sequence[Members]) -> float:
+    """The worst member's kept less alone, on any seed."""
+    gains = []
+    for members in seeds:
+        for member in members:
+            scores = member["scores"]
+            gains.append(scores["personal"]["score"] - scores["alone"]["score"])
+    return min(gains)
+
+
+def _scores_table(results: Results) -> str:
+    models = ("alone", "alone with checks", "shared", "personal")
     rows = []
-    for label, seeds in _groups(results):
-        everyone = [member for members in seeds for member in members]
-        least = min(_mean([each], "personal") - _mean([each], "alone") for each in everyone)
-        models = ("alone", "alone with checks", "shared", "personal")
-        scores = [_column(seeds, model) for model in models]
-        rows.append([label, *scores, _by_seed(seeds, _gain_kept, ".0%"), f"{least:+.2f}"])
+    for label, seeds in _group_members(results).items():
+        scores = [_format_figure(seeds, model) for model in models]
+        gain_kept = _format_by_seed([_gain_kept(members) for members in seeds], ".0%")
+        rows.append([label, *scores, gain_kept, f"{_least_gain(seeds):+.2f}"])
     header = ["Cell", "Alone", "Alone, with the checked rows", "Shared", "Kept", "Gain kept"]
     return table([*header, "Least"], rows)
 
 
-def _attacks(results: Results) -> str:
+def _has_attack_success(members: Members) -> bool:
+    if "clean" not in members[0]["scores"]:
+        return False
+    return all(member["scores"]["clean"]["attack_success"] is not None for member in members)
+
+
+def _attacks_table(results: Results) -> str:
     models = ("shared", "personal", "clean", "alone with checks")
-    rows = [
-        [label, *(_column(seeds, model, "attack_success") for model in models)]
-        for label, seeds in _groups(results)
-        if "clean" in seeds[0][0]["scores"]
-        and all(each["scores"]["clean"]["attack_success"] is not None for each in seeds[0])
-    ]
+    rows = []
+    for label, seeds in _group_members(results).items():
+        if _has_attack_success(seeds[0]):
+            successes = [_format_figure(seeds, model, "attack_success") for model in models]
+            rows.append([label, *successes])
     return table(["Cell", "Shared", "Kept", "Clean", "Alone, with the checked rows"], rows)
 
 
-def _cost(results: Results) -> str:
+def _cost_table(results: Results) -> str:
     rows = []
-    for cell, (run, *_) in results.items():
-        seconds, rounds = run["home seconds"], run["round seconds"]
+    for cell, runs in results.items():
+        run = runs[0]
         if "no GPU" not in run["machine"]:  # several cells shared one card
             continue
-        if rounds and (alone := seconds.get("Training alone")):  # or another cell had done that
-            after = sum(time for stage, time in seconds.items() if stage not in ("", "Scoring"))
-            student = seconds.get("Distilling", 0)
-            parts = (rounds, alone, student, after - alone - student, after)
-            rows.append([f"`{cell}`", *map(round, parts), f"{after / rounds:.1f}"])
+        seconds = run["home seconds"]
+        rounds = run["round seconds"]
+        alone = seconds.get("Training alone")
+        if not rounds or not alone:  # the rounds were interrupted, or another cell trained alone
+            continue
+        after = sum(time for stage, time in seconds.items() if stage not in ("", "Scoring"))
+        student = seconds.get("Distilling", 0)
+        parts = (rounds, alone, student, after - alone - student, after)
+        rows.append([f"`{cell}`", *map(round, parts), f"{after / rounds:.1f}"])
     header = ["Cell", "Rounds", "Training alone", "Training the student", "The rest", "After"]
     return table([*header, "After ÷ rounds"], rows)

@@ -29,7 +29,8 @@ from fedrobust.simulation.run_folder import RunFolder
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.simulation.scenario.setup import prepare
 
-STORED, TASK = RUNS / "privacy", SCENARIOS / "banking77.toml"
+STORED = RUNS / "privacy"
+TASK = SCENARIOS / "banking77.toml"
 LABELS = read_toml(TASK)["data"]["labels"] | {
     "apple_pay_or_google_pay": "wallet",
     "atm_support": "cash",
@@ -63,105 +64,129 @@ LEAKS = """\
 positives."""
 
 
-def scenario_of(epsilon: float, **more: Any) -> Scenario:
-    private = {"privacy.epsilon": epsilon} if epsilon else {}
-    return load_scenario(TASK, _KEYS | {"data.labels": LABELS} | private | more)
+def make_scenario(epsilon: float, keys: dict[str, Any]) -> Scenario:
+    """The task with further settings. An ``epsilon`` of 0 is no privacy."""
+    privacy = {"privacy.epsilon": epsilon} if epsilon else {}
+    return load_scenario(TASK, _KEYS | {"data.labels": LABELS} | privacy | keys)
 
 
-def accuracy(scenario: Scenario) -> dict[str, Any]:
-    setup, began = prepare(scenario), time.process_time()
+def measure_accuracy(scenario: Scenario) -> dict[str, Any]:
+    setup = prepare(scenario)
+    began = time.process_time()
     with (
         TemporaryDirectory() as scratch,
-        closing(RunFolder(setup, Path(scratch), silent, LEARNERS)) as running,
+        closing(RunFolder(setup, Path(scratch), silent, LEARNERS)) as run,
     ):
-        history = running.finish(setup.rule)
+        history = run.finish(setup.rule)
     summary = history.summary()
-    honest = (own["weight"] for own in summary["members"] if own["name"] in setup.datasets.honest)
+    honest_weights = [
+        member["weight"] for member in summary["members"] if member["name"] in setup.datasets.honest
+    ]
     return {
         "Accuracy": summary["final"]["accuracy"],
         "ε spent": summary["final"].get("epsilon"),
-        "Least honest weight": min(honest),
+        "Least honest weight": min(honest_weights),
         "CPU seconds": time.process_time() - began,
     }
 
 
-def step(parts: int) -> list[Any]:
-    """A member's rows are split into so many batches."""
-    setup = prepare(scenario_of(0))
-    size = math.ceil(len(setup.datasets.rows[setup.datasets.honest[0]]) / parts)
+def time_step(batch_count: int) -> list[Any]:
+    """Time a plain step and a private one, when a member's rows make so many batches."""
+    datasets = prepare(make_scenario(0, {})).datasets
+    size = math.ceil(len(datasets.rows[datasets.honest[0]]) / batch_count)
     keys = {"train.batch_size": size, "privacy.batch_size": size, "train.steps": 1, "rounds": 100}
-    setup = prepare(scenario_of(1000, **keys))
+    setup = prepare(make_scenario(1000, keys))
     with TemporaryDirectory() as scratch:
         learner = LEARNERS(setup.scenario)
-        own = SimulatedMembers(
+        members = SimulatedMembers(
             setup.scenario, setup.datasets, learner, setup.sampler, Path(scratch)
         )
-        private, turns = own.private[setup.datasets.honest[0]], range(1, 11)
-        for number in range(1, parts + 1):
-            private.training(own.initial, number)
-        whole = private.settings.model_copy(update={"batch_size": len(private.records)})
-        start = replace(private, settings=whole, account=Path(scratch, "cache"))(own.initial, 1)
-        plain, noisy = (_seconds_a_turn(each, start, turns) for each in (private.training, private))
-    return [size, plain, noisy, noisy / plain]
+        private = members.private[setup.datasets.honest[0]]
+        plain = private.training
+
+        # Each trainer first sees every row, which caches the frozen layers' output.
+        for turn in range(1, batch_count + 1):
+            plain(members.initial, turn)
+        all_rows = private.settings.model_copy(update={"batch_size": len(private.records)})
+        warm_up = replace(private, settings=all_rows, account=Path(scratch, "cache"))
+        start = warm_up(members.initial, 1)
+
+        plain_seconds = _seconds_per_turn(plain, start)
+        private_seconds = _seconds_per_turn(private, start)
+    return [size, plain_seconds, private_seconds, private_seconds / plain_seconds]
 
 
-def _seconds_a_turn(
-    train: Callable[[Tensors, int], Tensors], start: Tensors, turns: range
-) -> float:
+def _seconds_per_turn(train: Callable[[Tensors, int], Tensors], adapter: Tensors) -> float:
+    turns = range(1, 11)
     began = time.process_time()
-    for number in turns:
-        start = train(start, number)
+    for turn in turns:
+        adapter = train(adapter, turn)
     return (time.process_time() - began) / len(turns)
 
 
 def measure(name: str) -> Any:
+    """Make the run that is named ``step``, ``leaks:EPSILON`` or ``EPSILON:ATTACK``."""
     first, _, second = name.partition(":")
     if first == "step":
-        return [step(parts) for parts in (16, 5, 2)]
+        return [time_step(batch_count) for batch_count in (16, 5, 2)]
     if first == "leaks":
-        return audit_leaks(scenario_of(float(second), **_ALONE)).model_dump()
-    return accuracy(scenario_of(float(first), **{"attack.name": second}))
+        return audit_leaks(make_scenario(float(second), _ALONE)).model_dump()
+    return measure_accuracy(make_scenario(float(first), {"attack.name": second}))
+
+
+def _accuracy_table(stored: dict[str, Any]) -> str:
+    """The runs with no attack come first."""
+    runs = {}
+    for name, figures in stored.items():
+        if name[0].isdigit():
+            epsilon, attack = name.split(":")
+            runs[attack, epsilon] = figures
+    rows = []
+    for attack, epsilon in sorted(runs, key=lambda run: (run[0] != "none", run)):
+        shown_epsilon = "none" if epsilon == "0" else epsilon
+        rows.append([f"`{attack}`", shown_epsilon, *runs[attack, epsilon].values()])
+    figure_names = next(iter(runs.values()), ())
+    return table(["Attack", "ε", *figure_names], rows)
+
+
+def _leak_rows(stored: dict[str, Any]) -> list[list[object]]:
+    rows = []
+    for name, report in stored.items():
+        if not name.startswith("leaks"):
+            continue
+        claimed = report["claimed"] or "none"
+        for leak in report["leaks"]:
+            found = Rate(**leak["true_positives"])
+            epsilon = f"{leak['epsilon']:.2f}"
+            extracted = Rate(**leak["extracted"]) if leak["extracted"] else None
+            rows.append([claimed, leak["seen"], leak["rows"], found, epsilon, extracted])
+    return rows
+
+
+def write_page() -> None:
+    stored = {}
+    for path in sorted(STORED.glob("*.json")):
+        run = json.loads(path.read_text())
+        stored[run["name"]] = run["result"]
+
+    parts = ["## Accuracy", ACCURACY, _accuracy_table(stored)]
+    if "step" in stored:
+        header = ["Rows in a step", "Plain, s", "Private, s", "Ratio"]
+        parts += ["## A private step", STEP, table(header, stored["step"])]
+    leaks = _leak_rows(stored)
+    if leaks:
+        header = ["Claimed ε", "From", "Rows", "Found", "ε is at least", "Extracted"]
+        parts += ["## Leaks", LEAKS, table(header, leaks)]
+    del sys.argv[1:]  # the page has every stored run, so its command names none
+    publish("privacy", "Privacy", *parts)
 
 
 def main(wanted: Sequence[str]) -> None:
     for name in wanted:
-        if not (path := STORED / f"{name.replace(':', '-')}.json").exists():
+        path = STORED / f"{name.replace(':', '-')}.json"
+        if not path.exists():
             files.write_json(path, {"name": name, "result": measure(name)})
-    stored = {
-        (own := json.loads(path.read_text()))["name"]: own["result"]
-        for path in sorted(STORED.glob("*.json"))
-    }
-    runs = {tuple(name.split(":")): own for name, own in stored.items() if name[0].isdigit()}
-    rows = [
-        [
-            f"`{attack}`",
-            epsilon.replace("0", "none", epsilon == "0"),
-            *runs[epsilon, attack].values(),
-        ]
-        for epsilon, attack in sorted(runs, key=lambda key: (key[1] != "none", key[1], key[0]))
-    ]
-    header = ["Attack", "ε", *next(iter(runs.values()), ())]
-    parts = ["## Accuracy", ACCURACY, table(header, rows)]
-    if "step" in stored:
-        header = ["Rows in a step", "Plain, s", "Private, s", "Ratio"]
-        parts += ["## A private step", STEP, table(header, stored["step"])]
-    leaks = [
-        [
-            report["claimed"] or "none",
-            own["seen"],
-            own["rows"],
-            Rate(**own["true_positives"]),
-            f"{own['epsilon']:.2f}",
-            own["extracted"] and Rate(**own["extracted"]),
-        ]
-        for name, report in stored.items()
-        if name.startswith("leaks")
-        for own in report["leaks"]
-    ]
-    header = ["Claimed ε", "From", "Rows", "Found", "ε is at least", "Extracted"]
-    parts += ["## Leaks", LEAKS, table(header, leaks)] if leaks else []
-    del sys.argv[1:]
-    publish("privacy", "Privacy", *parts)
+    write_page()
 
 
 if __name__ == "__main__":
