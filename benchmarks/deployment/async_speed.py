@@ -43,37 +43,53 @@ measured after every round's worth of them, and the time is that of the first me
 {TARGET:.0%} or more. Figures are means over {len(SEEDS)} seeds."""
 
 
-def run(keys: dict[str, Any], learners: LearnerCache) -> History:
+def simulate(keys: dict[str, Any], learners: LearnerCache) -> History:
     setup = prepare(load_scenario(SCENARIOS / "small.toml", JOB | keys))
     with (
         TemporaryDirectory() as folder,
-        closing(RunFolder(setup, Path(folder), silent, learners)) as opened,
+        closing(RunFolder(setup, Path(folder), silent, learners)) as run,
     ):
-        return opened.finish(setup.rule)
+        return run.finish(setup.rule)
 
 
-def figures(keys: dict[str, Any], learners: LearnerCache) -> tuple[float | None, float]:
-    """Virtual minutes to the target, or None if a seed never got there, and the final accuracy."""
-    minutes, finals = [], []
-    for history in (run(keys | {"seed": seed}, learners) for seed in SEEDS):
-        measured = [(r.seconds / 60, r.metrics.accuracy) for r in history.rounds if r.metrics]
-        minutes.append(next((time for time, own in measured if own >= TARGET), None))
-        finals.append(100 * measured[-1][1])
-        print(keys, [(round(time, 1), own) for time, own in measured], flush=True)
-    return None if None in minutes else fmean(minutes), fmean(finals)
+def measure(keys: dict[str, Any], learners: LearnerCache) -> tuple[float | None, float]:
+    """Return the mean virtual minutes to the target, and the mean final accuracy in per cent.
+
+    The minutes are None if any seed never reached the target.
+    """
+    minutes_to_target = []
+    final_percents = []
+    for seed in SEEDS:
+        history = simulate(keys | {"seed": seed}, learners)
+        curve = [
+            (record.seconds / 60, record.metrics.accuracy)
+            for record in history.rounds
+            if record.metrics
+        ]
+        for minutes, accuracy in curve:
+            if accuracy >= TARGET:
+                minutes_to_target.append(minutes)
+                break
+        _, final_accuracy = curve[-1]
+        final_percents.append(100 * final_accuracy)
+        print(keys, [(round(minutes, 1), accuracy) for minutes, accuracy in curve], flush=True)
+    if len(minutes_to_target) < len(SEEDS):
+        return None, fmean(final_percents)
+    return fmean(minutes_to_target), fmean(final_percents)
 
 
 def main() -> None:
     tune_process()
-    learners, rows = LearnerCache(), []
-    for size, crowd in SIZES.items():
-        for case, attack in CASES.items():
-            (slow, synchronous), (fast, asynchronous) = (
-                figures(crowd | attack | {"schedule.mode": mode}, learners)
-                for mode in ("sync", "async")
-            )
-            times = [slow or "never", fast or "never", slow and fast and slow / fast]
-            rows.append([f"{size}, {case}", *times, synchronous, asynchronous])
+    learners = LearnerCache()
+    rows = []
+    for size, size_keys in SIZES.items():
+        for case, attack_keys in CASES.items():
+            keys = size_keys | attack_keys
+            sync_minutes, sync_final = measure(keys | {"schedule.mode": "sync"}, learners)
+            async_minutes, async_final = measure(keys | {"schedule.mode": "async"}, learners)
+            speed_up = sync_minutes / async_minutes if sync_minutes and async_minutes else None
+            times = [sync_minutes or "never", async_minutes or "never", speed_up]
+            rows.append([f"{size}, {case}", *times, sync_final, async_final])
     header = ["", "Minutes, sync", "Minutes, async", "× faster", "Final, sync", "Final, async"]
     publish("async-speed", "Asynchronous beside synchronous", METHOD, table(header, rows))
 

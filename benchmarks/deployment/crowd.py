@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 import fedrobust
-from benchmarks.common.measuring import child, publish, table
+from benchmarks.common.measuring import publish, run_python, table
 from fedrobust.cli.process import tune_process
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.settings import Schedule
@@ -25,27 +25,24 @@ default with f = 5, so the buffer holds 16. The time is the coordinator's alone:
 admission, merging and the ledger on disk. The memory is the whole process's peak."""
 
 
-def noise(task: Task) -> Tensors:
+def add_noise(task: Task) -> Tensors:
     return {key: tensor + 0.01 * torch.randn_like(tensor) for key, tensor in task.start.items()}
 
 
-def milliseconds(count: int, folder: Path) -> float:
-    sizes = {"A": (8, 256), "B": (256, 8)}
-    model = encode(
-        {
-            f"m{i}.lora_{k}.weight": torch.randn(size) / 16
-            for i in range(4)
-            for k, size in sizes.items()
-        }
-    )
-    members, key = {f"m{n}": Signer.new() for n in range(count)}, Signer.new()
+def make_coordinator(members: dict[str, Signer], key: Signer, folder: Path) -> Coordinator:
+    """Begin an asynchronous run on a random adapter, with its ledger in ``folder``."""
+    adapter = {}
+    for module in range(4):
+        adapter[f"m{module}.lora_A.weight"] = torch.randn(8, 256) / 16
+        adapter[f"m{module}.lora_B.weight"] = torch.randn(256, 8) / 16
+    model = encode(adapter)
     start = Start(
         run="crowd",
         coordinator=key.public,
         scenario={},
         identity={},
         rounds=2,
-        members=[MemberEntry(name=name, key=own.public) for name, own in members.items()],
+        members=[MemberEntry(name=name, key=signer.public) for name, signer in members.items()],
         model=digest(model),
         frozen=None,
         scale=1,
@@ -54,31 +51,45 @@ def milliseconds(count: int, folder: Path) -> float:
         metrics=Metrics(),
         notes=[],
     )
-    history, keys = (
-        History.begin(folder, start, [model], key),
-        {m.name: [m.key] for m in start.members},
-    )
-    coordinator = Coordinator(history, Schedule(mode="async"), fedrobust.rule(f=5), keys, "secret")
-    began, members_time = time.perf_counter(), 0.0
-    for name, task in [(name, coordinator.ask(name)) for name in members]:
+    history = History.begin(folder, start, [model], key)
+    keys = {name: [signer.public] for name, signer in members.items()}
+    return Coordinator(history, Schedule(mode="async"), fedrobust.rule(f=5), keys, "secret")
+
+
+def time_updates(count: int, folder: Path) -> float:
+    """Return the coordinator's milliseconds for each update, with ``count`` members."""
+    members = {f"m{number}": Signer.new() for number in range(count)}
+    key = Signer.new()
+    coordinator = make_coordinator(members, key, folder)
+
+    began = time.perf_counter()
+    members_seconds = 0.0
+    tasks = {name: coordinator.ask(name) for name in members}
+    for name, task in tasks.items():
         paused = time.perf_counter()
-        update = task.sign(name, members[name], encode(noise(task)))
-        members_time += time.perf_counter() - paused
-        if reason := coordinator.receive(name, update):
-            raise RuntimeError(reason)
+        update = task.sign(name, members[name], encode(add_noise(task)))
+        members_seconds += time.perf_counter() - paused
+        refusal = coordinator.receive(name, update)
+        if refusal:
+            raise RuntimeError(refusal)
         if len(coordinator.answered) >= coordinator.scheduler.wanted:
             coordinator.commit(coordinator.close(), key)
-    return 1000 * (time.perf_counter() - began - members_time) / count
+    return 1000 * (time.perf_counter() - began - members_seconds) / count
 
 
 def main() -> None:
-    runs = {count: child("-m", "benchmarks.deployment.crowd", count) for count in (1000, 10_000)}
-    rows = ([f"{count:,}", float(ran.output), ran.peak_mb] for count, ran in runs.items())
+    rows = []
+    for count in (1000, 10_000):
+        process = run_python("-m", "benchmarks.deployment.crowd", count)
+        rows.append([f"{count:,}", float(process.output), process.peak_mb])
     header = ["Members", "Milliseconds for each update", "Memory, MB"]
     publish("crowd", "Ten thousand members", METHOD, table(header, rows))
 
 
 if __name__ == "__main__":
     tune_process()
-    with TemporaryDirectory() as scratch:
-        print(milliseconds(int(sys.argv[1]), Path(scratch))) if sys.argv[1:] else main()
+    if len(sys.argv) > 1:  # as the child of ``main``
+        with TemporaryDirectory() as scratch:
+            print(time_updates(int(sys.argv[1]), Path(scratch)))
+    else:
+        main()

@@ -34,8 +34,11 @@ process drawn at random, and the same command is then run again. The SuperLink i
 
 
 class Processes:
+    """Starts a cluster's processes, reads their logs, and kills them all on leaving ``with``."""
+
     def __init__(self, cluster: LocalCluster) -> None:
-        self._cluster, self.running = cluster, dict[str, subprocess.Popen[bytes]]()
+        self._cluster = cluster
+        self.running: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> "Processes":
         return self
@@ -46,7 +49,7 @@ class Processes:
             process.wait()
 
     def start(self, name: str) -> None:
-        with (self._cluster.folder / name / "log.txt").open("ab") as log:
+        with self._log_path(name).open("ab") as log:
             self.running[name] = subprocess.Popen(
                 [*self._cluster.command(name), "--json-log"],
                 stdout=subprocess.DEVNULL,
@@ -55,7 +58,7 @@ class Processes:
             )
 
     def kill_and_restart(self, name: str) -> None:
-        if name == SUPERLINK:
+        if name == SUPERLINK:  # the coordinator restarts it
             os.kill(self.events(COORDINATOR, "serving")[-1]["superlink"], signal.SIGKILL)
         else:
             self.running[name].kill()
@@ -63,11 +66,12 @@ class Processes:
             self.start(name)
 
     def events(self, name: str, event: str) -> list[dict[str, Any]]:
-        found = []
-        for line in (self._cluster.folder / name / "log.txt").read_text().splitlines():
-            with suppress(ValueError):
-                found.append(json.loads(line))
-        return [entry for entry in found if entry["event"] == event]
+        """Read the entries of one kind in a process's log, over all of its restarts."""
+        entries = []
+        for line in self._log_path(name).read_text().splitlines():
+            with suppress(ValueError):  # not every line is JSON
+                entries.append(json.loads(line))
+        return [entry for entry in entries if entry["event"] == event]
 
     def await_next(self, name: str, event: str) -> None:
         self.await_count(name, event, len(self.events(name, event)) + 1)
@@ -75,15 +79,27 @@ class Processes:
     def await_count(
         self, name: str, event: str, count: int, seconds: float = PATIENCE_SECONDS
     ) -> None:
+        """Wait for ``count`` such events. Raises with the log if the process ends or is late."""
         began = time.monotonic()
         while len(self.events(name, event)) < count:
             if self.running[name].poll() is not None or time.monotonic() - began > seconds:
-                raise RuntimeError((self._cluster.folder / name / "log.txt").read_text())
+                raise RuntimeError(self._log_path(name).read_text())
             time.sleep(0.02)
+
+    def count_failures(self, seconds: float = PATIENCE_SECONDS) -> int:
+        """Wait up to ``seconds`` for each process to end, and count those that end in an error."""
+        codes = [process.wait(seconds) for process in self.running.values()]
+        return sum(code != 0 for code in codes)
+
+    def _log_path(self, name: str) -> Path:
+        return self._cluster.folder / name / "log.txt"
 
 
 def torment(cluster: LocalCluster, victims: Sequence[str], rng: random.Random) -> dict[str, int]:
-    """The run's figures. It must have enough rounds to outlast the kills."""
+    """Run the cluster, kill each of ``victims`` in turn, and return the table's figures.
+
+    The run must have enough rounds to outlast the kills.
+    """
     with Processes(cluster) as processes:
         for name in (COORDINATOR, *cluster.members):
             processes.start(name)
@@ -93,35 +109,42 @@ def torment(cluster: LocalCluster, victims: Sequence[str], rng: random.Random) -
             processes.kill_and_restart(victim)
             time.sleep(0.5)
             processes.await_next(COORDINATOR, "merged")
-        codes = [process.wait(PATIENCE_SECONDS) for process in processes.running.values()]
-        told = {
-            (n, e["round"]) for n in cluster.members for e in processes.events(n, "acknowledged")
-        }
+        failures = processes.count_failures()
+        acknowledged = set()
+        for name in cluster.members:
+            for entry in processes.events(name, "acknowledged"):
+                acknowledged.add((name, entry["round"]))
+
     history = History.read(cluster.run)
-    merged = Counter((n, sent.sequence) for r in history.rounds for n, sent in r.updates.items())
-    found = [*problems(history, pruned=False), *replay_problems(history)]
-    found += [
-        p for n in cluster.members for p in head_problems(history, cluster.folder / n / "state")
-    ]
+    merged = Counter[tuple[str, int]]()
+    for record in history.rounds:
+        for name, envelope in record.updates.items():
+            merged[name, envelope.sequence] += 1
+    all_problems = [*problems(history, pruned=False), *replay_problems(history)]
+    for name in cluster.members:
+        all_problems += head_problems(history, cluster.folder / name / "state")
     return {
         "Kills": len(victims),
-        "Updates acknowledged": len(told),
-        "Lost": len(told - merged.keys()),
+        "Updates acknowledged": len(acknowledged),
+        "Lost": len(acknowledged - merged.keys()),
         "Counted twice": merged.total() - len(merged),
-        "Processes that did not finish": sum(map(bool, codes)),
-        "Problems found by `verify`": len(found),
+        "Processes that did not finish": failures,
+        "Problems found by `verify`": len(all_problems),
     }
 
 
 def main(folder: Path) -> None:
     keys = JOB | {"model.name": tiny_model(folder / "model"), "rounds": 90}
-    cluster, rng = LocalCluster(load_scenario(keys), folder / "stage"), random.Random(0)
-    victims = [rng.choice([COORDINATOR, SUPERLINK, rng.choice(cluster.members)]) for _ in range(20)]
+    cluster = LocalCluster(load_scenario(keys), folder / "stage")
+    rng = random.Random(0)
+    victims = []
+    for _ in range(20):
+        member = rng.choice(cluster.members)
+        victims.append(rng.choice([COORDINATOR, SUPERLINK, member]))
+
+    rows = list(torment(cluster, victims, rng).items())
     kinds = Counter("member" if name in cluster.members else name for name in victims)
-    rows = [
-        *torment(cluster, victims, rng).items(),
-        *((f"Kills of a {k}", n) for k, n in kinds.items()),
-    ]
+    rows += [(f"Kills of a {kind}", count) for kind, count in kinds.items()]
     publish("kills", "Twenty kills", METHOD, table(["", "Count"], rows))
 
 

@@ -13,8 +13,8 @@ JOB = FIXED | {
     "attack.name": "ipm",
     "data.train_rows": 200,
     "data.test_rows": 100,
+    "defence.review": False,
 }
-JOB |= {"defence.review": False}
 
 METHOD = """\
 `fedrobust rehearse` with SmolLM2-135M on the built-in task, with 200 training rows, 8 rounds and
@@ -26,8 +26,10 @@ def main() -> None:
     cluster = LocalCluster(load_scenario(JOB), RUNS / "real-processes")
     cluster.run_to_end()
     summary = History.read(cluster.run).summary()
-    verify = [sys.executable, "-m", "fedrobust", "verify", "--replay", cluster.run]
-    weight = sum(m["weight"] for m in summary["members"] if m["name"] in cluster.attackers)
+    verify = [sys.executable, "-m", "fedrobust", "verify", "--replay", str(cluster.run)]
+    weight = sum(
+        member["weight"] for member in summary["members"] if member["name"] in cluster.attackers
+    )
     rows = [
         ["Exact match, before", summary["initial"]["accuracy"]],
         ["Exact match, after", summary["final"]["accuracy"]],

@@ -18,8 +18,14 @@ from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.training.settings import DEFAULT_MODEL
 
 ROUNDS = 4
-JOB = FIXED | {"members.count": 1, "rounds": ROUNDS, "train.steps": 1, "train.batch_size": 1}
-JOB |= {"data.train_rows": 8, "data.test_rows": 1}
+JOB = FIXED | {
+    "members.count": 1,
+    "rounds": ROUNDS,
+    "train.steps": 1,
+    "train.batch_size": 1,
+    "data.train_rows": 8,
+    "data.test_rows": 1,
+}
 
 METHOD = """\
 One member with SmolLM2-135M, and the median time from one merge to the next. fedrobust's includes
@@ -69,9 +75,14 @@ def main(grid, context):
 """
 
 
-def plain(folder: Path) -> list[float]:
-    """The children inherit the switches that importing ``fedrobust.flower`` set on telemetry."""
-    link, tools = f"127.0.0.1:{(port := free_port())}", Path(sys.executable).parent
+def run_plain_flower(folder: Path) -> list[float]:
+    """Deploy the plain app, and return the time of each merge.
+
+    The children inherit the switches that importing ``fedrobust.flower`` set on telemetry.
+    """
+    port = free_port()
+    link = f"127.0.0.1:{port}"
+    tools = Path(sys.executable).parent
     (folder / "plain").mkdir()
     (folder / "plain" / "pyproject.toml").write_text(PROJECT)
     (folder / "plain" / "plain.py").write_text(APP)
@@ -92,15 +103,24 @@ def plain(folder: Path) -> list[float]:
     return [float(line.split()[-1]) for line in lines if "merged at" in line]
 
 
-def own(folder: Path) -> list[float]:
+def run_fedrobust(folder: Path) -> list[float]:
+    """Deploy fedrobust, and return the time of each merge."""
     cluster = LocalCluster(load_scenario(JOB), folder / "stage")
     cluster.run_to_end()
     return [record.seconds for record in History.read(cluster.run).rounds]
 
 
+def median_gap(times: list[float]) -> float:
+    return median(later - earlier for earlier, later in pairwise(times))
+
+
 def main(folder: Path) -> None:
-    ours, theirs = (median(b - a for a, b in pairwise(run(folder))) for run in (own, plain))
-    rows = [["fedrobust", ours, 1.0], ["Plain Flower", theirs, theirs / ours]]
+    fedrobust_seconds = median_gap(run_fedrobust(folder))
+    flower_seconds = median_gap(run_plain_flower(folder))
+    rows = [
+        ["fedrobust", fedrobust_seconds, 1.0],
+        ["Plain Flower", flower_seconds, flower_seconds / fedrobust_seconds],
+    ]
     header = ["", "Seconds a round", "× fedrobust"]
     publish("round-overhead", "The overhead of a round", METHOD, table(header, rows))
 

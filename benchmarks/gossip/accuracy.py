@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.common.measuring import publish, table
 from fedrobust.cli.process import tune_process
 
-GOSSIP = {"schedule.mode": "gossip"}
+GOSSIP: dict[str, Any] = {"schedule.mode": "gossip"}
 PLAIN = GOSSIP | {"defence.rule": "mean", "gossip.similarity": False}
 ATTACKS = ("ipm", "alie", "dissensus")
 
@@ -28,75 +28,110 @@ more than the rule allows for. The last rows have no attacker, and count honest 
 aside."""
 
 
-def outcome(task: str, name: str, keys: dict[str, Any], seed: int = 0) -> Any:
+def simulate(task: str, name: str, keys: dict[str, Any], seed: int = 0) -> Any:
+    """Run or resume a federation without review, and return its history."""
     from benchmarks.common.measuring import RUNS
-    from benchmarks.common.tasks import run, setup_of
+    from benchmarks.common.tasks import prepare_task, run_to_end
 
-    setup = setup_of(task, {"seed": seed, "defence.review": False} | keys)
-    history = run(setup, RUNS / f"gossip/{task}/{name}-{seed}")
+    setup = prepare_task(task, {"seed": seed, "defence.review": False} | keys)
+    history = run_to_end(setup, RUNS / f"gossip/{task}/{name}-{seed}")
     print(name, seed, history.summary()["final"], flush=True)
     return history
 
 
-def accuracy(task: str, model: str, seeds: int) -> None:
-    cases = {"server": {}, "none": GOSSIP, "stall": GOSSIP | {"attack.name": "stall"}}
+def final_percent(history: Any) -> float:
+    return 100 * history.finish.metrics.accuracy
+
+
+def honest_members(history: Any) -> set[str]:
+    return {member.name for member in history.start.members if not member.attacker}
+
+
+def peer_merges(history: Any) -> list[Any]:
+    """Every honest peer's merge, in every step."""
+    return [merge for record in history.rounds for merge in record.swarm.peers.values()]
+
+
+def format_cell(percents: list[float]) -> str:
+    by_seed = ", ".join(f"{percent:.0f}" for percent in percents)
+    return f"**{mean(percents):.1f}** ({by_seed})"
+
+
+def measure_accuracy(task: str, model: str, seeds: int) -> None:
+    """Run each attack against each defence, and write the page. ``model`` is for its text."""
     defences = {"caf": GOSSIP, "plain": PLAIN}
     if task == "small":
-        others = ("cs_plus", "clipped_gossip", "balance")
-        defences |= {rule: GOSSIP | {"defence.rule": rule} for rule in others}
+        for rule in ("cs_plus", "clipped_gossip", "balance"):
+            defences[rule] = GOSSIP | {"defence.rule": rule}
+    cases = {"server": {}, "none": GOSSIP, "stall": GOSSIP | {"attack.name": "stall"}}
     for attack in ATTACKS:
-        cases |= {f"{attack}-{d}": keys | {"attack.name": attack} for d, keys in defences.items()}
-    scores: dict[str, list[float]] = {name: [] for name in cases}
+        for defence, keys in defences.items():
+            cases[f"{attack}-{defence}"] = keys | {"attack.name": attack}
+
+    percents: dict[str, list[float]] = {name: [] for name in cases}
     for seed in range(seeds):
         for name, keys in cases.items():
-            scores[name].append(100 * outcome(task, name, keys, seed).finish.metrics.accuracy)
-
-    def cell(name: str) -> str:
-        return f"**{mean(scores[name]):.1f}** ({', '.join(f'{s:.0f}' for s in scores[name])})"
+            percents[name].append(final_percent(simulate(task, name, keys, seed)))
 
     labels = {"server": "A server", "none": "Gossip", "stall": "Gossip, the honest seven alone"}
+    clean_rows = [[label, format_cell(percents[name])] for name, label in labels.items()]
+    attack_rows = []
+    for attack in ATTACKS:
+        cells = [format_cell(percents[f"{attack}-{defence}"]) for defence in defences]
+        attack_rows.append([f"`{attack}`", *cells])
     publish(
         f"gossip-{task}",
         f"Gossip on {model}",
         METHOD.format(model=model, seeds=seeds),
-        table(["No attack", "`caf`"], ([label, cell(name)] for name, label in labels.items())),
-        table(
-            ["", *(f"`{d}`" for d in defences)],
-            ([f"`{a}`", *(cell(f"{a}-{d}") for d in defences)] for a in ATTACKS),
-        ),
+        table(["No attack", "`caf`"], clean_rows),
+        table(["", *(f"`{defence}`" for defence in defences)], attack_rows),
     )
 
 
-def sybils() -> None:
+def largest_attacker_weight(history: Any) -> float:
+    honest = honest_members(history)
+    totals = []
+    for merge in peer_merges(history):
+        weights = [weight for sender, weight in merge.weights.items() if sender not in honest]
+        totals.append(sum(weights))
+    return max(totals)
+
+
+def measure_many_nodes() -> list[list[float]]:
+    """One organisation attacks from many nodes, with and without the layers against Sybils."""
     rows = []
     for nodes in (1, 10, 100, 1000):
-        keys = GOSSIP | {"attack.name": f"sybil_nodes(nodes={nodes})", "attack.count": 1}
-        bare = keys | {"gossip.without": ["budget"], "gossip.similarity": False}
-        rows.append([nodes])
-        for name, each in ((f"nodes-{nodes}", keys), (f"nodes-{nodes}-bare", bare)):
-            history = outcome("small", name, each)
-            honest = {member.name for member in history.start.members if not member.attacker}
-            weight = max(
-                sum(weight for sender, weight in merge.weights.items() if sender not in honest)
-                for record in history.rounds
-                for merge in record.swarm.peers.values()
-            )
-            rows[-1] += [weight, 100 * history.finish.metrics.accuracy]
-    clones = []
-    cases = {
+        defended = GOSSIP | {"attack.name": f"sybil_nodes(nodes={nodes})", "attack.count": 1}
+        bare = defended | {"gossip.without": ["budget"], "gossip.similarity": False}
+        row: list[float] = [nodes]
+        for name, keys in ((f"nodes-{nodes}", defended), (f"nodes-{nodes}-bare", bare)):
+            history = simulate("small", name, keys)
+            row += [largest_attacker_weight(history), final_percent(history)]
+        rows.append(row)
+    return rows
+
+
+def measure_clones() -> list[list[object]]:
+    """Several organisations are secretly one, with and without the similarity layer."""
+    cases: dict[str, dict[str, Any]] = {
         "Five are one": {"attack.name": "ipm(strength=1)", "attack.count": 5},
         "All honest, the same mix of data": {"members.partition": "iid"},
         "All honest, α = 0.1": {"members.alpha": 0.1},
     }
-    for number, (label, keys) in enumerate(cases.items()):
-        off, on = (
-            outcome("small", f"clones-{number}-{flag}", GOSSIP | keys | {"gossip.similarity": flag})
-            for flag in (False, True)
-        )
-        honest = {member.name for member in on.start.members if not member.attacker}
-        merges = [merge for record in on.rounds for merge in record.swarm.peers.values()]
-        wronged = sum(len(merge.set_aside.keys() & honest) for merge in merges)
-        clones.append([label, *(100 * h.finish.metrics.accuracy for h in (off, on)), wronged])
+    rows = []
+    for number, (label, case) in enumerate(cases.items()):
+        keys = GOSSIP | case
+        bare = simulate("small", f"clones-{number}-False", keys | {"gossip.similarity": False})
+        defended = simulate("small", f"clones-{number}-True", keys | {"gossip.similarity": True})
+        honest = honest_members(defended)
+        set_aside = sum(len(merge.set_aside.keys() & honest) for merge in peer_merges(defended))
+        rows.append([label, final_percent(bare), final_percent(defended), set_aside])
+    return rows
+
+
+def measure_sybils() -> None:
+    rows = measure_many_nodes()
+    clones = measure_clones()
     publish(
         "gossip-sybils",
         "Sybils",
@@ -114,8 +149,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     tune_process()
     if arguments.part == "sybils":
-        sybils()
+        measure_sybils()
     elif arguments.part == "small":
-        accuracy("small", "the small model", arguments.seeds)
+        measure_accuracy("small", "the small model", arguments.seeds)
     else:
-        accuracy("banking77", "SmolLM2", arguments.seeds)
+        measure_accuracy("banking77", "SmolLM2", arguments.seeds)

@@ -5,6 +5,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from benchmarks.common.measuring import publish, table
-from benchmarks.deployment.kills import PATIENCE_SECONDS, Processes
+from benchmarks.deployment.kills import Processes
 from fedrobust.federation.replay import replay_problems
 from fedrobust.identity.keyring import link_key, read_card
 from fedrobust.ledger.history import History
@@ -28,8 +29,14 @@ from fedrobust.simulation.rehearsal.cluster import LocalCluster
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.testing import tiny_model
 
-JOB = {"schedule.mode": "gossip", "members.count": 5, "train.steps": 1, "data.test_rows": 10}
-JOB |= {"gossip.retry": 0.5, "defence.review": False}
+JOB = {
+    "schedule.mode": "gossip",
+    "members.count": 5,
+    "train.steps": 1,
+    "data.test_rows": 10,
+    "gossip.retry": 0.5,
+    "defence.review": False,
+}
 
 METHOD = """\
 Five `fedrobust peer` processes train the tiny model over mutual TLS, and the last only dials
@@ -42,55 +49,71 @@ class Relay:
     """Passes TCP on to ``target``, unless it is cut."""
 
     def __init__(self, target: str) -> None:
-        self._target, self._server = split_address(target), socket.create_server(("127.0.0.1", 0))
+        self._target = split_address(target)
+        self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
-        self._open: list[socket.socket] = []
-        self._cut = False
+        self._sockets: list[socket.socket] = []
+        self._is_cut = False
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def cut(self, cut: bool) -> None:
-        self._cut = cut
-        while cut and self._open:
-            with closing(self._open.pop()) as end, suppress(OSError):
+    def cut(self) -> None:
+        """Break every connection, and refuse new ones until ``heal``."""
+        self._is_cut = True
+        while self._sockets:
+            with closing(self._sockets.pop()) as end, suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
+    def heal(self) -> None:
+        self._is_cut = False
+
     def close(self) -> None:
-        self._open.append(self._server)
-        self.cut(True)
+        self._sockets.append(self._server)
+        self.cut()
 
     def _accept(self) -> None:
-        with suppress(OSError):
-            while near := self._server.accept()[0]:
-                try:
-                    if self._cut:
-                        raise ConnectionRefusedError
-                    far = socket.create_connection(self._target)
-                except OSError:
-                    near.close()
+        with suppress(OSError):  # which ``close`` causes
+            while True:
+                caller, _ = self._server.accept()
+                if self._is_cut:
+                    caller.close()
                     continue
-                self._open += [near, far]
-                for ends in ((near, far), (far, near)):
+                try:
+                    target = socket.create_connection(self._target)
+                except OSError:
+                    caller.close()
+                    continue
+                self._sockets += [caller, target]
+                for ends in ((caller, target), (target, caller)):
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
-            while data := source.recv(1 << 16):
+            data = source.recv(1 << 16)
+            while data:
                 sink.sendall(data)
+                data = source.recv(1 << 16)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
 
 
-def relayed(cluster: LocalCluster, near: int) -> list[Relay]:
-    """Route the links between the first ``near`` peers and the rest through relays."""
-    relays, last = [], cluster.members[-1]
-    for place, name in enumerate(cluster.members):
-        settings = read_toml(path := cluster.folder / name / "peer.toml")
+def insert_relays(cluster: LocalCluster, first_side: Sequence[str]) -> list[Relay]:
+    """Route the links between the peers of ``first_side`` and the rest through relays.
+
+    This also makes the last peer one that only dials out.
+    """
+    relays = []
+    last = cluster.members[-1]
+    for name in cluster.members:
+        path = cluster.folder / name / "peer.toml"
+        settings = read_toml(path)
         del settings["peers"][last]
-        settings = {key: v for key, v in settings.items() if (key, name) != ("listen", last)}
+        if name == last:
+            del settings["listen"]
         for other, address in settings["peers"].items():
-            if (cluster.members.index(other) < near) != (place < near):
-                relays.append(Relay(address))
-                settings["peers"][other] = relays[-1].address
+            if (other in first_side) != (name in first_side):
+                relay = Relay(address)
+                relays.append(relay)
+                settings["peers"][other] = relay.address
         path.write_text(tomli_w.dumps(settings))
     return relays
 
@@ -104,92 +127,116 @@ async def knock(address: str, roots: bytes, identity: tuple[bytes, bytes], run: 
         return "node" in dict(await call.initial_metadata())
 
 
-def forged(
+def forge_identity(
     key: ec.EllipticCurvePrivateKey, insider: ec.EllipticCurvePublicKey
 ) -> tuple[bytes, bytes]:
-    """A stranger's certificate that claims to be issued by ``insider``."""
-    private, honest = tls.identity(key)
-    own, root = map(x509.load_pem_x509_certificate, (honest, tls.roots([insider])))
-    dates = own.not_valid_before_utc, own.not_valid_after_utc
-    builder = x509.CertificateBuilder(root.subject, own.subject, key.public_key(), 1, *dates)
-    return private, builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    """Return a stranger's private key, and a certificate that claims ``insider`` as its issuer."""
+    private_key, honest_pem = tls.identity(key)
+    honest = x509.load_pem_x509_certificate(honest_pem)
+    root = x509.load_pem_x509_certificate(tls.roots([insider]))
+    builder = x509.CertificateBuilder(
+        issuer_name=root.subject,
+        subject_name=honest.subject,
+        public_key=key.public_key(),
+        serial_number=1,
+        not_valid_before=honest.not_valid_before_utc,
+        not_valid_after=honest.not_valid_after_utc,
+    )
+    return private_key, builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 async def flood(cluster: LocalCluster, name: str, strangers: int) -> int:
-    """How many of them were let in."""
+    """Have strangers call the peer ``name``, and return how many of them were let in."""
     address = read_toml(cluster.folder / name / "peer.toml")["listen"]
     insider = link_key(read_card(cluster.folder / name / "keys").nodes[0])
-    roots, slots = tls.roots([insider]), asyncio.Semaphore(50)
+    roots = tls.roots([insider])
+    slots = asyncio.Semaphore(50)
 
-    async def stranger(number: int) -> bool:
+    async def call_as_stranger(number: int) -> bool:
         async with slots:
             key = ec.generate_private_key(ec.SECP384R1())
-            identity = forged(key, insider) if number % 2 else tls.identity(key)
+            identity = forge_identity(key, insider) if number % 2 else tls.identity(key)
             return await knock(address, roots, identity, secrets.token_hex(16))
 
-    return sum(await asyncio.gather(*map(stranger, range(strangers))))
+    calls = [call_as_stranger(number) for number in range(strangers)]
+    return sum(await asyncio.gather(*calls))
 
 
-def megabytes(pid: int) -> float:
+def resident_mb(pid: int) -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) / 1024
 
 
 def torment(cluster: LocalCluster, strangers: int) -> dict[str, float]:
-    """The run's figures. It must have enough steps to outlast the faults."""
-    first, victim, *_ = names = cluster.members
+    """Run the peers through a flood, a kill and a split, and return the table's figures.
+
+    The run must have enough steps to outlast the faults.
+    """
+    names = cluster.members
+    first, victim = names[:2]
     with ExitStack() as stack:
-        relays = [stack.enter_context(closing(relay)) for relay in relayed(cluster, near=2)]
+        relays = insert_relays(cluster, first_side=[first, victim])
+        for relay in relays:
+            stack.callback(relay.close)
         processes = stack.enter_context(Processes(cluster))
 
-        def steps(name: str) -> int:
+        def latest_step(name: str) -> int:
             return max(entry["step"] for entry in processes.events(name, "merged"))
 
         for name in names:
             processes.start(name)
         for name in names:
             processes.await_count(name, "merged", 2)
-        before, step = megabytes(processes.running[first].pid), steps(first)
+
+        # Flood the first peer.
+        mb_before = resident_mb(processes.running[first].pid)
+        step_before_flood = latest_step(first)
         admitted = asyncio.run(flood(cluster, first, strangers))
         processes.await_next(first, "merged")  # raises, with its log, if it has ended
-        after, during = megabytes(processes.running[first].pid), steps(first) - step
+        mb_after = resident_mb(processes.running[first].pid)
+        steps_during_flood = latest_step(first) - step_before_flood
 
-        stored = History.read(cluster.folder / victim / "run").heads
+        # Kill the second peer.
+        heads_before_kill = History.read(cluster.folder / victim / "run").heads
         processes.kill_and_restart(victim)
         processes.await_next(first, "merged")
+
+        # Split the network, and heal it.
         for relay in relays:
-            relay.cut(True)
+            relay.cut()
         processes.await_count(victim, "ready", 2)
-        step = max(map(steps, names))
+        step_at_split = max(map(latest_step, names))
         time.sleep(3)
-        apart = max(map(steps, names)) - step
+        steps_while_split = max(map(latest_step, names)) - step_at_split
         for relay in relays:
-            relay.cut(False)
-        codes = [process.wait(PATIENCE_SECONDS) for process in processes.running.values()]
+            relay.heal()
+        failures = processes.count_failures()
+
     ledgers = {name: History.read(cluster.folder / name / "run") for name in names}
-    found = [p for h in ledgers.values() for p in (*problems(h, pruned=False), *replay_problems(h))]
-    adapters = {
-        (cluster.folder / n / "run/adapter/adapter_model.safetensors").read_bytes() for n in names
-    }
+    all_problems = []
+    adapters = set()
+    for name, ledger in ledgers.items():
+        all_problems += [*problems(ledger, pruned=False), *replay_problems(ledger)]
+        adapters.add((cluster.folder / name / "run/adapter/adapter_model.safetensors").read_bytes())
     return {
         "Strangers": strangers,
         "Strangers let in": admitted,
-        "Steps trained during the flood": during,
-        "The flooded peer's memory before, MB": before,
-        "After": after,
-        "Steps left when the network split": ledgers[first].start.rounds - step,
-        "Steps trained while it was split": apart,
-        "Records lost in the kill": len({*stored} - {*ledgers[victim].heads}),
-        "Evictions": sum(len(each.evictions()) for each in ledgers.values()),
-        "Processes that did not finish": sum(map(bool, codes)),
+        "Steps trained during the flood": steps_during_flood,
+        "The flooded peer's memory before, MB": mb_before,
+        "After": mb_after,
+        "Steps left when the network split": ledgers[first].start.rounds - step_at_split,
+        "Steps trained while it was split": steps_while_split,
+        "Records lost in the kill": len(set(heads_before_kill) - set(ledgers[victim].heads)),
+        "Evictions": sum(len(ledger.evictions()) for ledger in ledgers.values()),
+        "Processes that did not finish": failures,
         "Different adapters at the end": len(adapters),
-        "Problems found by `verify --replay`": len(found),
+        "Problems found by `verify --replay`": len(all_problems),
     }
 
 
 def main(folder: Path) -> None:
     keys = JOB | {"model.name": tiny_model(folder / "model"), "rounds": 100}
-    figures = torment(LocalCluster(load_scenario(keys), folder / "stage"), 1000)
+    figures = torment(LocalCluster(load_scenario(keys), folder / "stage"), strangers=1000)
     publish("gossip-faults", "Real peers under faults", METHOD, table(["", ""], figures.items()))
 
 

@@ -32,27 +32,42 @@ adapter from every other."""
 
 
 def add_noise(work: PeerWork, name: str, task: Task, memory: LastUpdate | None) -> bytes:
-    stream = torch.Generator().manual_seed(seeds.derive(name, task.round))
-    start = task.start.items()
-    return encode({k: t + 0.01 * torch.randn(t.shape, generator=stream) for k, t in start})
+    """Stand in for a peer's training."""
+    rng = torch.Generator().manual_seed(seeds.derive(name, task.round))
+    adapter = {
+        key: tensor + 0.01 * torch.randn(tensor.shape, generator=rng)
+        for key, tensor in task.start.items()
+    }
+    return encode(adapter)
 
 
 @mock.patch.object(PeerWork, "train", add_noise)
 def main(folder: Path) -> None:
-    keys = {"model.name": tiny_model(folder / "model"), "lora.top_layers": 1, "rounds": STEPS + 1}
-    keys |= {"schedule.mode": "gossip", "members.partition": "iid", "evaluation.every": 0}
-    rows, learners = [], LearnerCache()
+    keys = {
+        "model.name": tiny_model(folder / "model"),
+        "lora.top_layers": 1,
+        "rounds": STEPS + 1,
+        "schedule.mode": "gossip",
+        "members.partition": "iid",
+        "evaluation.every": 0,
+    }
+    learners = LearnerCache()
     data = [Sample.of(f"Question {number}", "yes") for number in range(1000)]
-    for n in (100, 300, 1000):
-        scenario = load_scenario(keys | {"members.count": n, "defence.review": False})
-        setup, began = prepare(scenario, train=data, test=data[:4]), time.perf_counter()
-        run = start_run(setup, learners(scenario), folder / str(n), None, silent)
+    rows = []
+    for peers in (100, 300, 1000):
+        scenario = load_scenario(keys | {"members.count": peers, "defence.review": False})
+        setup = prepare(scenario, train=data, test=data[:4])
+        began = time.perf_counter()
+        run = start_run(setup, learners(scenario), folder / str(peers), None, silent)
         rounds = GossipRounds(run)
-        *_, last = (rounds.step(setup.rule) for _ in range(STEPS))
-        assert last.swarm
-        each = last.swarm.sent / n / STEPS
+        for _ in range(STEPS):
+            record = rounds.step(setup.rule)
         seconds = time.perf_counter() - began
-        rows.append([n, graph_shape(scenario.gossip, n)[1], each, each / math.log2(n), seconds])
+
+        assert record.swarm
+        bytes_per_step = record.swarm.sent / peers / STEPS
+        _, neighbours = graph_shape(scenario.gossip, peers)
+        rows.append([peers, neighbours, bytes_per_step, bytes_per_step / math.log2(peers), seconds])
     size = len(run.history.store.get(run.history.start.model))
     header = ["Peers", "Neighbours", "Bytes for a peer and step", "Over log₂ n", "Seconds in all"]
     publish("gossip-scale", "Gossip at scale", METHOD.format(size=size), table(header, rows))
