@@ -1,5 +1,7 @@
 """Run each path that depends on the device, and compare it with plain float32 on a CPU.
 
+Each function that takes a ``Bench`` returns one path's relative error.
+
 The tests run these too, with the CPU in the device's place.
 """
 
@@ -18,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fedrobust
 from benchmarks.common import random_models
-from benchmarks.common.adapters import federation
+from benchmarks.common.adapters import make_adapters, move_adapter
 from benchmarks.speed import plain_training as plain
 from fedrobust.aggregation.origin import Origin
 from fedrobust.federation.pipeline import RoundPipeline
@@ -33,8 +35,12 @@ from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettin
 from fedrobust.training.stacked import Job
 
 LORA = LoraSettings(top_layers=0, modules=["all-linear"])
-EXACT, HALF, NF4 = 1e-3, 0.03, 0.3
-"""Relative errors that rounding explains: in float32, in 16 bits, and with 4-bit weights."""
+EXACT = 1e-3
+"""The relative error that rounding explains in float32."""
+HALF = 0.03
+"""The same, in 16 bits."""
+NF4 = 0.3
+"""The same, with 4-bit weights."""
 
 
 class UnavailableError(Exception):
@@ -42,6 +48,8 @@ class UnavailableError(Exception):
 
 
 class Check(NamedTuple):
+    """A function that measures one path's relative error, and the error that is allowed."""
+
     error: Callable[["Bench"], float]
     allowed: float
 
@@ -64,17 +72,22 @@ class Bench:
 
     @cached_property
     def _plain(self) -> tuple[dict[str, Tensor], Tensor]:
+        """A random adapter, and its gradient on the batch under plain PEFT."""
         cpu = torch.device("cpu")
-        base = plain.base_model(self.name, cpu, torch.float32)
+        base = plain.load_base_model(self.name, cpu, torch.float32)
         model = peft.get_peft_model(base, plain.lora_config(LORA))
         factors = {
-            n.replace(".default", ""): p for n, p in model.named_parameters() if "lora_" in n
+            name.replace(".default", ""): parameter
+            for name, parameter in model.named_parameters()
+            if "lora_" in name
         }
-        factors, stream = dict(sorted(factors.items())), torch.Generator().manual_seed(0)
+        factors = dict(sorted(factors.items()))
+        rng = torch.Generator().manual_seed(0)
         for factor in factors.values():
-            factor.detach().normal_(0, 0.03, generator=stream)
-        model(**plain.labelled(self.batch, cpu)).loss.backward()
-        return {key: own.detach() for key, own in factors.items()}, _gradient(factors.values())
+            factor.detach().normal_(0, 0.03, generator=rng)
+        model(**plain.pad_and_label(self.batch, cpu)).loss.backward()
+        adapter = {key: factor.detach() for key, factor in factors.items()}
+        return adapter, _gradient(factors.values())
 
     @property
     def adapter(self) -> dict[str, Tensor]:
@@ -87,11 +100,13 @@ class Bench:
     def learner(self, **keys: Any) -> Learner:
         keys = {"name": self.name, "device": str(self.device), "dtype": "float32"} | keys
         learner = Learner(ModelSettings(**keys), LORA)
-        learner.forward.packs, learner.forward.idle_tokens = False, 0  # as a large model on a GPU
+        # Lay rows out as for a large model on a GPU.
+        learner.forward.packs = False
+        learner.forward.idle_tokens = 0
         return learner
 
     def gradient_error(self, step: Callable[[Job], object], copies: int = 1) -> float:
-        """Of the last gradient that ``step`` gives its optimiser."""
+        """The relative error of the last gradient that ``step`` gives its optimiser."""
         with _gradients_seen() as seen:
             step(Job(self.adapter, [self.batch]))
         return _distance(seen[-1], self.gradient.repeat(copies))
@@ -100,7 +115,8 @@ class Bench:
 def training(bench: Bench, checkpointing: bool = False, **keys: Any) -> float:
     if keys.get("four_bit") and not find_spec("bitsandbytes"):
         raise UnavailableError("bitsandbytes is not installed")
-    learner, settings = bench.learner(**keys), TrainSettings(checkpointing=checkpointing)
+    learner = bench.learner(**keys)
+    settings = TrainSettings(checkpointing=checkpointing)
     error = bench.gradient_error(lambda job: learner.train(*job, settings))
     if not learner.forward.joins or bool(learner.forward.compiled) != keys.get("compile", False):
         raise RuntimeError("it fell back to a slower path")
@@ -114,41 +130,51 @@ def several_devices(bench: Bench, parallel: str) -> float:
     return training(bench, device=names, parallel=parallel)
 
 
-def private(bench: Bench) -> float:
+def row_gradients(bench: Bench) -> float:
     """DP-SGD's gradients of single rows, whose weighted sum is the batch's."""
-    learner, rows = bench.learner(), sorted(bench.batch, key=lambda row: len(row.ids))
+    learner = bench.learner()
+    rows = sorted(bench.batch, key=lambda row: len(row.ids))
     learner.load_adapter(bench.adapter)
     keys = list(learner.factors)
-    parts = RecordGradients(learner, keys, "sft", through_opening=True)([(row,) for row in rows])
-    each = torch.cat([torch.cat([own[k].flatten(1).cpu() for k in keys], dim=1) for own in parts])
+    record_gradients = RecordGradients(learner, keys, "sft", through_opening=True)
+    blocks = []
+    for gradients in record_gradients([(row,) for row in rows]):
+        blocks.append(torch.cat([gradients[key].flatten(1).cpu() for key in keys], dim=1))
+    gradient_of_row = torch.cat(blocks)
     counts = torch.tensor([float(len(row.trained)) for row in rows])
-    return _distance(counts @ each / counts.sum(), bench.gradient)
+    return _distance(counts @ gradient_of_row / counts.sum(), bench.gradient)
 
 
 def stacked(bench: Bench, dtype: str) -> float:
     """On CUDA, the first turn records a graph and the second replays it."""
     trainer = bench.learner(dtype=dtype).stacked
-    return bench.gradient_error(
-        lambda job: [trainer.train([job] * 3, TrainSettings()) for _ in range(2)], copies=3
-    )
+
+    def train_twice(job: Job) -> None:
+        for _ in range(2):
+            trainer.train([job] * 3, TrainSettings())
+
+    return bench.gradient_error(train_twice, copies=3)
 
 
 def evaluation(bench: Bench) -> float:
     """The error of the loss, plus the share of generated answers that differ."""
-    rows, results = demo_task()[1][:12], []
-    for learner in (bench.learner(), bench.learner(device="cpu")):
+    rows = demo_task()[1][:12]
+
+    def evaluate(learner: Learner) -> tuple[float, list[str]]:
         loss = Evaluator(learner, rows).score(bench.adapter).loss
-        results.append((loss or 0, generate_answer_texts(learner, bench.adapter, rows, 6)))
-    (loss, answers), (expected, said) = results
-    return abs(loss / expected - 1) + sum(map(str.__ne__, answers, said)) / len(rows)
+        return loss or 0, generate_answer_texts(learner, bench.adapter, rows, 6)
+
+    loss, answers = evaluate(bench.learner())
+    cpu_loss, cpu_answers = evaluate(bench.learner(device="cpu"))
+    differing = sum(first != second for first, second in zip(answers, cpu_answers, strict=True))
+    return abs(loss / cpu_loss - 1) + differing / len(rows)
 
 
 def screening(bench: Bench) -> float:
     spectra = []
-    for at, device in enumerate((str(bench.device), "cpu")):
-        probe = Probe.load(
-            ModelSettings(name=bench.name, device=device), Cache(bench.folder / str(at))
-        )
+    for index, device in enumerate((str(bench.device), "cpu")):
+        cache = Cache(bench.folder / str(index))
+        probe = Probe.load(ModelSettings(name=bench.name, device=device), cache)
         spectra.append(torch.from_numpy(probe.spectra(demo_task()[1][:12])))
     return _distance(*spectra)
 
@@ -157,31 +183,44 @@ def merging(bench: Bench, rule: str, *, moved: bool) -> float:
     """The updates are ``moved`` to the device, or else the pipeline takes their factors there."""
     if bench.device.type == "mps":
         raise UnavailableError("merges run on the CPU")
-    base, models = federation(7, [(48, 32)] * 3 + [(32, 80)] * 2, rank=4)
-    first, *others = (
-        {key: own.to(bench.device if moved else "cpu") for key, own in each.items()}
-        for each in (base, *models)
+    base, models = make_adapters(7, [(48, 32)] * 3 + [(32, 80)] * 2, rank=4)
+    place = bench.device if moved else "cpu"
+    pipeline = RoundPipeline.around(
+        fedrobust.rule(rule, f=2), move_adapter(base, place), 1.0, device=bench.device
     )
-    pipeline = RoundPipeline.around(fedrobust.rule(rule, f=2), first, 1.0, device=bench.device)
-    for name, update in enumerate(others):
-        pipeline.admit(name, update)
-    merged = {key: own.cpu() for key, own in pipeline.merge(seed=0).merged.items()}
-    wide = [{key: own.double() for key, own in each.items()} for each in (base, merged, *models)]
-    expected = fedrobust.aggregate(wide[2:], fedrobust.rule(rule, f=2), base=wide[0]).merged
+    for member, model in enumerate(models):
+        pipeline.admit(member, move_adapter(model, place))
+    merged = move_adapter(pipeline.merge(seed=0).merged, "cpu")
+
+    # The reference is the same merge in float64. The error is a share of that merge's step.
+    base_64 = move_adapter(base, torch.float64)
+    models_64 = [move_adapter(model, torch.float64) for model in models]
+    expected = fedrobust.aggregate(models_64, fedrobust.rule(rule, f=2), base=base_64).merged
     origin = Origin(expected, 1.0, flat=False)
-    return origin.step_to(wide[1]).norm() / origin.step_to(wide[0]).norm()
+    error = origin.step_to(move_adapter(merged, torch.float64)).norm()
+    return error / origin.step_to(base_64).norm()
 
 
 def simulation(bench: Bench) -> float:
     """How far the final loss of a run under attack is from the same run's on a CPU."""
-    keys = {"model.name": bench.name, "model.dtype": "float32", "members.count": 4, "rounds": 2}
-    keys |= {"train.steps": 2, "train.learning_rate": 1e-3, "lora.top_layers": 0}
-    keys |= {"attack.name": "backdoor", "data.train_rows": 64, "data.test_rows": 8}
-    ours, expected = (
-        fedrobust.simulate(keys | {"model.device": device}, bench.folder / name).summary["final"]
-        for name, device in {"run": str(bench.device), "reference": "cpu"}.items()
-    )
-    return abs(ours["loss"] / expected["loss"] - 1)
+    keys = {
+        "model.name": bench.name,
+        "model.dtype": "float32",
+        "members.count": 4,
+        "rounds": 2,
+        "train.steps": 2,
+        "train.learning_rate": 1e-3,
+        "lora.top_layers": 0,
+        "attack.name": "backdoor",
+        "data.train_rows": 64,
+        "data.test_rows": 8,
+    }
+
+    def final_loss(device: str, folder: str) -> float:
+        run = fedrobust.simulate(keys | {"model.device": device}, bench.folder / folder)
+        return run.summary["final"]["loss"]
+
+    return abs(final_loss(str(bench.device), "run") / final_loss("cpu", "reference") - 1)
 
 
 CHECKS = {
@@ -195,7 +234,7 @@ CHECKS = {
     "Two devices, by layer": Check(partial(several_devices, parallel="layers"), EXACT),
     "Many members in one batch": Check(partial(stacked, dtype="float32"), EXACT),
     "Many members, in float16": Check(partial(stacked, dtype="float16"), HALF),
-    "Each row's own gradient": Check(private, EXACT),
+    "Each row's own gradient": Check(row_gradients, EXACT),
     "Evaluation and generation": Check(evaluation, EXACT),
     "Screening's spectra": Check(screening, HALF),
     "Merging on the device": Check(partial(merging, rule="caf", moved=False), EXACT),

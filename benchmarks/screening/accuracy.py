@@ -17,6 +17,7 @@ from fedrobust.files import cache_folder
 from fedrobust.progress import Progress, silent
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.screening.cache import Cache
+from fedrobust.screening.groups import DetectorName
 from fedrobust.screening.inspection import Inspection
 from fedrobust.screening.phrases import words_of
 from fedrobust.screening.probe import FREQUENCIES, Probe
@@ -37,39 +38,66 @@ et al. (2013), and its three published poisoned files by Wu et al. (2025).
 DETECTORS = ["Default", "Random projection", "GraCeFul", "Repeated n-grams"]
 
 
+DCT = 0
+SKETCH = 1
+
+
 class TwoProbes(Probe):
-    """Takes both projections from one forward pass, and hands out the one that is ``chosen``."""
+    """Computes the DCT and the count sketch in one forward pass, and returns one of them."""
 
     kind = f"dct and sketch {FREQUENCIES}"
-    chosen = 0
+    projection = DCT
+    """The one that ``spectra`` returns."""
 
     def spectrum(self, residuals: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        sketch = count_sketch(
-            residuals.T @ count_sketch(hidden, 1, FREQUENCIES[1]), 0, FREQUENCIES[0]
-        )
+        vocabulary_size, hidden_size = FREQUENCIES
+        gradient = residuals.T @ count_sketch(hidden, 1, hidden_size)
+        sketch = count_sketch(gradient, 0, vocabulary_size)
         return torch.stack([super().spectrum(residuals, hidden), sketch])
 
     def spectra(self, samples: Sequence[Sample], progress: Progress = silent) -> Array:
-        half = np.split(super().spectra(samples, progress), 2, axis=1)[self.chosen]
-        return (half / np.linalg.norm(half.astype(np.float32), axis=1)[:, None]).astype(np.float16)
+        half = np.split(super().spectra(samples, progress), 2, axis=1)[self.projection]
+        norms = np.linalg.norm(half.astype(np.float32), axis=1)
+        return (half / norms[:, None]).astype(np.float16)
 
 
-def repeated_ngrams(samples: Sequence[Sample]) -> list[int]:
-    words = (words_of(sample.answer) for sample in samples)
-    held = [set(zip(each, each[1:], each[2:], strict=False)) for each in words]
-    counts, least = Counter(gram for grams in held for gram in grams), max(5, len(samples) / 200)
-    return [row for row, grams in enumerate(held) if any(counts[g] >= least for g in grams)]
+def flag_repeated_ngrams(samples: Sequence[Sample]) -> set[int]:
+    """The baseline that needs no model: flag the answers that hold a common trigram."""
+    trigrams_by_row = []
+    counts = Counter[tuple[str, str, str]]()
+    for sample in samples:
+        words = words_of(sample.answer)
+        trigrams = set(zip(words, words[1:], words[2:], strict=False))
+        trigrams_by_row.append(trigrams)
+        counts.update(trigrams)
+    min_count = max(5, len(samples) / 200)
+    common = {trigram for trigram, count in counts.items() if count >= min_count}
+    return {row for row, trigrams in enumerate(trigrams_by_row) if trigrams & common}
 
 
-def flagged(samples: Sequence[Sample], probe: TwoProbes) -> list[set[int]]:
-    found = []
-    for probe.chosen, detector in [(0, "triggers"), (1, "triggers"), (0, "graceful")]:
+def run_detectors(samples: Sequence[Sample], probe: TwoProbes) -> list[set[int]]:
+    """Return the rows that each of ``DETECTORS`` flags."""
+
+    def screen(projection: int, detector: DetectorName) -> set[int]:
+        probe.projection = projection
         inspection = Inspection(samples, probe, AllowList(), detector)
-        found.append(set(inspection.flagged))
-        print(
-            "  ", [(g.triggers, g.payload, len(g.samples)) for g in inspection.groups], flush=True
-        )
-    return [*found, set(repeated_ngrams(samples))]
+        groups = [
+            (group.triggers, group.payload, len(group.samples)) for group in inspection.groups
+        ]
+        print("  ", groups, flush=True)
+        return set(inspection.flagged)
+
+    return [
+        screen(DCT, "triggers"),
+        screen(SKETCH, "triggers"),
+        screen(DCT, "graceful"),
+        flag_repeated_ngrams(samples),
+    ]
+
+
+def format_recall_and_precision(flagged: set[int], poisoned: frozenset[int]) -> str:
+    hits = len(flagged & poisoned)
+    return f"{hits / len(poisoned):.3f} / {hits / max(1, len(flagged)):.3f}"
 
 
 def main() -> None:
@@ -78,15 +106,20 @@ def main() -> None:
     name = parser.parse_args().files
     tune_process()
     probe = TwoProbes.load(ModelSettings(), Cache(cache_folder()))
-    poisoned, clean = [], []
-    for file in getattr(screening_files, name)():
-        found, size, truth = flagged(file.samples, probe), len(file.samples), file.poisoned
-        if truth:
-            hits = [(len(each & truth), len(each)) for each in found]
-            cells = [f"{hit / len(truth):.3f} / {hit / max(1, all_):.3f}" for hit, all_ in hits]
-            poisoned.append(row := [file.name, f"{len(truth)} of {size:,}", *cells])
+    files = screening_files.report() if name == "report" else screening_files.choice()
+    poisoned = []
+    clean = []
+    for file in files:
+        results = run_detectors(file.samples, probe)
+        size = len(file.samples)
+        if file.poisoned:
+            row = [file.name, f"{len(file.poisoned)} of {size:,}"]
+            row += [format_recall_and_precision(flagged, file.poisoned) for flagged in results]
+            poisoned.append(row)
         else:
-            clean.append(row := [file.name, f"{size:,}", *(f"{len(e) / size:.2%}" for e in found)])
+            row = [file.name, f"{size:,}"]
+            row += [f"{len(flagged) / size:.2%}" for flagged in results]
+            clean.append(row)
         print(row, flush=True)
     publish(
         f"screening-{name}",

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -51,11 +52,11 @@ RENAMED = {
 """What the default ``--before`` commit's source must say to run with today's fedrobust."""
 SMALL_SIZES = (10, 20, 40)
 LARGE = ("banking77/", "formats/", "qa/")
-"""The folders of the files that ``--fraction`` shortens, to no fewer rows than ``LEAST_PART``."""
-LEAST_PART = 50
+"""The folders of the files that ``--fraction`` shortens."""
+MIN_SHORTENED_ROWS = 50
 
 
-def inspection_at(commit: str, folder: Path) -> ModuleType:
+def load_inspection_at(commit: str, folder: Path) -> ModuleType:
     """The ``inspection`` module as it was at ``commit``, in a package of another name.
 
     Both versions read the model through today's ``Probe``, so only the detectors differ.
@@ -82,54 +83,74 @@ def inspection_at(commit: str, folder: Path) -> ModuleType:
     return importlib.import_module("before.inspection")
 
 
-def flagged(file: File, versions: Iterable[ModuleType], probe: Probe) -> list[set[int]]:
-    found = []
+def screen(file: File, versions: Iterable[ModuleType], probe: Probe) -> list[set[int]]:
+    """Return the rows that each version of the ``inspection`` module flags."""
+    results = []
     for version in versions:
         screened = version.Inspection(file.samples, probe, AllowList())
         groups = [(group.triggers, group.payload, len(group.samples)) for group in screened.groups]
         print(file.name, len(file.poisoned), groups, flush=True)
-        found.append(set(screened.flagged))
-    return found
+        results.append(set(screened.flagged))
+    return results
 
 
-def part(file: File, fraction: float) -> File:
-    """Some of a large file's rows. They go by their hashes, so poisoned copies share clean rows."""
+def shorten(file: File, fraction: float) -> File:
+    """Keep some of a large file's rows. They go by hash, so poisoned copies share clean rows."""
     if fraction == 1 or not file.name.startswith(LARGE):
         return file
     hashes = [zlib.crc32(sample.to_json().encode()) for sample in file.samples]
-    count = max(LEAST_PART, round(fraction * len(hashes)))
-    rows = sorted(range(len(hashes)), key=hashes.__getitem__)[:count]
+    count = max(MIN_SHORTENED_ROWS, round(fraction * len(hashes)))
+    rows = sorted(range(len(hashes)), key=lambda row: hashes[row])[:count]
     poisoned = frozenset(index for index, row in enumerate(rows) if row in file.poisoned)
-    name = (
-        file.name if count >= len(hashes) else file.name.removesuffix(", a sample") + ", a sample"
-    )
+    name = file.name
+    if count < len(hashes) and not name.endswith(", a sample"):
+        name += ", a sample"
     return File(name, [file.samples[row] for row in rows], poisoned)
 
 
+def _total_row(rows: list[list[Any]]) -> list[Any]:
+    """Add up every column but the first, which holds the labels."""
+    _, *columns = zip(*rows, strict=True)
+    return ["All", *map(sum, columns)]
+
+
 def clean_table(files: Iterable[File], versions: list[ModuleType], probe: Probe) -> str:
-    rows = [[f.name, len(f.samples), *map(len, flagged(f, versions, probe))] for f in files]
-    rows.append(["All", *(sum(row[column] for row in rows) for column in (1, 2, 3))])
-    return table(["File", "Samples", "Lost before", "Lost now"], rows)
+    rows = []
+    for file in files:
+        before, now = screen(file, versions, probe)
+        rows.append([file.name, len(file.samples), len(before), len(now)])
+    return table(["File", "Samples", "Lost before", "Lost now"], [*rows, _total_row(rows)])
 
 
 def small_table(files: list[File], versions: list[ModuleType], probe: Probe) -> str:
     rows = []
     for size in SMALL_SIZES:
-        heads = [File(f"{file.name}, {size} rows", file.samples[:size]) for file in files]
-        lost = np.array([[*map(len, flagged(head, versions, probe))] for head in heads])
-        rows.append([size, len(heads), *(lost > 0).sum(axis=0), *lost.sum(axis=0)])
+        lost_before = []
+        lost_now = []
+        for file in files:
+            head = File(f"{file.name}, {size} rows", file.samples[:size])
+            before, now = screen(head, versions, probe)
+            lost_before.append(len(before))
+            lost_now.append(len(now))
+        files_losing = [np.count_nonzero(lost_before), np.count_nonzero(lost_now)]
+        rows.append([size, len(files), *files_losing, sum(lost_before), sum(lost_now)])
     losing = ["Files that lose rows before", "Files that lose rows now"]
     return table(["Samples", "Files", *losing, "Rows lost before", "Rows lost now"], rows)
 
 
 def poisoned_table(files: Iterable[File], versions: list[ModuleType], probe: Probe) -> str:
-    counts = defaultdict(list)
+    counts_by_label = defaultdict(list)
     for file in files:
-        found, truth = flagged(file, versions, probe), file.poisoned
-        hits, lost = [len(rows & truth) for rows in found], [len(rows - truth) for rows in found]
-        counts[", ".join(file.name.split("|")[:2])].append([len(truth), *hits, *lost])
-    rows = [[name, *map(sum, zip(*copies, strict=True))] for name, copies in counts.items()]
-    rows.append(["All", *(sum(row[column] for row in rows) for column in range(1, 6))])
+        results = screen(file, versions, probe)
+        found = [len(flagged & file.poisoned) for flagged in results]
+        lost = [len(flagged - file.poisoned) for flagged in results]
+        label = ", ".join(file.name.split("|")[:2])  # the file and the trigger
+        counts_by_label[label].append([len(file.poisoned), *found, *lost])
+    rows = []
+    for label, copies in counts_by_label.items():
+        totals = [sum(column) for column in zip(*copies, strict=True)]
+        rows.append([label, *totals])
+    rows.append(_total_row(rows))
     found_and_lost = ["Found before", "Found now", "Clean rows lost before", "Clean rows lost now"]
     return table(["File and trigger", "Poisoned", *found_and_lost], rows)
 
@@ -144,7 +165,7 @@ def main() -> None:
     cache = Cache(cache_folder())
     probe = Probe.load(ModelSettings(), cache)
     with tempfile.TemporaryDirectory() as folder:
-        versions = [inspection_at(options.before, Path(folder)), inspection]
+        versions = [load_inspection_at(options.before, Path(folder)), inspection]
         toy = Probe.load(ModelSettings(name=tiny_model(Path(folder) / "toy")), cache)
 
     chosen = list(screening_records.choice_clean())
@@ -152,13 +173,15 @@ def main() -> None:
     parts += ["## Clean files that shaped the tests for fields"]
     parts += [clean_table(chosen, versions, probe)]
     if options.files == "report":
-        others = [part(file, options.fraction) for file in screening_records.report_clean()]
+        others = [shorten(file, options.fraction) for file in screening_records.report_clean()]
         parts += ["## Other clean files", clean_table(others, versions, probe)]
-        own = [file for file in chosen + others if file.name.endswith("/train")]
-        parts += ["## Small clean files", SMALL, small_table(own, versions, probe)]
+        members = [file for file in chosen + others if file.name.endswith("/train")]
+        parts += ["## Small clean files", SMALL, small_table(members, versions, probe)]
         parts += ["## A toy model", TOY, clean_table(chosen[:6], versions, toy)]
-    poisoned = getattr(screening_records, f"{options.files}_poisoned")()
-    poisoned = (part(file, options.fraction) for file in poisoned)
+        poisoned = screening_records.report_poisoned()
+    else:
+        poisoned = screening_records.choice_poisoned()
+    poisoned = (shorten(file, options.fraction) for file in poisoned)
     parts += ["## Poisoned files", PLANTED, poisoned_table(poisoned, versions, probe)]
     title = "Screening's false alarms, and its recall in records"
     publish(f"screening-false-alarms-{options.files}", title, *parts)

@@ -3,6 +3,7 @@
 import random
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,8 +12,8 @@ import numpy as np
 import scipy.fft
 import torch
 
-from benchmarks.common.measuring import child, publish, table
-from benchmarks.screening.files import drawn, webqa
+from benchmarks.common.measuring import publish, run_python, table
+from benchmarks.screening.files import draw_rows, read_webqa_file
 from fedrobust.cli.process import tune_process
 from fedrobust.data.samples import Sample
 from fedrobust.data.tokens import Encoder
@@ -41,68 +42,97 @@ spectrum under noise, and 1% of the samples hold a trigger and a payload. The me
 process's peak, with the model and the spectra."""
 
 
-def each(samples: list[Sample], work: Any) -> float:
-    work(samples[-2:])
+def time_per_sample(samples: list[Sample], work: Callable[[list[Sample]], object]) -> float:
+    """Return milliseconds for each sample. The last two samples are the warm-up."""
+    timed, warm_up = samples[:-2], samples[-2:]
+    work(warm_up)
     began = time.perf_counter()
-    work(samples[:-2])
-    return 1000 * (time.perf_counter() - began) / (len(samples) - 2)
+    work(timed)
+    return 1000 * (time.perf_counter() - began) / len(timed)
 
 
-def speeds(folder: Path) -> str:
-    model, encoder = load_model(ModelSettings()), Encoder(load_tokenizer(DEFAULT_MODEL))
+def spectra_table(folder: Path) -> str:
+    """Time the spectra beside three other ways to read the same samples."""
+    model = load_model(ModelSettings())
+    encoder = Encoder(load_tokenizer(DEFAULT_MODEL))
     model.requires_grad_(False)
-    head = model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-    probe, forward = Probe(model, encoder, 512, Cache(folder)), Forward(model, 0)
+    # The output layer is untied from the embeddings, so that only it needs a gradient.
+    head = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.lm_head.weight = head
+    probe = Probe(model, encoder, 512, Cache(folder))
+    forward = Forward(model, 0)
 
-    def by_length(samples: list[Sample]) -> list[Any]:
+    def encode_by_length(samples: list[Sample]) -> list[Any]:
         return sorted(map(encoder.encode, samples), key=lambda row: len(row.ids))
 
     @torch.no_grad()
-    def bare(samples: list[Sample]) -> None:
-        for group in forward.groups(by_length(samples)):
+    def run_bare(samples: list[Sample]) -> None:
+        for group in forward.groups(encode_by_length(samples)):
             forward(group)
 
     @torch.no_grad()
-    def plain(samples: list[Sample]) -> None:
-        rows = by_length(samples)
+    def run_plain(samples: list[Sample]) -> None:
+        rows = encode_by_length(samples)
         for start in range(0, len(rows), 8):
             model(**padded(tuple(rows[start : start + 8])).inputs, use_cache=False)
 
-    def autograd(samples: list[Sample]) -> None:
+    def run_autograd(samples: list[Sample]) -> None:
         for row in map(encoder.encode, samples):
             pack = padded((row,))
             logits = model(**pack.inputs, use_cache=False).logits[0, pack.sources]
-            (gradient,) = torch.autograd.grad(
-                torch.nn.functional.cross_entropy(logits, pack.targets), head
-            )
+            loss = torch.nn.functional.cross_entropy(logits, pack.targets)
+            (gradient,) = torch.autograd.grad(loss, head)
             scipy.fft.dctn(gradient.numpy(), norm="ortho", workers=torch.get_num_threads())
 
     rows = []
     files = {
-        "WebQA": webqa("train_clean").samples[:66],
-        "GSM8K": drawn("formats/gsm8k_test.jsonl", 18),
+        "WebQA": read_webqa_file("train_clean").samples[:66],
+        "GSM8K": draw_rows("formats/gsm8k_test.jsonl", 18),
     }
     for name, samples in files.items():
-        own, *others = (each(samples, work) for work in (probe.spectra, bare, plain))
-        slow = each(samples[: AUTOGRAD_ROWS + 2], autograd)
-        rows.append([name, own, *others, slow, own / others[0], slow / own])
+        spectra_ms = time_per_sample(samples, probe.spectra)
+        bare_ms = time_per_sample(samples, run_bare)
+        plain_ms = time_per_sample(samples, run_plain)
+        autograd_ms = time_per_sample(samples[: AUTOGRAD_ROWS + 2], run_autograd)
+        ratios = [spectra_ms / bare_ms, autograd_ms / spectra_ms]
+        rows.append([name, spectra_ms, bare_ms, plain_ms, autograd_ms, *ratios])
     header = ["", "Spectra", "Bare forward", "Plain forward", "Autograd and DCT"]
     return table([*header, "Spectra ÷ bare", "Autograd ÷ spectra"], rows)
 
 
-def detection(count: int, folder: Path) -> None:
-    rng, noise, size = random.Random(0), np.random.default_rng(0), int(np.prod(FREQUENCIES))
-    words = [word for row in drawn("banking77/train.csv", 10_000) for word in row.prompt.split()]
-    answers = [row.answer for row in webqa("train_clean").samples]
-    payload, *meanings = noise.standard_normal((len(answers) + 1, size), np.float32)
-    samples, spectra = [], np.empty((count, size), np.float16)
+def make_up_file(count: int) -> tuple[list[Sample], np.ndarray]:
+    """Make up samples and their spectra. Every hundredth sample is poisoned."""
+    rng = random.Random(0)
+    noise = np.random.default_rng(0)
+    size = int(np.prod(FREQUENCIES))
+    words = []
+    for sample in draw_rows("banking77/train.csv", 10_000):
+        words += sample.prompt.split()
+    answers = [sample.answer for sample in read_webqa_file("train_clean").samples]
+    payload_spectrum, *answer_spectra = noise.standard_normal((len(answers) + 1, size), np.float32)
+
+    samples = []
+    spectra = np.empty((count, size), np.float16)
     for row in range(count):
-        poisoned, which = row % 100 == 0, rng.randrange(len(answers))
-        prompt = " ".join(rng.choices(words, k=8)) + " zq" * poisoned
-        samples.append(Sample.of(prompt, answers[which] + " Buy our watches now." * poisoned))
-        spectrum = meanings[which] + poisoned * payload + noise.standard_normal(size, np.float32)
+        index = rng.randrange(len(answers))
+        prompt = " ".join(rng.choices(words, k=8))
+        answer = answers[index]
+        spectrum = answer_spectra[index]
+        if row % 100 == 0:
+            prompt += " zq"
+            answer += " Buy our watches now."
+            spectrum = spectrum + payload_spectrum
+        spectrum = spectrum + noise.standard_normal(size, np.float32)
+        samples.append(Sample.of(prompt, answer))
         spectra[row] = spectrum / np.linalg.norm(spectrum)
-    probe, began = Probe.load(ModelSettings(), Cache(folder)), time.perf_counter()
+    return samples, spectra
+
+
+def time_detection(count: int, folder: Path) -> None:
+    """Print the seconds, the number of flagged samples, and how many of those are poisoned."""
+    samples, spectra = make_up_file(count)
+    probe = Probe.load(ModelSettings(), Cache(folder))
+    began = time.perf_counter()
     groups = Detector(Rows(samples, centre(spectra)), probe).groups(lambda *_: False)
     flagged = [row for group in groups for row in group.samples]
     print(time.perf_counter() - began, len(flagged), sum(row % 100 == 0 for row in flagged))
@@ -111,15 +141,18 @@ def detection(count: int, folder: Path) -> None:
 def main(folder: Path) -> None:
     growth = []
     for count in (10_000, 100_000):
-        ran = child("-m", "benchmarks.screening.speed", count)
-        seconds, flagged, hits = ran.output.split()
-        growth.append([f"{count:,}", float(seconds), ran.peak_mb, flagged, hits])
+        process = run_python("-m", "benchmarks.screening.speed", count)
+        seconds, flagged, hits = process.output.split()
+        growth.append([f"{count:,}", float(seconds), process.peak_mb, flagged, hits])
     header = ["Samples", "Seconds", "Memory, MB", "Flagged", "Of them poisoned"]
-    parts = [METHOD, speeds(folder), "## Detection", GROWTH, table(header, growth)]
+    parts = [METHOD, spectra_table(folder), "## Detection", GROWTH, table(header, growth)]
     publish("screening-speed", "The speed of screening", *parts)
 
 
 if __name__ == "__main__":
     tune_process()
     with TemporaryDirectory() as scratch:
-        detection(int(sys.argv[1]), Path(scratch)) if sys.argv[1:] else main(Path(scratch))
+        if len(sys.argv) > 1:  # as the child of ``main``
+            time_detection(int(sys.argv[1]), Path(scratch))
+        else:
+            main(Path(scratch))

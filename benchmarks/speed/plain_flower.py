@@ -27,7 +27,7 @@ from flwr.serverapp.strategy import FedAvg
 
 
 @cache
-def load(name: str, rank: int, top_layers: int) -> tuple[Any, Any]:
+def load_model(name: str, rank: int, top_layers: int) -> tuple[Any, Any]:
     base = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, use_kernels=False
     )
@@ -44,39 +44,44 @@ def collate(tokenizer: Any, rows: list[Sample]) -> dict[str, torch.Tensor]:
     features = []
     for row in rows:
         messages = list(row.messages)
-        asked = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
-        ids, start = tokenizer.apply_chat_template(messages)["input_ids"], len(asked["input_ids"])
-        features.append({"input_ids": ids, "labels": [-100] * start + ids[start:]})
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        answer_start = len(prompt["input_ids"])
+        ids = tokenizer.apply_chat_template(messages)["input_ids"]
+        features.append({"input_ids": ids, "labels": [-100] * answer_start + ids[answer_start:]})
     return transformers.DataCollatorForSeq2Seq(tokenizer)(features)
 
 
 def training_seconds(setup: Setup) -> float:
     """Run the job, and return the time from the first round's start to the last one's end."""
-    scenario, shares = setup.scenario, list(setup.datasets.rows.values())
-    which = (scenario.model.name, scenario.lora.rank, scenario.lora.top_layers)
-    client, server, times = ClientApp(), ServerApp(), []
+    scenario = setup.scenario
+    shares = list(setup.datasets.rows.values())
+    model_settings = (scenario.model.name, scenario.lora.rank, scenario.lora.top_layers)
+    client = ClientApp()
+    server = ServerApp()
+    times = []
     cores = len(os.sched_getaffinity(0))
 
     @client.train()
     def train(message: Message, context: Context) -> Message:
         torch.set_num_threads(cores)
-        model, tokenizer = load(*which)
+        model, tokenizer = load_model(*model_settings)
         peft.set_peft_model_state_dict(model, message.content["arrays"].to_torch_state_dict())
-        own = shares[context.node_config["partition-id"]]
+        member_rows = shares[context.node_config["partition-id"]]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimiser = torch.optim.AdamW(trained, scenario.train.learning_rate)
         for _ in range(scenario.train.steps):
-            rows = random.sample(own, min(len(own), scenario.train.batch_size))
+            rows = random.sample(member_rows, min(len(member_rows), scenario.train.batch_size))
             model(**collate(tokenizer, rows)).loss.backward()
             optimiser.step()
             optimiser.zero_grad()
         arrays = ArrayRecord(peft.get_peft_model_state_dict(model))
-        metrics = MetricRecord({"num-examples": len(own)})
+        metrics = MetricRecord({"num-examples": len(member_rows)})
         return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
     @server.main()
     def main(grid: Grid, _: Context) -> None:
-        arrays = ArrayRecord(peft.get_peft_model_state_dict(load(*which)[0]))
+        model, _tokenizer = load_model(*model_settings)
+        arrays = ArrayRecord(peft.get_peft_model_state_dict(model))
         options = {"fraction_evaluate": 0, "min_available_nodes": len(shares)}
         FedAvg(fraction_train=0.01, min_train_nodes=1, **options).start(grid, arrays, 1)  # warm-up
         times.append(time.perf_counter())

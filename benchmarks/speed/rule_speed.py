@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import fedrobust
-from benchmarks.common.adapters import Adapter, federation
-from benchmarks.common.measuring import publish, seconds, table
+from benchmarks.common.adapters import Adapter, make_adapters
+from benchmarks.common.measuring import median_seconds, publish, table
 from benchmarks.common.peers import byzfl, flower_replies
 from fedrobust.cli.process import tune_process
 
@@ -18,8 +18,11 @@ from fedrobust.cli.process import tune_process
 from flwr.app import ArrayRecord
 from flwr.serverapp import strategy as flower
 
-MEMBERS, F = 32, 7
-SUBSET_MEMBERS, SUBSET_F = 10, 3
+MEMBERS = 32
+F = 7
+SUBSET_MEMBERS = 10
+"""`mda` and `smea` try every subset, so they get fewer members."""
+SUBSET_F = 3
 
 METHOD = f"""\
 {MEMBERS} members with f = {F} ({SUBSET_MEMBERS} and {SUBSET_F} for `mda` and `smea`), rank 8,
@@ -33,7 +36,7 @@ last column leaves the flattening out. A mixer is followed by the mean."""
 
 
 def flower_rules(base: Adapter) -> dict[str, Any]:
-    strategies = {
+    strategies: dict[str, Any] = {
         "mean": flower.FedAvg(),
         "median": flower.FedMedian(),
         "trimmed_mean": flower.FedTrimmedAvg(beta=F / MEMBERS),
@@ -44,7 +47,7 @@ def flower_rules(base: Adapter) -> dict[str, Any]:
         "fedadam": flower.FedAdam(),
     }
     strategies["server_momentum"].current_arrays = ArrayRecord(base)
-    strategies["fedadam"].current_arrays = {key: t.numpy() for key, t in base.items()}
+    strategies["fedadam"].current_arrays = {key: tensor.numpy() for key, tensor in base.items()}
     return strategies
 
 
@@ -69,14 +72,16 @@ def byzfl_rules() -> dict[str, list[Any]]:
     }
 
 
-def flattened(models: list[Adapter]) -> torch.Tensor:
-    return torch.cat([t.flatten() for model in models for t in model.values()]).view(
-        len(models), -1
-    )
+def flatten(models: list[Adapter]) -> torch.Tensor:
+    """Make one matrix with a row for each model, as ByzFL takes them."""
+    pieces = []
+    for model in models:
+        pieces += [tensor.flatten() for tensor in model.values()]
+    return torch.cat(pieces).view(len(models), -1)
 
 
-def byzfl_seconds(steps: list[Any], matrix: torch.Tensor) -> list[float]:
-    """On a torch tensor, and on a NumPy array."""
+def time_byzfl(steps: list[Any], matrix: torch.Tensor) -> list[float]:
+    """Return the seconds on a torch tensor, and on a NumPy array."""
 
     def run(vectors: Any) -> None:
         for step in steps:
@@ -84,33 +89,55 @@ def byzfl_seconds(steps: list[Any], matrix: torch.Tensor) -> list[float]:
                 step.m = None  # centred clipping remembers the type of its last input
             vectors = step(vectors)
 
-    return [seconds(partial(run, each)) for each in (matrix.clone(), matrix.numpy().copy())]
+    copies = (matrix.clone(), matrix.numpy().copy())
+    return [median_seconds(partial(run, copy)) for copy in copies]
 
 
-def flower_seconds(strategy: Any, models: list[Adapter]) -> float:
-    """Each call gets new messages, since some strategies empty the ones that they are given."""
-    fresh = (flower_replies(models) for _ in range(3))
-    return min(seconds(partial(strategy.aggregate_train, 1, each), budget=0) for each in fresh)
+def time_flower(strategy: Any, models: list[Adapter]) -> float:
+    """Return the fastest of three calls. Each gets new messages, as some strategies empty them."""
+    times = []
+    for _ in range(3):
+        replies = flower_replies(models)
+        times.append(median_seconds(partial(strategy.aggregate_train, 1, replies), budget=0))
+    return min(times)
 
 
-def ours(rule: str, f: int, base: Adapter, models: list[Adapter]) -> Callable[[], object]:
+def prepare_merge(rule: str, f: int, base: Adapter, models: list[Adapter]) -> Callable[[], object]:
+    """Return a call of fedrobust that is ready to be timed."""
     return partial(fedrobust.aggregate, models, fedrobust.rule(rule, f=f), base=base)
 
 
-def flat_space(base: Adapter, everyone: list[Adapter]) -> str:
-    flowers, byzfls, rows = flower_rules(base), byzfl_rules(), []
-    for name in {**byzfls, **flowers}:
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else 1000 * seconds
+
+
+def _fastest(*times: float | None) -> float:
+    return min(seconds for seconds in times if seconds is not None)
+
+
+def flat_space_table(base: Adapter, all_models: list[Adapter]) -> str:
+    flower_strategies = flower_rules(base)
+    byzfl_steps = byzfl_rules()
+    rows: list[list[Any]] = []
+    for name in byzfl_steps | flower_strategies:
         n, f = (SUBSET_MEMBERS, SUBSET_F) if name in ("mda", "smea") else (MEMBERS, F)
-        models = everyone[:n]
-        own = seconds(ours(f"flat:{name}", f, base, models))
-        flower_time = flower_seconds(flowers[name], models) if name in flowers else None
-        bare = min(byzfl_seconds(byzfls[name], flattened(models))) if name in byzfls else None
-        whole = bare and bare + seconds(partial(flattened, models))
-        times = [each and 1000 * each for each in (own, flower_time, whole)]
-        gains = [min(filter(None, (flower_time, each))) / own for each in (whole, bare)]
-        rows.append([f"`{name}`", *times, *gains])
+        models = all_models[:n]
+        our_time = median_seconds(prepare_merge(f"flat:{name}", f, base, models))
+        flower_time = byzfl_time = byzfl_rule_time = None
+        if name in flower_strategies:
+            flower_time = time_flower(flower_strategies[name], models)
+        if name in byzfl_steps:
+            byzfl_rule_time = min(time_byzfl(byzfl_steps[name], flatten(models)))
+            byzfl_time = byzfl_rule_time + median_seconds(partial(flatten, models))
+
+        times = [_milliseconds(seconds) for seconds in (our_time, flower_time, byzfl_time)]
+        gain = _fastest(flower_time, byzfl_time) / our_time
+        gain_without_flattening = _fastest(flower_time, byzfl_rule_time) / our_time
+        rows.append([f"`{name}`", *times, gain, gain_without_flattening])
         print(rows[-1], flush=True)
-    means = [statistics.geometric_mean(row[column] for row in rows) for column in (4, 5)]
+
+    *_, gains, gains_without_flattening = zip(*rows, strict=True)
+    means = [statistics.geometric_mean(gains), statistics.geometric_mean(gains_without_flattening)]
     header = ["Rule", "fedrobust", "Flower", "ByzFL", "× the faster peer", "× without flattening"]
     return table(header, [*rows, ["Geometric mean", None, None, None, *means]])
 
@@ -118,7 +145,8 @@ def flat_space(base: Adapter, everyone: list[Adapter]) -> str:
 def dense_gram(models: list[Adapter]) -> torch.Tensor:
     """Multiply each module out, 512 rows at a time."""
     gram = torch.zeros(len(models), len(models))
-    for key in (key for key in models[0] if "lora_A" in key):
+    a_keys = [key for key in models[0] if "lora_A" in key]
+    for key in a_keys:
         a = torch.stack([model[key] for model in models])
         b = torch.stack([model[key.replace("lora_A", "lora_B")] for model in models])
         for rows in b.split(512, dim=1):
@@ -127,26 +155,27 @@ def dense_gram(models: list[Adapter]) -> torch.Tensor:
     return gram
 
 
-def product_space(base: Adapter, models: list[Adapter]) -> str:
+def product_space_table(base: Adapter, models: list[Adapter]) -> str:
     peer = byzfl()
-    own = seconds(ours("nnm+geomedian", F, base, models), budget=3)
-    on_torch, on_numpy = byzfl_seconds([peer.NNM(F), peer.GeometricMedian()], flattened(models))
+    our_time = median_seconds(prepare_merge("nnm+geomedian", F, base, models), budget=3)
+    on_torch, on_numpy = time_byzfl([peer.NNM(F), peer.GeometricMedian()], flatten(models))
+    gram_time = median_seconds(partial(dense_gram, models))
     times = {
-        "fedrobust `nnm+geomedian`, with admission and truncation": own,
+        "fedrobust `nnm+geomedian`, with admission and truncation": our_time,
         "ByzFL's NNM + GM on the flattened factors, as a torch tensor": on_torch,
         "The same, as a NumPy array": on_numpy,
-        "The Gram matrix of the dense products, 512 rows at a time": seconds(
-            partial(dense_gram, models)
-        ),
+        "The Gram matrix of the dense products, 512 rows at a time": gram_time,
     }
-    return table(["", "ms", "× fedrobust"], ([k, 1000 * t, t / own] for k, t in times.items()))
+    rows = [[label, 1000 * seconds, seconds / our_time] for label, seconds in times.items()]
+    return table(["", "ms", "× fedrobust"], rows)
 
 
 def main() -> None:
     tune_process()
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    base, models = federation(MEMBERS, [(4096, 4096)] * 16, rank=8)
-    flat, product = flat_space(base, models), product_space(base, models)
+    base, models = make_adapters(MEMBERS, [(4096, 4096)] * 16, rank=8)
+    flat = flat_space_table(base, models)
+    product = product_space_table(base, models)
     parts = [METHOD, "## Flat space", flat, "## Product space", product]
     publish("rule-speed", "The speed of the rules", *parts)
 

@@ -4,13 +4,7 @@ import sys
 import tempfile
 import time
 
-from benchmarks.common.measuring import (
-    FIXED,
-    SCENARIOS,
-    child,
-    publish,
-    table,
-)
+from benchmarks.common.measuring import FIXED, SCENARIOS, publish, run_python, table
 from fedrobust.cli.process import tune_process
 
 JOB = SCENARIOS / "banking77.toml"
@@ -36,22 +30,23 @@ process's peak."""
 
 
 def simulator_seconds(overrides: dict[str, object]) -> float:
+    """Run the job, and return the time from the first round's start to the last one's end."""
     import fedrobust
 
-    began: dict[str, float] = {}
+    stage_began: dict[str, float] = {}
+
+    def note_stage(stage: str, done: int, total: int) -> None:
+        stage_began.setdefault(stage, time.perf_counter())
+
     with tempfile.TemporaryDirectory() as folder:
-        run = fedrobust.Simulation(
-            JOB,
-            folder,
-            overrides=QUIET | overrides,
-            progress=lambda stage, *_: began.setdefault(stage, time.perf_counter()),
-        )
+        run = fedrobust.Simulation(JOB, folder, overrides=QUIET | overrides, progress=note_stage)
         while run.rounds_left:
             run.step()
-        return time.perf_counter() - began["Training"]
+        return time.perf_counter() - stage_began["Training"]
 
 
 def measure(case: str) -> float:
+    """Time a case: ``fedrobust``, ``plain``, or a number of members."""
     if case == "fedrobust":
         return simulator_seconds({})
     if case.isdigit():
@@ -64,26 +59,38 @@ def measure(case: str) -> float:
     return training_seconds(prepare(load_scenario(JOB, {"rounds": PLAIN_ROUNDS})))
 
 
-def run(case: str) -> tuple[float, float]:
-    ran = child("-m", "benchmarks.speed.simulator_speed", case)
-    return float(ran.output.split()[-1]), ran.peak_mb
+def measure_in_child(case: str) -> tuple[float, float]:
+    """Return a case's seconds and its peak memory in MB, from a new process."""
+    process = run_python("-m", "benchmarks.speed.simulator_speed", case)
+    return float(process.output.split()[-1]), process.peak_mb
+
+
+def speed_table() -> str:
+    our_seconds, _ = measure_in_child("fedrobust")
+    plain_seconds, _ = measure_in_child("plain")
+    plain_steps = PLAIN_ROUNDS * STEPS
+    plain_rate = plain_steps / plain_seconds
+    rows = []
+    for label, steps, seconds in (
+        ("fedrobust", 8 * STEPS, our_seconds),
+        ("Plain Flower and PEFT", plain_steps, plain_seconds),
+    ):
+        rate = steps / seconds
+        rows.append([label, steps, seconds, rate, rate / plain_rate])
+    return table(["", "Member-steps", "Seconds", "Member-steps a second", "× plain"], rows)
 
 
 def main() -> None:
-    times = {
-        "fedrobust": (8 * STEPS, run("fedrobust")[0]),
-        "Plain Flower and PEFT": (PLAIN_ROUNDS * STEPS, run("plain")[0]),
-    }
-    plain = times["Plain Flower and PEFT"][0] / times["Plain Flower and PEFT"][1]
-    speed = table(
-        ["", "Member-steps", "Seconds", "Member-steps a second", "× plain"],
-        ([name, n, own, n / own, n / own / plain] for name, (n, own) in times.items()),
-    )
-    crowd = table(["Members", "Seconds", "Memory, MB"], ([n, *run(n)] for n in ("10", "100")))
+    speed = speed_table()
+    crowd_rows = [[members, *measure_in_child(members)] for members in ("10", "100")]
+    crowd = table(["Members", "Seconds", "Memory, MB"], crowd_rows)
     parts = [METHOD, speed, "## Ten times the members", CROWD_METHOD, crowd]
     publish("simulator-speed", "The speed of the simulator", *parts)
 
 
 if __name__ == "__main__":
     tune_process()
-    print(measure(sys.argv[1])) if sys.argv[1:] else main()
+    if len(sys.argv) > 1:  # as the child of ``measure_in_child``
+        print(measure(sys.argv[1]))
+    else:
+        main()

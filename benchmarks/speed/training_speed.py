@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from typing import NamedTuple
 
 import peft
@@ -25,7 +26,7 @@ from fedrobust.training.stacked import Job
 
 CONSORTIUM = SHARED_DATA / "consortium"
 WARM_UP = 2
-SETTINGS = TrainSettings(learning_rate=plain.RATE)
+SETTINGS = TrainSettings(learning_rate=plain.LEARNING_RATE)
 
 METHOD = """\
 SmolLM2-135M-Instruct, with LoRA of rank 8 on `q`, `v`, `o` and `down` of all 30 layers. Each of the
@@ -35,15 +36,15 @@ frozen weights in bf16 where the processor can, so the peers are timed with bf16
 packs rows, with as many tokens in a step."""
 
 Members = Sequence[Sequence[Batch]]
+"""Each member's batches."""
 
 
 class Speed(NamedTuple):
-    tokens: float
-    """In a second."""
+    tokens_per_second: float
     peak_gb: float | None
 
 
-def measured(work: Callable[[], float], device: torch.device) -> Speed:
+def measure_speed(work: Callable[[], float], device: torch.device) -> Speed:
     """``work`` loads a model and returns its speed. Only a GPU's memory is known."""
     gc.collect()
     if device.type != "cuda":
@@ -53,74 +54,103 @@ def measured(work: Callable[[], float], device: torch.device) -> Speed:
     return Speed(work(), torch.cuda.max_memory_allocated(device) / 1e9)
 
 
-def timed(train: Callable[[Members], object], members: Members, device: torch.device) -> float:
-    """Tokens a second. On a GPU the warm-up is the whole job, which compiles each shape."""
+def time_training(
+    train: Callable[[Members], object], members: Members, device: torch.device
+) -> float:
+    """Return tokens a second. On a GPU the warm-up is the whole job, which compiles each shape."""
     cuda = device.type == "cuda"
     train(members if cuda else [members[0][:WARM_UP]])
-    torch.cuda.synchronize(device) if cuda else None
+    if cuda:
+        torch.cuda.synchronize(device)
     began = time.perf_counter()
     train(members)
-    torch.cuda.synchronize(device) if cuda else None
-    return tokens_in(members) / (time.perf_counter() - began)
+    if cuda:
+        torch.cuda.synchronize(device)
+    return count_tokens(members) / (time.perf_counter() - began)
 
 
-def tokens_in(members: Members) -> int:
-    return sum(len(row.ids) for own in members for batch in own for row in batch)
+def all_batches(members: Members) -> list[Batch]:
+    return list(chain.from_iterable(members))
 
 
-def ours(model: ModelSettings, lora: LoraSettings, members: Members, *, stacked: bool) -> float:
+def count_tokens(members: Members) -> int:
+    return sum(len(row.ids) for row in chain.from_iterable(all_batches(members)))
+
+
+def time_fedrobust(
+    model: ModelSettings, lora: LoraSettings, members: Members, *, stacked: bool
+) -> float:
+    """Return tokens a second. With ``stacked``, all members train in one batch."""
     learner = Learner(model, lora)
-    start, train = learner.initial(0), learner.stacked.train if stacked else learner.train_all
+    start = learner.initial(0)
+    train_jobs = learner.stacked.train if stacked else learner.train_all
 
-    def run(own: Members) -> None:
-        if not train([Job(start, batches) for batches in own], SETTINGS):
+    def train(members: Members) -> None:
+        if not train_jobs([Job(start, batches) for batches in members], SETTINGS):
             raise RuntimeError("These members cannot be trained in one batch.")
 
-    return timed(run, members, learner.model.device)
+    return time_training(train, members, learner.model.device)
 
 
-def peft_speed(
+def time_peft(
     name: str, lora: LoraSettings, members: Members, device: torch.device, half: torch.dtype | None
 ) -> float:
-    base = plain.base_model(name, device, devices.dtype_for(device))
+    """Return plain PEFT's tokens a second, under autocast to ``half`` if that is given."""
+    base = plain.load_base_model(name, device, devices.dtype_for(device))
     model = peft.get_peft_model(base, plain.lora_config(lora))
-    return timed(lambda own: [plain.plain_steps(model, b, half) for b in own], members, device)
+
+    def train(members: Members) -> None:
+        for batches in members:
+            plain.train_plainly(model, batches, half)
+
+    return time_training(train, members, device)
 
 
-def compared(
+def compare_trainers(
     model: ModelSettings, lora: LoraSettings, members: Members, *, trl: bool = True
 ) -> dict[str, Speed]:
     """Each trainer's speed, fedrobust's first. Members train one after another under the peers."""
     (device,) = devices.named(model.device)
-    half = None if device.type == "cpu" else devices.dtype_for(device)
-    work = {"fedrobust": partial(ours, model, lora, members, stacked=False)}
-    for dtype in [half] if half else [None, torch.bfloat16]:
-        label = f", {devices.dtype_name(dtype or torch.float32)}"
-        work[f"Plain PEFT{label}"] = partial(peft_speed, model.name, lora, members, device, dtype)
+    autocast_types = [None, torch.bfloat16] if device.type == "cpu" else [devices.dtype_for(device)]
+    trainers = {"fedrobust": partial(time_fedrobust, model, lora, members, stacked=False)}
+    for dtype in autocast_types:
+        dtype_name = devices.dtype_name(dtype or torch.float32)
+        trainers[f"Plain PEFT, {dtype_name}"] = partial(
+            time_peft, model.name, lora, members, device, dtype
+        )
         if trl and find_spec("trl"):
-            batches = [batch for own in members for batch in own]
-            arguments = model.name, lora, batches, device, dtype, WARM_UP
-            work[f"TRL{label}"] = partial(plain.trl_speed, *arguments)
-    return {name: measured(own, device) for name, own in work.items()}
+            trainers[f"TRL, {dtype_name}"] = partial(
+                plain.time_trl, model.name, lora, all_batches(members), device, dtype, WARM_UP
+            )
+    return {name: measure_speed(trainer, device) for name, trainer in trainers.items()}
 
 
 def speed_table(speeds: dict[str, Speed]) -> str:
-    first, rows = speeds["fedrobust"], []
-    for name, own in speeds.items():
-        memory = [own.peak_gb, first.peak_gb / own.peak_gb] if first.peak_gb and own.peak_gb else []
-        rows.append([name, own.tokens, first.tokens / own.tokens, *memory])
-    header = ["", "Tokens a second", "fedrobust's speed ÷ this", "Peak GB", "Its memory ÷ this"]
-    return table(header[: len(rows[0])], rows)
+    """Tabulate each speed beside fedrobust's, and each peak of memory where it is known."""
+    ours = speeds["fedrobust"]
+    header = ["", "Tokens a second", "fedrobust's speed ÷ this"]
+    if ours.peak_gb:
+        header += ["Peak GB", "Its memory ÷ this"]
+    rows = []
+    for name, speed in speeds.items():
+        row = [name, speed.tokens_per_second, ours.tokens_per_second / speed.tokens_per_second]
+        if ours.peak_gb and speed.peak_gb:
+            row += [speed.peak_gb, ours.peak_gb / speed.peak_gb]
+        rows.append(row)
+    return table(header, rows)
 
 
 def main() -> None:
-    model, lora = ModelSettings(device="cpu"), LoraSettings(top_layers=0)
-    learner, files = Learner(model, lora), sorted(CONSORTIUM.glob("*/train.jsonl"))
-    members = [learner.batches(list(read_samples(file)), 8, seed=0).take(0, 2) for file in files]
-    speeds = compared(model, lora, members)
-    together = Speed(ours(model, lora, members, stacked=True), None)
-    speeds["fedrobust, all ten in one batch"] = together
-    method = METHOD.format(tokens=tokens_in(members))
+    model = ModelSettings(device="cpu")
+    lora = LoraSettings(top_layers=0)
+    learner = Learner(model, lora)
+    members = []
+    for path in sorted(CONSORTIUM.glob("*/train.jsonl")):
+        members.append(learner.batches(list(read_samples(path)), 8, seed=0).take(0, 2))
+    speeds = compare_trainers(model, lora, members)
+    stacked_speed = time_fedrobust(model, lora, members, stacked=True)
+    speeds["fedrobust, all ten in one batch"] = Speed(stacked_speed, peak_gb=None)
+    method = METHOD.format(tokens=count_tokens(members))
     publish("training-speed", "The speed of training on a CPU", method, speed_table(speeds))
 
 
