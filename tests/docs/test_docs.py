@@ -112,6 +112,7 @@ def test_a_notebook_keeps_its_outputs(notebook):
     cells = [c for c in json.loads(notebook.read_text())["cells"] if c["cell_type"] == "code"]
     assert all(cell["execution_count"] for cell in cells), "Run `make notebooks`."
     assert any(cell["outputs"] for cell in cells)
+    assert re.findall(r"site-packages|/tmp/", notebook.read_text()) == [], "no machine's paths"
 
 
 def test_the_source_names_only_pages_that_exist():
