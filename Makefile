@@ -42,7 +42,7 @@ reference: .venv/.installed-for-tests
 	$(BIN)/python docs/reference/generate.py
 
 notebooks: .venv/.installed-for-tests
-	OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore $(BIN)/pytest --overwrite notebooks
+	OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/pytest --overwrite notebooks
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedrobust needs Python 3.11 or later. Try: make PYTHON=python3.11")'
