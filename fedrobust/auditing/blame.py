@@ -31,6 +31,13 @@ _MAX_PROBABILITY = 1 - 1e-6
 _LONG_STEP_RATIO = 2.0
 _MIN_TOP_SHARE = 0.1
 """Nobody is blamed unless the largest effect is over this share of the whole fault."""
+_MIN_REVIEW_SHARE = 0.3
+"""In a review, a blamed member has at least this share of the largest effect."""
+_MIN_MEMBER_SHARE = 0.4
+_MIN_ROUND_SHARE = 0.25
+"""In an audit, the same for a blamed member, and for a blamed round."""
+_ROUND_GROWTH_SHARE = 0.1
+"""A fault grows over many rounds, so one round is compared with this share of the growth."""
 _MAX_GAP_RATIO = 0.5
 """``set_apart`` needs the next effect to be under this share of the smallest one that it blames."""
 _MIN_EXPLAINED_SHARE = 0.4
@@ -107,7 +114,7 @@ def score_updates(
         try:
             origin = Origin(start, scale, flat=False)
             steps[name] = origin, origin.step_to(update)
-        except RefusedError:
+        except RefusedError:  # an invalid update has no step to shorten, so its score stands
             continue
 
     lengths = {name: step.norm() for name, (_, step) in steps.items()}
@@ -164,7 +171,9 @@ def set_apart(effects: Mapping[str, float], whole: float) -> list[str]:
         effects: By member, how much of the fault goes with its update.
         whole: The strength of the whole fault.
     """
-    names = sorted(_standing_out(effects, whole, 0.3), key=lambda name: -effects[name])
+    names = sorted(
+        _standing_out(effects, whole, _MIN_REVIEW_SHARE), key=lambda name: -effects[name]
+    )
     sizes = sorted(effects.values(), reverse=True)
     max_count = min(len(names), max(1, len(sizes) // 3), len(sizes) - 1)
     for count in range(max_count, 0, -1):
@@ -179,12 +188,12 @@ def _blame_by_excess(
 ) -> tuple[list[str], list[int]]:
     """The members whose total excess stands out, and the rounds in which theirs stands out."""
     by_member = {name: sum(by_round.values()) for name, by_round in excess.items()}
-    members = _standing_out(by_member, growth, 0.4)
+    members = _standing_out(by_member, growth, _MIN_MEMBER_SHARE)
     by_round: dict[int, float] = defaultdict(float)
     for name in members:
         for number, effect in excess[name].items():
             by_round[number] += effect
-    return members, sorted(_standing_out(by_round, growth / 10, 0.25))
+    return members, sorted(_standing_out(by_round, _ROUND_GROWTH_SHARE * growth, _MIN_ROUND_SHARE))
 
 
 def _standing_out(effects: Mapping[_Key, float], whole: float, share_of_top: float) -> list[_Key]:
@@ -193,6 +202,7 @@ def _standing_out(effects: Mapping[_Key, float], whole: float, share_of_top: flo
     There are none if the largest effect is only a small part of ``whole``.
     """
     top = max(effects.values(), default=0.0)
-    if not top > _MIN_TOP_SHARE * whole > 0:
+    has_leader = whole > 0 and top > _MIN_TOP_SHARE * whole
+    if not has_leader:
         return []
     return [key for key, effect in effects.items() if effect >= share_of_top * top]

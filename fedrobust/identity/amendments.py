@@ -74,6 +74,7 @@ def sign(path: Path, key_path: Path, *, replace: bool = False) -> Roster:
     roster = documents.read_roster(path, in_force=False)
     key = read_organisation_key(key_path)
     if roster.proposal is None:
+        # Treat the latest version as a proposal. It has its quorum, so signing enacts it again.
         roster = Roster(versions=roster.versions[:-1], proposal=roster.latest)
     assert roster.proposal is not None
 

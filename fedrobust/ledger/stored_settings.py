@@ -3,8 +3,11 @@
 A stored run resumes as it began, even where a default has changed since. So this is the one place
 that knows the earlier defaults. If you change a default that decides a result, add it here.
 
-Only the ways of reading rows cannot be data. The ``data`` package keeps each of them, and a run
-records which it used: see ``data.rows.RULES_VERSION``.
+A run's *identity* is the settings that may not change when it resumes. Its *plan* is the values
+that it chose for keys which the user left out.
+
+Earlier rules for reading rows are code, so they stay in ``data/``. A run records which rules it
+used: see ``data.rows.RULES_VERSION``.
 """
 
 from typing import Any, Final
@@ -41,7 +44,7 @@ PLANNED_DEFAULTS = {
 }
 """The keys that a run's plan chooses if the user leaves them out.
 
-Each value is the key's default in a stored run that has no plan.
+New runs use the keys. Each value is the key's default in a stored run that has no plan.
 """
 
 

@@ -1,6 +1,8 @@
 """The shared adapter as a teacher, which only ever answers prompts, and the lesson that it gives.
 
-This file only collects answers. ``lessons.py`` decides which of them can be trusted.
+This file only collects answers. ``lessons.py`` decides which of them can be trusted, and fills in
+most of a ``Lesson``. A member's *traffic* is its real prompts, which have no answers. An answer is
+*spot-checked* if a person has confirmed or corrected it.
 """
 
 from collections import Counter

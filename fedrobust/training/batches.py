@@ -158,7 +158,7 @@ def padded(group: Group) -> Pack:
     """Give each row its own sequence.
 
     Padding goes on the right, where causal attention never sees it, so any id will do. It needs no
-    mask either, which transformers would make a GPU stop to inspect.
+    mask either.
     """
     lengths = _input_lengths(group)
     width = max(lengths)

@@ -6,6 +6,8 @@ is halved and the work begins again::
 
     budget.retrying(lambda: score(rows, pass_tokens=budget.scoring_tokens))
 
+The halved number stays until much more memory is free, as when another process has ended.
+
 Each size also has a cap, beyond which a pass would be hardly faster. With memory to spare, and on a
 CPU, only the caps apply, so results repeat to the bit. Other sizes change only the rounding.
 """
@@ -15,9 +17,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
-from fedrobust.errors import InputError
+from fedrobust.errors import InputError, first_line
 from fedrobust.training import devices
 from fedrobust.training.memory import Footprint
 
@@ -29,10 +29,12 @@ _USABLE_SHARE = 0.75
 """The share of the free memory that a pass is planned to take. The rest allows for fragments."""
 _LOGIT_SHARE = 0.5
 """The most of a pass's bytes that go to logits."""
+_CACHE_SHARE = 0.75
+"""When generating, the share of the other bytes that go to keys and values."""
 
 _ONE_ROW_IS_TOO_LARGE = (
-    "Not even one row fits in the GPU's memory. Turn on checkpointing, set model.four_bit, or "
-    "lower model.max_length. `fedrobust doctor` says what fits."
+    "Not even one row fits in the GPU's memory. Set model.four_bit, lower model.max_length, or for "
+    "training turn on checkpointing. `fedrobust doctor` says what fits."
 )
 _LOG = logging.getLogger("fedrobust")
 
@@ -49,12 +51,17 @@ class MemoryBudget:
         self.ceiling_bytes = math.inf
         """The most that a pass may take since memory last ran out, however much seems free."""
         self._usable_bytes = math.inf
+        self._free_when_it_ran_out = math.inf
         self.measure()
 
     def measure(self) -> None:
         """Read the GPUs' free memory again. That waits for them, so no single pass does it."""
-        if all(device.type != "cpu" for device in self._devices):
-            self._usable_bytes = _USABLE_SHARE * self._free_bytes()
+        if any(device.type == "cpu" for device in self._devices):
+            return
+        free_bytes = self._free_bytes()
+        self._usable_bytes = _USABLE_SHARE * free_bytes
+        if free_bytes > 2 * self._free_when_it_ran_out:
+            self.ceiling_bytes = math.inf
 
     @property
     def pass_bytes(self) -> float:
@@ -68,8 +75,20 @@ class MemoryBudget:
 
     @property
     def bytes_beside_logits(self) -> float:
-        """What is left for activations, or for a key-value cache."""
         return self.pass_bytes - self._footprint.logit_bytes(self.chunk_tokens)
+
+    @property
+    def cache_bytes(self) -> float:
+        """The most for the keys and values of a batch that is being generated."""
+        return _CACHE_SHARE * self.bytes_beside_logits
+
+    @property
+    def decoding_tokens(self) -> int:
+        """The most tokens in a decoding pass. Their logits may take all that the cache leaves."""
+        if self.pass_bytes == math.inf:
+            return PASS_TOKENS
+        fitting = (self.pass_bytes - self.cache_bytes) / self._footprint.logit_bytes(1)
+        return _at_least_one(min(fitting, PASS_TOKENS))
 
     @property
     def scoring_tokens(self) -> int:
@@ -94,12 +113,16 @@ class MemoryBudget:
             try:
                 result = work()
                 break
-            except torch.OutOfMemoryError:
-                if self.chunk_tokens == self.scoring_tokens == 1:
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                at_smallest_sizes = self.chunk_tokens == self.scoring_tokens == 1
+                if at_smallest_sizes:
                     self.ceiling_bytes = ceiling_before
-                    raise InputError(_ONE_ROW_IS_TOO_LARGE) from None
+                    raise InputError(f"{_ONE_ROW_IS_TOO_LARGE}\n{first_line(error)}") from None
             # Only outside the handler are the activations freed, which its traceback holds.
-            self.ceiling_bytes = min(self.pass_bytes, self._free_bytes()) / 2
+            self._free_when_it_ran_out = self._free_bytes()
+            self.ceiling_bytes = min(self.pass_bytes, self._free_when_it_ran_out) / 2
         if self.ceiling_bytes < ceiling_before:
             _LOG.warning(
                 "Out of memory, so fewer rows now go through the model at a time. That changes "
@@ -108,7 +131,7 @@ class MemoryBudget:
         return result
 
     def _free_bytes(self) -> int:
-        """A model's layers are spread evenly, so the fullest device limits them all."""
+        """With layers on several GPUs, each holds a part of a pass, and the fullest limits it."""
         return len(self._devices) * min(map(devices.free_bytes, self._devices))
 
 

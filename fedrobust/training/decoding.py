@@ -14,9 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
-from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from fedrobust.training.batches import left_padded
 from fedrobust.training.learner import Learner
@@ -38,8 +36,7 @@ _GPU_LIMITS = _DeviceLimits(prefill_tokens=8192, cache_bytes=8 << 30, idle_featu
 _CACHE_COPIES = 2
 """A prompt's keys are in its stream and in the batch, and an answer has spare columns for
 guesses."""
-_CACHE_SHARE = 0.75
-"""The share of a pass's bytes, beside its logits, that caches take. Prefilling has the rest."""
+_MAX_BATCH_ROWS = 512
 _MAX_GUESS_TOKENS = 12
 _MAX_LOOKUP_TOKENS = 4
 """A guess is found by looking up at most this many of the last tokens."""
@@ -58,6 +55,8 @@ def decode(
     With ``keeps_caches``, each turn's stream ends up holding its conversation, for the next turn.
     """
     learner.set_checkpointing(on=False)
+    if not keeps_caches:  # a conversation has too many short turns to measure before each
+        learner.budget.measure()
     waiting = sorted(turns, key=lambda turn: -len(turn.prompt))
 
     def decode_next_batch() -> None:
@@ -67,7 +66,7 @@ def decode(
                 _decode_batch(learner, batch, keeps_caches=keeps_caches)
             else:
                 _decode_plainly(learner, batch)
-        except torch.OutOfMemoryError:
+        except RuntimeError:  # if memory ran out, the budget has the batch made again
             for turn in batch:
                 turn.restart()
             raise
@@ -87,10 +86,13 @@ def _next_batch(learner: Learner, waiting: Sequence[Turn], *, keeps_caches: bool
     row_tokens = len(first.prompt) + max(turn.tokens_left for turn in batch)
     row_bytes = _CACHE_COPIES * row_tokens * _cache_bytes_per_token(learner.model)
 
-    cache_bytes = _CACHE_SHARE * learner.budget.bytes_beside_logits
+    budget = learner.budget
+    cache_bytes = budget.cache_bytes
     if not keeps_caches:  # kept caches are held anyway, so smaller batches would save little
         cache_bytes = min(cache_bytes, _limits(learner).cache_bytes)
-    max_rows = min(cache_bytes / row_bytes, learner.budget.chunk_tokens)
+    max_rows = min(cache_bytes / row_bytes, budget.decoding_tokens, _MAX_BATCH_ROWS)
+    if not _can_share_cache(learner, first):  # transformers prefills a whole batch in one pass
+        max_rows = min(max_rows, budget.scoring_tokens / len(first.prompt))
     return batch[: max(1, math.floor(max_rows))]
 
 
@@ -115,10 +117,7 @@ def _can_share_cache(learner: Learner, turn: Turn) -> bool:
 
     A layer with a sliding window keeps all of its keys here, and the model's mask hides old ones.
     """
-    layers = transformers.DynamicCache(config=learner.model.config).layers
-    attention_layers = (transformers.DynamicLayer, DynamicSlidingWindowLayer)
-    is_all_attention = all(type(layer) in attention_layers for layer in layers)
-    return is_all_attention and not _may_switch_rope(learner, turn)
+    return learner.forward.is_all_attention and not _may_switch_rope(learner, turn)
 
 
 def _cache_bytes_per_token(model: Any) -> int:
@@ -142,7 +141,7 @@ def _decode_batch(learner: Learner, turns: Sequence[Turn], *, keeps_caches: bool
     free_tokens = 0
     if learner.forward.can_join(learner.context_length):
         width = learner.model.config.get_text_config().hidden_size
-        free_tokens = min(_limits(learner).idle_features // width, learner.budget.chunk_tokens)
+        free_tokens = min(_limits(learner).idle_features // width, learner.budget.decoding_tokens)
     max_new_tokens = max(turn.tokens_left for turn in turns)
     columns = 2 * max_new_tokens if free_tokens else max_new_tokens
     cache = SharedCache(learner.model, streams, columns)

@@ -86,6 +86,11 @@ def description(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} thread(s)"
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA has an error class for this, and ``mps`` has only a message."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy a CPU tensor to ``device``, without waiting for the work that a GPU has queued."""
     return tensor.to(device, non_blocking=is_cuda(device))

@@ -21,7 +21,9 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import InputError
@@ -222,6 +224,13 @@ class Forward:
         return compiling.compile_layers(self.layers, trial)
 
     @cached_property
+    def is_all_attention(self) -> bool:
+        """Whether every layer caches keys and values, and none has a recurrent state."""
+        layers = transformers.DynamicCache(config=self._model.config).layers
+        attention_layers = (transformers.DynamicLayer, DynamicSlidingWindowLayer)
+        return all(type(layer) in attention_layers for layer in layers)
+
+    @cached_property
     def ignores_left_padding(self) -> bool:
         """Whether masked padding before a prompt leaves its answer alone. Some recurrent layers
         carry the padding into their state."""
@@ -237,7 +246,8 @@ class Forward:
             )
             return torch.stack(output.logits)[:, -1]
 
-        long, short = TRIAL_ROWS[0].ids, TRIAL_ROWS[1].ids[:2]
+        # Much padding before a short prompt makes a leak as large as it can be.
+        long, short = TRIAL_ROWS[0].ids * 5, TRIAL_ROWS[1].ids[:2]
         expected = logits_of_last_prompt([short])
         return reproduces(expected, lambda: logits_of_last_prompt([long, short]), self._model.dtype)
 

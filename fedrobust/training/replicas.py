@@ -79,10 +79,12 @@ class ProcessGroup:
             os.environ.setdefault(variable, socket.if_indextoname(_LOOPBACK_INTERFACE_INDEX))
         library: Any = distributed  # it does not export these names to a type checker
         # init_process_group is not used: a process has one default group, which may be the user's.
-        backend = (
-            library.ProcessGroupNCCL if has_cuda_libraries(device) else library.ProcessGroupGloo
-        )
+        self._uses_nccl = has_cuda_libraries(device)
+        backend = library.ProcessGroupNCCL if self._uses_nccl else library.ProcessGroupGloo
         self._group = backend(library.FileStore(store, size), rank, size, timeout=_GROUP_TIMEOUT)
+        # NCCL connects in its first sum, which cannot be given up. So make that one now, while all
+        # processes are known to be alive.
+        self._group.allreduce([torch.zeros(1, device=device)]).wait()
 
     def sum_gradients(self, factors: Sequence[Tensor]) -> None:
         """Replace each factor's gradient with its sum over all processes."""
@@ -98,7 +100,7 @@ class ProcessGroup:
     def _wait_for(self, work: Any) -> None:
         """Gloo raises if a process has died, but NCCL would wait for it until the time-out."""
         while not work.is_completed():
-            if self._is_broken():
+            if self._uses_nccl and self._is_broken():
                 self._group.abort()
                 raise RuntimeError("Another process of this member has ended.")
             time.sleep(_POLL_SECONDS)

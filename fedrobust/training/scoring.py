@@ -176,7 +176,7 @@ class Scorer:
     ) -> list[T]:
         """Call ``reduce`` on each chunk of the trained tokens' logits, without gradients.
 
-        It should return something small. If memory runs out, all is done again in smaller chunks.
+        It should return something small. If memory runs out, a pass is made again in parts.
         """
 
         def reduce_group(group: tuple[Tokens, ...]) -> list[T]:
@@ -212,16 +212,18 @@ class Scorer:
         progress: Progress,
     ) -> list[T]:
         """Cut ``rows`` into groups that fit, and join the lists that ``reduce_group`` returns."""
+        results: list[T] = []
+        rows_done = 0
 
-        def reduce_all() -> list[T]:
-            results = []
-            groups = self._groups(rows, max_tokens=None)
-            for done, group in enumerate(groups, 1):
-                results += reduce_group(group)
-                progress("Evaluating", done, len(groups))
-            return results
+        def reduce_remaining_rows() -> None:
+            nonlocal rows_done
+            for group in self._groups(rows[rows_done:], max_tokens=None):
+                results.extend(reduce_group(group))
+                rows_done += len(group)
+                progress("Evaluating", rows_done, len(rows))
 
-        return self._forward.budget.retrying(reduce_all)
+        self._forward.budget.retrying(reduce_remaining_rows)
+        return results
 
     def predictions(self, rows: Sequence[Tokens], max_tokens: int) -> Iterator[Predictions]:
         """Yield each pass's predictions, for training. A pass runs when it is asked for."""

@@ -120,13 +120,15 @@ class StackedTrainer:
                 for first in range(0, len(jobs), max_jobs):
                     part = jobs[first : first + max_jobs]
                     trained += self._train_stack(part, settings, length, progress)
-            except torch.OutOfMemoryError:
+            except RuntimeError:  # if memory ran out, the next try needs what these hold
                 self._free_graphs()
                 raise
             return trained
 
         with _as_current_device(self._model.device):
-            return self._budget.retrying(train_in_parts)
+            adapters = self._budget.retrying(train_in_parts)
+        self._budget.measure()  # the graphs keep their memory
+        return adapters
 
     def _free_graphs(self) -> None:
         self._graph_pool = None

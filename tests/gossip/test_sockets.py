@@ -15,7 +15,7 @@ from fedrobust.runtimes import ledgers
 from fedrobust.runtimes.gossip.messages import Status, Update
 from fedrobust.runtimes.gossip.transport import codec, link, network, tls
 from fedrobust.runtimes.gossip.transport.link import InboundHandler
-from fedrobust.runtimes.gossip.transport.transfers import Fetcher
+from fedrobust.runtimes.gossip.transport.transfers import PeerTransfers
 from fedrobust.runtimes.gossip.transport.wire_pb2 import Chunk
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.versions import PROTOCOL_VERSION, version_mismatch
@@ -56,7 +56,7 @@ class Port:
         def log(event, message, **fields):
             self.logs[name].append(message)
 
-        fetcher = self.fetchers[name] = Fetcher(
+        fetcher = self.fetchers[name] = PeerTransfers(
             self.store(name), lambda: made.links, expects, receive
         )
         handler = InboundHandler(RUN, link.RateLimiter(self.size), expects, receive, fetcher)

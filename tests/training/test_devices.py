@@ -109,7 +109,8 @@ def test_a_sum_that_never_ends_is_given_up_when_a_process_has_died(tmp_path):
     """That is how NCCL behaves."""
     polls = iter([False, False, True])
     group = ProcessGroup(str(tmp_path / "store"), 0, 1, CPU, is_broken=lambda: next(polls))
-    group._group = mock.Mock(wraps=group._group)
+    group._uses_nccl = True
+    group._group = mock.Mock()
     group._group.allreduce = lambda _: SimpleNamespace(is_completed=lambda: False)
     with pytest.raises(RuntimeError, match="has ended"):
         group.sum_gradients([torch.ones(2)])

@@ -1,11 +1,13 @@
 """What saves memory changes no gradient."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from fedrobust.errors import InputError
+from fedrobust.training import devices
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
@@ -57,6 +59,19 @@ def test_one_row_that_does_not_fit_is_an_error(tiny):
     with pytest.raises(InputError, match="Not even one row fits"):
         train(learner)
     assert learner.budget.chunk_tokens == 512, "smaller passes did not help, so none are kept"
+
+
+def test_smaller_passes_end_once_much_more_memory_is_free(tiny, monkeypatch):
+    budget = learner_of(tiny).budget
+    budget._devices = {torch.device("mps")}
+    monkeypatch.setattr(devices, "free_bytes", lambda _: 1e6)
+    work = mock.Mock(side_effect=[RuntimeError("MPS backend out of memory (MPS allocated"), "done"])
+    assert budget.retrying(work) == "done"
+    budget.measure()
+    assert budget.pass_bytes == 5e5
+    monkeypatch.setattr(devices, "free_bytes", lambda _: 1e9)
+    budget.measure()
+    assert budget.pass_bytes == 7.5e8
 
 
 def test_members_that_do_not_fit_in_one_batch_train_in_several(tiny, caplog):

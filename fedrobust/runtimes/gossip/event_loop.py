@@ -22,7 +22,7 @@ from fedrobust.runtimes.gossip.messages import Message
 from fedrobust.runtimes.gossip.node import PeerNode
 from fedrobust.runtimes.gossip.transport.link import InboundHandler, RateLimiter, until_one_ends
 from fedrobust.runtimes.gossip.transport.network import Network
-from fedrobust.runtimes.gossip.transport.transfers import Download, Fetcher
+from fedrobust.runtimes.gossip.transport.transfers import Download, PeerTransfers
 from fedrobust.runtimes.node.settings import PeerFile
 from fedrobust.runtimes.protocol import SilenceError
 from fedrobust.runtimes.status import FileWatch
@@ -46,7 +46,7 @@ class PeerLoop:
         self._progress = progress
         self._peer_thread = ThreadPoolExecutor(1)
 
-        self._fetcher = Fetcher(
+        self._fetcher = PeerTransfers(
             node.history.store, lambda: self._network.links, self._expects, self._receive
         )
         handler = InboundHandler(

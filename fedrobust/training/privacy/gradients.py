@@ -91,6 +91,7 @@ class RecordGradients:
 
         Each factor's tensor has a row for each record in the chunk.
         """
+        self._learner.budget.measure()
         max_tokens = self._max_pass_tokens()
         values_per_record = sum(self._learner.factors[key].numel() for key in self._keys)
         chunk: list[Record] = []

@@ -156,6 +156,7 @@ class Network:
             call = connection.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=[_VERSION_METADATA])
             with suppress(grpc.RpcError):
                 metadata = dict(await call.initial_metadata())
+                # TLS has proved the organisation, so it can claim only another of its own nodes.
                 key = metadata.get("node", "")
                 if self._owners.get(key) == name:
                     await self._serve(key, call, metadata)

@@ -97,7 +97,7 @@ class Source:
         return None if speed is None else size / max(speed, 1)
 
 
-class Fetcher:
+class PeerTransfers:
     """Both sides of a peer's transfers: it offers and serves adapters, and downloads them.
 
     Args:
@@ -291,7 +291,7 @@ class Fetcher:
         """Read the adapter from the store if it is there, and otherwise from the download."""
         try:
             return self._store.get(reference.name)
-        except DamagedError:
+        except DamagedError:  # which the store also raises for a missing object
             return source.inbox.read(reference)
 
     async def _download(self, source: Source, offer: Offer, download: Download) -> bool:
@@ -327,7 +327,7 @@ class Fetcher:
         return False
 
     def _request_more(self, source: Source, node_key: str, download: Download) -> None:
-        """Keep up to two seconds of data on its way, so that other messages wait no longer."""
+        """Keep two one-second windows of data on their way, so other messages wait no longer."""
         if download.link is None or not download.link.is_up:
             # Requests on a lost link are lost too. Go on from what has come, on the newest link.
             links = [link for link in self._links() if link.is_up and link.key == node_key]
