@@ -146,6 +146,7 @@ def _generation_config(learner: Learner) -> Any:
     tokenizer = learner.encoder.tokenizer
     pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token is None else tokenizer.pad_token_id
     return transformers.GenerationConfig(
+        do_sample=False,  # or a pipeline samples, by its own default
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=sorted(learner.encoder.stop_tokens),
         pad_token_id=pad_token_id,

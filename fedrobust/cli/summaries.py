@@ -68,8 +68,11 @@ def describe_organisations(summary: Mapping[str, Any]) -> None:
 
 def print_adapter_paths(run: Path) -> None:
     """Print where a run's adapters are, and which one to serve."""
-    if (run / "personal").is_dir():
-        say(f"To serve: {run / 'personal'}")
+    personal = run / "personal"
+    if (personal / "adapter_config.json").exists():
+        say(f"To serve: {personal}")
+    elif personal.is_dir():  # a simulation has a folder there for each member
+        say(f"To serve: {personal / 'NAME'}, for the member NAME")
     say(f"Adapter: {run / 'adapter'}")
     say("That one is the shared adapter, which may hold a backdoor.")
 

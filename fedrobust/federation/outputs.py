@@ -26,7 +26,7 @@ def require_unused(folder: Path) -> None:
         if (folder / name).exists():
             raise InputError(
                 f"{folder} holds {name} and no ledger, so a run would overwrite it. "
-                "Name another folder."
+                "Name another folder with --out."
             )
 
 

@@ -22,7 +22,7 @@ from fedrobust.ledger.store import DATABASE
 from fedrobust.lora.publishing import folder_files
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.simulation.scenario.demo_task import demo_task
-from fedrobust.training import generation
+from fedrobust.training import decoding
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import DEFAULT_MODEL, LoraSettings, ModelSettings, TrainSettings
 
@@ -83,6 +83,8 @@ def test_a_chat_keeps_its_history_and_an_export_answers_alike(cli, run, tmp_path
     assert [message["role"] for message in chat["messages"]] == ["user", "assistant"] * 2
     cli("export", run, "--out", out := tmp_path / "merged")
     assert list(plain_answers(out, [chat["messages"][:3]], 5)) == [chat["answer"]]
+    pipeline = transformers.pipeline("text-generation", str(out))
+    assert not pipeline.generation_config.do_sample
     first = cli("ask", out, "Where is a rake?", "--max-tokens", 5).out
     assert first == f"{chat['messages'][1]['content']}\n"
 
@@ -138,7 +140,7 @@ def test_ask_says_when_and_why_it_has_cut_an_answer(cli, tiny, monkeypatch):
     def endless(logits, turns):
         return [[50] * logits.shape[1] for _ in turns]
 
-    monkeypatch.setattr(generation, "_choose_tokens", endless)
+    monkeypatch.setattr(decoding, "choose_tokens", endless)
     full = cli("ask", tiny, "Hi")
     assert "filled the model's context of 512 tokens" in full.err
     assert len(full.out) > 480

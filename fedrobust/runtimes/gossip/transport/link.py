@@ -104,8 +104,7 @@ def _header_cost(header_bytes: int) -> float:
 
 
 class Transfers(Protocol):
-    """What a link needs for moving large data in pieces. ``transfers.PeerTransfers`` implements
-    it."""
+    """What a link needs for moving large data in pieces. ``transfers.py`` implements it."""
 
     def outbound(self, message: Message) -> WireMessage | None:
         """Return the message with its data, or an offer of it. Return None if the data is gone."""
