@@ -84,7 +84,9 @@ def test_a_chat_keeps_its_history_and_an_export_answers_alike(cli, run, tmp_path
     cli("export", run, "--out", out := tmp_path / "merged")
     assert list(plain_answers(out, [chat["messages"][:3]], 5)) == [chat["answer"]]
     pipeline = transformers.pipeline("text-generation", str(out))
-    assert not pipeline.generation_config.do_sample
+    for _ in range(10):  # by default it would sample
+        (piped,) = pipeline(chat["messages"][:3], max_new_tokens=5)
+        assert piped["generated_text"][-1]["content"] == chat["answer"]
     first = cli("ask", out, "Where is a rake?", "--max-tokens", 5).out
     assert first == f"{chat['messages'][1]['content']}\n"
 
