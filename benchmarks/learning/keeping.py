@@ -234,4 +234,4 @@ def measure(cell_name: str, seed: int, _folder: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    Cells("keeping", list(CELLS), measure, seeds=(2, 3, 4)).main(write_page)
+    Cells("keeping", list(CELLS), measure, seeds=(2, 3, 4, 5)).main(write_page)
