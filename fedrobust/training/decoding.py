@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fedrobust.training.batches import left_padded
+from fedrobust.training.budget import PASS_TOKENS
 from fedrobust.training.learner import Learner
 from fedrobust.training.streams import SharedCache, prefill
 from fedrobust.training.turns import Turn, choose_tokens
@@ -32,7 +33,7 @@ class _DeviceLimits(NamedTuple):
 
 
 _CPU_LIMITS = _DeviceLimits(prefill_tokens=512, cache_bytes=1280 << 20, idle_features=1 << 12)
-_GPU_LIMITS = _DeviceLimits(prefill_tokens=8192, cache_bytes=8 << 30, idle_features=1 << 20)
+_GPU_LIMITS = _DeviceLimits(prefill_tokens=PASS_TOKENS, cache_bytes=8 << 30, idle_features=1 << 20)
 _CACHE_COPIES = 2
 """A prompt's keys are in its stream and in the batch, and an answer has spare columns for
 guesses."""

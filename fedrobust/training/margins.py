@@ -5,7 +5,7 @@ which is the base model. A labelled row's *margin* is its answer's log-ratio. A 
 the chosen answer's log-ratio, less the rejected answer's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,17 @@ from fedrobust.data.tokens import Tokens
 from fedrobust.training.batches import Batch, Group
 from fedrobust.training.forward import Forward
 from fedrobust.training.scoring import sides_of
+
+
+def margins_from(rows: Sequence[Tokens], log_ratios: Iterator[Tensor]) -> Tensor:
+    """Each row's margin. ``log_ratios`` gives a row's, and then that of any rejected answer."""
+    margins = []
+    for row in rows:
+        margin = next(log_ratios)
+        if row.rejected:
+            margin = margin - next(log_ratios)
+        margins.append(margin)
+    return torch.stack(margins)
 
 
 class AdapterMargins:
@@ -37,15 +48,7 @@ class AdapterMargins:
         for part in self.parts(batch):
             sides = [side for row in part for side in sides_of(row)]
             group_ratios += [self._log_ratios(group) for group in self._forward.groups(sides)]
-
-        log_ratios = iter(torch.cat(group_ratios))
-        margins = []
-        for row in batch:
-            margin = next(log_ratios)
-            if row.rejected:
-                margin = margin - next(log_ratios)
-            margins.append(margin)
-        return torch.stack(margins)
+        return margins_from(batch, iter(torch.cat(group_ratios)))
 
     def parts(self, batch: Batch) -> list[Sequence[Tokens]]:
         """The rows that are run together.

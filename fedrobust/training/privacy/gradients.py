@@ -26,6 +26,7 @@ from fedrobust.training.batches import JOINED_LENGTH, Group, Pack, joined, padde
 from fedrobust.training.checkpointing import is_checkpointed
 from fedrobust.training.forward import TRIAL_ROWS, reproduces
 from fedrobust.training.learner import Learner
+from fedrobust.training.margins import margins_from
 from fedrobust.training.objectives import kind_of, objective_for
 from fedrobust.training.objectives.base import PreferenceObjective
 
@@ -270,13 +271,7 @@ def _preference_margins(
         log_probs.sum() - base
         for log_probs, base in zip(token_log_probs, base_log_probs, strict=True)
     )
-    margins = []
-    for row in rows:
-        margin = next(log_ratios)
-        if row.rejected:
-            margin = margin - next(log_ratios)
-        margins.append(margin)
-    return torch.stack(margins)
+    return margins_from(rows, log_ratios)
 
 
 class _TokenLayout(NamedTuple):
