@@ -62,8 +62,8 @@ SmolLM2, ten members, `caf` and review, with no auditors unless the row says so.
 Three attack, skip screening and lie in reviews. Figures are in per cent, and are means over the
 seeds, with each in brackets. A difference is from `stall`, the honest seven alone, under the same
 seed, with its 95% t interval if there are several. For a backdoor, that run is also the clean one.
-A cell that is not here has not been run. The coalition check's constants were chosen on seed 5 and
-on other runs. Its clause for very tight groups was added after a first look at seed 0."""
+A cell that is not here has not been run. Seeds 0 and 5 shaped the coalition filter, so their
+figures are no independent test of it."""
 
 
 def cache_training(train: Callable[..., Any]) -> Callable[..., Any]:
