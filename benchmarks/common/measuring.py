@@ -43,6 +43,8 @@ class FinishedProcess:
     """A child process's time, peak resident memory and standard output."""
 
     seconds: float
+    cpu_seconds: float
+    """The processor's time, summed over threads. Other work on the machine hardly changes it."""
     peak_mb: float
     output: str
 
@@ -61,7 +63,8 @@ def run_python(*arguments: object) -> FinishedProcess:
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return FinishedProcess(time.perf_counter() - began, usage.ru_maxrss / 1024, output)
+    seconds = time.perf_counter() - began
+    return FinishedProcess(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
