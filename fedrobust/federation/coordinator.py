@@ -15,8 +15,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from fedrobust import memory, seeds
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import RefusedError
@@ -31,6 +29,7 @@ from fedrobust.ledger.records import Refusal, Round
 from fedrobust.lora.state_dicts import encode_for_members
 from fedrobust.member.tasks import Task
 from fedrobust.review.roles import Capabilities
+from fedrobust.training import devices
 
 Keys = Mapping[str, Sequence[str]]
 """The public keys of each organisation's nodes, by the organisation's name."""
@@ -50,7 +49,7 @@ class Coordinator:
         counted: The members whose answers count towards an asynchronous run's planned rounds. If
             it is None, all members' answers count.
         defence: The settings from which filters and review follow, as the roster changes.
-        device: A GPU to merge on.
+        device: A ``model.device``. Merges use its GPU whenever that has room.
     """
 
     round: RecordedRound
@@ -71,7 +70,7 @@ class Coordinator:
         secret: str,
         counted: Collection[str] | None = None,
         defence: Defence = NO_REVIEW,
-        device: torch.device | None = None,
+        device: str = "cpu",
     ) -> None:
         self.history = history
         self.schedule = schedule
@@ -300,7 +299,7 @@ class Coordinator:
 
     def _open_round(self) -> None:
         self.round = RecordedRound(self.history, self._choose_defence())
-        self.round.pipeline.device = self._device
+        self.round.pipeline.device = devices.merge_device(self._device)
         # An update may be twice the size of the model, as with a higher rank or a wider dtype.
         self.size_limit = 2 * len(self.round.model) + MAX_ENVELOPE_BYTES
         self.scheduler = Scheduler(

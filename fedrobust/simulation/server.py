@@ -24,7 +24,6 @@ from fedrobust.simulation.network.arrivals import Arrivals
 from fedrobust.simulation.network.clock import LatencyModel
 from fedrobust.simulation.network.grid import Node, VirtualGrid
 from fedrobust.simulation.run import Run
-from fedrobust.training import devices
 
 _FIRST_NODE_ID = 2  # Flower's server is node 1
 
@@ -228,7 +227,7 @@ def _make_coordinator(run: Run, latency: LatencyModel) -> Coordinator:
         start.run,  # as the secret that seeds its random draws
         honest_trainers,  # only their answers count towards an asynchronous run's rounds
         scenario.defence,
-        devices.merge_device(scenario.model.device),
+        scenario.model.device,
     )
     for name in keys:
         capabilities = run.reviewers.capabilities(name, latency.seconds(name, version=0))

@@ -48,6 +48,7 @@ class MemoryBudget:
         self._footprint = Footprint.of(model)
         self._dtype = model.dtype
         self._devices = {parameter.device for parameter in model.parameters()}
+        self.cache_token_bytes = self._footprint.cache_token_bytes(model.dtype)
         self.ceiling_bytes = math.inf
         """The most that a pass may take since memory last ran out, however much seems free."""
         self._usable_bytes = math.inf

@@ -11,7 +11,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ def _next_batch(learner: Learner, waiting: Sequence[Turn], *, keeps_caches: bool
     first = waiting[0]
     batch = [turn for turn in waiting if turn is first or _can_batch(learner, first, turn)]
     row_tokens = len(first.prompt) + max(turn.tokens_left for turn in batch)
-    row_bytes = _CACHE_COPIES * row_tokens * _cache_bytes_per_token(learner.model)
+    row_bytes = _CACHE_COPIES * row_tokens * learner.budget.cache_token_bytes
 
     budget = learner.budget
     cache_bytes = budget.cache_bytes
@@ -119,15 +119,6 @@ def _can_share_cache(learner: Learner, turn: Turn) -> bool:
     A layer with a sliding window keeps all of its keys here, and the model's mask hides old ones.
     """
     return learner.forward.is_all_attention and not _may_switch_rope(learner, turn)
-
-
-def _cache_bytes_per_token(model: Any) -> int:
-    """A key and a value in each layer."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    key_value_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * config.num_hidden_layers * key_value_heads * head_width * model.dtype.itemsize
 
 
 def _decode_batch(learner: Learner, turns: Sequence[Turn], *, keeps_caches: bool) -> None:

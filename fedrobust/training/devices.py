@@ -4,6 +4,8 @@ Other code asks here whether a device is a CUDA GPU. The tests replace ``CUDA`` 
 stand-in, which then reaches all of that code.
 """
 
+import os
+
 import psutil
 import torch
 from torch import cuda
@@ -15,6 +17,8 @@ CUDA = "cuda"
 
 _NATIVE_BF16_CAPABILITY = 8
 """The first compute capability that does not emulate bf16. T4 and V100 GPUs have 7."""
+_MERGE_BYTES = 3 << 30
+"""A batch of a merge's factors takes up to 1 GiB, and their products and copies twice that."""
 
 
 def is_cuda(device: torch.device) -> bool:
@@ -55,9 +59,26 @@ def named(setting: str) -> list[torch.device]:
 
 
 def merge_device(setting: str) -> torch.device | None:
-    """The GPU for a merge's large products, if any. They need float64, which ``mps`` lacks."""
+    """The GPU for a merge's large products, if one has room for them now.
+
+    They need float64, which ``mps`` lacks.
+    """
     first = named(setting)[0]
-    return first if is_cuda(first) else None
+    if is_cuda(first) and free_bytes(first) >= _MERGE_BYTES:
+        return first
+    return None
+
+
+def cuda_visible_devices(setting: str) -> str | None:
+    """The ``CUDA_VISIBLE_DEVICES`` that shows a child process only the GPUs in ``setting``.
+
+    None under "auto", which leaves the variable as it is.
+    """
+    if setting == "auto":
+        return None
+    indices = [device.index for device in named(setting) if is_cuda(device)]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return ",".join(visible.split(",")[index] if visible else str(index) for index in indices)
 
 
 def dtype_for(device: torch.device, setting: str = "auto") -> torch.dtype:

@@ -34,6 +34,8 @@ class Footprint:
     layers: int
     width: int
     vocabulary: int
+    key_width: int
+    """The features of one token's keys in one layer, over all heads."""
 
     @classmethod
     def of(cls, model: Any) -> Self:
@@ -50,6 +52,9 @@ class Footprint:
         linear_parameters = sum(shape.numel() for shape in linear_shapes)
         one_expert_per_layer = sum(weight[0].numel() for weight in fused_expert_weights(model))
         active_expert_parameters = one_expert_per_layer * getattr(config, "num_experts_per_tok", 1)
+        heads = getattr(config, "num_attention_heads", 1)
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
         return cls(
             parameters=model.num_parameters(),
             linear_parameters=linear_parameters,
@@ -58,6 +63,7 @@ class Footprint:
             layers=config.num_hidden_layers,
             width=config.hidden_size,
             vocabulary=config.vocab_size,
+            key_width=key_heads * head_width,
         )
 
     def weight_bytes(self, dtype: torch.dtype, *, four_bit: bool = False) -> int:
@@ -72,6 +78,10 @@ class Footprint:
             return self.layers * layer_bytes
         layer_input_bytes = self.layers * self.width * dtype.itemsize
         return layer_input_bytes + 2 * layer_bytes
+
+    def cache_token_bytes(self, dtype: torch.dtype) -> int:
+        """What generating keeps of one token: a key and a value in each layer."""
+        return 2 * self.layers * self.key_width * dtype.itemsize
 
     @property
     def chunk_tokens(self) -> int:

@@ -277,6 +277,7 @@ def install(memory_bytes):
     METER.limit_bytes = memory_bytes
     devices.CUDA = DEVICE_TYPE
     devices.cuda = _StandInCuda()
+    devices._MERGE_BYTES = 0
     modeling_utils.caching_allocator_warmup = lambda *_, **__: None
     torch.accelerator.empty_cache = lambda: None
     planning._GPU_TIMED_SIDE = planning._CPU_TIMED_SIDE

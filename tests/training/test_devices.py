@@ -19,6 +19,7 @@ import transformers
 from benchmarks.common import random_models
 from benchmarks.gpu import gpu_check, gpu_paths
 from fedrobust import FedrobustError, InputError
+from fedrobust.simulation.ray.cluster import private_ray
 from fedrobust.training import devices
 from fedrobust.training.batches import padded
 from fedrobust.training.learner import Learner
@@ -137,6 +138,21 @@ def test_cards_decide_the_dtype_and_how_a_model_is_shared(cards, tmp_path):
     assert all(name.startswith(tuple(places)) for name, _ in model.named_parameters())
     assert places["lm_head"] == places["model.embed_tokens"] == "cuda:0"
     assert Placement.of(both.model_copy(update={"four_bit": True}), Footprint.of(model)).replicas
+
+
+def test_ray_shares_out_only_the_named_cards(cards, monkeypatch):
+    cards((80, 9), (80, 9))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    for setting, visible in [("auto", "4,7"), ("cuda:1", "7"), ("cuda", "4"), ("cpu", "")]:
+        with private_ray(setting):
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,7"
+
+
+def test_a_merge_uses_a_card_only_if_it_has_room(cards):
+    cards((80, 9), (1, 9))
+    assert devices.merge_device("auto") == torch.device("cuda:0")
+    assert devices.merge_device("cuda:1") is None
 
 
 def test_a_step_that_overflows_is_taken_again_at_a_lower_scale():

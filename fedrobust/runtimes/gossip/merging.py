@@ -18,6 +18,7 @@ from fedrobust.runtimes.gossip.anti_entropy import Step
 from fedrobust.runtimes.gossip.journal import Journal
 from fedrobust.runtimes.gossip.membership import MembershipView
 from fedrobust.runtimes.gossip.topology import Topology, gossip_defence
+from fedrobust.training import devices
 
 
 def merge_step(
@@ -30,6 +31,7 @@ def merge_step(
     rule: chain.Chain,
     defence: Defence,
     topology: Topology,
+    device: str,
 ) -> RecordedRound:
     """Merge ``updates``, of which ``f`` may be hostile. Their payloads are in the store.
 
@@ -45,6 +47,7 @@ def merge_step(
         rule = chain.rule(filters=rule.filters)
 
     merge = RecordedRound(history, replace(rule, f=f), journal.name)
+    merge.pipeline.device = devices.merge_device(device)
     for name, update in updates.items():
         merge.admit(name, update, history.store.get(update.payload))
 

@@ -62,6 +62,8 @@ class PeerConfig:
     deadline: float
     """After this many seconds without enough neighbours, a peer merges the updates that it has."""
     defence: Defence = NO_REVIEW
+    device: str = "cpu"
+    """The peer's ``model.device``. Merges use its GPU whenever that has room."""
 
 
 class Peer:
@@ -402,6 +404,7 @@ class Peer:
             rule=self.config.rule,
             defence=self.config.defence,
             topology=self.config.topology,
+            device=self.config.device,
         )
         session = self._pending_merge.session
         if session:

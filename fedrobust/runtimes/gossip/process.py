@@ -85,7 +85,9 @@ def peer(
         directory = Directory(first_version.keys(), first_version.number)
         journal = Journal(history, key.name, node_index, key.signer)
         topology = Topology(job.gossip, secret=key.signer.sign("draws", history.start.run))
-        config = PeerConfig(rule, topology, job.schedule.deadline, job.defence)
+        config = PeerConfig(
+            rule, topology, job.schedule.deadline, job.defence, settings.model.device
+        )
         local_peer = Peer(journal, directory, config, time.monotonic())
         node = PeerNode(settings, key, local_peer, journal, worker, plan, log)
 

@@ -72,7 +72,7 @@ class Run:
         member_keys = self.roster.latest.keys()
         secret = merge_secret(key, history.start.run)
         self.coordinator = Coordinator(
-            history, job.schedule, rule, member_keys, secret, defence=job.defence
+            history, job.schedule, rule, member_keys, secret, defence=job.defence, device="auto"
         )
         self._hide_updates_of(member_keys)
         self._signatures = SignatureExchange(history.store.folder, enabled=job.defence.signatures)

@@ -99,7 +99,13 @@ class SimulatedPeers:
         self.hosts: dict[str, Host] = {}
         for name in setup.datasets.honest:
             topology = topology_of(setup, name)
-            config = PeerConfig(setup.rule, topology, scenario.schedule.deadline, scenario.defence)
+            config = PeerConfig(
+                setup.rule,
+                topology,
+                scenario.schedule.deadline,
+                scenario.defence,
+                scenario.model.device,
+            )
             ledger = ResumedHistory(store, run.history.start, [""], stored=stored_ledgers.get(name))
             host = Host(name, member_key(scenario.seed, name), ledger, self._directory, config)
             self.hosts[name] = host

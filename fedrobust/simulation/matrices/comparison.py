@@ -135,7 +135,7 @@ def _run_on_ray(cells: Sequence[Cell], folder: Path) -> Iterator[None]:
             return error
         return None
 
-    with cluster() as ray:
+    with cluster(cells[0].scenario.model.device) as ray:
         resources = ray.cluster_resources()
         cpus = min(threads, resources["CPU"])
         gpus = min(1, resources.get("GPU", 0))

@@ -14,16 +14,19 @@ from typing import Any
 from huggingface_hub.constants import HF_HOME
 
 from fedrobust.errors import InputError, first_line, quote
+from fedrobust.training import devices
 
 _CONNECT_SECONDS = 10
 
 
 @contextmanager
-def private_ray() -> Iterator[None]:
+def private_ray(device: str = "auto") -> Iterator[None]:
     """Set the environment in which Ray is to be imported and started, and restore it afterwards.
 
     As it starts, Ray probes cloud metadata addresses, unless its home folder holds a bootstrap
     file. So it gets a temporary home with such a file. Models stay where they are.
+
+    Ray shares out only the GPUs that ``device`` names, which is a ``model.device``.
     """
     if not find_spec("ray"):
         raise InputError("Ray is not installed: pip install 'fedrobust[ray]'")
@@ -35,6 +38,9 @@ def private_ray() -> Iterator[None]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # with this off, Ray binds to loopback
         }
+        gpus = devices.cuda_visible_devices(device)
+        if gpus is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = gpus
         old_values = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         try:
@@ -48,9 +54,9 @@ def private_ray() -> Iterator[None]:
 
 
 @contextmanager
-def cluster() -> Iterator[Any]:
+def cluster(device: str = "auto") -> Iterator[Any]:
     """Yield the ``ray`` module, connected to ``RAY_ADDRESS`` or else to a new local cluster."""
-    with private_ray():
+    with private_ray(device):
         import ray
 
         warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)

@@ -25,6 +25,7 @@ from fedrobust.simulation.ray.cluster import private_ray
 from fedrobust.simulation.scenario.corpus import task_sampler
 from fedrobust.simulation.scenario.datasets import MemberDatasets
 from fedrobust.simulation.scenario.settings import Scenario
+from fedrobust.training import devices
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings
 
@@ -48,7 +49,7 @@ def with_members_on_ray(
         except Exception as error:  # noqa: BLE001 (raised again below, from the caller's thread)
             failures.append(error)
 
-    uses_gpu = scenario.model.device != "cpu" and torch.cuda.is_available()
+    uses_gpu = devices.is_cuda(devices.named(scenario.model.device)[0])
     backend: Any = {
         "client_resources": {
             "num_cpus": min(threads, len(os.sched_getaffinity(0))),
@@ -56,7 +57,7 @@ def with_members_on_ray(
         },
         "init_args": {"include_dashboard": False},
     }
-    with private_ray(), _quiet_flower():
+    with private_ray(scenario.model.device), _quiet_flower():
         from flwr.simulation import run_simulation  # imports Ray, which reads its settings then
 
         client = _make_client(scenario, datasets, folder.absolute(), threads)
@@ -67,7 +68,10 @@ def with_members_on_ray(
 
 def worker_learner(scenario: Scenario) -> Learner:
     """A Ray worker's model. It is cached in the process, since a Ray task has no other state."""
-    return _load_learner(scenario.model.model_dump_json(), scenario.lora.model_dump_json())
+    model = scenario.model
+    if model.device.startswith("cuda"):  # a worker sees one GPU, whatever its number was
+        model = model.model_copy(update={"device": "cuda"})
+    return _load_learner(model.model_dump_json(), scenario.lora.model_dump_json())
 
 
 @lru_cache(maxsize=1)
