@@ -147,7 +147,7 @@ class Questions:
     yes: bool
     """Whether ``--yes`` was given. Everything is then shown, and nothing is asked."""
 
-    def to_terms(self, job: "Job", revision: str, others: list[str]) -> None:
+    def to_terms(self, job: "Job", revision: str, others: list[str], rows: int | None) -> None:
         from fedrobust.settings import explicit_settings
 
         if job.schedule.mode == "gossip":
@@ -157,9 +157,14 @@ class Questions:
         print_stderr(f"Model:    {job.model.name}, at {revision}")
         print_stderr(f"Members:  you, {', '.join(others) or 'and nobody else yet'}")
         print_stderr(f"Your rows stay here. Your updates, which can reveal rows, go to {readers}.")
+        if rows:
+            print_stderr(
+                f"To plan the run, the host is told that you have {rows:,} rows, their length and "
+                "kind, and whether you have a GPU. policy.report_figures = false withholds that."
+            )
 
-        print_stderr("Settings, of which the rest are defaults or follow from the model:")
-        settings = {"rounds": job.rounds, "defence.rule": job.defence.rule} | explicit_settings(job)
+        print_stderr("Settings, of which the rest are defaults or follow from the model and rows:")
+        settings = {"defence.rule": job.defence.rule} | explicit_settings(job)
         for key, value in settings.items():
             if key not in ("model.name", "model.revision"):
                 print_stderr(f"  {key} = {value!r}")

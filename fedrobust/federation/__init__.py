@@ -13,6 +13,7 @@ Each of these makes one decision:
 
 - ``defence.py``: which filters run, and whether merges are reviewed.
 - ``scheduler.py``: who is waited for, and for how long.
+- ``pace.py``: how much longer a deployed round waits for a member that is slow.
 - ``server_step.py``: what multiplies a merged update.
 - ``review_policy.py``: when a merge is reviewed, and what follows from the review.
 

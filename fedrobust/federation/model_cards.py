@@ -141,9 +141,11 @@ def choice_facts(choice: Choice, metric: str) -> dict[str, object]:
 def training_facts(run: str, rounds: int, train: Mapping[str, Any]) -> dict[str, object]:
     """The facts of ordinary training. ``train`` holds the ``[train]`` settings."""
     rows_per_step = train["batch_size"] * train["accumulation"]
+    epochs = train.get("epochs")
     return {
         "Run": run,
         "Training": f"{rounds} rounds of {train['steps']} AdamW steps of {rows_per_step} rows",
+        "Epochs": f"{epochs}, for which each member sizes its own steps" if epochs else "",
         "Learning rate": train["learning_rate"],
     }
 
@@ -152,6 +154,7 @@ def dp_sgd_facts(rounds: int, steps: int, epsilon: float, delta: float) -> dict[
     """The facts of DP-SGD. They replace those of ordinary training, whose steps it does not use."""
     return {
         "Training": f"{rounds} rounds, with {steps} steps of DP-SGD in all",
+        "Epochs": "",
         "Learning rate": "",
         "DP-SGD": f"ε = {epsilon:.3g} at δ = {delta:g} for each row",
     }

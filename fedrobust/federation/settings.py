@@ -63,7 +63,8 @@ class Schedule(Settings):
     `gossip` has no server."""
     deadline: float = Field(3600.0, gt=0)
     """Seconds that a synchronous round waits for updates. In gossip, seconds that a peer waits
-    for enough neighbours."""
+    for enough neighbours. If you leave it out, a deployment also waits for each member that is at
+    work as long as that member has needed so far."""
     quorum: int | None = Field(None, ge=1)
     """The fewest updates from which a synchronous round is merged. By default a simulation needs
     only as many as the rule does, and a deployment waits for `n − f`."""
@@ -89,6 +90,11 @@ class Schedule(Settings):
                 'Peers share no model to send changes from. Set schedule.transport = "float32".'
             )
         return self
+
+    @property
+    def follows_pace(self) -> bool:
+        """Whether a deployed round may outlast ``deadline``, for a member that needs longer."""
+        return self.mode != "async" and "deadline" not in self.model_fields_set
 
     def buffer_size(self, rule: Chain, n: int) -> int:
         """How many organisations' updates fill an asynchronous buffer."""

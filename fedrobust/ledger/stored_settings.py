@@ -19,6 +19,7 @@ REVIEW = "defence.review"
 SHARE_UPDATES = "members.share_updates"
 SCREEN = "defence.screen"
 MAX_LENGTH = "model.max_length"
+EPOCHS = "train.epochs"
 
 UNRECORDED_NODE_READING: Final = 2
 """The rules by which a node read its rows, if its folder does not say."""
@@ -28,6 +29,7 @@ OMITTED_FROM_IDENTITY: dict[str, Any] = {
     "defence.signatures": False,
     "train.objective": "auto",
     "train.beta1": 0.9,
+    EPOCHS: None,
 }
 """At these values, these keys are no part of a deployment's identity. Stored runs lack them, and a
 peer that joins a stored gossip run must derive the same run id from the identity."""
@@ -37,6 +39,7 @@ PLANNED_DEFAULTS = {
     MAX_LENGTH: 512,
     "lora.top_layers": 4,
     "train.steps": 3,
+    EPOCHS: None,
     "train.learning_rate": 1e-2,
     "train.beta1": 0.9,
     "defence.rule": "caf",

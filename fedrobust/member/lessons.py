@@ -179,7 +179,7 @@ class LessonBuilder:
         the cost is in proportion to the run's. The number falls to 0 as its traffic becomes enough.
         """
         settings = self.training.settings
-        steps = self.training.rounds * settings.steps
+        steps = self.training.rounds * self.training.steps
         trained_rows = steps * settings.batch_size * settings.accumulation
         distinct_traffic = len({prompt_key(row) for row in self.data.traffic})
         missing_share = max(0, 1 - distinct_traffic / _ENOUGH_TRAFFIC)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from fedrobust.aggregation.origin import Origin
 from fedrobust.data.tokens import Tokens
+from fedrobust.errors import RefusedError
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.records import Verdict
 from fedrobust.lora.state_dicts import Tensors, decode_as_float32, pack, unpack
@@ -54,6 +55,8 @@ class MemberSession:
             adapter = {**self.training.frozen, **start}
             version = task.round - 1
             episode_rows = self.rollout_worker.rows(adapter, version, task.stage)
+        if self.training.steps > self.training.settings.steps:
+            return self._train_long_turn(task, start, episode_rows)
         return self.training(start, task.turn, stage=task.stage, fresh=episode_rows)
 
     def answer(
@@ -94,6 +97,31 @@ class MemberSession:
         """Set up the member's work after the last round."""
         rollout_worker = self.rollout_worker if self.rolls_out else None
         return Home(self.training, self.data, checkpoints, progress, rollout_worker)
+
+    def _train_long_turn(self, task: Task, start: Tensors, fresh: Sequence[Tokens]) -> Tensors:
+        """Take more steps than the usual member, and shorten the change to the usual length.
+
+        A longer update would move the model further for a reason that nobody can check, so rules
+        clip it, or drop it as an attacker's. The member measures the usual length on its first
+        ``train.steps``. Its other rows then improve the update's direction, and not its length.
+        """
+        training = self.training
+        batches = training.with_fresh_rows(training.batches_of(task.turn), fresh, task.turn)
+        usual_count = training.settings.steps * training.settings.accumulation
+        after_usual = training.train_on(start, batches[:usual_count], task.stage)
+        after_all = training.train_on(after_usual, batches[usual_count:], task.stage)
+
+        _, lora_settings = training.learner.settings
+        origin = Origin(start, lora_settings.scale, flat=task.flat)
+        try:
+            usual_length = origin.step_to(after_usual).norm()
+            step = origin.step_to(after_all)
+        except RefusedError:  # the training diverged, and the merge will refuse the update
+            return after_all
+        length = step.norm()
+        if length <= usual_length:
+            return after_all
+        return origin.after(usual_length / length * step)
 
     def _apply_momentum(
         self, task: Task, start: Tensors, trained: Tensors, last_update: LastUpdate

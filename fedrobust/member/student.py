@@ -81,6 +81,7 @@ def _student_settings(training: LocalTraining, row_count: int) -> TrainSettings:
     max_rate = _MAX_RATE_MULTIPLE * default_learning_rate(model_width, adapted=1)
     changes = {
         "steps": max(_MIN_STEPS_PER_STAGE, steps_per_stage),
+        "epochs": None,
         "learning_rate": min(settings.learning_rate, max_rate),
         "beta1": 0.9,
         "cooldown": 1.0,

@@ -6,6 +6,7 @@ model's weights or any data.
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,9 @@ from fedrobust.lora.state_dicts import factor_pairs
 from fedrobust.progress import Log
 from fedrobust.review.roles import review_draw
 from fedrobust.runtimes.job import Job
-from fedrobust.settings import explicit_settings, fields, to_dotted_keys, with_settings
+from fedrobust.runtimes.plans import RowSummary, keys_left_out, plan_job
+from fedrobust.settings import to_dotted_keys, with_settings
 from fedrobust.training.objectives import objective_for
-from fedrobust.training.planning import ModelSize, plan
 from fedrobust.training.revisions import folder_hash, revision_of
 
 _CHANGEABLE_KEYS = (
@@ -48,28 +49,32 @@ _FILTERS = "defence.filters"
 is compared with the run's recorded settings, and hashed into a new gossip run's id."""
 
 
-def complete_job(job: Job, folder: Path, log: Log) -> tuple[Job, list[str]]:
+def complete_job(
+    job: Job,
+    folder: Path,
+    log: Log,
+    summaries: Sequence[RowSummary] = (),
+    earlier: History | None = None,
+) -> tuple[Job, list[str]]:
     """Choose the settings that ``job`` leaves out. Return the completed job, and those keys.
 
-    A run that is stored in ``folder`` keeps what it chose. A new run's choices depend on the job
-    and the model, and not on data or hardware, so that every peer makes the same ones.
+    A run that is stored in ``folder`` keeps what it chose. A run that goes on from an ``earlier``
+    one keeps that run's choices. Any other is planned from the ``summaries`` of members' rows.
     """
-    given_keys = explicit_settings(job)
-    job_fields = dict(fields(Job))
-    left_out = [key for key in PLANNED_DEFAULTS if key in job_fields and key not in given_keys]
-
+    left_out = keys_left_out(job)
     history = History.find(folder)
     if history:
         chosen = recorded_plan(history.start)
+    elif earlier:
+        chosen = plan_job(job, kept=recorded_plan(earlier.start))
     else:
-        model_size = ModelSize.of(job.model.name, job.model.revision, "cpu")
-        rows_per_step = job.train.batch_size * job.train.accumulation
-        chosen = plan(given_keys, rows_per_step, model_size, work=None)
+        chosen = plan_job(job, summaries)
     objective_for(job.train.objective)  # refuses an unknown objective before the run begins
     job = with_settings(job, {key: chosen[key] for key in left_out if key in chosen}, folder)
 
+    values = to_dotted_keys(job.model_dump(), Job)
+    left_out = [key for key in left_out if values[key] is not None]
     if left_out:
-        values = to_dotted_keys(job.model_dump(), Job)
         choices = ", ".join(f"{key} = {values[key]}" for key in left_out)
         log("plan", f"Left out, and so chosen: {choices}.")
     return job, left_out

@@ -134,12 +134,12 @@ def _train_pooled(run: Run) -> Tensors:
     """The "pooled" baseline: one trainer with all honest members' rows, and all of their steps."""
     scenario = run.scenario
     trainings = [run.members.clean[name] for name in run.datasets.honest]
-    steps = scenario.train.steps * len(trainings)
+    steps = sum(training.steps for training in trainings)
     beta1 = max(scenario.train.beta1, beta1_for(steps))
     pooled_training = replace(
         trainings[0],
         samples=[row for training in trainings for row in training.samples],
-        settings=scenario.train.model_copy(update={"steps": steps, "beta1": beta1}),
+        settings=scenario.train.model_copy(update={"steps": steps, "epochs": None, "beta1": beta1}),
         seed=seeds.derive(scenario.seed, "pooled"),
     )
 

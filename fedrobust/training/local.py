@@ -1,10 +1,11 @@
 """One member's local training: which batches and which learning rate each of its turns gets.
 
 A *turn* is the few optimiser steps that a member takes from the shared adapter. Turns and rounds
-are numbered from 1.
+are numbered from 1. Under ``train.epochs``, a member's steps follow from its own rows.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,8 @@ from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress
 from fedrobust.training.batches import Batch, Batches
 from fedrobust.training.learner import Learner
+from fedrobust.training.objectives import AUTO, kind_of, rows_for
+from fedrobust.training.planning import member_steps
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
 
@@ -46,9 +49,26 @@ class LocalTraining:
             self.samples, settings.batch_size, self.seed, settings.objective
         )
 
+    @cached_property
+    def epoch_steps(self) -> float:
+        """The steps in one pass over the rows. A long row is several sequences."""
+        settings = self.settings
+        counts = Counter[str]()  # a batch holds sequences of one kind
+        for row in rows_for(settings.objective, self.samples):
+            counts[kind_of(row)] += len(self.learner.sequences(row, AUTO))
+        batch_count = sum(math.ceil(count / settings.batch_size) for count in counts.values())
+        return batch_count / settings.accumulation
+
+    @cached_property
+    def steps(self) -> int:
+        """The steps in each of this member's turns."""
+        if self.settings.epochs is None:  # this spares counting the rows' sequences
+            return self.settings.steps
+        return member_steps(self.settings, self.rounds, self.epoch_steps)
+
     def batches_of(self, turn: int, effort: int = 1) -> list[Batch]:
         """The batches of one turn, if every turn takes ``effort`` times the usual steps."""
-        count = self.settings.steps * self.settings.accumulation * effort
+        count = self.steps * self.settings.accumulation * effort
         return self.batches.take((turn - 1) * count, count)
 
     def __call__(
@@ -67,10 +87,18 @@ class LocalTraining:
         move. The learning rate is that of round ``stage``, or by default of round ``turn``.
         ``fresh`` rows, such as the member's own episodes, replace up to three batches in four.
         """
-        batches = self.batches_of(turn, effort)
-        if fresh:
-            batches = self._with_fresh_rows(batches, fresh, turn)
-        settings = self.settings.in_round(stage or turn, self.rounds)
+        batches = self.with_fresh_rows(self.batches_of(turn, effort), fresh, turn)
+        return self.train_on(adapter, batches, stage or turn, frozen_mask)
+
+    def train_on(
+        self,
+        adapter: Tensors,
+        batches: Sequence[Batch],
+        stage: int,
+        frozen_mask: Tensors | None = None,
+    ) -> dict[str, Tensor]:
+        """Train ``adapter`` on ``batches``, at the learning rate of round ``stage``."""
+        settings = self.settings.in_round(stage, self.rounds)
         start = {**self.frozen, **adapter}
         if frozen_mask is None:
             (trained,) = self.learner.train_all([Job(start, batches)], settings)
@@ -78,10 +106,12 @@ class LocalTraining:
             trained = self.learner.train(start, batches, settings, frozen_mask)
         return {key: trained[key] for key in adapter}
 
-    def _with_fresh_rows(
+    def with_fresh_rows(
         self, usual: Sequence[Batch], fresh: Sequence[Tokens], turn: int
     ) -> list[Batch]:
         """Put batches of ``fresh`` rows in the place of usual ones, each fresh row once at most."""
+        if not fresh:
+            return list(usual)
         size = self.settings.batch_size
         seed = seeds.derive(self.seed, "fresh", turn)
         drawn = Batches(fresh, self.learner.max_length, size, seed, by_length=False)

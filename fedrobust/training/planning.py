@@ -1,8 +1,9 @@
 """Choose the settings that a user has left out, from the model, the device and the data.
 
 ``plan`` chooses the adapted layers, the rounds, the steps and AdamW's settings, and
-``max_length_for`` the length of a row. The choice never depends on a timing, so one scenario gets
-one plan on every CPU. Only ``operations_per_second``, for estimates of time, measures the machine.
+``max_length_for`` the length of a row. These suit the median member, and ``member_steps`` then fits
+the steps to each member's own rows. The choice never depends on a timing, so one scenario gets one
+plan on every CPU. Only ``operations_per_second``, for estimates of time, measures the machine.
 """
 
 import heapq
@@ -23,14 +24,18 @@ from fedrobust.training.batches import PACK_LENGTH
 from fedrobust.training.memory import Footprint
 from fedrobust.training.metrics import are_labels
 from fedrobust.training.objectives import AUTO, takes_preferences
-from fedrobust.training.settings import DEFAULT_MAX_LENGTH, ModelSettings
+from fedrobust.training.settings import DEFAULT_MAX_LENGTH, ModelSettings, TrainSettings
 
 _EPOCHS = 3
+_MIN_AUTO_EPOCHS, _MAX_AUTO_EPOCHS = 1, 9
+"""Members that have from a third of the median's rows to three times them take the same steps."""
 _MIN_ROUNDS, _MAX_ROUNDS = 8, 16
 _MIN_STEPS, _MAX_STEPS = 3, 64
 """In one round."""
+_MAX_STEPS_FOR_EPOCHS = 1000
+"""In one round, where the median member needs more than ``_MAX_STEPS`` for its epochs."""
 _STEPS_WITHOUT_DATA = 8
-"""In one round, for a coordinator, which does not see members' rows."""
+"""In one round, where nothing is known of members' rows."""
 _MAX_FEW_LABELS = 20
 _LAYERS_FOR_FEW_LABELS = 4
 _ALL_LAYERS = 0
@@ -56,7 +61,7 @@ _GPU_TIMED_SIDE = 4096
 """The side of the square matrices whose product is timed."""
 _TIMED_PRODUCTS = 8
 
-_MAX_CHOSEN_LENGTH = 8192
+MAX_CHOSEN_LENGTH = 8192
 """Tokens. A node accepts no more unless its policy says so."""
 _CPU_ACTIVATION_BYTES, _GPU_ACTIVATION_BYTES = 4 << 30, 8 << 30
 """What the smallest training pass may take. It is fixed, so that a plan is too."""
@@ -112,6 +117,8 @@ class Workload:
     """Whether all members answer from one small set, which a model's last layers can learn."""
     preferences: bool = False
     """Whether most rows are pairs or labelled."""
+    mean_rows: float | None = None
+    """The mean number of rows. By default it is ``rows``."""
 
     @staticmethod
     def of(rows_by_member: Sequence[Sequence[Sample]]) -> "Workload":
@@ -123,6 +130,7 @@ class Workload:
             tokens=fmean(map(_estimated_tokens, rows)),
             few_labels=len(set(answers)) <= _MAX_FEW_LABELS and are_labels(answers),
             preferences=2 * sum(row.is_preference for row in rows) > len(rows),
+            mean_rows=len(rows) / len(rows_by_member),
         )
 
     def operations(self, size: ModelSize, top_layers: int, rows: float) -> float:
@@ -142,21 +150,50 @@ def plan(
     """Choose the layers, rounds, steps and AdamW's settings, by their dotted keys.
 
     Those that the user has ``given`` stand, and the others fit around them. ``step_rows`` is the
-    number of rows in one step. ``work`` is None for a coordinator, which has no data.
+    number of rows in one step. ``work`` is None if nothing is known of members' rows.
     """
     top_layers, total_steps = _layers_and_total_steps(given, step_rows, size, work)
     rounds_needed = total_steps / given.get("train.steps", _MIN_STEPS)
     rounds = given.get("rounds", round(_clamp(rounds_needed, _MIN_ROUNDS, _MAX_ROUNDS)))
     steps = given.get("train.steps", _clamp(round(total_steps / rounds), _MIN_STEPS, _MAX_STEPS))
+
+    epochs = given.get("train.epochs")
+    if epochs is None and "train.steps" not in given and _affords_one_pass(size, top_layers, work):
+        epochs = "auto"
+    if work and epochs and "train.steps" not in given:
+        train = TrainSettings(steps=steps, epochs=epochs)
+        steps = min(member_steps(train, rounds, work.rows / step_rows), _MAX_STEPS_FOR_EPOCHS)
+
     chosen = {
         "lora.top_layers": top_layers,
         "rounds": rounds,
         "train.steps": steps,
+        "train.epochs": epochs,
         "train.learning_rate": _learning_rate(given, top_layers, size, work),
     }
     if work and not work.few_labels and "train.learning_rate" not in given:
         chosen["train.beta1"] = beta1_for(steps)
     return chosen | {key: given[key] for key in chosen if key in given}
+
+
+def member_steps(train: TrainSettings, rounds: int, epoch_steps: float) -> int:
+    """The steps in a round, for a member that needs ``epoch_steps`` for one pass over its rows."""
+
+    def steps_for(epochs: float) -> int:
+        return max(1, math.ceil(epochs * epoch_steps / rounds))
+
+    if train.epochs is None:
+        return train.steps
+    if train.epochs != "auto":
+        return steps_for(train.epochs)
+    max_steps = max(_MIN_STEPS, steps_for(_MAX_AUTO_EPOCHS))
+    return max(steps_for(_MIN_AUTO_EPOCHS), min(train.steps, max_steps))
+
+
+def _affords_one_pass(size: ModelSize, top_layers: int, work: Workload | None) -> bool:
+    if work is None or size.on_gpu:
+        return True
+    return work.operations(size, top_layers, work.mean_rows or work.rows) <= _CPU_BUDGET
 
 
 def _layers_and_total_steps(
@@ -169,7 +206,10 @@ def _layers_and_total_steps(
     if work is None:
         return given.get("lora.top_layers", _ALL_LAYERS), _MAX_ROUNDS * _STEPS_WITHOUT_DATA
     min_total = _MIN_ROUNDS * _MIN_STEPS
-    total_steps = _clamp(_EPOCHS * work.rows / step_rows, min_total, _MAX_ROUNDS * _MAX_STEPS)
+    epochs = given.get("train.epochs")
+    if epochs in (None, "auto"):
+        epochs = _EPOCHS
+    total_steps = _clamp(epochs * work.rows / step_rows, min_total, _MAX_ROUNDS * _MAX_STEPS)
     default_layers = _LAYERS_FOR_FEW_LABELS if work.few_labels else _ALL_LAYERS
     top_layers = given.get("lora.top_layers", default_layers)
     if size.on_gpu:
@@ -227,7 +267,7 @@ def max_length_for(model: ModelSettings, rows: Iterable[Sample], batch_size: int
         if not may_pack(skeleton, PACK_LENGTH):  # such a model takes a whole batch in one pass
             affordable //= batch_size
     length = DEFAULT_MAX_LENGTH
-    while length < longest and 2 * length <= min(affordable, _MAX_CHOSEN_LENGTH):
+    while length < longest and 2 * length <= min(affordable, MAX_CHOSEN_LENGTH):
         length *= 2
     return min(length, loading.context_length(skeleton) or length)
 
@@ -272,6 +312,16 @@ def operations_per_second(device: torch.device, width: int) -> float:
         best_seconds = min(best_seconds, time.perf_counter() - began)
     busy_share = min(1, width / _GPU_BUSY_WIDTH) if on_gpu else 1
     return _TRAINING_EFFICIENCY * busy_share * 2 * side**3 / best_seconds
+
+
+def describe_duration(seconds: float) -> str:
+    """An estimate of time, in words that are no more exact than it is."""
+    minutes = seconds / 60
+    if minutes < 1.5:
+        return "about a minute or less"
+    if minutes < 120:
+        return f"about {minutes:.0f} minutes"
+    return f"about {minutes / 60:.0f} hours"
 
 
 def _estimated_tokens(row: Sample) -> float:

@@ -8,13 +8,14 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fedrobust.errors import quote
 from fedrobust.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 512
+_MAX_EPOCHS = 100
 
 _GPU = r"cuda:(0|[1-9]\d?)"
 _DEVICES = re.compile(rf"auto|cuda|mps|{_GPU}(, ?{_GPU})*|cpu(, ?cpu)*")
@@ -102,13 +103,28 @@ class LoraSettings(Settings):
     """FFA-LoRA: keep `A` as it starts, and train and exchange `B` alone."""
 
 
+def _check_epochs(setting: object) -> object:
+    if setting in (None, "auto"):
+        return setting
+    if isinstance(setting, int | float) and 0 < setting <= _MAX_EPOCHS and setting is not True:
+        return setting
+    raise ValueError(
+        f'train.epochs cannot be {quote(setting)}. Write "auto", or a number above 0 and up to '
+        f"{_MAX_EPOCHS}."
+    )
+
+
 class TrainSettings(Settings):
     """The ``[train]`` table."""
 
     objective: str = "auto"
     """The loss. `auto` takes `dpo` for pairs, `kto` for labelled rows, and else `sft`."""
     steps: int = Field(3, ge=1)
-    """AdamW steps that each member takes in a round."""
+    """AdamW steps that the usual member takes in a round. If you set this key and leave out
+    `train.epochs`, every member takes exactly these."""
+    epochs: Annotated[float | Literal["auto"] | None, BeforeValidator(_check_epochs)] = None
+    """Passes that each member makes over its own rows in a run, for which it sizes its own steps.
+    Under `auto`, it takes `train.steps` if that makes 1 to 9 passes, and else more or fewer."""
     batch_size: int = Field(8, ge=1)
     """Sequences, or preference pairs, in a batch."""
     accumulation: int = Field(1, ge=1)
@@ -127,6 +143,10 @@ class TrainSettings(Settings):
     momentum: float = Field(0.0, ge=0, lt=1)
     """Momentum on the member's side. It sends `momentum` times its last update, plus
     `1 − momentum` times its new update."""
+
+    def with_fixed_steps(self) -> Self:
+        """These settings for a trainer that takes ``steps`` in a round, whatever rows it has."""
+        return self.model_copy(update={"epochs": None})
 
     def cooldown_factor(self, number: int, rounds: int) -> float:
         """The cool-down's multiplier for the learning rate, in round ``number`` of ``rounds``."""

@@ -18,7 +18,7 @@ from fedrobust.identity.signing import digest
 from fedrobust.runtimes import https, sockets
 from fedrobust.runtimes.enrolment import messages
 from fedrobust.runtimes.enrolment.invitations import Invitation
-from fedrobust.runtimes.enrolment.messages import Signature, Standing
+from fedrobust.runtimes.enrolment.messages import Signature, Standing, Terms
 from fedrobust.runtimes.https import LinkLostError
 
 _MAX_CERTIFICATE_BYTES = 1 << 16
@@ -41,18 +41,7 @@ class DeskClient(https.Client):
 
         ``proof`` shows who is asking: an unused invitation, or a member's or an applicant's key.
         """
-        headers = {"authorization": messages.authorisation(proof)}
-        method = "POST" if body else "GET"
-        content = body.model_dump_json() if body else None
-        with self.request(method, route, headers=headers, content=content) as response:
-            if response.status_code == httpx.codes.FORBIDDEN:
-                raise RefusedError(https.failure_reason(response))
-            if response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS:
-                raise LinkLostError(https.failure_reason(response))
-            if not response.is_success:
-                reason = https.failure_reason(response)
-                raise InputError(f"{self.address} turned this away: {reason}.")
-            answer = https.read_body(response, documents.MAX_BYTES)
+        answer = self._fetch(proof, route, body, documents.MAX_BYTES)
         try:
             return Standing.model_validate_json(answer)
         except ValidationError:
@@ -64,6 +53,37 @@ class DeskClient(https.Client):
         """Send the organisation's signature on a proposed version of the roster."""
         signature = Signature(version=version.id, signature=version.signature(key.signer))
         return self.ask(key, messages.SIGNATURE, signature)
+
+    def adapter_files(self, key: OrganisationKey, terms: Terms, max_bytes: int) -> dict[str, bytes]:
+        """Download the files of the adapter that ``terms`` name, and check their hashes."""
+        contents = {}
+        for route, name in messages.ADAPTER_FILES.items():
+            content = self._fetch(key, route, None, max_bytes)
+            if len(content) > max_bytes:
+                raise InputError("The host's adapter is over policy.max_megabytes. Raise that key.")
+            if digest(content) != terms.adapter.get(name):
+                raise InputError(
+                    f"The host's {name} is not the one in the terms that you agreed to. Run the "
+                    "same command again, to see the new terms."
+                )
+            contents[name] = content
+        return contents
+
+    def _fetch(
+        self, proof: Invitation | OrganisationKey, route: str, body: Document | None, limit: int
+    ) -> bytes:
+        headers = {"authorization": messages.authorisation(proof)}
+        method = "POST" if body else "GET"
+        content = body.model_dump_json() if body else None
+        with self.request(method, route, headers=headers, content=content) as response:
+            if response.status_code == httpx.codes.FORBIDDEN:
+                raise RefusedError(https.failure_reason(response))
+            if response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS:
+                raise LinkLostError(https.failure_reason(response))
+            if not response.is_success:
+                reason = https.failure_reason(response)
+                raise InputError(f"{self.address} turned this away: {reason}.")
+            return https.read_body(response, limit)
 
 
 def fetch_authorities(invitation: Invitation, company: Path | None, proxy: str | None) -> str:

@@ -36,7 +36,7 @@ def found_federation(folder: Path, host_name: str, overrides: Mapping[str, Any])
     hostname, _ = sockets.split_address(address)
     distinct_hostnames = list(dict.fromkeys([hostname, "localhost", "127.0.0.1"]))
     certificates.issue(folder / "tls", distinct_hostnames, _CERTIFICATE_DAYS)
-    write_toml(job_path, {"rounds": job.rounds, "model.name": job.model.name} | keys)
+    write_toml(job_path, {"model.name": job.model.name} | keys)
     return job
 
 

@@ -2,17 +2,18 @@
 
 ``Applicant.enrol`` shows the job to the member, makes its keys, applies, waits until the members
 have admitted it, and writes the files that its node needs. The secret keys never leave this
-machine: only the card, which holds the public ones, is sent.
+machine: only the card, which holds the public ones, is sent, with a few figures about the rows.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from fedrobust import files
+from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, RefusedError, quote
 from fedrobust.identity import certificates, documents, keyring
 from fedrobust.identity.keyring import OrganisationKey
@@ -36,17 +37,30 @@ from fedrobust.runtimes.node.settings import (
     PeerFile,
     find_settings_file,
 )
-from fedrobust.settings import explicit_settings, validate, with_overrides, write_toml
+from fedrobust.runtimes.plans import RowSummary, keys_left_out
+from fedrobust.settings import (
+    explicit_settings,
+    validate,
+    with_overrides,
+    with_settings,
+    write_toml,
+)
 from fedrobust.training.revisions import FOLDER_REVISION_PREFIX, revision_of
+from fedrobust.training.settings import ModelSettings
 
 _POLL_SECONDS = 1.0
+_START_ADAPTER = "start-adapter"
+"""The folder, inside a peer's, for its copy of the host's ``model.adapter``."""
 
 
 class Consent(Protocol):
     """Asks the member whether to go on. Each method raises ``InputError`` if the answer is no."""
 
-    def to_terms(self, job: Job, revision: str, others: list[str]) -> None:
-        """Ask about the job and the other members, before anything of the member's is sent."""
+    def to_terms(self, job: Job, revision: str, others: list[str], rows: int | None) -> None:
+        """Ask about the job and the other members, before anything of the member's is sent.
+
+        ``rows`` is the number of its rows, if the host will be told that.
+        """
 
     def to_roster(self, roster: Roster) -> None:
         """Ask about the roster's fingerprints, before the member signs it or takes part."""
@@ -98,18 +112,32 @@ class Applicant:
             earlier_application = self._find_earlier_application(desk)
             standing = earlier_application or desk.ask(invitation)
             job = self._job_from(standing.terms)
-            member_keys = self._checked_member_keys(job)
-            self.consent.to_terms(job, standing.terms.revision, self._other_names(standing))
+            member_keys, settings = self._checked_member_keys(job)
+            # A bad file is found before applying, so that it does not use the invitation up.
+            rows = MemberRows(settings.data, _discard_log, settings.agent.environments).train
+            tells_of_rows = bool(rows) and settings.shares_figures
+            self.consent.to_terms(
+                job,
+                standing.terms.revision,
+                self._other_names(standing),
+                len(rows) if tells_of_rows else None,
+            )
 
             card = keyring.initialise(self.folder / KEYS, invitation.name, nodes=None)
             if not earlier_application:
-                application = Application(card=card, address=self.address)
+                summary = _summarise(rows, settings, job) if tells_of_rows else None
+                application = Application(card=card, address=self.address, summary=summary)
                 desk.ask(invitation, messages.APPLICATION, application)
             message = (
                 f"{card.name} has applied. Tell the others its fingerprint: {card.fingerprint}"
             )
             self.log("applied", message, fingerprint=card.fingerprint)
-            roster, addresses = self._wait_for_admission(desk, card)
+            roster, admission = self._wait_for_admission(desk, card)
+
+            if job.schedule.mode == "gossip" and job.model.adapter:
+                max_bytes = settings.policy.max_megabytes * 1_000_000
+                adapter = desk.adapter_files(self._read_key(), standing.terms, max_bytes)
+                files.write_all(self.folder / job.model.adapter, adapter)
 
         # The member's file is written last, since it marks the enrolment as complete.
         documents.write(self.folder / ROSTER, roster)
@@ -119,10 +147,14 @@ class Applicant:
         settings_file = self.folder / MEMBER_FILE
         if job.schedule.mode == "gossip":
             settings_file = self.folder / PEER_FILE
+            # The plan may fill in only what the terms that were agreed to have left open.
+            plan = admission.terms.plan
+            planned = {key: plan[key] for key in keys_left_out(job) if key in plan}
+            job = with_settings(job, planned, invitation.address)
             write_toml(self.folder / JOB_FILE, explicit_settings(job))
             others = roster.latest.keys().keys() - {card.name}
             member_keys["peers"] = {
-                name: address for name, address in addresses.items() if name in others
+                name: address for name, address in admission.addresses.items() if name in others
             }
         write_toml(settings_file, member_keys)
         return settings_file
@@ -154,7 +186,7 @@ class Applicant:
 
         keys = {key: value for key, value in terms.keys.items() if not key.startswith("server")}
         if keys.get("model.adapter"):
-            keys["model.adapter"] = f"start-{Path(str(keys['model.adapter'])).name}"
+            keys["model.adapter"] = _START_ADAPTER
         keys["model.name"] = model_name
         if not is_model_in_folder:
             keys["model.revision"] = terms.revision
@@ -165,11 +197,8 @@ class Applicant:
             raise RefusedError("the federation's schedule has changed since it was made")
         return job
 
-    def _checked_member_keys(self, job: Job) -> dict[str, Any]:
-        """Return the settings for the member's file, after checking them and reading its rows.
-
-        This comes before applying, so that a bad setting or file does not use the invitation up.
-        """
+    def _checked_member_keys(self, job: Job) -> tuple[dict[str, Any], NodeFile]:
+        """Return the keys for the member's file, and the settings that they make."""
         host = self.invitation.address
         keys: dict[str, Any] = {"model.name": job.model.name, "model.revision": job.model.revision}
         settings: NodeFile
@@ -183,8 +212,7 @@ class Applicant:
             keys["coordinator"] = host
             keys |= self.overrides
             settings = validate(MemberFile, with_overrides({}, keys), "join")
-        MemberRows(settings.data, _discard_log, settings.agent.environments)
-        return keys
+        return keys, settings
 
     def _other_names(self, standing: Standing) -> list[str]:
         """Return the other organisations that are members, have applied or are invited."""
@@ -204,8 +232,8 @@ class Applicant:
                 "ask the invitation's sender."
             ) from None
 
-    def _wait_for_admission(self, desk: DeskClient, card: Card) -> tuple[Roster, dict[str, str]]:
-        """Poll the desk until ``card`` is in the roster. Return the roster and peers' addresses.
+    def _wait_for_admission(self, desk: DeskClient, card: Card) -> tuple[Roster, Standing]:
+        """Poll the desk until ``card`` is in the roster. Return the roster and the last answer.
 
         A founder signs the first version on the way. A later newcomer has no vote, and only waits.
         """
@@ -223,7 +251,7 @@ class Applicant:
                     in_force = Roster(versions=roster.versions)
                     if agreed_version_id != in_force.latest.id:
                         self.consent.to_roster(in_force)
-                    return in_force, standing.addresses
+                    return in_force, standing
 
                 founding = _founding_proposal(roster)
                 if roster and founding and card in founding.organisations:
@@ -241,6 +269,11 @@ class Applicant:
                 self.log("waiting", news)
                 last_news = news
             time.sleep(_POLL_SECONDS)
+
+
+def _summarise(rows: Sequence[Sample], settings: NodeFile, job: Job) -> RowSummary:
+    model = ModelSettings(**settings.model.model_dump(exclude={"checkpointing"}))
+    return RowSummary.of(rows, model, job.train.batch_size)
 
 
 def _founding_proposal(roster: Roster | None) -> Version | None:

@@ -11,7 +11,9 @@ from pydantic import Field
 
 from fedrobust.identity.keyring import OrganisationKey
 from fedrobust.identity.roster import Card, Document, Name, Roster
+from fedrobust.lora.folder import CONFIG, WEIGHTS
 from fedrobust.runtimes.enrolment.invitations import Invitation
+from fedrobust.runtimes.plans import RowSummary
 from fedrobust.runtimes.sockets import Address
 
 # The desk's routes.
@@ -23,6 +25,8 @@ APPLICATION = f"{ROOT}/application"
 """POST an ``Application``, which uses the invitation up."""
 SIGNATURE = f"{ROOT}/signature"
 """POST a ``Signature``."""
+ADAPTER_FILES = {f"{ROOT}/adapter/{name}": name for name in (CONFIG, WEIGHTS)}
+"""In gossip, a member may GET these files of ``model.adapter``. They are given by route."""
 
 # The two schemes of the header ``Authorization``.
 BY_INVITATION = "Invitation"
@@ -40,6 +44,10 @@ class Terms(Document):
     revision: str = Field(max_length=256)
     keys: dict[str, Any]
     """The job's other settings that the host has set, by dotted key."""
+    plan: dict[str, Any] = Field(default_factory=dict)
+    """In gossip, once the founders have applied: the values chosen for keys that were left out."""
+    adapter: dict[str, str] = Field(default_factory=dict)
+    """In gossip, the hash of each file of ``model.adapter``, by the file's name."""
 
 
 class Standing(Document):
@@ -63,6 +71,8 @@ class Application(Document):
     format: Literal[1] = 1
     card: Card
     address: Address | None = None
+    summary: RowSummary | None = None
+    """Figures about its rows, for the plan. A member may keep them to itself."""
 
 
 class Signature(Document):

@@ -23,6 +23,7 @@ from fedrobust.identity.signing import digest, is_signed
 from fedrobust.runtimes.enrolment.invitations import Invitation, require_unexpired
 from fedrobust.runtimes.enrolment.messages import Application, Signature
 from fedrobust.runtimes.job import Job
+from fedrobust.runtimes.plans import RowSummary
 
 _MIN_FOUNDERS = 2
 
@@ -88,6 +89,18 @@ class Register:
             for card in cards
             if card.name not in members and not _was_ever_member(card, roster)
         ]
+
+    def summaries(self, version: Version) -> list[RowSummary]:
+        """Return what the members in that version of the roster have told of their rows."""
+        names = _cards_by_name(version)
+        return [
+            entry.application.summary
+            for entry in self.entries()
+            if entry.name in names and entry.application and entry.application.summary
+        ]
+
+    def is_member(self, name: str) -> bool:
+        return name in _members(self.roster)
 
     def standings(self) -> dict[str, str]:
         """Return how far each organisation has got with joining, in words."""

@@ -19,6 +19,7 @@ from fedrobust import memory
 from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import RefusedError
 from fedrobust.federation.defence import NO_REVIEW, Defence
+from fedrobust.federation.pace import Pace
 from fedrobust.federation.rounds import RecordedRound
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.server_step import lengthen_peer_update
@@ -64,6 +65,8 @@ class PeerConfig:
     defence: Defence = NO_REVIEW
     device: str = "cpu"
     """The peer's ``model.device``. Merges use its GPU whenever that has room."""
+    follows_pace: bool = False
+    """Whether a step also waits for each neighbour that is at work as long as that one needs."""
 
 
 class Peer:
@@ -104,6 +107,9 @@ class Peer:
         self.transfer_seconds = 0.0
         """The time that an adapter takes on the slowest link, if the runtime measures it."""
         self._run_began = now - (self.history.seconds or 0)
+        self._pace = Pace(config.deadline)
+        self._opening_times: dict[int, float] = {}
+        """When each step began here, from which the time of a neighbour's update is measured."""
         self._step_metrics: Metrics | None = None
         self._unlinked_steps: dict[str, int] = {}
         """The latest step of each unlinked neighbour, as others' receipts show it."""
@@ -291,8 +297,14 @@ class Peer:
         self.step.trained = now
 
     def _hold_and_forward(self, update: Envelope, now: float) -> None:
+        self._note_pace(update, now)
         waiting_peers = self.buffer.put(update)
         self.anti_entropy.send(waiting_peers, Update(update), now)
+
+    def _note_pace(self, update: Envelope, now: float) -> None:
+        """Time an update from the start of its step here. One for a later step took no time."""
+        opened_at = self._opening_times.get(update.sequence, now)
+        self._pace.note_answer(update.organisation, now - opened_at)
 
     # Steps
 
@@ -318,6 +330,10 @@ class Peer:
             return False
         updates = self._current_updates()
         expected = set(step.neighbours) - self._presumed_gone()
+        if self.config.follows_pace and self._pace.waits_for_any(
+            self._neighbours_at_work(), now - step.opened_at
+        ):
+            return False
         # Once there are enough updates, the rest get at least as long as this peer took to train.
         grace = max(_MIN_GRACE_RETRIES * self._retry, step.trained - step.opened_at)
         if not self.scheduler.is_due(step.trained, now, updates, expected, grace):
@@ -326,6 +342,12 @@ class Peer:
             self.scheduler.until + self._transfer_allowance, step.trained + self.config.deadline
         )
         return now >= wait_until or expected <= updates.keys()
+
+    def _neighbours_at_work(self) -> list[str]:
+        """Return the linked neighbours that have sent no update for this step yet."""
+        updates = self._current_updates()
+        awaited = [name for name in self.step.neighbours if name not in updates]
+        return [name for name in awaited if self.anti_entropy.is_reachable(name)]
 
     def _presumed_gone(self) -> set[str]:
         """Return the neighbours that missed the last merge, and show no sign of life since."""
@@ -355,6 +377,7 @@ class Peer:
 
     def _open_step(self, now: float) -> None:
         self.step = Step(self.history.rounds_done + 1, neighbours=[], opened_at=now)
+        self._opening_times[self.step.number] = now
         self._choose_neighbours()
         if self._journal.find(UPDATE_PHASE, self.step.number):  # signed before a restart
             self.step.trained = now
@@ -395,6 +418,7 @@ class Peer:
 
     def _merge(self, now: float) -> None:
         """Merge the step's updates. Then start their review, or else finish the step."""
+        self._pace.note_missed(self._neighbours_at_work())
         self._pending_merge = merge_step(
             self._journal,
             self.membership,

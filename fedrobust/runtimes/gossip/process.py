@@ -86,7 +86,12 @@ def peer(
         journal = Journal(history, key.name, node_index, key.signer)
         topology = Topology(job.gossip, secret=key.signer.sign("draws", history.start.run))
         config = PeerConfig(
-            rule, topology, job.schedule.deadline, job.defence, settings.model.device
+            rule,
+            topology,
+            job.schedule.deadline,
+            job.defence,
+            settings.model.device,
+            job.schedule.follows_pace,
         )
         local_peer = Peer(journal, directory, config, time.monotonic())
         node = PeerNode(settings, key, local_peer, journal, worker, plan, log)

@@ -32,7 +32,9 @@ def require_within_policy(settings: NodeFile, plan: Plan, task: Task) -> None:
     """Decline a task that asks for more work than the member's ``[policy]`` allows."""
     adapter = task.start
     sent_ranks = [len(adapter[a_name]) for a_name in factor_pairs(adapter)]
+    epochs = plan.train.epochs
     requested = {
+        "max_epochs": epochs if isinstance(epochs, float | int) else 0,
         "max_batches": plan.train.steps * plan.train.accumulation,
         "max_batch_size": plan.train.batch_size,
         "max_length": plan.max_length,

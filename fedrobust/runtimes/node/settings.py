@@ -79,7 +79,10 @@ class Policy(Settings):
     """The ``[policy]`` table: what this node agrees to do. It declines a task beyond that."""
 
     max_batches: int = Field(2000, ge=1)
-    """The most batches in one task: `train.steps` times `train.accumulation`."""
+    """The most that `train.steps` times `train.accumulation` may be. The node takes more batches
+    in a task only if its own rows need them for `train.epochs`."""
+    max_epochs: float = Field(10.0, gt=0)
+    """The highest number that `train.epochs` may be."""
     max_batch_size: int = Field(64, ge=1)
     """The most sequences in a batch."""
     max_length: int = Field(8192, ge=16)
@@ -91,7 +94,8 @@ class Policy(Settings):
     max_updates: int | None = Field(None, ge=1)
     """The most updates that this node sends in a run."""
     report_figures: bool = True
-    """Tell the coordinator the loss and exact match on the held-out rows. Never under `privacy`."""
+    """Tell the host the number, length and kind of the rows, for the plan, and the loss and exact
+    match on the held-out rows. Never under `privacy`."""
     roles: list[Literal["trainer", "rollout", "reviewer", "auditor"]] = Field(
         ["trainer", "rollout", "reviewer", "auditor"], min_length=1
     )
@@ -144,6 +148,11 @@ class NodeFile(Settings):
     policy: Policy = Policy()
     privacy: PrivacySettings = PrivacySettings()
     agent: Agent = Agent()
+
+    @property
+    def shares_figures(self) -> bool:
+        """Whether the member tells the host any figure that comes from its rows."""
+        return self.policy.report_figures and not self.privacy.is_on
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:

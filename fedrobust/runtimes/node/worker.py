@@ -34,6 +34,7 @@ from fedrobust.runtimes.node.scoring import HeldOutScorer
 from fedrobust.runtimes.node.session import SessionBuilder, load_learner
 from fedrobust.runtimes.node.settings import NodeFile
 from fedrobust.runtimes.node.store import MemberStore
+from fedrobust.runtimes.node.workload import log_workload
 from fedrobust.runtimes.protocol import DeclinedError, Plan, Report, TaskHeader
 from fedrobust.screening import signatures
 from fedrobust.training import devices
@@ -179,6 +180,8 @@ class Worker:
         self.member, self._rollout_worker = builder.build(plan, self.learner)
         self._scorer = HeldOutScorer(self.member, self._rollout_worker, self._log)
         self._plan = plan
+        if not self._store.state.finished and "trainer" in self._roles:
+            log_workload(self.member, self._log)
 
     @property
     def _dp_budget(self) -> Budget | None:
@@ -201,7 +204,7 @@ class Worker:
     def _report_with_score(self, task: Task) -> Report:
         """Score the task's adapter. The report holds the score only if the member shares it."""
         figures = self._scorer.score(task)
-        if not self._settings.policy.report_figures or self._settings.privacy.is_on:
+        if not self._settings.shares_figures:
             return self._report
         return self._report.model_copy(update={"figures": figures})
 

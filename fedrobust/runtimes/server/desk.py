@@ -4,8 +4,11 @@
 desk shares the members' port with the gateway.
 """
 
+import json
 import time
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
@@ -13,13 +16,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fedrobust.errors import FedrobustError, RefusedError
-from fedrobust.identity.signing import is_signed
+from fedrobust.errors import FedrobustError, InputError, RefusedError
+from fedrobust.identity.signing import digest, is_signed
+from fedrobust.lora.folder import CONFIG, WEIGHTS
 from fedrobust.progress import Log
 from fedrobust.runtimes.enrolment import messages
 from fedrobust.runtimes.enrolment.messages import Application, Signature, Standing, Terms
 from fedrobust.runtimes.enrolment.register import Register
 from fedrobust.runtimes.job import Job
+from fedrobust.runtimes.plans import plan_job
 from fedrobust.runtimes.server import https
 from fedrobust.runtimes.server.https import TokenBucket, TurnedAwayError
 from fedrobust.settings import explicit_settings
@@ -31,6 +36,7 @@ _SCHEMES_BY_ROUTE = {
     ("GET", messages.ROOT): (messages.BY_INVITATION, messages.BY_KEY),
     ("POST", messages.APPLICATION): (messages.BY_INVITATION,),
     ("POST", messages.SIGNATURE): (messages.BY_KEY,),
+    **{("GET", route): (messages.BY_KEY,) for route in messages.ADAPTER_FILES},
 }
 """The ways in which a caller may prove who it is, for each route."""
 
@@ -52,6 +58,10 @@ class Desk:
         self._min_founders = min_founders
         self._log = log
         self._rate_limit = TokenBucket()
+        # A coordinator sends its plan and its adapter in each task. Peers get theirs from the desk.
+        self._is_gossip = job.schedule.mode == "gossip"
+        self._adapter_files = _read_start_adapter(job) if self._is_gossip else {}
+        self._adapter_hashes = {name: digest(file) for name, file in self._adapter_files.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not scope["path"].startswith(messages.ROOT):
@@ -84,6 +94,8 @@ class Desk:
         if scheme not in _SCHEMES_BY_ROUTE.get(route, ()):
             raise TurnedAwayError(404, "route", "this port serves only the roster's nodes")
         name = await run_in_threadpool(self._authenticate, scheme, proof)
+        if path in messages.ADAPTER_FILES:
+            return await run_in_threadpool(self._adapter_file, name, messages.ADAPTER_FILES[path])
         body = await https.read_body(request, _MAX_BODY_BYTES)
         standing = await run_in_threadpool(self._handle, path, name, proof, body)
         return Response(standing.model_dump_json(), media_type="application/json")
@@ -101,6 +113,12 @@ class Desk:
         if not _is_current(signed_time):
             raise TurnedAwayError(401, "signature", "this machine's clock is out. Set it by NTP")
         return name
+
+    def _adapter_file(self, organisation: str, file_name: str) -> Response:
+        """Send a file of the adapter, which can reveal earlier rows, to a member alone."""
+        if not self.register.is_member(organisation) or file_name not in self._adapter_files:
+            raise RefusedError("there is no adapter here for this organisation")
+        return Response(self._adapter_files[file_name], media_type="application/octet-stream")
 
     def _handle(self, path: str, name: str, proof: str, body: bytes) -> Standing:
         """Record an application or a signature, and return the state of enrolment."""
@@ -122,7 +140,7 @@ class Desk:
         }
         roster = register.roster
         return Standing(
-            terms=self._terms(),
+            terms=self._terms(is_founded=bool(roster and roster.versions)),
             roster=roster,
             applicants=[card.name for card in register.applicants(roster)],
             awaited=register.awaited(),
@@ -136,7 +154,7 @@ class Desk:
             )
             self._log("proposed", message, organisation=card.name, fingerprint=card.fingerprint)
 
-    def _terms(self) -> Terms:
+    def _terms(self, *, is_founded: bool) -> Terms:
         """Return the job as applicants see it, without the host's paths and ports."""
         model = self._job.model
         hidden = ("server.", "model.name", "model.revision")
@@ -147,7 +165,35 @@ class Desk:
         }
         if model.adapter:
             keys["model.adapter"] = Path(model.adapter).name
-        return Terms(model=model.public_name, revision=self._revision, keys=keys)
+        return Terms(
+            model=model.public_name,
+            revision=self._revision,
+            keys=keys,
+            plan=self._founders_plan if self._is_gossip and is_founded else {},
+            adapter=self._adapter_hashes,
+        )
+
+    @cached_property
+    def _founders_plan(self) -> dict[str, Any]:
+        """The plan for the founders' rows. A newcomer gets the same one, as all peers must."""
+        roster = self.register.roster
+        assert roster is not None, "the federation is founded"
+        summaries = self.register.summaries(roster.versions[0])
+        return plan_job(self._job, summaries) if summaries else {}
+
+
+def _read_start_adapter(job: Job) -> dict[str, bytes]:
+    """Return the files of ``model.adapter``, if there is one, without the host's paths."""
+    if not job.model.adapter:
+        return {}
+    from fedrobust.training.lora import read_checked_start_adapter  # transformers is slow to import
+
+    adapter = read_checked_start_adapter(job.model.adapter, job.model.name, job.model.revision)
+    weights_path = Path(job.model.adapter) / WEIGHTS
+    if not weights_path.is_file():
+        raise InputError(f"{job.model.adapter} has no {WEIGHTS} to give to peers. Save it as that.")
+    config = {**adapter.config, "base_model_name_or_path": job.model.public_name}
+    return {CONFIG: json.dumps(config).encode(), WEIGHTS: weights_path.read_bytes()}
 
 
 def _is_current(unix_time: str) -> bool:

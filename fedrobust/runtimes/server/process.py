@@ -22,6 +22,7 @@ from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.tasks import Task
 from fedrobust.progress import Log
 from fedrobust.runtimes import sockets, status
+from fedrobust.runtimes.enrolment.register import Register
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.ledgers import complete_job, open_ledger
 from fedrobust.runtimes.server.desk import Desk
@@ -90,7 +91,7 @@ def serve(job: Job, folder: Path, log: Log) -> None:
         dispatcher.objects.clear()
 
 
-def open_run(job: Job, folder: Path, log: Log) -> Run:
+def open_run(job: Job, folder: Path, log: Log, earlier: History | None = None) -> Run:
     """Check the job against the roster and the key, and begin or resume the run in ``folder``."""
     roster = read_roster(Path(job.server.roster))
     key = read_organisation_key(Path(job.server.key))
@@ -106,7 +107,7 @@ def open_run(job: Job, folder: Path, log: Log) -> Run:
             f"{job.server.key} is not their key. Check server.key and server.roster."
         )
 
-    job, planned = complete_job(job, folder, log)
+    job, planned = complete_job(job, folder, log, Register(job).summaries(roster.latest), earlier)
     rule = chain.rule(job.defence.rule, f=job.defence.f)
     trusted_rows: list[Sample] = []
     if rule.needs_reference:
@@ -205,5 +206,6 @@ def _reference_trainer(job: Job, history: History, rows: list[Sample]) -> Callab
         model_keys["revision"] = history.start.identity["model.revision"]
     learner = Learner(ModelSettings(**model_keys), job.lora)
     frozen = learner.frozen(job.seed)
-    training = LocalTraining(learner, rows, job.train, job.rounds, job.seed, frozen)
+    settings = job.train.with_fixed_steps()
+    training = LocalTraining(learner, rows, settings, job.rounds, job.seed, frozen)
     return lambda task: training(task.start, task.round, stage=task.stage)

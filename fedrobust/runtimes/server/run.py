@@ -22,6 +22,7 @@ from fedrobust.aggregation.chain import Chain
 from fedrobust.errors import RefusedError
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
+from fedrobust.federation.pace import Pace
 from fedrobust.identity.roster import Roster
 from fedrobust.identity.signing import Signer, digest, unframe
 from fedrobust.ledger import retention
@@ -86,6 +87,7 @@ class Run:
         self._wait_started = now
         """When the current round or phase began. Its deadline counts from then."""
         self._asked_times: dict[str, float] = {}
+        self._pace = Pace(job.schedule.deadline)
 
         self._admit_buffered_replies()
         if history.finish:
@@ -154,6 +156,8 @@ class Run:
         """
         coordinator = self.coordinator
         review = coordinator.round.session
+        if kind == "train" and name in self._asked_times:
+            self._pace.note_answer(name, self._now - self._asked_times[name])
         if review and kind == "train" and self._job.schedule.mode == "async":
             if not coordinator.has_answered(name):  # it is admitted once this merge is stored
                 files.write_bytes(self._buffer_path(name), frame)
@@ -182,7 +186,8 @@ class Run:
         coordinator = self.coordinator
         if self.phase == "train":
             scheduler = coordinator.scheduler
-            if scheduler.is_due(self._wait_started, now, coordinator.answered, expected):
+            is_due = scheduler.is_due(self._wait_started, now, coordinator.answered, expected)
+            if is_due and not self._awaits_slow_member(now, expected):
                 self._merge(now, expected)
         elif coordinator.round.session:
             self._advance_review(now, expected)
@@ -237,6 +242,12 @@ class Run:
     def _is_past_deadline(self, now: float) -> bool:
         return now - self._wait_started > self._job.schedule.deadline
 
+    def _awaits_slow_member(self, now: float, expected: Collection[str]) -> bool:
+        if not self._job.schedule.follows_pace:
+            return False
+        at_work = [name for name in expected if self.awaits(name)]
+        return self._pace.waits_for_any(at_work, now - self._wait_started)
+
     def _has_waited_enough(self, now: float, expected: Collection[str]) -> bool:
         return self._is_past_deadline(now) or not any(self.awaits(name) for name in expected)
 
@@ -246,6 +257,7 @@ class Run:
         silent = []
         if self._job.schedule.mode == "sync":
             silent = [name for name in coordinator.keys if self.awaits(name)]
+        self._pace.note_missed(name for name in silent if name in expected)
         if self._train_reference:
             coordinator.round.pipeline.reference = self._train_reference(coordinator.latest_task)
         number = coordinator.close(silent).record.number

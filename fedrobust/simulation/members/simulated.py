@@ -20,6 +20,7 @@ from fedrobust.simulation.scenario.settings import Scenario
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining, train_together
 from fedrobust.training.privacy.dp_sgd import PrivateTraining
+from fedrobust.training.settings import TrainSettings
 
 PRIVACY = "privacy"
 """The folder, inside a run's, that holds what each private member has spent of its budget."""
@@ -63,14 +64,19 @@ class SimulatedMembers:
         self.initial = {key: first_adapter[key] for key in first_adapter if key not in self.frozen}
 
         indices = {name: index for index, name in enumerate(datasets.rows)}
+        # Attackers and the coordinator imitate the usual member, whatever rows they have.
+        usual = scenario.train.with_fixed_steps()
         self.clean = {
-            name: self._make_training(rows, indices[name]) for name, rows in datasets.rows.items()
+            name: self._make_training(
+                rows, indices[name], usual if name in datasets.poisoned else scenario.train
+            )
+            for name, rows in datasets.rows.items()
         }
         self.poisoned = {
-            name: self._make_training(rows, indices[name])
+            name: self._make_training(rows, indices[name], usual)
             for name, rows in datasets.poisoned.items()
         }
-        self.root = self._make_training(datasets.root, _COORDINATOR_INDEX)
+        self.root = self._make_training(datasets.root, _COORDINATOR_INDEX, usual)
         self.rollout_workers = self._make_rollout_workers(datasets, folder)
         self.private = self._make_private_trainings(datasets, folder)
         self.sessions = {
@@ -95,7 +101,9 @@ class SimulatedMembers:
             workers = [self.rollout_workers[name] for name in names]
             adapter = {**self.frozen, **task.start}
             RolloutWorker.roll_together(workers, adapter, task.round - 1, task.stage)
-        elif names and self.learner.can_stack_adapters:
+            return
+        names = [name for name in names if self.clean[name].steps == self._scenario.train.steps]
+        if names and self.learner.can_stack_adapters:
             trainings = [self.clean[name] for name in names]
             settings = self._scenario.train.in_round(task.stage, self._scenario.rounds)
             trained = train_together(trainings, [task.start] * len(names), task.turn, settings)
@@ -135,10 +143,12 @@ class SimulatedMembers:
                 )
         return spent
 
-    def _make_training(self, rows: Sequence[Sample], member_index: int) -> LocalTraining:
+    def _make_training(
+        self, rows: Sequence[Sample], member_index: int, train: TrainSettings
+    ) -> LocalTraining:
         scenario = self._scenario
         seed = seeds.derive(scenario.seed, "member", member_index)
-        return LocalTraining(self.learner, rows, scenario.train, scenario.rounds, seed, self.frozen)
+        return LocalTraining(self.learner, rows, train, scenario.rounds, seed, self.frozen)
 
     def _make_rollout_workers(
         self, datasets: MemberDatasets, folder: Path

@@ -42,7 +42,8 @@ class _Surrogate:
         scenario = self.scenario
         seed = seeds.derive(scenario.seed, "surrogate")
         rounds = 1 if start else scenario.rounds
-        training = LocalTraining(self.learner, rows, scenario.train, rounds, seed, frozen={})
+        settings = scenario.train.with_fixed_steps()
+        training = LocalTraining(self.learner, rows, settings, rounds, seed, frozen={})
         return train_alone(training, start or self.learner.initial(scenario.seed), silent, "")
 
     def loss(self, rows: Sequence[Sample], adapter: Tensors) -> float:

@@ -52,6 +52,8 @@ def write_party_folders(setup: Setup, settings: Keys, folder: Path) -> None:
     job = _select(settings, [key for key, _ in fields(Job)])
     if setup.scenario.defence.score_every:
         job["defence.score_every"] = setup.scenario.defence.score_every
+    if setup.scenario.schedule.follows_pace:
+        del job["schedule.deadline"]
     if isinstance(setup.attack, Stall):
         job["schedule.deadline"] = min(setup.scenario.schedule.deadline, MAX_AWAY_SECONDS)
 

@@ -1,5 +1,7 @@
 """What a simulation tells people before it trains: its plan, its defence, and how long it takes."""
 
+from statistics import fmean
+
 from fedrobust.aggregation.chain import Chain
 from fedrobust.ledger.summary_warnings import NO_DEFENCE
 from fedrobust.simulation.scenario.corpus import Corpus
@@ -11,7 +13,12 @@ from fedrobust.simulation.scenario.plans import (
 )
 from fedrobust.simulation.scenario.settings import Scenario
 from fedrobust.simulation.scenario.setup import Setup
-from fedrobust.training.planning import ModelSize, operations_per_second
+from fedrobust.training.planning import (
+    ModelSize,
+    describe_duration,
+    member_steps,
+    operations_per_second,
+)
 
 _DISTILLING_COST = 3
 """What distilling costs a member, as a multiple of its training in the rounds."""
@@ -39,11 +46,16 @@ def describe_plan(setup: Setup, rule: Chain, rounds_done: int) -> list[str]:
         f"to {scenario.model.max_length:,} tokens, at a learning rate of {train.learning_rate:g} "
         f"and beta1 of {train.beta1:g}. Server step: {_describe_server_step(scenario)}.",
     ]
+    steps = _steps_by_member(setup)
+    if set(steps) != {train.steps}:
+        lines.append(f"Members size their steps to their rows: {min(steps)} to {max(steps)}.")
+    if setup.planned and not scenario.agent.environments:
+        lines += _describe_unused_rows(setup, steps)
     if setup.planned:
         lines.append(f"Left out, and so chosen: {', '.join(setup.planned)}.")
     if not scenario.agent.environments:  # the time of rollouts cannot be foreseen
-        seconds = _estimate_seconds(scenario, setup.corpus, size, rounds_done)
-        lines.append(f"Estimated time: {_describe_duration(seconds / 60)}.")
+        seconds = _estimate_seconds(scenario, setup.corpus, size, rounds_done, fmean(steps))
+        lines.append(f"Estimated time: {describe_duration(seconds)}.")
 
     f = rule.tolerated(member_count)
     filters = ", ".join(rule.filters) or "none"
@@ -53,8 +65,33 @@ def describe_plan(setup: Setup, rule: Chain, rounds_done: int) -> list[str]:
     return lines
 
 
+def _steps_by_member(setup: Setup) -> list[int]:
+    """Each honest member's steps in a round, if each of its rows is one sequence."""
+    scenario = setup.scenario
+    row_counts = [len(setup.datasets.rows[name]) for name in setup.datasets.honest]
+    return [
+        member_steps(scenario.train, scenario.rounds, count / rows_per_step(scenario))
+        for count in row_counts
+    ]
+
+
+def _describe_unused_rows(setup: Setup, steps: list[int]) -> list[str]:
+    """A line on the share of the rows that is trained on, unless that is all of them."""
+    scenario = setup.scenario
+    if scenario.privacy.epsilon:  # DP-SGD makes its own five epochs
+        return []
+    row_counts = [len(setup.datasets.rows[name]) for name in setup.datasets.honest]
+    used = sum(
+        min(count, scenario.rounds * own_steps * rows_per_step(scenario))
+        for count, own_steps in zip(row_counts, steps, strict=True)
+    )
+    if used == sum(row_counts):
+        return []
+    return [f"This trains on {used:,} of {sum(row_counts):,} rows. train.epochs = 1 takes all."]
+
+
 def _estimate_seconds(
-    scenario: Scenario, corpus: Corpus, size: ModelSize, rounds_done: int
+    scenario: Scenario, corpus: Corpus, size: ModelSize, rounds_done: int, mean_steps: float
 ) -> float:
     workload = workload_of(scenario, corpus)
     top_layers = scenario.lora.top_layers
@@ -68,7 +105,7 @@ def _estimate_seconds(
     extra_runs = baselines
     if scenario.writes_personal and scenario.defence.distil is not False:
         extra_runs += _DISTILLING_COST
-    rows_per_round = scenario.train.steps * rows_per_step(scenario)
+    rows_per_round = mean_steps * rows_per_step(scenario)
     rows_trained = (rounds_left + extra_runs * scenario.rounds) * rows_per_round
     training = workload.operations(size, top_layers, rows_trained)
 
@@ -93,14 +130,6 @@ def _estimate_seconds(
         generation_steps = workload.members * answering_models * workload.tokens
         seconds += _LAYER_SECONDS * size.layers * generation_steps
     return seconds
-
-
-def _describe_duration(minutes: float) -> str:
-    if minutes < 1.5:
-        return "about a minute or less"
-    if minutes < 120:
-        return f"about {minutes:.0f} minutes"
-    return f"about {minutes / 60:.0f} hours"
 
 
 def _describe_server_step(scenario: Scenario) -> str:

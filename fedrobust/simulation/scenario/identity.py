@@ -15,7 +15,7 @@ from typing import Any
 from fedrobust.aggregation.chain import Chain
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.ledger.resuming import HASH_PREFIX, hashed
-from fedrobust.ledger.stored_settings import PLANNED_DEFAULTS, READING, SHARE_UPDATES
+from fedrobust.ledger.stored_settings import EPOCHS, PLANNED_DEFAULTS, READING, SHARE_UPDATES
 from fedrobust.plug_ins import source_hash
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import to_dotted_keys
@@ -84,7 +84,13 @@ def code_hashes(rule: Chain, attack: object) -> dict[str, str]:
 
 
 def run_id(identity: Mapping[str, Any]) -> str:
-    """The name of the run in its ledger, and in everything that its members sign."""
+    """The name of the run in its ledger, and in everything that its members sign.
+
+    It also seeds the coordinator's draws, so ``train.epochs`` counts only if it is a number. Among
+    members of like size, a run then gives the same result whether or not they size their steps.
+    """
+    if identity.get(EPOCHS) in (None, "auto"):
+        identity = {key: value for key, value in identity.items() if key != EPOCHS}
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -10,7 +10,7 @@ from fedrobust.agents.tasks import TaskSampler
 from fedrobust.aggregation.chain import Chain
 from fedrobust.attacks.base import Attack
 from fedrobust.errors import InputError, quote, suggest
-from fedrobust.ledger.stored_settings import PLANNED_DEFAULTS
+from fedrobust.ledger.stored_settings import EPOCHS, PLANNED_DEFAULTS
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import explicit_settings, with_settings
 from fedrobust.simulation.scenario.corpus import Corpus
@@ -55,7 +55,9 @@ def plan_run(inputs: Inputs) -> Setup:
     datasets = datasets.excluding(scenario.members.excluded)
     _check_honest_members(scenario, corpus, datasets)
 
-    unset = PLANNED_DEFAULTS.keys() - explicit_settings(scenario).keys() - {"train.beta1"}
+    # These two are chosen only along with the learning rate and the steps.
+    dependent_keys = {"train.beta1", EPOCHS}
+    unset = PLANNED_DEFAULTS.keys() - explicit_settings(scenario).keys() - dependent_keys
     if unset and not inputs.sampler.environments:
         scenario = with_settings(scenario, choose_settings(scenario, corpus), THE_SCENARIO)
 
@@ -70,7 +72,11 @@ def plan_run(inputs: Inputs) -> Setup:
         identity=identity,
         allow_list=inputs.allowed,
         sampler=inputs.sampler,
-        planned={key: identity[key] for key in PLANNED_DEFAULTS if key in inputs.left_out},
+        planned={
+            key: identity[key]
+            for key in PLANNED_DEFAULTS
+            if key in inputs.left_out and identity[key] is not None
+        },
     )
 
 

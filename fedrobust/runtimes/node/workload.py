@@ -1,0 +1,60 @@
+"""Tell a member's operator, before the first step, how much of its rows a run uses, and how long
+that will take."""
+
+import math
+
+from fedrobust.member.session import MemberSession
+from fedrobust.progress import Log
+from fedrobust.training.local import LocalTraining
+from fedrobust.training.planning import (
+    ModelSize,
+    Workload,
+    describe_duration,
+    operations_per_second,
+)
+
+
+def log_workload(member: MemberSession, log: Log) -> None:
+    training = member.training
+    if member.dp_training:
+        message = f"Plan: {training.rounds} rounds of {member.dp_training.steps} DP-SGD step(s)."
+        log("workload", message, rounds=training.rounds, steps=member.dp_training.steps)
+        return
+
+    row_count = len(training.samples)
+    rows_per_step = training.settings.batch_size * training.settings.accumulation
+    epochs = training.rounds * training.steps / training.epoch_steps
+    message = f"Plan: {training.rounds} rounds of {training.steps} steps of {rows_per_step} rows. "
+    if epochs >= 1:
+        message += f"That is {epochs:.1f} passes over all of your {row_count:,} rows."
+    else:
+        message += (
+            f"That uses only {math.floor(100 * epochs)}% of your {row_count:,} rows. The host can "
+            "set train.epochs = 1 to use all."
+        )
+
+    seconds = None
+    if not member.rollout_worker:  # the time of rollouts cannot be foreseen
+        seconds = round(_estimate_seconds(training, epochs * row_count))
+        message += f" Your training in the rounds will take {describe_duration(seconds)}."
+    log(
+        "workload",
+        message,
+        rounds=training.rounds,
+        steps=training.steps,
+        rows=row_count,
+        epochs=epochs,
+        seconds=seconds,
+    )
+
+
+def _estimate_seconds(training: LocalTraining, rows_trained: float) -> float:
+    learner = training.learner
+    model = learner.settings.model
+    size = ModelSize.of(model.name, model.revision, model.device)
+    adapted_layers = sum(
+        any("lora_" in name for name, _ in layer.named_parameters())
+        for layer in learner.forward.layers
+    )
+    operations = Workload.of([training.samples]).operations(size, adapted_layers, rows_trained)
+    return operations / operations_per_second(size.device, size.width)
