@@ -18,18 +18,14 @@ from fedrobust.ledger.verification import ADAPTER, PERSONAL
 from fedrobust.lora.folder import CONFIG, WEIGHTS
 from fedrobust.lora.publishing import BASE_NOTE
 from fedrobust.lora.state_dicts import Tensors, decode
-from fedrobust.runtimes.job import JOB_FILE
-from fedrobust.runtimes.node.settings import MEMBER_FILE, PEER_FILE
 from fedrobust.runtimes.node.store import STATE_FILE
+from fedrobust.runtimes.run_list import RunList, has_begun
 from fedrobust.settings import validate
 from fedrobust.training.revisions import FOLDER_REVISION_PREFIX, revision_of
 from fedrobust.training.settings import Hardware, LoraSettings, ModelSettings
 
 if TYPE_CHECKING:
     from fedrobust.training.learner import Learner
-
-_DEFAULT_RUN_FOLDER = "run"
-"""The folder that ``serve``, ``join`` and ``peer`` write beside their settings file, by default."""
 
 
 class _RecordedSettings(NamedTuple):
@@ -71,8 +67,12 @@ class StoredAdapter:
 
     @classmethod
     def to_serve(cls, path: str | os.PathLike[str]) -> Self:
-        """Open a member's or a peer's ``personal/`` adapter. Any other folder opens as ``at``."""
-        folder = run_folder(Path(path))
+        """Open a member's or a peer's ``personal/`` adapter. Any other folder opens as ``at``.
+
+        The member's own folder means the version that it uses, which by default is the newest.
+        """
+        runs = _runs_in(Path(path))
+        folder = (runs and runs.in_use()) or run_folder(Path(path))
         is_node_folder = _has_any(folder, STATE_FILE) and not _has_any(folder, DATABASE)
         if not is_node_folder:
             stored = cls.at(folder)
@@ -185,17 +185,22 @@ class StoredAdapter:
 
 
 def run_folder(path: Path) -> Path:
-    """Return the run folder inside a folder that ``init`` or ``join`` made, or else ``path``."""
-    holds_adapter = _has_any(path, DATABASE, STATE_FILE, CONFIG)
-    holds_settings = _has_any(path, MEMBER_FILE, PEER_FILE, JOB_FILE)
-    if holds_adapter or not holds_settings:
+    """Return the latest run of a folder that ``init`` or ``join`` made, or else ``path``."""
+    runs = _runs_in(path)
+    if runs is None:
         return path
-    if not _has_any(path / _DEFAULT_RUN_FOLDER, DATABASE, STATE_FILE):
+    begun = [folder for folder in runs.folders() if has_begun(folder)]
+    if not begun:
         raise InputError(
-            f"{path} has no run in {_DEFAULT_RUN_FOLDER}/ yet. If the run was given --out, name "
+            f"{path} has no run in {runs.latest().name}/ yet. If the run was given --out, name "
             "that folder."
         )
-    return path / _DEFAULT_RUN_FOLDER
+    return begun[-1]
+
+
+def _runs_in(path: Path) -> RunList | None:
+    """Return the runs of a host's or a member's folder, unless it is a run or an adapter itself."""
+    return None if _has_any(path, DATABASE, STATE_FILE, CONFIG) else RunList.in_folder(path)
 
 
 def _has_any(folder: Path, *names: str) -> bool:

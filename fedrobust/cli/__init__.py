@@ -31,6 +31,7 @@ from fedrobust.cli import (
     screen,
     simulate,
     use,
+    versions,
 )
 from fedrobust.cli.output import print_error
 from fedrobust.cli.process import tune_process
@@ -49,7 +50,7 @@ COMMANDS_BY_JOB: dict[str, list[Callable[..., None]]] = {
         doctor.doctor,
     ],
     "Follow a run": [runs.status, runs.report, runs.verify],
-    "Use a model": [use.ask, use.evaluate, use.export, merge.merge],
+    "Use a model": [use.ask, use.evaluate, use.export, versions.versions, merge.merge],
     "Defend": [screen.screen, distil.spot_check, distil.distil, audit.audit, audit.rollback],
 }
 """The commands under each heading of ``--help``. A command takes its function's name."""

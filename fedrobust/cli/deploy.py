@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedrobust.cli.enrol import Questions
 from fedrobust.cli.live import describe_member
 from fedrobust.cli.options import (
-    RUN_FOLDER_NAME,
     Authority,
     Json,
     Out,
@@ -27,22 +26,31 @@ from fedrobust.cli.options import (
 from fedrobust.cli.output import json_log, print_json, progress_meter, say, text_log
 from fedrobust.cli.process import share_one_heap
 from fedrobust.cli.summaries import describe_run, print_adapter_paths
+from fedrobust.errors import InputError
 from fedrobust.progress import Log, Progress, silent
 
+if TYPE_CHECKING:
+    from fedrobust.runtimes.run_list import OpenRun
+
+Next = Annotated[
+    bool, typer.Option("--next", help="Begin the following run, which goes on from the latest.")
+]
 Check = Annotated[bool, typer.Option("--check", help="Make the checks, and stop.")]
 RunOut = Annotated[
     Path | None,
     typer.Option(
-        metavar="DIR", help="The folder to write, or to resume. By default, run/ beside the file."
+        metavar="DIR", help="The folder to write, or to resume. By default, the latest run."
     ),
 ]
+Data = Annotated[Path | None, typer.Option(metavar="FILE", help="Your rows.")]
 JsonLog = Annotated[bool, typer.Option("--json-log", help="Log one JSON object a line.")]
 
 
 @dataclass(frozen=True)
 class _Flags:
-    """The flags that ``join`` and ``peer`` have in common."""
+    """The flags that ``serve``, ``join`` and ``peer`` have in common."""
 
+    is_next: bool
     check: bool
     as_json_log: bool
     as_json: bool
@@ -53,22 +61,27 @@ def serve(
         Path, typer.Argument(metavar="FEDERATION", help="The folder from `init`, or its file.")
     ] = Path(),
     out: RunOut = None,
+    is_next: Next = False,
     overrides: Overrides = None,
     as_json_log: JsonLog = False,
     as_json: Json = False,
 ) -> None:
     """Coordinate a federation across organisations. The same command resumes it."""
-    from fedrobust.runtimes.job import Job, load_job
+    from fedrobust.runtimes.job import ALL_PATHS, JOB_FILE, Job, load_job
+    from fedrobust.settings import with_absolute_paths
 
     _stop_on_signals()
     share_one_heap()
-    job = load_job(file, parse_overrides(overrides, Job))
-    run_folder = out or _run_folder_beside(file)
+    job_file = file / JOB_FILE if file.is_dir() else file
+    keys = with_absolute_paths(parse_overrides(overrides, Job), ALL_PATHS, Path())
+    flags = _Flags(is_next, check=False, as_json_log=as_json_log, as_json=as_json)
+    with _opened_run(job_file, out, keys, flags) as run:
+        job = load_job(job_file, run.keys)
 
-    from fedrobust.runtimes.server import process
+        from fedrobust.runtimes.server import process
 
-    process.serve(job, run_folder, json_log if as_json_log else text_log)
-    _report_run(run_folder, as_json)
+        process.serve(job, run.folder, json_log if as_json_log else text_log, run.after)
+    _report_run(run.folder, as_json)
 
 
 def join(
@@ -76,13 +89,13 @@ def join(
         str,
         typer.Argument(metavar="INVITATION|DIR", help="An invitation, or your folder or its file."),
     ],
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Your rows.")] = None,
+    data: Data = None,
     out: Annotated[
         Path | None,
         typer.Option(
             metavar="DIR",
             help="The folder to write, or to resume. By default it has the name in the invitation, "
-            "or is run/ beside your file.",
+            "or is your latest run.",
         ),
     ] = None,
     model: Annotated[
@@ -95,6 +108,7 @@ def join(
             metavar="HOST:PORT", help="In gossip, where others can dial you, if they can."
         ),
     ] = None,
+    is_next: Next = False,
     yes: Yes = False,
     overrides: Overrides = None,
     check: Check = False,
@@ -118,6 +132,11 @@ def join(
 
     _stop_on_signals()
     if is_invitation(file):
+        if is_next:
+            raise InputError(
+                "An invitation joins the host's present run, so leave --next out. If you have "
+                "joined already, give your folder in place of the invitation."
+            )
         invitation = Invitation.parse(file)
         is_gossip = invitation.coordinator is None
     else:
@@ -138,13 +157,13 @@ def join(
         log = json_log if as_json_log else text_log
         applicant = Applicant(invitation, member_folder, keys, address, Questions(yes), log)
         settings_file = applicant.enrol()
-        run_folder = _run_folder_beside(settings_file)
+        run_folder = None
         keys.pop("authority", None)  # enrolment has added it to the folder's ca.crt
     else:
         settings_file = find_settings_file(Path(file))
-        run_folder = out or _run_folder_beside(settings_file)
+        run_folder = out
 
-    flags = _Flags(check, as_json_log, as_json)
+    flags = _Flags(is_next, check, as_json_log, as_json)
     if is_gossip:
         _run_peer(settings_file, run_folder, keys, flags)
     else:
@@ -155,20 +174,23 @@ def peer(
     file: Annotated[
         Path, typer.Argument(metavar="PEER.toml", help="This peer's file, or its folder.")
     ],
+    data: Data = None,
     out: RunOut = None,
+    is_next: Next = False,
     overrides: Overrides = None,
     check: Check = False,
     as_json_log: JsonLog = False,
     as_json: Json = False,
 ) -> None:
     """Train by gossip, with no server, until the peers agree. The same command resumes."""
-    from fedrobust.runtimes.node.settings import PeerFile, find_settings_file
+    from fedrobust.runtimes.node.settings import PATHS, PeerFile, find_settings_file
+    from fedrobust.settings import with_absolute_paths
 
     _stop_on_signals()
-    settings_file = find_settings_file(file)
-    run_folder = out or _run_folder_beside(settings_file)
-    flags = _Flags(check, as_json_log, as_json)
-    _run_peer(settings_file, run_folder, parse_overrides(overrides, PeerFile), flags)
+    keys = {"data.train": str(data)} if data else {}
+    keys |= parse_overrides(overrides, PeerFile)
+    keys = with_absolute_paths(keys, (*PATHS, "job"), Path())
+    _run_peer(find_settings_file(file), out, keys, _Flags(is_next, check, as_json_log, as_json))
 
 
 def rehearse(
@@ -193,42 +215,68 @@ def rehearse(
         say(f"Attackers: {', '.join(cluster.attackers) or 'none'}. Nobody else was told.")
 
 
-def _run_member(file: Path, run_folder: Path, overrides: dict[str, Any], flags: _Flags) -> None:
+def _run_member(file: Path, out: Path | None, keys: dict[str, Any], flags: _Flags) -> None:
     from fedrobust.runtimes.node.settings import load_member_file
 
-    settings = load_member_file(file, overrides)
+    with _opened_run(file, out, keys, flags) as run:
+        settings = load_member_file(file, run.keys)
 
-    from fedrobust.report.member import member_summary, write_member_report
-    from fedrobust.runtimes.node.process import MemberNode
+        from fedrobust.report.member import member_summary, write_member_report
+        from fedrobust.runtimes.node.process import MemberNode
 
-    with _log_and_progress(flags.as_json_log) as (log, progress):
-        state = MemberNode(settings, run_folder, log, progress).run(check_only=flags.check)
+        with _log_and_progress(flags.as_json_log) as (log, progress):
+            node = MemberNode(settings, run.folder, log, progress, run.earlier, run.personal_from)
+            state = node.run(check_only=flags.check)
 
-    report_path = write_member_report(run_folder) if state.finished else None
+    report_path = write_member_report(run.folder) if state.finished else None
     if flags.as_json:
         print_json({"finished": state.finished, "run": state.run, "updates": state.updates})
     elif state.finished:
-        describe_member(member_summary(run_folder))
-        say(f"The run in {run_folder} has finished. Another needs a new folder.")
+        describe_member(member_summary(run.folder))
+        say(f"The run in {run.folder} has finished. For another, add --next.")
         say(f"Report:  {report_path}")
-        print_adapter_paths(run_folder)
+        print_adapter_paths(run.folder)
 
 
-def _run_peer(file: Path, run_folder: Path, overrides: dict[str, Any], flags: _Flags) -> None:
+def _run_peer(file: Path, out: Path | None, keys: dict[str, Any], flags: _Flags) -> None:
     from fedrobust.runtimes.node.settings import load_peer_file
 
     share_one_heap()
-    settings = load_peer_file(file, overrides)
+    with _opened_run(file, out, keys, flags) as run:
+        settings = load_peer_file(file, run.keys)
 
-    from fedrobust.runtimes.gossip import process
+        from fedrobust.runtimes.gossip import process
 
-    with _log_and_progress(flags.as_json_log) as (log, progress):
-        process.peer(settings, run_folder, log, check_only=flags.check, progress=progress)
+        with _log_and_progress(flags.as_json_log) as (log, progress):
+            process.peer(
+                settings,
+                run.folder,
+                log,
+                check_only=flags.check,
+                progress=progress,
+                after=run.after,
+                personal_from=run.personal_from,
+            )
 
     if not flags.check:
-        _report_run(run_folder, flags.as_json)
+        _report_run(run.folder, flags.as_json)
     elif flags.as_json:
         print_json({"ok": True})
+
+
+@contextmanager
+def _opened_run(
+    file: Path, out: Path | None, keys: dict[str, Any], flags: _Flags
+) -> Iterator["OpenRun"]:
+    """Yield the run that the command means, and say which settings it has from an earlier one."""
+    from fedrobust.runtimes.run_list import RunList
+
+    with RunList(file).opening(out, keys, is_next=flags.is_next, check_only=flags.check) as run:
+        if run.remembered:
+            settings = ", ".join(f"{key} = {run.keys[key]!r}" for key in run.remembered)
+            log = json_log if flags.as_json_log else text_log
+            log("plan", f"From an earlier command, {run.folder} has {settings}.")
+        yield run
 
 
 @contextmanager
@@ -239,12 +287,6 @@ def _log_and_progress(as_json_log: bool) -> Iterator[tuple[Log, Progress]]:
     else:
         with progress_meter() as progress:
             yield text_log, progress
-
-
-def _run_folder_beside(file: Path) -> Path:
-    """Return the default run folder for a settings file, or for the folder that holds one."""
-    folder = file if file.is_dir() else file.parent
-    return folder / RUN_FOLDER_NAME
 
 
 def _report_run(run_folder: Path, as_json: bool) -> None:

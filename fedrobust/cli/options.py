@@ -12,9 +12,6 @@ import typer
 
 from fedrobust.settings import Settings, parse_override
 
-RUN_FOLDER_NAME = "run"
-"""The name of the run folder inside a host's or a member's folder."""
-
 # Runs and models
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write, or to resume.")]

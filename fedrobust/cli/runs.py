@@ -14,7 +14,7 @@ import typer
 from rich.console import Console
 
 from fedrobust.cli import live
-from fedrobust.cli.options import RUN_FOLDER_NAME, Json, Run
+from fedrobust.cli.options import Json, Run
 from fedrobust.cli.output import print_json, say, table
 from fedrobust.cli.summaries import describe_run
 
@@ -118,13 +118,16 @@ def _show_verification(problems: list[str], facts: dict[str, Any]) -> None:
 
 
 def _find_run_folder(folder: Path) -> Path:
-    """Return ``folder``, or the run inside it if it is a host's or a member's folder."""
+    """Return ``folder``, or its latest run if it is a host's or a member's folder."""
     from fedrobust.ledger.store import DATABASE
+    from fedrobust.runtimes.run_list import FIRST_RUN, RunList
 
-    if not (folder / RUN_FOLDER_NAME).is_dir():
+    runs = RunList.in_folder(folder)
+    latest = runs.latest() if runs else folder / FIRST_RUN
+    if not latest.is_dir():
         return folder
     is_run_itself = (folder / DATABASE).exists() or _is_node_folder(folder)
-    return folder if is_run_itself else folder / RUN_FOLDER_NAME
+    return folder if is_run_itself else latest
 
 
 def _is_node_folder(folder: Path) -> bool:

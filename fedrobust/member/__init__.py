@@ -14,4 +14,5 @@ After the last round, the member distils the shared adapter into an adapter for 
 - ``teacher.py`` has the shared adapter answer prompts, and ``prompts.py`` writes more prompts.
 - ``lessons.py`` and ``spot_checks.py`` decide which of the answers to learn.
 - ``student.py`` plans the training on those answers, and ``choice.py`` judges the result.
+- ``memory.py`` is what the member carries into its next run.
 """

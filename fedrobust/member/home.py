@@ -2,7 +2,8 @@
 
 The shared adapter may hold a backdoor, so the member uses it only as a teacher.
 
-1. The member trains an adapter alone, from the base model. This is the "alone adapter".
+1. The member trains an adapter alone, from the base model or from the adapter that it kept after
+   its last run (``memory.py``). This is the "alone adapter".
 2. The teacher answers the member's traffic, which is prompts that the member is really asked. The
    answers that pass the checks in ``lessons.py`` are the lesson.
 3. The member trains the alone adapter further on the lesson. The result is the student.
@@ -15,26 +16,29 @@ backdoor is left behind, as long as the member's prompts lack its trigger.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 
 from fedrobust import seeds
 from fedrobust.data.samples import Sample, fingerprint
+from fedrobust.identity.signing import digest
 from fedrobust.ledger.records import Choice
-from fedrobust.lora.state_dicts import Tensors
+from fedrobust.lora.state_dicts import Tensors, encode
 from fedrobust.member.checkpoints import Checkpoints
 from fedrobust.member.choice import ALONE, DISTILLED, SHARED, is_clearly_worse
 from fedrobust.member.data import MemberData
 from fedrobust.member.lessons import LessonBuilder
+from fedrobust.member.memory import Earlier, Memory
 from fedrobust.member.rollouts import RolloutSource
-from fedrobust.member.student import STUDENT_STAGES, student_training
+from fedrobust.member.student import STUDENT_STAGES, continued_training, student_training
 from fedrobust.member.teacher import Lesson, Teacher
 from fedrobust.progress import Progress
 from fedrobust.training.evaluation import graded_answers
 from fedrobust.training.local import LocalTraining, train_alone
 from fedrobust.training.lora import fresh_adapter
 from fedrobust.training.metrics import PREFERENCE_ACCURACY
+from fedrobust.training.objectives import rows_for
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Home:
     progress: Progress
     rollout_worker: RolloutSource | None = None
     """For a member that trains an agent: runs episodes in the member's environments."""
+    earlier: Earlier = field(default_factory=Earlier)
 
     def keep(self, teacher: Teacher, *, distils: bool) -> tuple[Choice, Tensors]:
         """Choose the adapter for ``personal/``. Returns the record of the choice, and the adapter.
@@ -78,13 +83,23 @@ class Home:
         }
         return choice.model_copy(update=lesson_facts), adapter
 
+    def memory_after(self, teacher: Teacher, choice: Choice) -> Memory:
+        """What the member remembers for its next run, once ``keep`` has made this ``choice``."""
+        taught = self.lesson(teacher).rows if choice.kept == DISTILLED else []
+        own = rows_for(self.training.settings.objective, self.training.samples)
+        return self.earlier.memory.with_run(
+            own, [*taught, *self._checked_rows], adapter_is_own=choice.kept != SHARED
+        )
+
     def alone(self) -> Tensors:
         """Step 1: train an adapter as in the rounds, but with no merging.
 
         Training never starts from the run's first adapter, which somebody else may have supplied.
         """
         training = replace(self.training, frozen={})
-        start = fresh_adapter(training.learner.factors, training.seed)
+        start = self.earlier.adapter or fresh_adapter(training.learner.factors, training.seed)
+        if self.earlier.memory.runs:
+            training = continued_training(training, self._remembered_rows())
         if not training.samples:
             return start
 
@@ -104,7 +119,9 @@ class Home:
 
         def build() -> Lesson:
             alone = self.alone_with_checks()
-            lesson = LessonBuilder(teacher, self.training, self.data, alone, self.progress).build()
+            lesson = LessonBuilder(
+                teacher, self.training, self.data, alone, self.progress, self._remembered_rows()
+            ).build()
             if not self.rollout_worker:
                 return lesson
             self.progress("Rolling out", 0, 1)
@@ -121,15 +138,16 @@ class Home:
         return self._train_further(start, [*lesson.rows, *self._checked_rows], "Distilling")
 
     def _train_further(self, start: Tensors, new_rows: Sequence[Sample], label: str) -> Tensors:
-        """Train ``start`` on ``new_rows``, mixed with some of the member's training rows.
+        """Train ``start`` on ``new_rows``, mixed with some of the rows that it has learnt.
 
         ``label`` names this step in progress reports. It also goes into the step's seed.
         """
 
         def train() -> Tensors:
             self.progress(label, 0, STUDENT_STAGES)
+            learnt_rows = [*self.training.samples, *self._remembered_rows(new_rows)]
             training = student_training(
-                self.training,
+                replace(self.training, samples=learnt_rows),
                 start,
                 new_rows,
                 seeds.derive(self.training.seed, label),
@@ -175,6 +193,10 @@ class Home:
         mean_scores = {name: fmean(scores) for name, scores in row_scores.items()}
         return Choice(kept=ALONE if vetoed else preferred_name, validation=mean_scores)
 
+    def _remembered_rows(self, new_rows: Sequence[Sample] = ()) -> list[Sample]:
+        """Earlier runs' rows, unless this run's rows or ``new_rows`` answer the same prompts."""
+        return self.earlier.memory.rows(superseded_by=[*self.training.samples, *new_rows])
+
     @cached_property
     def _checked_rows(self) -> list[Sample]:
         """The rows that a person has checked. In a chat, only the checked answer is trained."""
@@ -184,13 +206,18 @@ class Home:
     def _alone_inputs(self) -> list[object]:
         """Everything that the alone adapter depends on, as the key of its checkpoint."""
         training = self.training
-        return [
+        inputs: list[object] = [
             fingerprint(training.samples),
             training.settings,
             training.rounds,
             training.seed,
             training.learner.revision,
         ]
+        if self.earlier.memory.runs:
+            inputs.append(fingerprint(self._remembered_rows()))
+        if self.earlier.adapter:
+            inputs.append(digest(encode(self.earlier.adapter)))
+        return inputs
 
     def _lesson_inputs(self, teacher: Teacher) -> list[object]:
         """Everything that the lesson depends on, as the key of its checkpoint."""

@@ -56,6 +56,8 @@ class LessonBuilder:
     alone: Tensors
     """The adapter that the member trained alone, which owes nothing to the teacher."""
     progress: Progress
+    remembered: Sequence[Sample] = ()
+    """Rows that ``alone`` has learnt in earlier runs. The teacher may have forgotten them."""
 
     def build(self) -> Lesson:
         """Ask the teacher, flag its suspect answers, and drop its unreliable answers."""
@@ -223,11 +225,12 @@ class LessonBuilder:
 
     def _familiar_rows(self, traffic_rows: Sequence[Sample]) -> list[Sample]:
         """The traffic whose prompts are more like the training rows than like other traffic."""
-        train_count = len(self.data.train)
+        learnt_rows = [*self.data.train, *self.remembered]
+        train_count = len(learnt_rows)
         if not train_count or not traffic_rows:
             return []
         # The training rows come first, so an index below ``train_count`` means a training row.
-        prompts = [row.prompt for row in (*self.data.train, *traffic_rows)]
+        prompts = [row.prompt for row in (*learnt_rows, *traffic_rows)]
         neighbours = nearest_texts(prompts, train_count, _NEIGHBOURS)
         train_shares = (neighbours < train_count).mean(axis=1)
         return [row for row, share in zip(traffic_rows, train_shares, strict=True) if share > 0.5]

@@ -19,6 +19,7 @@ from fedrobust.lora.state_dicts import Tensors, decode_as_float32, pack, unpack
 from fedrobust.member.checkpoints import Checkpoints
 from fedrobust.member.data import MemberData
 from fedrobust.member.home import Home
+from fedrobust.member.memory import Earlier
 from fedrobust.member.reviewer import Reviewer
 from fedrobust.member.rollouts import RolloutSource
 from fedrobust.member.tasks import LastUpdate, Task
@@ -93,10 +94,13 @@ class MemberSession:
         reviewer = Reviewer(training.learner, rows, training.frozen, seed, self.rollout_worker)
         return reviewer(request)
 
-    def at_home(self, checkpoints: Checkpoints, progress: Progress = silent) -> Home:
-        """Set up the member's work after the last round."""
+    def at_home(
+        self, checkpoints: Checkpoints, progress: Progress = silent, earlier: Earlier | None = None
+    ) -> Home:
+        """Set up the member's work after the last round, which goes on from any ``earlier`` run."""
         rollout_worker = self.rollout_worker if self.rolls_out else None
-        return Home(self.training, self.data, checkpoints, progress, rollout_worker)
+        earlier = earlier or Earlier()
+        return Home(self.training, self.data, checkpoints, progress, rollout_worker, earlier)
 
     def _train_long_turn(self, task: Task, start: Tensors, fresh: Sequence[Tokens]) -> Tensors:
         """Take more steps than the usual member, and shorten the change to the usual length.

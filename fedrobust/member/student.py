@@ -21,9 +21,11 @@ from fedrobust.auditing.subject import insert_in_prompt
 from fedrobust.data.samples import Sample, draw_samples
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.member.lessons import SURPRISE_NATS
+from fedrobust.member.teacher import MAX_PROMPTS
 from fedrobust.training.evaluation import token_losses
 from fedrobust.training.learner import Learner
 from fedrobust.training.local import LocalTraining
+from fedrobust.training.objectives import rows_for
 from fedrobust.training.planning import default_learning_rate
 from fedrobust.training.settings import TrainSettings
 
@@ -64,19 +66,31 @@ def student_training(
     if add_stray_text:
         plain_rows = [row for row in rows if not row.is_preference]
         rows += _copies_with_stray_text(training.learner, start, plain_rows, seeds.generator(seed))
-    settings = _student_settings(training, len(rows))
+    settings = _student_settings(training, _EPOCHS * len(rows))
     return LocalTraining(training.learner, rows, settings, STUDENT_STAGES, seed, frozen={})
 
 
-def _student_settings(training: LocalTraining, row_count: int) -> TrainSettings:
-    """The rounds' settings, adjusted for a student with ``row_count`` rows.
+def continued_training(training: LocalTraining, remembered: Sequence[Sample]) -> LocalTraining:
+    """Plan how a member's last personal adapter learns this run's rows, and rehearses older ones.
+
+    The plan follows from the rows and not from the rounds, so a short run spoils no adapter. It
+    makes a student's epochs over a few rows, and one pass over many.
+    """
+    rows = [*rows_for(training.settings.objective, training.samples), *remembered]
+    rows_trained = max(len(rows), _EPOCHS * min(len(rows), MAX_PROMPTS))
+    settings = _student_settings(training, rows_trained)
+    return LocalTraining(training.learner, rows, settings, STUDENT_STAGES, training.seed, frozen={})
+
+
+def _student_settings(training: LocalTraining, rows_trained: int) -> TrainSettings:
+    """The rounds' settings, adjusted for a student that takes ``rows_trained`` rows in all.
 
     No merge averages a student's noise away. So its optimiser has momentum, and its learning rate
     falls from the start.
     """
     settings = training.settings
     rows_per_step = settings.batch_size * settings.accumulation
-    steps_per_stage = math.ceil(_EPOCHS * row_count / rows_per_step / STUDENT_STAGES)
+    steps_per_stage = math.ceil(rows_trained / rows_per_step / STUDENT_STAGES)
     model_width = training.learner.model.get_input_embeddings().embedding_dim
     max_rate = _MAX_RATE_MULTIPLE * default_learning_rate(model_width, adapted=1)
     changes = {

@@ -10,7 +10,8 @@ Start with ``protocol.py``, which defines tasks and replies. Then follow a run:
 - ``gossip/``: a peer in a federation with no server, behind ``fedrobust peer``.
 - ``enrolment/``: how organisations get into the roster, by invitation.
 
-The other modules here are shared by these: the federation's file (``job``), its ledger
-(``ledgers``), networking (``sockets``, ``https``, ``transfers``, ``versions``), and what
+The other modules here are shared by these: the federation's file (``job``), its plan
+(``plans``), its ledger (``ledgers``), a party's runs from month to month (``run_list``,
+``next_run``), networking (``sockets``, ``https``, ``transfers``, ``versions``), and what
 ``fedrobust status`` and ``fedrobust doctor`` show (``status``, ``reach``).
 """

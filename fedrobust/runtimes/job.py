@@ -30,6 +30,8 @@ _DEFAULT_PATHS = {
 }
 """Keys that hold a path, with their defaults. These are relative to the job's file."""
 
+ALL_PATHS = (*PATHS, *_DEFAULT_PATHS)
+
 
 class JobModel(TunedModel):
     """The ``[model]`` table of a federation's file."""
@@ -95,4 +97,4 @@ def load_job(path: Path, overrides: Mapping[str, Any]) -> Job:
     """Read a federation's file, given its path or its folder, and apply ``overrides``."""
     if path.is_dir():
         path = path / JOB_FILE
-    return load(Job, path, overrides, (*PATHS, *_DEFAULT_PATHS), _DEFAULT_PATHS)
+    return load(Job, path, overrides, ALL_PATHS, _DEFAULT_PATHS)

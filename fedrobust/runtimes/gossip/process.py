@@ -25,6 +25,7 @@ from fedrobust.runtimes.gossip.topology import Topology
 from fedrobust.runtimes.gossip.transport import transfers
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.ledgers import complete_job, open_peer_ledger
+from fedrobust.runtimes.next_run import job_after, read_finished_run
 from fedrobust.runtimes.node.personal import has_personal, is_personal_due
 from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import PeerFile
@@ -42,13 +43,16 @@ def peer(
     *,
     check_only: bool = False,
     progress: Progress = silent,
+    after: Path | None = None,
+    personal_from: Path | None = None,
 ) -> None:
     """Run a peer in the run folder ``folder``, or resume it there.
 
     Returns when the peers have agreed on an adapter, the others have had time to fetch it, and this
     member's ``personal/`` adapter is written. With ``check_only``, it returns after the checks,
     without opening a link. ``worker_class`` replaces the ``Worker`` that trains, as an attacker
-    does.
+    does. ``after`` is the finished run that this one follows, and ``personal_from`` is the run
+    whose personal adapter the member trains further.
     """
     with ExitStack() as cleanup:
         # 1. Claim the run folder, and try the port. gRPC would not say why it cannot listen.
@@ -61,6 +65,11 @@ def peer(
         key = read_node_key(Path(settings.key))
         job = load_job(Path(settings.job), overrides={})
         startup.require_gossip_job(settings, job)
+        if after:
+            earlier = read_finished_run(after)
+            job = job_after(job, earlier)
+            roster = startup.latest_roster(settings, roster, earlier)
+            log("plan", f"Going on from {job.model.adapter}, as gossip.run = {job.gossip.run!r}.")
         startup.require_known_peers(settings, roster)
         node_index = startup.find_node_index(settings, roster, key)
 
@@ -111,4 +120,5 @@ def peer(
 
         # 8. Work at home: make this member's personal adapter from the agreed one.
         if is_personal_due(settings, rows, store.state, folder):
-            worker.write_personal(plan, decode(history.store.get(history.model)), folder)
+            shared = decode(history.store.get(history.model))
+            worker.write_personal(plan, shared, folder, personal_from)

@@ -4,9 +4,10 @@
 """
 
 from fedrobust.aggregation import chain
-from fedrobust.errors import InputError, quote, suggest
+from fedrobust.errors import InputError, RefusedError, quote, suggest
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.identity.roster import Roster
+from fedrobust.ledger.history import History
 from fedrobust.progress import Log
 from fedrobust.review.roles import ROLES
 from fedrobust.runtimes.gossip.topology import (
@@ -25,6 +26,20 @@ def require_gossip_job(settings: PeerFile, job: Job) -> None:
         raise InputError(
             f'{settings.job}: set schedule.mode = "gossip", and name the run in gossip.run.'
         )
+
+
+def latest_roster(settings: PeerFile, in_file: Roster, earlier: History) -> Roster:
+    """Return the later of the roster in the peer's file and that of the ``earlier`` run.
+
+    A run may have learnt of later versions by gossip, which the file then lacks.
+    """
+    assert earlier.roster is not None, "a peer has a roster"
+    older, later = sorted([earlier.roster, in_file], key=lambda roster: roster.latest.number)
+    try:
+        later.versions_after(older)
+    except RefusedError as refusal:
+        raise InputError(f"{settings.roster} cannot be used: {refusal}. Get the latest.") from None
+    return later
 
 
 def require_known_peers(settings: PeerFile, roster: Roster) -> None:

@@ -37,6 +37,12 @@ class Accounting:
             add_to_account(path, Account.read(in_run_folder))
         return path
 
+    def require_budget_left(self) -> None:
+        """Refuse, before the node connects, to begin a run with a privacy budget that is spent."""
+        privacy = self._settings.privacy
+        if privacy.epsilon and self._store.state.run is None:
+            self._require_dp_budget(Budget(privacy.epsilon, privacy.delta, self.account), run="")
+
     def count_update(self, run: str, rows: MemberRows, dp_budget: Budget | None) -> None:
         """Count one more update from ``rows``, or raise ``DeclinedError`` if none is allowed.
 

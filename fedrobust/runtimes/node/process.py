@@ -1,7 +1,7 @@
 """A node's run from start to finish. ``Membership.run`` shows its stages in order."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from fedrobust.runtimes.node.connection import Connection
 from fedrobust.runtimes.node.personal import is_personal_due
 from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import MemberFile
-from fedrobust.runtimes.node.store import MemberStore, NodeState
+from fedrobust.runtimes.node.store import MemberStore, NodeState, read_state
 from fedrobust.runtimes.node.task_loop import TaskLoop
 
 if TYPE_CHECKING:
@@ -32,11 +32,23 @@ class MemberNode:
     """One node's part in one run, which it keeps in ``folder``.
 
     A node runs no code but its own: a task is only numbers and tensors.
+
+    Args:
+        earlier: The folders of the member's earlier runs, if this run goes on from them.
+        personal_from: The run whose personal adapter the member trains further.
     """
 
     def __init__(
-        self, settings: MemberFile, folder: Path, log: Log, progress: Progress = silent
+        self,
+        settings: MemberFile,
+        folder: Path,
+        log: Log,
+        progress: Progress = silent,
+        earlier: Sequence[Path] = (),
+        personal_from: Path | None = None,
     ) -> None:
+        self._earlier = earlier
+        self._personal_from = personal_from
         self._settings = settings
         self._folder = folder
         self._activity = Activity(folder, log, progress)
@@ -79,7 +91,10 @@ class MemberNode:
                 return store.state
 
             # Connect, and take part in the rounds. The last task brings the final shared adapter.
-            tasks = TaskLoop(settings, key.name, roster, connection, worker, store, activity.log)
+            earlier_runs = {read_state(path).run: path for path in self._earlier}
+            tasks = TaskLoop(
+                settings, key.name, roster, connection, worker, store, activity.log, earlier_runs
+            )
             with closing(connection), connection.heartbeats(on_beat=activity.publish):
                 tasks.run_until_finished()
             shutil.rmtree(folder / _DOWNLOADS, ignore_errors=True)
@@ -87,7 +102,8 @@ class MemberNode:
             # Work at home: train candidates for a personal adapter, score them, and keep one.
             if needs_personal:
                 assert store.state.plan is not None, "the last task stored it"
-                worker.write_personal(store.state.plan, _read_shared_adapter(folder), folder)
+                shared = _read_shared_adapter(folder)
+                worker.write_personal(store.state.plan, shared, folder, self._personal_from)
             return store.state
 
 

@@ -241,12 +241,12 @@ def is_peer_file(path: Path) -> bool:
     return "coordinator" not in keys and ("peers" in keys or "listen" in keys)
 
 
-def load_node_file(path: Path) -> MemberFile | PeerFile:
+def load_node_file(path: Path, overrides: Mapping[str, Any] | None = None) -> MemberFile | PeerFile:
     """Load a member's or a peer's file, whichever ``path`` is or holds."""
     file = find_settings_file(path)
     if is_peer_file(file):
-        return load_peer_file(file, overrides={})
-    return load_member_file(file, overrides={})
+        return load_peer_file(file, overrides or {})
+    return load_member_file(file, overrides or {})
 
 
 def load_peer_file(path: Path, overrides: Mapping[str, Any]) -> PeerFile:

@@ -93,7 +93,8 @@ class MemberStore:
         state = self.state
         if state.run not in (None, header.plan.run):
             raise InputError(
-                f"{self.folder} belongs to another run. Name a new folder for this one."
+                f"{self.folder} belongs to another run. For the coordinator's present run, name a "
+                "new folder with --out, and add --next to go on from your last adapter."
             )
         is_same_head = header.records == state.records and header.head == state.head
         has_grown = header.records > state.records

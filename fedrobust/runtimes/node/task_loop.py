@@ -5,7 +5,9 @@ stops the node.
 """
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedrobust.errors import FedrobustError, RefusedError
@@ -26,8 +28,16 @@ _FIRST_PAUSE_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 10.0
 
 
+class _NotBegunError(Exception):
+    """The coordinator is still handing out the final adapter of the member's last run."""
+
+
 class TaskLoop:
-    """Answers the tasks of one organisation's node."""
+    """Answers the tasks of one organisation's node.
+
+    ``earlier_runs`` has the folders of the member's earlier runs, by their ids. This run is none of
+    those.
+    """
 
     def __init__(
         self,
@@ -38,7 +48,9 @@ class TaskLoop:
         worker: "Worker",
         store: MemberStore,
         log: Log,
+        earlier_runs: Mapping[str | None, Path] | None = None,
     ) -> None:
+        self._earlier_runs = earlier_runs or {}
         self._settings = settings
         self._organisation = organisation
         self._roster = roster
@@ -63,6 +75,8 @@ class TaskLoop:
                     pause = _FIRST_PAUSE_SECONDS
             except LinkLostError as error:
                 self._log("retry", f"No link to {coordinator} ({error}).")
+            except _NotBegunError:
+                self._log("retry", f"{coordinator} has not begun the next run yet.")
             except SilenceError:
                 # A node gets no new task while it holds one. Connecting again hands the task back.
                 self._log("retry", "Left a task unanswered.")
@@ -76,6 +90,10 @@ class TaskLoop:
             header, body = self._open_task(delivery.frame)
             self._log_new_weights(model_version=header.round - 1)
             reply = self._worker.answer(header, body)
+        except _NotBegunError:
+            # The coordinator ends once every node has answered that task.
+            self._connection.push(delivery, protocol.encode_reply(Report()))
+            raise
         except SilenceError:
             raise
         except Exception as error:
@@ -109,6 +127,15 @@ class TaskLoop:
                 f"A task does not agree with {self._settings.roster}: {refusal}. Make sure that "
                 "you and the coordinator have the same roster.",
             ) from None
+        earlier_folder = self._earlier_runs.get(header.plan.run)
+        if earlier_folder:
+            if header.kind == "done":
+                raise _NotBegunError
+            raise DeclinedError(
+                "other",
+                f"The coordinator is still on your last run. Give --out {earlier_folder} in place "
+                "of --next to resume that one.",
+            )
         self._store.record_head(header, line)
         return header, body
 

@@ -27,6 +27,7 @@ from fedrobust.runtimes import protocol
 from fedrobust.runtimes.node import limits
 from fedrobust.runtimes.node.accounting import Accounting
 from fedrobust.runtimes.node.adapters import write_personal_adapter, write_shared_adapter
+from fedrobust.runtimes.node.earlier import load_earlier
 from fedrobust.runtimes.node.last_reply import read_last_reply, write_last_reply
 from fedrobust.runtimes.node.personal import replacing_personal, teaching_hashes
 from fedrobust.runtimes.node.rows import MemberRows
@@ -65,6 +66,7 @@ class Worker:
             require_accountant("privacy.clip" if settings.privacy.clip else "privacy.epsilon")
 
         self._accounting = Accounting(settings, key.name, store, log)
+        self._accounting.require_budget_left()
         self._roles = offered_roles(settings.policy.roles, uses_dp=settings.privacy.is_on)
         self._report = Report(roles=self._roles, private=not settings.policy.share_updates)
         self._plan: Plan | None = None
@@ -130,16 +132,23 @@ class Worker:
         seed = self.member.training.seed + request.number
         return self.member.review(replace(request, budget=budget), seed)
 
-    def write_personal(self, plan: Plan, shared: Tensors, folder: Path) -> None:
-        """Do the member's work at home, and write the adapter that it keeps to ``personal/``."""
+    def write_personal(
+        self, plan: Plan, shared: Tensors, folder: Path, goes_on_from: Path | None = None
+    ) -> None:
+        """Do the member's work at home, and write the adapter that it keeps to ``personal/``.
+
+        ``goes_on_from`` is the folder of an earlier run, whose personal adapter it trains further.
+        """
         with limits.declining_if_out_of_memory():
             if self._plan != plan:
                 self._load(plan, shared)
             self._log("choosing", "Training this member's own adapter.")
-            home = self.member.at_home(Checkpoints(folder / CHECKPOINTS), self.progress)
+            earlier = load_earlier(goes_on_from, self.learner, self._log)
+            home = self.member.at_home(Checkpoints(folder / CHECKPOINTS), self.progress, earlier)
             teacher = Teacher(self.learner, {**self.member.training.frozen, **shared})
             choice, adapter = home.keep(teacher, distils=self._settings.defence.distil is not False)
 
+        home.memory_after(teacher, choice).write(folder)
         with replacing_personal(folder, self._log) as staged:
             write_personal_adapter(
                 staged,

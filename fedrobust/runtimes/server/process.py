@@ -15,6 +15,7 @@ from fedrobust.errors import InputError, RefusedError
 from fedrobust.identity import documents
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_organisation_key
+from fedrobust.identity.roster import Roster
 from fedrobust.ledger.history import History
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.summary_warnings import NO_DEFENCE
@@ -25,6 +26,7 @@ from fedrobust.runtimes import sockets, status
 from fedrobust.runtimes.enrolment.register import Register
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.ledgers import complete_job, open_ledger
+from fedrobust.runtimes.next_run import job_after, read_finished_run
 from fedrobust.runtimes.server.desk import Desk
 from fedrobust.runtimes.server.dispatcher import TaskDispatcher
 from fedrobust.runtimes.server.gateway import Gateway
@@ -39,12 +41,16 @@ _ROSTER_IN_FORCE = "roster-in-force.json"
 _MAX_FOUNDERS = 1000
 
 
-def serve(job: Job, folder: Path, log: Log) -> None:
+def serve(job: Job, folder: Path, log: Log, after: Path | None = None) -> None:
     """Coordinate a run in ``folder``, or resume it at the stage that it had reached.
 
     This returns when the run has finished, and the nodes that are there have the final model.
     Members then do their work at home, and the command writes the report from the ledger.
+    ``after`` is the folder of a finished run, if this run goes on from that one.
     """
+    earlier = read_finished_run(after) if after else None
+    if earlier:
+        job = job_after(job, earlier)
     settings = job.server
     with ExitStack() as stack:
         # Read the certificate, and take the folder and the port.
@@ -59,9 +65,9 @@ def serve(job: Job, folder: Path, log: Log) -> None:
             desk = Desk(job, revision, _min_founders(job), log)
             stack.enter_context(closing(HttpsServer(desk, listener, tls)))
             _wait_for_founders(job, desk, folder, certificate_watch, log)
-            run = open_run(job, folder, log)
+            run = open_run(job, folder, log, earlier)
         else:
-            run = open_run(job, folder, log)
+            run = open_run(job, folder, log, earlier)
             revision = run.history.start.identity["model.revision"]
             desk = Desk(job, revision, min_founders=0, log=log)
             stack.enter_context(closing(HttpsServer(desk, listener, tls)))
@@ -107,6 +113,9 @@ def open_run(job: Job, folder: Path, log: Log, earlier: History | None = None) -
             f"{job.server.key} is not their key. Check server.key and server.roster."
         )
 
+    if earlier and earlier.roster and not (folder / DATABASE).exists():
+        _require_same_federation(job, roster, earlier.roster)
+
     job, planned = complete_job(job, folder, log, Register(job).summaries(roster.latest), earlier)
     rule = chain.rule(job.defence.rule, f=job.defence.f)
     trusted_rows: list[Sample] = []
@@ -127,6 +136,16 @@ def open_run(job: Job, folder: Path, log: Log, earlier: History | None = None) -
     if trusted_rows and not history.finish:
         train_reference = _reference_trainer(job, history, trusted_rows)
     return Run(job, rule, history, key.signer, log, time.monotonic(), train_reference)
+
+
+def _require_same_federation(job: Job, roster: Roster, earlier: Roster) -> None:
+    """Refuse a roster that is older than the last run's, as it could let a removed member in."""
+    try:
+        roster.versions_after(earlier)
+    except RefusedError as refusal:
+        raise InputError(
+            f"{job.server.roster} does not follow the last run's roster: {refusal}. Get the latest."
+        ) from None
 
 
 def _load_certificate(job: Job, log: Log) -> tuple[ssl.SSLContext, FileWatch]:
