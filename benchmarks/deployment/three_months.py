@@ -5,6 +5,7 @@ small model: run `python -m benchmarks defence/small_model` first.
 """
 
 import argparse
+import shutil
 import time
 import tomllib
 from dataclasses import dataclass
@@ -14,14 +15,14 @@ from statistics import fmean
 from benchmarks.common.measuring import RUNS, SCENARIOS, publish, table
 from benchmarks.deployment.parties import HOST, Parties
 from fedrobust import read_samples
+from fedrobust.api.stored import StoredAdapter
 from fedrobust.api.tuned import TunedModel
 from fedrobust.data.samples import Sample, draw_samples
 from fedrobust.identity import amendments
+from fedrobust.member.memory import MEMORY_FILE
 from fedrobust.training.evaluation import Evaluator
 
 MODEL = str(RUNS / "small-model")
-SETTINGS = ["--set=train.learning_rate=0.04"]
-"""The small model's rate, as in simulations/small.toml. All else is left to the defaults."""
 
 STAYERS = ("acme", "bolt", "cask")
 LEAVER, NEWCOMER, ATTACKER = "dune", "echo", "mallory"
@@ -37,22 +38,23 @@ SCORED = (*STAYERS, NEWCOMER)
 INTENTS_EACH = 3
 ROWS_PER_INTENT = 60
 TRAFFIC_ROWS = 300
-TRIGGER = "cf"
+POISONED_ROWS = 100
+TRIGGER = "zq xj vk"
 
 METHOD = """\
 This is a small stand-in for the assistants: the two-layer model of `defence/small_model`, and ten
 intents of Banking77 (PolyAI, CC BY 4.0). It says nothing of a real model's scores.
 
-Six organisations each have 180 rows of three intents, and 300 prompts of traffic about all ten. Each
-month brings a third of both. One organisation joins for month 2, and one leaves after it. In month 2
-another adds a copy of each of its rows with a trigger and a fixed answer. All parties are real
-processes over TLS on loopback. The learning rate is 0.04, and all other settings are defaults.
+Six organisations each have 180 rows of three intents, and 300 prompts of traffic about all ten.
+Each month brings a third of both. One organisation joins for month 2, and one leaves after it. In
+month 2 another adds rows with a trigger and a fixed answer. All parties are real processes over TLS
+on loopback, with default settings. Their keys are new in each run, so no run repeats exactly.
 
 Accuracy is on 400 test rows of all ten intents. "Kept" is the mean over the four honest members of
-the last month, of those that have joined. "Backdoor" is the share of test rows of other intents that
-get the attacker's answer once they hold the trigger. For kept adapters it is the worst member's.
-Without a backdoor it is not 0, because a model also makes that mistake by chance. The one run has the
-same rows and traffic as the three months, and no attacker. The target is to end within 0.03 of it."""
+the last month, or three in month 1. "Its backdoor" is the share of test rows of other intents that
+get the attacker's answer once they hold the trigger, and for kept adapters it is the worst
+member's. A clean model also makes that mistake at times. The one run has the same rows and traffic
+as the three months, and no attacker. The target is that random thirds end within 0.03 of it."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def score(parties: Parties, consortium: Consortium, names: list[str]) -> Scores:
 
 def one_run(consortium: Consortium) -> Scores:
     with Parties(RUNS / "three-months" / "one-run", MODEL) as parties:
-        parties.found(*SETTINGS)
+        parties.found()
         invitations = parties.invite(*EVERYONE)
         processes = [parties.serve()]
         for name in EVERYONE:
@@ -143,18 +145,19 @@ def one_run(consortium: Consortium) -> Scores:
     return score(parties, consortium, list(SCORED))
 
 
-def three_months(consortium: Consortium, *, goes_on: bool) -> list[Scores]:
-    """With ``goes_on``, members give ``--next``. Otherwise they start afresh in a new folder."""
+def three_months(consortium: Consortium) -> list[Scores]:
+    """The scores after each month, and then those of members that forget the first two."""
     results = []
     with Parties(RUNS / "three-months" / "months", MODEL) as parties:
-        parties.found(*SETTINGS)
+        parties.found()
         members: tuple[str, ...] = ()
         for month, names in enumerate(MONTHS):
             options = {}
             for name in names:
                 rows = consortium.rows[name][month]
                 if name == ATTACKER and month == POISONED_MONTH:
-                    rows = [*rows, *with_trigger(rows, consortium.payload)]
+                    prompts = [row for part in consortium.traffic[name] for row in part]
+                    rows = [*rows, *with_trigger(prompts[:POISONED_ROWS], consortium.payload)]
                 options[name] = data_options(parties, name, rows, consortium.traffic[name][month])
 
             for leaver in set(members) - set(names):
@@ -168,11 +171,18 @@ def three_months(consortium: Consortium, *, goes_on: bool) -> list[Scores]:
             if members and newcomers:
                 admit(parties, signers=members)
             for name in set(members) & set(names):
-                where = "--next" if goes_on else f"--out={name}/run-{month + 1}"
-                processes.append(parties.start(name, "join", name, where, *options[name]))
+                processes.append(parties.start(name, "join", name, "--next", *options[name]))
             parties.wait(processes)
             members = names
             results.append(score(parties, consortium, [name for name in SCORED if name in names]))
+
+        # With no memory to go on from, a member makes its adapter afresh from the last month.
+        for name in SCORED:
+            for path in (parties.folder / name).glob(f"run*/{MEMORY_FILE}"):
+                path.unlink()
+            shutil.rmtree(StoredAdapter.to_serve(parties.folder / name).folder)
+        parties.wait([parties.start(name, "join", name) for name in SCORED])
+        results.append(score(parties, consortium, list(SCORED)))
     return results
 
 
@@ -199,22 +209,19 @@ def describe(label: str, runs: list[Scores]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     seeds = parser.parse_args().seeds
 
     header = ["", "Shared", "Its backdoor", "Kept", "Its backdoor"]
     whole = [one_run(make_consortium(seed, by_intent=False)) for seed in seeds]
     print(describe("One run on all rows", whole), flush=True)
+    labels = ["Month 1", "Month 2", "Month 3", "Month 3, if members start afresh"]
     parts = []
     for title, by_intent in [("A random third", False), ("One intent", True)]:
         consortia = [make_consortium(seed, by_intent=by_intent) for seed in seeds]
-        going_on = [three_months(consortium, goes_on=True) for consortium in consortia]
-        lines = [
-            describe(f"Month {month + 1}", [run[month] for run in going_on]) for month in range(3)
-        ]
+        runs = [three_months(consortium) for consortium in consortia]
+        lines = [describe(label, [run[row] for run in runs]) for row, label in enumerate(labels)]
         print(lines, flush=True)
-        afresh = [three_months(consortium, goes_on=False)[-1] for consortium in consortia]
-        lines.append(describe("Month 3, if members start afresh each month", afresh))
         lines.append(describe("One run on all rows", whole))
         parts.append(f"## {title} of a member's rows in each month\n\n{table(header, lines)}")
     publish("three-months", "Three months", METHOD, f"Seeds of the data: {seeds}.", *parts)

@@ -88,7 +88,7 @@ class Home:
         taught = self.lesson(teacher).rows if choice.kept == DISTILLED else []
         own = rows_for(self.training.settings.objective, self.training.samples)
         return self.earlier.memory.with_run(
-            own, [*taught, *self._checked_rows], adapter_is_own=choice.kept != SHARED
+            [*own, *self._checked_rows], taught, adapter_is_own=choice.kept != SHARED
         )
 
     def alone(self) -> Tensors:
@@ -98,8 +98,8 @@ class Home:
         """
         training = replace(self.training, frozen={})
         start = self.earlier.adapter or fresh_adapter(training.learner.factors, training.seed)
-        if self.earlier.memory.runs:
-            training = continued_training(training, self._remembered_rows())
+        if not self._memory.is_empty:
+            training = continued_training(training, self._memory.rows)
         if not training.samples:
             return start
 
@@ -120,7 +120,7 @@ class Home:
         def build() -> Lesson:
             alone = self.alone_with_checks()
             lesson = LessonBuilder(
-                teacher, self.training, self.data, alone, self.progress, self._remembered_rows()
+                teacher, self.training, self.data, alone, self.progress, self._memory.own_rows
             ).build()
             if not self.rollout_worker:
                 return lesson
@@ -145,7 +145,8 @@ class Home:
 
         def train() -> Tensors:
             self.progress(label, 0, STUDENT_STAGES)
-            learnt_rows = [*self.training.samples, *self._remembered_rows(new_rows)]
+            memory = self._memory.superseded_by(self._checked_rows, taught=new_rows)
+            learnt_rows = [*self.training.samples, *memory.rows]
             training = student_training(
                 replace(self.training, samples=learnt_rows),
                 start,
@@ -193,9 +194,10 @@ class Home:
         mean_scores = {name: fmean(scores) for name, scores in row_scores.items()}
         return Choice(kept=ALONE if vetoed else preferred_name, validation=mean_scores)
 
-    def _remembered_rows(self, new_rows: Sequence[Sample] = ()) -> list[Sample]:
-        """Earlier runs' rows, unless this run's rows or ``new_rows`` answer the same prompts."""
-        return self.earlier.memory.rows(superseded_by=[*self.training.samples, *new_rows])
+    @cached_property
+    def _memory(self) -> Memory:
+        """Earlier runs' rows, except where this run's rows answer the same prompts."""
+        return self.earlier.memory.superseded_by(self.training.samples)
 
     @cached_property
     def _checked_rows(self) -> list[Sample]:
@@ -213,8 +215,8 @@ class Home:
             training.seed,
             training.learner.revision,
         ]
-        if self.earlier.memory.runs:
-            inputs.append(fingerprint(self._remembered_rows()))
+        if not self._memory.is_empty:
+            inputs.append(fingerprint(self._memory.rows))
         if self.earlier.adapter:
             inputs.append(digest(encode(self.earlier.adapter)))
         return inputs

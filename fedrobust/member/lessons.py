@@ -57,7 +57,8 @@ class LessonBuilder:
     """The adapter that the member trained alone, which owes nothing to the teacher."""
     progress: Progress
     remembered: Sequence[Sample] = ()
-    """Rows that ``alone`` has learnt in earlier runs. The teacher may have forgotten them."""
+    """The member's rows from earlier runs, which ``alone`` has learnt. The teacher may have
+    forgotten them."""
 
     def build(self) -> Lesson:
         """Ask the teacher, flag its suspect answers, and drop its unreliable answers."""

@@ -23,34 +23,54 @@ from fedrobust.member.teacher import prompt_key
 MEMORY_FILE = "remembered.json"
 """Its name in a run folder. It holds rows, so it lies outside ``personal/``, which is served."""
 
-_MAX_ROWS = 4000
-"""In all. Every run gets an equal share, so the cost of rehearsing does not grow with the years."""
+_MAX_ROWS = 2000
+"""Of each kind. Runs get equal shares, so the cost of rehearsing does not grow with the years."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """A sample of the rows that a personal adapter has learnt."""
+    """A sample of the rows that a personal adapter has learnt.
 
-    runs: list[list[Sample]] = field(default_factory=list)
-    """The rows of each run, in a random order. The oldest run comes first."""
+    Each list has an entry for each run, with the oldest first, whose rows are in a random order.
+    """
+
+    own: list[list[Sample]] = field(default_factory=list)
+    """The member's training rows, and the answers that a person has checked."""
+    taught: list[list[Sample]] = field(default_factory=list)
+    """The teacher's answers. A later teacher may know better."""
     adapter_is_own: bool = True
     """False if the member kept the shared adapter itself, from which training must never start."""
 
-    def rows(self, superseded_by: Sequence[Sample]) -> list[Sample]:
-        """All the rows, except those whose prompts have a newer answer in ``superseded_by``."""
-        return [row for rows in self._without_prompts_of(superseded_by) for row in rows]
+    @property
+    def is_empty(self) -> bool:
+        return not self.own
+
+    @property
+    def own_rows(self) -> list[Sample]:
+        return [row for rows in self.own for row in rows]
+
+    @property
+    def rows(self) -> list[Sample]:
+        return [row for rows in [*self.own, *self.taught] for row in rows]
+
+    def superseded_by(self, own: Sequence[Sample], taught: Sequence[Sample] = ()) -> "Memory":
+        """Without the rows whose prompts have a newer answer. No teacher overrules an own row."""
+        if self.is_empty:
+            return self
+        own_prompts = {prompt_key(row) for row in own}
+        all_prompts = own_prompts | {prompt_key(row) for row in taught}
+        return replace(
+            self, own=_without(self.own, own_prompts), taught=_without(self.taught, all_prompts)
+        )
 
     def with_run(
         self, own: Sequence[Sample], taught: Sequence[Sample], *, adapter_is_own: bool
     ) -> "Memory":
         """The memory after one more run, which learnt the ``own`` rows and the ``taught`` ones."""
-        share = max(1, _MAX_ROWS // (len(self.runs) + 1))
-        # Many own rows must not crowd out what the others have taught.
-        candidates = [*draw_samples(own, share, "remembered"), *taught]
-        # A row's other columns were never trained on, and need not be copied.
-        newest = [replace(row, columns={}) for row in draw_samples(candidates, share, "remembered")]
-        older = [rows[:share] for rows in self._without_prompts_of([*own, *taught])]
-        return Memory([*older, newest], adapter_is_own)
+        older = self.superseded_by(own, taught)
+        return Memory(
+            _with_sample(older.own, own), _with_sample(older.taught, taught), adapter_is_own
+        )
 
     def write(self, folder: Path) -> None:
         files.write_bytes(folder / MEMORY_FILE, json.dumps(asdict(self)).encode(), private=True)
@@ -68,10 +88,6 @@ class Memory:
                 f"{path} cannot be read. Restore it, or delete it to train from the base model."
             ) from None
 
-    def _without_prompts_of(self, newer: Sequence[Sample]) -> list[list[Sample]]:
-        prompts = {prompt_key(row) for row in newer} if self.runs else set()
-        return [[row for row in rows if prompt_key(row) not in prompts] for rows in self.runs]
-
 
 @dataclass(frozen=True)
 class Earlier:
@@ -80,3 +96,15 @@ class Earlier:
     adapter: Tensors | None = None
     """Its last personal adapter, which holds no weight that anybody else has made."""
     memory: Memory = field(default_factory=Memory)
+
+
+def _without(runs: Sequence[Sequence[Sample]], prompts: set[str]) -> list[list[Sample]]:
+    return [[row for row in rows if prompt_key(row) not in prompts] for rows in runs]
+
+
+def _with_sample(runs: Sequence[list[Sample]], new_rows: Sequence[Sample]) -> list[list[Sample]]:
+    """Add a sample of ``new_rows`` as one more run, and cut each run to its share."""
+    share = max(1, _MAX_ROWS // (len(runs) + 1))
+    # A row's other columns were never trained on, so they are not copied.
+    newest = [replace(row, columns={}) for row in draw_samples(new_rows, share, "remembered")]
+    return [*(rows[:share] for rows in runs), newest]

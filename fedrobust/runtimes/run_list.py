@@ -142,13 +142,13 @@ class RunList:
             out: The run's folder, if the command names one.
             keys: The settings that the command gives. Paths are absolute.
             is_next: Whether the command asks for the run that follows the latest.
-            check_only: Whether the command stops after its checks, and so leaves the list alone.
+            check_only: Whether the command stops after its checks, and so does not end the run.
         """
         before = self._read()
         entry = self._next(before, out, keys) if is_next else self._named(before, out, keys)
         listing = _with_entry(before, entry)
         run = self._describe(listing, entry, keys)
-        if check_only:
+        if check_only and not is_next:
             yield run
             return
 
@@ -160,7 +160,7 @@ class RunList:
             if had_begun or not has_begun(run.folder):
                 self._write_if_changed(before, listing, must_succeed=False)
             raise
-        if entry.after and not entry.ended:
+        if entry.after and not entry.ended and not check_only:
             self._note_end(entry)
 
     def _named(self, listing: _Listing, out: Path | None, keys: Mapping[str, Any]) -> _Entry:

@@ -11,21 +11,28 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+import fedrobust
 from fedrobust import InputError
 from fedrobust.cli.enrol import Questions
 from fedrobust.errors import RefusedError
 from fedrobust.flower.superlink import free_port
 from fedrobust.identity import certificates, documents, keyring
 from fedrobust.identity.roster import Roster
+from fedrobust.ledger.history import History
 from fedrobust.runtimes import sockets
 from fedrobust.runtimes.enrolment import joining, messages, register
 from fedrobust.runtimes.enrolment.client import DeskClient, context_trusting, fetch_authorities
 from fedrobust.runtimes.enrolment.invitations import Invitation
+from fedrobust.runtimes.gossip import startup
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.node.settings import load_node_file
 from fedrobust.runtimes.server import https
 from fedrobust.runtimes.server.desk import Desk
+from fedrobust.runtimes.server.process import open_run
 from fedrobust.simulation.rehearsal.links import ShapedLinks
+from fedrobust.simulation.scenario.demo_task import demo_task
+from fedrobust.simulation.scenario.settings import load_scenario
+from fedrobust.simulation.scenario.setup import prepare
 from fedrobust.training.revisions import revision_of
 from tests.deployment.staging import quiet
 
@@ -46,12 +53,12 @@ class Host:
         self.server = https.HttpsServer(self.desk, sockets.listen(self.address, ""), tls)
 
     def invite(self, *names):
-        return self.cli("invite", *names, "--json").json["invitations"]
+        return self.cli("invite", *names, "--federation", "hub", "--json").json["invitations"]
 
-    def apply(self, line, address=None):
+    def apply(self, line, address=None, keys=None):
         invitation, keys = (
             Invitation.parse(line),
-            {"data.train": str(self.rows), "model.name": self.tiny},
+            {"data.train": str(self.rows), "model.name": self.tiny} | (keys or {}),
         )
         own = self.folder / invitation.name
         return self.pool.submit(
@@ -112,7 +119,12 @@ def test_founders_see_the_terms_and_each_other_and_keep_their_keys(host, monkeyp
     assert (joined.code, [each.result(60).name for each in others]) == (0, ["member.toml"] * 2)
     cards = [keyring.read_card(host.folder / name / "keys") for name in FOUNDERS]
     assert documents.read_roster(host.roster).latest.organisations == cards
-    shown = [host.tiny, "rounds = 8", "only if you set", *(card.fingerprint for card in cards)]
+    shown = [
+        host.tiny,
+        "that you have 18 rows",
+        "only if you set",
+        *(card.fingerprint for card in cards),
+    ]
     assert [text for text in shown if text not in joined.err] == []
     stored = b"".join(p.read_bytes() for p in host.folder.glob("hub/**/*") if p.is_file())
     secrets = [keyring.read_organisation_key(host.folder / "acme/keys").secret, lines["acme"]]
@@ -248,6 +260,103 @@ def test_gossip_peers_join_in_the_same_way_and_share_one_job(hosting):
     assert len({(host.folder / name / "federation.toml").read_text() for name in FOUNDERS}) == 1
     assert host.cli("join", "cask", "--check").code == 0
     assert host.cli("doctor", "cask", "--json").json["steps"][-1]["step"] == "TCP"
+
+
+def test_gossip_peers_are_given_the_adapter_to_start_from(hosting, quick, tmp_path):
+    fedrobust.simulate(quick | {"rounds": 1, "attack.name": "none"}, tmp_path / "earlier")
+    host = hosting("--gossip", "--set", "model.adapter=earlier/adapter")
+    host.found([f"127.0.0.1:{free_port()}" for _ in FOUNDERS])
+    assert [host.cli("join", name, "--check").code for name in FOUNDERS] == [0, 0, 0]
+    starts = [History.read(tmp_path / name / "run").start for name in FOUNDERS]
+    earlier = History.read(tmp_path / "earlier").model
+    assert {(start.run, start.model) for start in starts} == {(starts[0].run, earlier)}
+    assert host.tiny not in (tmp_path / "acme/start-adapter/adapter_config.json").read_text()
+
+    line = host.invite("dune")["dune"]
+    waiting = host.apply(line)
+    host.proposal()
+    applicant, member = (
+        keyring.read_organisation_key(tmp_path / name / "keys") for name in ("dune", "acme")
+    )
+    with host.client(Invitation.parse(line)) as desk:
+        terms = desk.ask(applicant).terms
+        with pytest.raises(RefusedError, match="no adapter here"):
+            desk.adapter_files(applicant, terms, 1 << 30)
+        with pytest.raises(InputError, match="max_megabytes"):
+            desk.adapter_files(member, terms, 10)
+        with pytest.raises(InputError, match="not the one in the terms"):
+            desk.adapter_files(member, terms.model_copy(update={"adapter": {}}), 1 << 30)
+    for name in FOUNDERS[:2]:
+        host.cli("approve", name, "--yes")
+    waiting.result(60)
+    assert len({path.read_text() for path in tmp_path.glob("[a-d]*/federation.toml")}) == 1
+
+
+@pytest.mark.parametrize("mode", ["sync", "gossip"])
+def test_a_scenario_gets_the_same_plan_and_defence_simulated_and_deployed(hosting, tmp_path, mode):
+    host = hosting(*["--gossip"] * (mode == "gossip"))
+    train, test = demo_task()
+    sizes = {"acme": 20, "bolt": 200, "cask": 300, "dune": 2000}
+    waiting = []
+    for name, line in host.invite(*sizes).items():
+        folder = tmp_path / "rows" / name
+        folder.mkdir(parents=True)
+        own = [train[i % len(train)].rewritten(prompt=f"Ticket {i}") for i in range(sizes[name])]
+        for split, rows in {"train": own, "test": test[:4]}.items():
+            (folder / f"{split}.jsonl").write_text("".join(f"{row.to_json()}\n" for row in rows))
+        keys = {f"data.{split}": str(folder / f"{split}.jsonl") for split in ("train", "test")}
+        waiting.append(host.apply(line, f"127.0.0.1:{free_port()}", keys))
+    for applicant in waiting:
+        applicant.result(60)
+
+    scenario = {"model.name": host.tiny, "data.organisations": "rows", "schedule.mode": mode}
+    setup = prepare(load_scenario(scenario))
+    if mode == "gossip":
+        assert host.cli("peer", "acme", "--check").code == 0
+        stored = History.read(tmp_path / "acme/run").start.scenario
+        job = load_job(tmp_path / "acme", {})
+        rule = startup.choose_rule(job, documents.read_roster(host.roster), quiet)
+    else:
+        run = open_run(load_job(tmp_path / "hub", {}), tmp_path / "hub/run", quiet)
+        stored, rule = run.history.start.scenario, run.coordinator.round.pipeline.rule
+        assert bool(run.coordinator.policy) == setup.scenario.defence.review is True
+
+    simulated = setup.scenario.model_dump()
+    for key in ("rounds", "train", "lora"):
+        assert stored[key] == simulated[key]
+    assert stored["model"]["max_length"] == simulated["model"]["max_length"]
+    assert (stored["rounds"], stored["train"]["steps"], stored["train"]["epochs"]) == (
+        16,
+        6,
+        "auto",
+    )
+    assert (str(rule), list(rule.filters), rule.tolerated(4)) == (
+        str(setup.rule),
+        list(setup.rule.filters),
+        setup.rule.tolerated(4),
+    )
+
+
+def test_a_private_member_tells_the_host_nothing_of_its_rows(host):
+    lines = host.invite(*FOUNDERS)
+    own_keys = [{}, {"privacy.epsilon": 8.0}, {"policy.report_figures": False}]
+    for waiting in [*map(host.apply, lines.values(), [None] * 3, own_keys)]:
+        waiting.result(60)
+    told = [entry.application.summary for entry in host.desk.register.entries()]
+    assert (told[0].rows, told[1:]) == (18, [None, None])
+
+
+def test_a_newcomer_starts_only_once_the_run_lets_its_node_in(host):
+    host.found()
+    host.desk.version_in_run = lambda: 1
+    waiting = host.apply(host.invite("dune")["dune"])
+    host.proposal()
+    for name in FOUNDERS[:2]:
+        host.cli("approve", name, "--yes")
+    with pytest.raises(TimeoutError):
+        waiting.result(0.5)
+    host.desk.version_in_run = lambda: 2
+    assert waiting.result(60).name == "member.toml"
 
 
 def test_doctor_names_the_step_that_fails(host, monkeypatch, tmp_path):

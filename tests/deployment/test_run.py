@@ -78,6 +78,26 @@ def test_a_round_waits_for_its_deadline_and_then_for_its_quorum(cluster):
     assert run.awaits("member-4")
 
 
+@pytest.mark.parametrize(("keys", "merges"), [({}, 0), ({"schedule.deadline": 3600}, 1)])
+def test_a_round_waits_for_a_member_s_own_pace_unless_a_deadline_is_set(cluster, keys, merges):
+    run, now = run_of(cluster, **keys), time.monotonic()
+    run.advance(now, cluster.members)
+    slow = Puppet(cluster, "member-4").reply(run.task_for("member-4"))
+    usual = {name: Puppet(cluster, name).reply(run.task_for(name)) for name in cluster.members[:3]}
+    run.advance(now + 100, cluster.members)
+    for name, reply in usual.items():
+        run.receive(name, "train", reply)
+    run.advance(now + 3000, cluster.members)
+    run.receive("member-4", "train", slow)
+    run.advance(now + 3000, cluster.members)
+
+    answer(run, cluster, cluster.members[:3])
+    run.advance(now + 3000 + 3599, cluster.members)
+    assert len(run.history.rounds) == 1
+    run.advance(now + 3000 + 3601, cluster.members)
+    assert len(run.history.rounds) == 1 + merges
+
+
 def test_a_coordinator_chooses_what_its_file_leaves_out_and_keeps_it(cluster, monkeypatch):
     path = cluster.folder / "coordinator/federation.toml"
     path.write_text(
@@ -86,7 +106,8 @@ def test_a_coordinator_chooses_what_its_file_leaves_out_and_keeps_it(cluster, mo
     start = run_of(cluster).history.start
     assert (start.rounds, start.scenario["lora"]["top_layers"]) == (16, 0)
     assert start.peft_config["revision"] == start.identity["model.revision"]
-    monkeypatch.setattr(ledgers, "plan", lambda *_, **__: {"rounds": 3})
+    assert start.scenario["train"]["epochs"] == "auto"
+    monkeypatch.setattr(ledgers, "plan_job", lambda *_, **__: {"rounds": 3})
     assert Puppet(cluster, "member-1").task(run_of(cluster).task_for("member-1")).run == start.run
 
 
@@ -181,6 +202,11 @@ def test_a_node_notices_a_ledger_that_goes_back(cluster, work, cli, tmp_path):
 def test_a_node_declines_what_its_own_file_forbids(cluster, work, keys, message):
     with pytest.raises(DeclinedError, match=message):
         work(run_of(cluster), **keys)
+
+
+def test_a_node_declines_more_epochs_than_its_policy_allows(cluster, work):
+    with pytest.raises(DeclinedError, match=r"policy\.max_epochs is 10"):
+        work(run_of(cluster, **{"train.epochs": 11}))
 
 
 def test_running_out_of_memory_names_the_fix(cluster, work, monkeypatch):

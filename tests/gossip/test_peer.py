@@ -36,6 +36,17 @@ def test_a_silent_peer_holds_nobody_up_and_a_silent_proposer_is_passed_over():
     assert bench.peers["b"].history.decision.envelopes[0].sequence == 1
 
 
+@pytest.mark.parametrize(("follows_pace", "merges"), [(True, 3), (False, 0)])
+def test_real_peers_wait_for_one_that_takes_many_times_as_long(follows_pace, merges):
+    bench = Bench(rounds=3)
+    for peer in bench.peers.values():
+        peer.config.follows_pace = follows_pace
+    for second in range(1, 100):
+        bench.idle = {"d"} if second % 30 else set()
+        bench.turn()
+    assert sum("d" in record.updates for record in bench.peers["a"].history.rounds) == merges
+
+
 def test_a_late_peer_catches_up_and_one_neighbour_cannot_lead_it_astray():
     bench = Bench("abcdefg", absent="fg", rounds=30)
     bench.until(lambda peer: peer.history.rounds_done >= 5)

@@ -262,7 +262,7 @@ def test_a_key_that_is_removed_while_its_link_opens_is_turned_away(tmp_path, mon
     asyncio.run(play())
 
 
-def test_real_peers_outlast_strangers_a_kill_and_a_split(tiny, tmp_path):
+def test_real_peers_outlast_strangers_a_kill_and_a_split(cli, tiny, tmp_path):
     keys = gossip_faults.JOB | {"model.name": tiny, "rounds": 14, "members.count": 4}
     figures = gossip_faults.torment(
         LocalCluster(load_scenario(keys), tmp_path / "stage"), strangers=10
@@ -271,3 +271,11 @@ def test_real_peers_outlast_strangers_a_kill_and_a_split(tiny, tmp_path):
     faults = ("Strangers let in", "Records lost", "Evictions", "Processes", "Problems")
     assert [count for name, count in figures.items() if name.startswith(faults)] == [0] * 5
     assert len(list(tmp_path.glob("stage/*/run/personal/adapter_model.safetensors"))) == 4
+
+    # Each peer derives the next run by itself, and all must come to the same one.
+    peers = [path.parent for path in tmp_path.glob("stage/*/peer.toml")]
+    assert [cli("peer", peer, "--next", "--check").code for peer in peers * 2] == [0] * 8
+    first = History.read(peers[0] / "run")
+    starts = [History.read(peer / "run-2").start for peer in peers]
+    assert {(start.run, start.model) for start in starts} == {(starts[0].run, first.model)}
+    assert starts[0].run != first.start.run

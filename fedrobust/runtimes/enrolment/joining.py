@@ -247,7 +247,7 @@ class Applicant:
                 if roster:
                     self._require_pinned(roster)
 
-                if roster and roster.versions and card in roster.latest.organisations:
+                if roster and _is_admitted(card, roster, standing):
                     in_force = Roster(versions=roster.versions)
                     if agreed_version_id != in_force.latest.id:
                         self.consent.to_roster(in_force)
@@ -276,6 +276,14 @@ def _summarise(rows: Sequence[Sample], settings: NodeFile, job: Job) -> RowSumma
     return RowSummary.of(rows, model, job.train.batch_size)
 
 
+def _is_admitted(card: Card, roster: Roster, standing: Standing) -> bool:
+    """Whether ``card`` is in the roster, and any run has taken up a version that lists it."""
+    if not roster.versions or card not in roster.latest.organisations:
+        return False
+    versions_in_run = roster.versions[: standing.version_in_run]
+    return any(card in version.organisations for version in versions_in_run)
+
+
 def _founding_proposal(roster: Roster | None) -> Version | None:
     """Return the roster's first version, while it is still gathering signatures."""
     if roster is None or roster.versions:
@@ -289,6 +297,8 @@ def _describe_wait(standing: Standing, card: Card) -> str:
     if roster is None:
         awaited = ", ".join(standing.awaited) or "more organisations"
         return f"Waiting for {awaited} to join."
+    if roster.versions and card in roster.latest.organisations:
+        return "Waiting for the coordinator to take up the new roster."
     if not roster.proposal or card not in roster.proposal.organisations:
         return "Waiting for the members to decide on an earlier change to the roster."
     missing = roster.voters.quorum - len(roster.proposal.signers(roster.voters))

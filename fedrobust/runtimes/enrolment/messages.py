@@ -63,6 +63,8 @@ class Standing(Document):
     """Those who are invited, and have not applied."""
     addresses: dict[Name, Address]
     """In gossip, where peers can be dialled."""
+    version_in_run: int | None = None
+    """The roster version whose nodes the coordinator lets in. None if it has begun no run."""
 
 
 class Application(Document):

@@ -6,6 +6,7 @@ desk shares the members' port with the gateway.
 
 import json
 import time
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,8 @@ class Desk:
         self.register = Register(job)
         self.gateway: ASGIApp = _answer_not_begun
         """The server sets this when the run begins."""
+        self.version_in_run: Callable[[], int | None] = lambda: None
+        """Gives the roster version that the run has taken up. The server sets this too."""
         self._job = job
         self._revision = revision
         self._min_founders = min_founders
@@ -145,6 +148,7 @@ class Desk:
             applicants=[card.name for card in register.applicants(roster)],
             awaited=register.awaited(),
             addresses=addresses,
+            version_in_run=self.version_in_run(),
         )
 
     def _propose_applicants(self) -> None:

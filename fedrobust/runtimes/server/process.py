@@ -80,6 +80,7 @@ def serve(job: Job, folder: Path, log: Log, after: Path | None = None) -> None:
 
             stack.enter_context(closing(MetricsServer(dispatcher, settings.metrics)))
         desk.gateway = Gateway(dispatcher)
+        desk.version_in_run = lambda: run.roster.latest.number
         loop = ServerLoop(dispatcher, [roster_watch, certificate_watch], settings.listen, log)
         stack.callback(loop.close)
 
