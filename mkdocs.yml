@@ -48,6 +48,7 @@ nav:
       - docs/how-to/join.md
       - docs/how-to/improve-your-adapter.md
       - docs/how-to/serve.md
+      - docs/how-to/next-month.md
       - docs/how-to/gpus.md
       - docs/how-to/host.md
       - docs/how-to/change-members.md

@@ -25,7 +25,7 @@ _PRELOADED = [
     "fedrobust.runtimes.node.worker",
     "fedrobust.runtimes.server.process",
     "fedrobust.screening.inspection",
-    "bitsandbytes",
+    "networkx",
     "transformers.models.llama.modeling_llama",
 ]
 _POLL_SECONDS = 0.2

@@ -78,9 +78,14 @@ def serve(
     with _opened_run(job_file, out, keys, flags) as run:
         job = load_job(job_file, run.keys)
 
+        from fedrobust.runtimes.next_run import job_after, read_finished_run
         from fedrobust.runtimes.server import process
 
-        process.serve(job, run.folder, json_log if as_json_log else text_log, run.after)
+        log = json_log if as_json_log else text_log
+        earlier = read_finished_run(run.after) if run.after else None
+        if earlier:
+            job = job_after(job, earlier, log, adapter=run.keys.get("model.adapter"))
+        process.serve(job, run.folder, log, earlier)
     _report_run(run.folder, as_json)
 
 

@@ -11,6 +11,7 @@ from fedrobust.federation.outputs import write_outputs
 from fedrobust.ledger.history import History
 from fedrobust.ledger.verification import ADAPTER
 from fedrobust.lora.folder import WEIGHTS
+from fedrobust.progress import Log
 from fedrobust.runtimes.job import Job
 from fedrobust.settings import with_settings
 from fedrobust.training.revisions import FOLDER_REVISION_PREFIX
@@ -30,14 +31,17 @@ def read_finished_run(folder: Path) -> History:
     return history
 
 
-def job_after(job: Job, earlier: History) -> Job:
-    """Return ``job`` as it is for the run that follows ``earlier``."""
+def job_after(job: Job, earlier: History, log: Log, adapter: str | None = None) -> Job:
+    """Return ``job`` as it is for the run that follows ``earlier``.
+
+    ``adapter`` replaces the last shared adapter as its start, such as a repaired copy of that.
+    """
     folder = earlier.store.folder
     if job.lora.freeze_a:
         raise InputError("A run with lora.freeze_a cannot go on from an adapter. Leave that out.")
     if not (folder / ADAPTER / WEIGHTS).exists():
         write_outputs(earlier)
-    keys = {"model.adapter": str((folder / ADAPTER).absolute())}
+    keys = {"model.adapter": adapter or str((folder / ADAPTER).absolute())}
     revision = earlier.start.identity["model.revision"]
     is_same_model = job.model.name == earlier.start.scenario["model"]["name"]
     if is_same_model and not (job.model.revision or revision.startswith(FOLDER_REVISION_PREFIX)):
@@ -46,4 +50,6 @@ def job_after(job: Job, earlier: History) -> Job:
         # A key signs under each name only once.
         name = job.gossip.run[:_MAX_NAME_CHARACTERS]
         keys["gossip.run"] = f"{name}-after-{earlier.start.run[:_RUN_ID_CHARACTERS]}"
+    settings = ", ".join(f"{key} = {value!r}" for key, value in keys.items())
+    log("plan", f"Going on from {folder}, with {settings}.")
     return with_settings(job, keys, folder)

@@ -194,6 +194,7 @@ class RunList:
                 return entry
         if has_begun(folder):
             raise InputError(f"{folder} holds a run already. Give --next a new folder, or none.")
+        remembered.pop("model.adapter", None)  # that was the start of one run only
         entry = _Entry(
             folder=self._name_of(folder),
             after=latest.folder,

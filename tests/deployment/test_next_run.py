@@ -123,6 +123,10 @@ def test_a_short_second_month_adds_skills_and_forgets_none(federation, cli):
     assert StoredAdapter.to_serve(member).folder == member / "run-2/personal"
     assert not list((member / "run-2/personal").glob("remembered*"))
 
+    repaired = {"model.adapter": str(hub / "run/adapter")}  # as if June had been rolled back
+    assert cli("serve", hub, "--next", keys=repaired).code == 0
+    assert History.read(hub / "run-3").start.model == june.start.model
+
     assert "no version 3" in cli("versions", member, "--use", 3).err
     assert f"To serve: {member / 'run/personal'}" in cli("versions", member, "--use", 1).out
     assert StoredAdapter.to_serve(member).folder == member / "run/personal"
@@ -132,7 +136,6 @@ def test_a_short_second_month_adds_skills_and_forgets_none(federation, cli):
 
 def test_a_spent_budget_stops_the_next_run_before_it_begins(federation, cli):
     private = {"privacy.epsilon": 8, "data.screen": False, "defence.keep_best": False}
-    federation.member.joinpath("run").mkdir()
     assert federation.join("--check", **private).code == 0
     runs = RunList(federation.member / "member.toml")
     with runs.opening(None, {"privacy.epsilon": 8.0}, is_next=False) as may:

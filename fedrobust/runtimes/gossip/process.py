@@ -67,9 +67,8 @@ def peer(
         startup.require_gossip_job(settings, job)
         if after:
             earlier = read_finished_run(after)
-            job = job_after(job, earlier)
+            job = job_after(job, earlier, log)
             roster = startup.latest_roster(settings, roster, earlier)
-            log("plan", f"Going on from {job.model.adapter}, as gossip.run = {job.gossip.run!r}.")
         startup.require_known_peers(settings, roster)
         node_index = startup.find_node_index(settings, roster, key)
 

@@ -26,7 +26,6 @@ from fedrobust.runtimes import sockets, status
 from fedrobust.runtimes.enrolment.register import Register
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.ledgers import complete_job, open_ledger
-from fedrobust.runtimes.next_run import job_after, read_finished_run
 from fedrobust.runtimes.server.desk import Desk
 from fedrobust.runtimes.server.dispatcher import TaskDispatcher
 from fedrobust.runtimes.server.gateway import Gateway
@@ -41,16 +40,13 @@ _ROSTER_IN_FORCE = "roster-in-force.json"
 _MAX_FOUNDERS = 1000
 
 
-def serve(job: Job, folder: Path, log: Log, after: Path | None = None) -> None:
+def serve(job: Job, folder: Path, log: Log, earlier: History | None = None) -> None:
     """Coordinate a run in ``folder``, or resume it at the stage that it had reached.
 
     This returns when the run has finished, and the nodes that are there have the final model.
     Members then do their work at home, and the command writes the report from the ledger.
-    ``after`` is the folder of a finished run, if this run goes on from that one.
+    ``earlier`` is the ledger of the run that this one follows, whose plan it keeps.
     """
-    earlier = read_finished_run(after) if after else None
-    if earlier:
-        job = job_after(job, earlier)
     settings = job.server
     with ExitStack() as stack:
         # Read the certificate, and take the folder and the port.
