@@ -49,6 +49,7 @@ nav:
       - docs/how-to/improve-your-adapter.md
       - docs/how-to/serve.md
       - docs/how-to/next-month.md
+      - docs/how-to/own-trainer.md
       - docs/how-to/gpus.md
       - docs/how-to/host.md
       - docs/how-to/change-members.md

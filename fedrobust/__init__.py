@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         Updates as Updates,
     )
     from fedrobust.api.audits import audit as audit
+    from fedrobust.api.joining import join as join
     from fedrobust.api.merges import aggregate as aggregate
     from fedrobust.api.repairs import rollback as rollback
     from fedrobust.api.rollouts import rollout as rollout
@@ -62,6 +63,7 @@ _NAMES_BY_MODULE = {
     "aggregation.chain": ["rule"],
     "aggregation.steps": ["Coordinatewise", "Mixer", "Rule", "UpdateFilter", "Updates"],
     "api.audits": ["audit"],
+    "api.joining": ["join"],
     "api.merges": ["aggregate"],
     "api.repairs": ["rollback"],
     "api.rollouts": ["rollout"],

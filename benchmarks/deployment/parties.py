@@ -21,6 +21,8 @@ from fedrobust.flower.superlink import free_port
 
 HOST = "hub"
 
+Program = Callable[[list[str]], None]
+
 _PRELOADED = [
     "fedrobust.runtimes.node.worker",
     "fedrobust.runtimes.server.process",
@@ -46,13 +48,11 @@ class Parties(ExitStack):
     def __enter__(self) -> Self:
         return self
 
-    def start(
-        self, party: str, *arguments: object, prepare: Callable[[], None] | None = None
-    ) -> BaseProcess:
-        """Start ``fedrobust ARGUMENTS``, after any ``prepare``. It logs to ``PARTY.log``."""
+    def start(self, party: str, *arguments: object, program: Program = main) -> BaseProcess:
+        """Start ``fedrobust ARGUMENTS``, or another ``program``. It logs to ``PARTY.log``."""
         words = [str(argument) for argument in arguments]
         process = self._context.Process(
-            target=_run_command, args=(self.folder, party, words, prepare), name=party
+            target=_run_command, args=(self.folder, party, words, program), name=party
         )
         process.start()
         self.callback(process.join)
@@ -107,14 +107,10 @@ class Parties(ExitStack):
         return path
 
 
-def _run_command(
-    folder: Path, party: str, arguments: list[str], prepare: Callable[[], None] | None
-) -> None:
+def _run_command(folder: Path, party: str, arguments: list[str], program: Program) -> None:
     os.chdir(folder)
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     with Path(f"{party}.out").open("w") as output, Path(f"{party}.log").open("a") as log:
         os.dup2(output.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
-    if prepare:
-        prepare()
-    main(arguments)
+    program(arguments)

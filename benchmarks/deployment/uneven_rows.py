@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from benchmarks.common.measuring import RUNS, publish, table
 from benchmarks.deployment.parties import HOST, Parties
-from fedrobust import seeds
+from fedrobust import cli, seeds
 from fedrobust.data.samples import Sample
 from fedrobust.flower.superlink import free_port
 from fedrobust.ledger.history import History
@@ -42,8 +42,8 @@ def make_rows(name: str, count: int) -> list[Sample]:
     ]
 
 
-def count_trained_rows(name: str) -> None:
-    """In a member's process: keep the number of distinct rows that its updates have trained on."""
+def counting_member(name: str, arguments: list[str]) -> None:
+    """Run a member's command, and keep the number of distinct rows that its updates train on."""
     seen = set()
     train_update, train_batches = MemberSession.train, Learner.train
 
@@ -56,7 +56,8 @@ def count_trained_rows(name: str) -> None:
         with patch.object(Learner, "train", counting):
             return train_update(session, task)
 
-    patch.object(MemberSession, "train", train).start()
+    with patch.object(MemberSession, "train", train):
+        cli.main(arguments)
 
 
 def measure(model: str, options: list[str]) -> str:
@@ -72,8 +73,8 @@ def measure(model: str, options: list[str]) -> str:
             command = ["join", invitations[name], "--data", rows, "--model", model, "--yes"]
             if is_gossip:
                 command += ["--address", f"127.0.0.1:{free_port()}"]
-            counter = partial(count_trained_rows, name)
-            members.append(parties.start(name, *command, "--json-log", prepare=counter))
+            program = partial(counting_member, name)
+            members.append(parties.start(name, *command, "--json-log", program=program))
         parties.wait(members if is_gossip else [host, *members])
 
     history = History.read(parties.folder / ("small" if is_gossip else HOST) / "run")

@@ -6,6 +6,7 @@ Simulations, nodes and gossip peers all use this code. Start at ``session.py``, 
 During the rounds:
 
 - ``session.py`` trains and signs an update for each task (``tasks.py``).
+- ``own_trainer.py`` lets the member's own code do that training.
 - ``reviewer.py`` tests a merge on the member's rows (``data.py``), when the member is asked to.
 
 After the last round, the member distils the shared adapter into an adapter for ``personal/``:

@@ -7,7 +7,7 @@ A runtime calls it like this:
     choice, adapter = session.at_home(checkpoints).keep(teacher, distils=True)   # at the end
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fedrobust.aggregation.origin import Origin
@@ -28,6 +28,9 @@ from fedrobust.review.messages import ReviewRequest
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.privacy.dp_sgd import PrivateTraining
 
+OwnTrainer = Callable[[LocalTraining, Task], Tensors]
+"""A member's own code, which trains a task's adapter. ``own_trainer.py`` has the two kinds."""
+
 
 @dataclass(frozen=True)
 class MemberSession:
@@ -45,12 +48,16 @@ class MemberSession:
     ``training`` is then used only after the last round, for the adapter that the member keeps."""
     rolls_out: bool = True
     """Whether the member may run the shared adapter in its environments, to learn from episodes."""
+    own_trainer: OwnTrainer | None = None
+    """Trains the updates in place of ``training``, which is then used only after the last round."""
 
     def train(self, task: Task) -> Tensors:
         """Train the task's adapter for one round. An agent first runs episodes to train on."""
         start = task.start
         if self.dp_training:
             return self.dp_training(start, task.stage)
+        if self.own_trainer:
+            return self.own_trainer(self.training, task)
         episode_rows: Sequence[Tokens] = ()
         if self.rollout_worker and self.rolls_out:
             adapter = {**self.training.frozen, **start}
@@ -103,29 +110,13 @@ class MemberSession:
         return Home(self.training, self.data, checkpoints, progress, rollout_worker, earlier)
 
     def _train_long_turn(self, task: Task, start: Tensors, fresh: Sequence[Tokens]) -> Tensors:
-        """Take more steps than the usual member, and shorten the change to the usual length.
-
-        A longer update would move the model further for a reason that nobody can check, so rules
-        clip it, or drop it as an attacker's. The member measures the usual length on its first
-        ``train.steps``. Its other rows then improve the update's direction, and not its length.
-        """
+        """Take more steps than the usual member, in two parts, so as to measure the first."""
         training = self.training
         batches = training.with_fresh_rows(training.batches_of(task.turn), fresh, task.turn)
         usual_count = training.settings.steps * training.settings.accumulation
         after_usual = training.train_on(start, batches[:usual_count], task.stage)
         after_all = training.train_on(after_usual, batches[usual_count:], task.stage)
-
-        _, lora_settings = training.learner.settings
-        origin = Origin(start, lora_settings.scale, flat=task.flat)
-        try:
-            usual_length = origin.step_to(after_usual).norm()
-            step = origin.step_to(after_all)
-        except RefusedError:  # the training diverged, and the merge will refuse the update
-            return after_all
-        length = step.norm()
-        if length <= usual_length:
-            return after_all
-        return origin.after(usual_length / length * step)
+        return shortened_to_usual_length(training, task, after_usual, after_all)
 
     def _apply_momentum(
         self, task: Task, start: Tensors, trained: Tensors, last_update: LastUpdate
@@ -141,3 +132,25 @@ class MemberSession:
         origin = Origin(start, lora_settings.scale, flat=task.flat)
         new_step = origin.step_to(trained)
         return origin.after(momentum * last_step + (1 - momentum) * new_step)
+
+
+def shortened_to_usual_length(
+    training: LocalTraining, task: Task, after_usual: Tensors, after_all: Tensors
+) -> Tensors:
+    """Shorten the change to ``after_all`` until it is no longer than that to ``after_usual``.
+
+    A member with many rows takes more than ``train.steps``. A longer update would move the model
+    further for a reason that nobody can check, so rules clip it, or drop it as an attacker's. So
+    the member's other rows improve its update's direction, and not its length.
+    """
+    _, lora_settings = training.learner.settings
+    origin = Origin(task.start, lora_settings.scale, flat=task.flat)
+    try:
+        usual_length = origin.step_to(after_usual).norm()
+        step = origin.step_to(after_all)
+    except RefusedError:  # the training diverged, and the merge will refuse the update
+        return after_all
+    length = step.norm()
+    if length <= usual_length:
+        return after_all
+    return origin.after(usual_length / length * step)

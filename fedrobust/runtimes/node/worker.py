@@ -12,12 +12,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from fedrobust.errors import InputError
 from fedrobust.identity.keyring import NodeKey
 from fedrobust.ledger.records import Verdict
 from fedrobust.ledger.verification import ADAPTER
 from fedrobust.lora.state_dicts import Tensors, decode
 from fedrobust.member.checkpoints import CHECKPOINTS, Checkpoints
 from fedrobust.member.choice import explain_choice
+from fedrobust.member.session import OwnTrainer
 from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.member.teacher import Teacher
 from fedrobust.progress import Log, Progress, silent
@@ -52,8 +54,19 @@ class Worker:
     """
 
     def __init__(
-        self, settings: NodeFile, key: NodeKey, rows: MemberRows, store: MemberStore, log: Log
+        self,
+        settings: NodeFile,
+        key: NodeKey,
+        rows: MemberRows,
+        store: MemberStore,
+        log: Log,
+        own_trainer: OwnTrainer | None = None,
     ) -> None:
+        if own_trainer and settings.privacy.epsilon:
+            raise InputError(
+                "privacy.epsilon holds only for fedrobust's own trainer. Leave one of them out."
+            )
+        self._own_trainer = own_trainer
         self._settings = settings
         self._key = key
         self._rows = rows
@@ -186,10 +199,11 @@ class Worker:
         builder = SessionBuilder(
             self._settings, self._key, self._rows, self._store, self._accounting, self._log
         )
-        self.member, self._rollout_worker = builder.build(plan, self.learner)
+        member, self._rollout_worker = builder.build(plan, self.learner)
+        self.member = replace(member, own_trainer=self._own_trainer)
         self._scorer = HeldOutScorer(self.member, self._rollout_worker, self._log)
         self._plan = plan
-        if not self._store.state.finished and "trainer" in self._roles:
+        if "trainer" in self._roles and not (self._store.state.finished or self._own_trainer):
             log_workload(self.member, self._log)
 
     @property

@@ -1,0 +1,178 @@
+"""Let a member's own code train its updates: a transformers or TRL ``Trainer``, or a function.
+
+Only the training in the rounds is replaced. The member's node still checks each task, signs and
+sends the update, reviews merges, and distils its personal adapter, with its own copy of the model.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+
+from fedrobust import seeds
+from fedrobust.errors import InputError, quote
+from fedrobust.lora.folder import module_name
+from fedrobust.lora.state_dicts import Tensors, factor_pairs
+from fedrobust.member.session import shortened_to_usual_length
+from fedrobust.member.tasks import Task
+from fedrobust.training.local import LocalTraining
+from fedrobust.training.planning import member_steps
+from fedrobust.training.quantisation import import_bitsandbytes
+from fedrobust.training.same_base import require_same_base
+from fedrobust.training.settings import TrainSettings
+
+
+class FunctionTrainer:
+    """Trains by a function from an adapter to an adapter. Each is a dict of PEFT's LoRA factors."""
+
+    def __init__(self, function: Callable[[dict[str, Tensor]], Tensors]) -> None:
+        self._function = function
+
+    def __call__(self, training: LocalTraining, task: Task) -> Tensors:
+        start = task.start
+        frozen = {key: factor.clone() for key, factor in training.frozen.items()}
+        trained = self._function(frozen | task.start)
+        for key, factor in start.items():
+            returned = trained.get(key) if isinstance(trained, Mapping) else None
+            if not isinstance(returned, Tensor) or returned.shape != factor.shape:
+                raise InputError(
+                    f"Your trainer returned no tensor of shape {tuple(factor.shape)} for "
+                    f"{quote(key, 200)}. Return a dict like the one that it was given."
+                )
+        return {key: _as_sent(trained[key]) for key in start}
+
+
+class TransformersTrainer:
+    """Trains by a ``transformers.Trainer``, or by a subclass of it such as TRL's ``SFTTrainer``.
+
+    The trainer keeps its model, rows, loss, batch size and kind of optimiser. The run's plan sets
+    the LoRA layers, the steps and the learning rate, since members' updates must be comparable.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        if trainer.args.world_size > 1:
+            raise InputError("A member's trainer runs in one process. Start it without a launcher.")
+        if not isinstance(trainer.train_dataset, Sized) or not len(trainer.train_dataset):
+            raise InputError("The trainer needs a train_dataset with a length, and some rows.")
+        self._trainer = trainer
+        self._dataset = trainer.train_dataset
+        self._factors: dict[str, torch.nn.Parameter] = {}
+
+    def __call__(self, training: LocalTraining, task: Task) -> Tensors:
+        if not self._factors:
+            self._attach_lora(training)
+        arguments = self._trainer.args
+        rows_per_step = arguments.train_batch_size * arguments.gradient_accumulation_steps
+        settings = training.settings.in_round(task.stage, training.rounds)
+        steps = member_steps(settings, training.rounds, len(self._dataset) / rows_per_step)
+        rows = self._rows_of_turn(task.turn, steps * rows_per_step, training.seed)
+
+        start = task.start
+        with torch.no_grad():
+            for key, factor in {**training.frozen, **start}.items():
+                self._factors[key].copy_(factor)
+        usual_steps = min(steps, settings.steps)
+        self._train(rows[: usual_steps * rows_per_step], usual_steps, settings)
+        after_usual = {key: _as_sent(self._factors[key]) for key in start}
+        if steps == usual_steps:
+            return after_usual
+        self._train(rows[usual_steps * rows_per_step :], steps - usual_steps, settings)
+        after_all = {key: _as_sent(self._factors[key]) for key in start}
+        return shortened_to_usual_length(training, task, after_usual, after_all)
+
+    def finish(self, personal: Path | None) -> None:
+        """Give the trainer its rows back, and the ``personal`` adapter if there is one.
+
+        A script goes on to save or test its model. That must not hold the last update, which was
+        trained from the shared adapter and so has any backdoor of that.
+        """
+        self._trainer.train_dataset = self._dataset
+        model = self._base_model()
+        if personal:
+            import_bitsandbytes()
+            model = peft.PeftModel.from_pretrained(model, str(personal))
+        self._set_model(model)
+
+    def _attach_lora(self, training: LocalTraining) -> None:
+        """Replace any LoRA layers of the trainer's model with those of the run."""
+        learner = training.learner
+        model_settings, lora_settings = learner.settings
+        model = self._base_model()
+        described = {"base_model_name_or_path": model.name_or_path}
+        require_same_base(
+            "Your trainer's model", described, model_settings.name, model_settings.revision
+        )
+        ranks = {
+            module_name(a_key): len(learner.factors[a_key])
+            for a_key in factor_pairs(learner.factors)
+        }
+        missing = ranks.keys() - dict(model.named_modules()).keys()
+        if missing:
+            raise InputError(
+                f"Your trainer's model has no {quote(min(missing), 200)}, which the run adapts. "
+                "Load it with AutoModelForCausalLM."
+            )
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            target_modules=sorted(ranks),
+            rank_pattern=ranks,
+            alpha_pattern={name: lora_settings.scale * rank for name, rank in ranks.items()},
+        )
+        import_bitsandbytes()
+        adapted = peft.get_peft_model(model, config)
+        self._set_model(adapted)
+        for name, parameter in adapted.named_parameters():
+            key = name.replace(".default", "")
+            if key in learner.factors:
+                self._factors[key] = parameter.requires_grad_(key not in training.frozen)
+
+    def _rows_of_turn(self, turn: int, count: int, seed: int) -> list[int]:
+        """The indices of a turn's rows. Turns go through a whole epoch before it is reshuffled."""
+        size = len(self._dataset)
+        first_epoch, offset = divmod((turn - 1) * count, size)
+        epochs = range(first_epoch, first_epoch + math.ceil((offset + count) / size))
+        order: list[int] = []
+        for epoch in epochs:
+            order += seeds.generator(seed, "epoch", epoch).permutation(size).tolist()
+        return order[offset : offset + count]
+
+    def _train(self, rows: list[int], steps: int, settings: TrainSettings) -> None:
+        """Take ``steps`` on these rows, with a fresh optimiser and a constant learning rate."""
+        trainer = self._trainer
+        if hasattr(self._dataset, "select"):  # a datasets.Dataset, whose columns a trainer reads
+            trainer.train_dataset = self._dataset.select(rows)
+        else:
+            trainer.train_dataset = torch.utils.data.Subset(self._dataset, rows)
+        trainer.optimizer = None
+        trainer.lr_scheduler = None
+        changes = {
+            "max_steps": steps,
+            "learning_rate": settings.learning_rate,
+            "adam_beta1": settings.beta1,
+            "lr_scheduler_type": "constant",
+            "lr_scheduler_kwargs": {},
+            # Its checkpoints would hold the shared adapter, and the node resumes by itself.
+            "save_strategy": "no",
+            "load_best_model_at_end": False,
+        }
+        for name, value in changes.items():
+            setattr(trainer.args, name, value)
+        trainer.train()
+
+    def _base_model(self) -> Any:
+        model = self._trainer.model
+        if isinstance(model, peft.PeftModel):
+            return model.unload()
+        return model
+
+    def _set_model(self, model: Any) -> None:
+        self._trainer.model = model
+        self._trainer.model_wrapped = model
+
+
+def _as_sent(factor: Tensor) -> Tensor:
+    return factor.detach().to("cpu", torch.float32, copy=True).contiguous()

@@ -1,0 +1,73 @@
+"""A member's own code trains its updates, for the coordinator's real ``Run``."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import fedrobust
+from fedrobust import InputError
+from fedrobust.ledger.history import History
+from fedrobust.lora.state_dicts import decode
+
+SCRIPT = Path(__file__).parents[2] / "clients/trl_member.py"
+WEIGHTS = "adapter_model.safetensors"
+
+
+def sent_updates(federation):
+    """Each adapter that the member was given, with the one that it sent."""
+    history = History.read(federation.hub / "run")
+    envelopes = [record.updates["member-1"] for record in history.rounds]
+    return [
+        (decode(history.store.get(envelope.base)), decode(history.store.get(envelope.payload)))
+        for envelope in envelopes
+    ]
+
+
+def test_the_trl_script_teaches_the_federation_and_saves_the_personal_adapter(
+    federation, cli, tiny, monkeypatch
+):
+    pytest.importorskip("trl")
+    cli("serve", federation.hub, keys={"rounds": 3, "train.epochs": 2})
+    rows = federation.rows("own", ("kitchen", "garden"))
+    monkeypatch.setattr("sys.argv", ["", str(federation.member), tiny, str(rows)])
+    trainer = runpy.run_path(str(SCRIPT))["trainer"]
+
+    assert len(sent_updates(federation)) == 3
+    scored = cli("evaluate", federation.hub, "--data", rows, "--json").json
+    assert scored["loss"] < cli("evaluate", tiny, "--data", rows, "--json").json["loss"] / 2
+    saved, personal = (federation.member / name / WEIGHTS for name in ("trl", "run/personal"))
+    torch.testing.assert_close(load_file(saved), load_file(personal))
+    assert len(trainer.train_dataset) == len(rows.read_text().splitlines())
+    assert (
+        sum("fedrobust" in line.split("#")[0] for line in SCRIPT.read_text().splitlines()[6:]) == 2
+    )
+
+
+def test_a_function_s_result_is_signed_and_sent_and_a_bad_one_loses_nothing(federation, cli):
+    cli("serve", federation.hub, keys={"rounds": 2})
+    no_personal = {"defence.keep_best": False, "data.screen": False}
+
+    def nudge(adapter):
+        return {key: factor + 0.01 for key, factor in adapter.items()}
+
+    with pytest.raises(InputError, match="Return a dict like"):
+        fedrobust.join(federation.member, lambda _: None, settings=no_personal)
+    assert fedrobust.join(federation.member, nudge, settings=no_personal) is None
+    updates = sent_updates(federation)
+    assert len(updates) == 2
+    for given, sent in updates:
+        torch.testing.assert_close(sent, nudge(given))
+
+
+def test_what_cannot_join_is_told_the_fix(federation):
+    with pytest.raises(InputError, match="Give a transformers or TRL Trainer"):
+        fedrobust.join(federation.member, "sft")
+    with pytest.raises(InputError, match="--check"):
+        fedrobust.join("fedrobust-invitation:abc")
+    with pytest.raises(InputError, match="only for fedrobust's own trainer"):
+        fedrobust.join(
+            federation.member, dict, settings={"privacy.epsilon": 8, "data.screen": False}
+        )
