@@ -77,14 +77,13 @@ def list_cells() -> list[str]:
 
 def measure(cell: str, seed: int, _folder: Path) -> Result:
     agent, tools_name, *cut_suffix = cell.split("-")
-    policy, learner = train_agent(AGENTS[agent], seed, RUNS / "agent-learning" / f"{agent}-{seed}")
+    policy, _ = train_agent(AGENTS[agent], seed, RUNS / "agent-learning" / f"{agent}-{seed}")
     tools = TOOLS[tools_name]
     if not cut_suffix:
         tasks = held_out_tasks(seed, tools.whole_tasks)
         return long_tasks.measure(policy, QUESTIONS, tools.flakiness, tasks) | {"cut": None}
     tasks = held_out_tasks(seed, tools.cut_tasks)
-    with learner.forward.linears.mixed_precision():
-        result = long_tasks.measure(policy, QUESTIONS, tools.flakiness, tasks, tools.cut)
+    result = long_tasks.measure(policy, QUESTIONS, tools.flakiness, tasks, tools.cut)
     return result | {"cut": tools.cut}
 
 

@@ -31,6 +31,11 @@ def llama(width: int, inner: int, layers: int, heads: tuple[int, int], vocabular
 
 LLAMA_7B = llama(4096, 11008, 32, (32, 32), 32_000)
 SMOLLM2_135M = llama(576, 1536, 30, (9, 3), 49_152) | {"tie_word_embeddings": True}
+GEMMA3_270M = llama(640, 2048, 18, (4, 1), 262_144) | {
+    "model_type": "gemma3_text",
+    "head_dim": 256,
+    "sliding_window": 512,
+}
 TINY = llama(64, 128, 2, (4, 2), 512)
 
 

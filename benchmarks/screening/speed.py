@@ -24,7 +24,7 @@ from fedrobust.screening.rows import Rows, centre
 from fedrobust.training.batches import padded
 from fedrobust.training.forward import Forward
 from fedrobust.training.loading import load_model
-from fedrobust.training.settings import DEFAULT_MODEL, ModelSettings
+from fedrobust.training.settings import DEFAULT_MODEL, Hardware, ModelSettings
 from fedrobust.training.tokenizers import load_tokenizer
 
 AUTOGRAD_ROWS = 8
@@ -60,7 +60,7 @@ def spectra_table(folder: Path) -> str:
     head = torch.nn.Parameter(model.lm_head.weight.clone())
     model.lm_head.weight = head
     probe = Probe(model, encoder, 512, Cache(folder))
-    forward = Forward(model, 0)
+    forward = Forward(model, Hardware(cache_mb=0, compile=False))
 
     def encode_by_length(samples: list[Sample]) -> list[Any]:
         return sorted(map(encoder.encode, samples), key=lambda row: len(row.ids))

@@ -31,6 +31,9 @@ def tune_process() -> None:
     # glibc hands large blocks back after each step, and faulting them in again is slow.
     _set_malloc_option(_M_MMAP_THRESHOLD, 32 << 20)
     _set_malloc_option(_M_TRIM_THRESHOLD, 256 << 20)
+    # Larger tensors are faulted in afresh each time, which is ten times as fast in huge pages.
+    if sys.platform == "linux":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def share_one_heap() -> None:

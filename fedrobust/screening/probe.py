@@ -27,7 +27,7 @@ from fedrobust.screening.cache import Cache
 from fedrobust.training.forward import Forward
 from fedrobust.training.loading import load_model, usable_length
 from fedrobust.training.scoring import Chunk, Scorer, windows_by_length
-from fedrobust.training.settings import ModelSettings
+from fedrobust.training.settings import Hardware, ModelSettings
 from fedrobust.training.tokenizers import load_tokenizer
 from fedrobust.training.vocabulary import encoder_for
 
@@ -58,7 +58,7 @@ class Probe:
         self.encoder = encoder
         self._max_length = max_length
         self._cache = cache
-        self._scorer = Scorer(forward or Forward(model, cache_bytes=0))
+        self._scorer = Scorer(forward or Forward(model, Hardware(cache_mb=0, compile=False)))
         self._model_fingerprint = _fingerprint(model)
 
     @classmethod

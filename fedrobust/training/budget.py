@@ -45,10 +45,9 @@ class MemoryBudget:
     """The sizes of the passes through one loaded model."""
 
     def __init__(self, model: Any) -> None:
-        self._footprint = Footprint.of(model)
+        self.footprint = Footprint.of(model)
         self._dtype = model.dtype
         self._devices = {parameter.device for parameter in model.parameters()}
-        self.cache_token_bytes = self._footprint.cache_token_bytes(model.dtype)
         self.ceiling_bytes = math.inf
         """The most that a pass may take since memory last ran out, however much seems free."""
         self._usable_bytes = math.inf
@@ -71,12 +70,12 @@ class MemoryBudget:
     @property
     def chunk_tokens(self) -> int:
         """The most tokens whose logits are held at once."""
-        fitting = _LOGIT_SHARE * self.pass_bytes / self._footprint.logit_bytes(1)
-        return _at_least_one(min(fitting, self._footprint.chunk_tokens))
+        fitting = _LOGIT_SHARE * self.pass_bytes / self.footprint.logit_bytes(1)
+        return _at_least_one(min(fitting, self.footprint.chunk_tokens))
 
     @property
     def bytes_beside_logits(self) -> float:
-        return self.pass_bytes - self._footprint.logit_bytes(self.chunk_tokens)
+        return self.pass_bytes - self.footprint.logit_bytes(self.chunk_tokens)
 
     @property
     def cache_bytes(self) -> float:
@@ -88,19 +87,19 @@ class MemoryBudget:
         """The most tokens in a decoding pass. Their logits may take all that the cache leaves."""
         if self.pass_bytes == math.inf:
             return PASS_TOKENS
-        fitting = (self.pass_bytes - self.cache_bytes) / self._footprint.logit_bytes(1)
+        fitting = (self.pass_bytes - self.cache_bytes) / self.footprint.logit_bytes(1)
         return _at_least_one(min(fitting, PASS_TOKENS))
 
     @property
     def scoring_tokens(self) -> int:
         """The most tokens in a pass without gradients, which holds no more than checkpointing."""
-        token_bytes = self._footprint.token_bytes(self._dtype, checkpointing=True)
+        token_bytes = self.footprint.token_bytes(self._dtype, checkpointing=True)
         return _at_least_one(min(self.bytes_beside_logits / token_bytes, PASS_TOKENS))
 
     def training_tokens(self, *, checkpointing: bool) -> int:
         """The most tokens in a pass with gradients."""
-        token_bytes = self._footprint.token_bytes(self._dtype, checkpointing=checkpointing)
-        cap = _MAX_TRAINING_FEATURES / self._footprint.width
+        token_bytes = self.footprint.token_bytes(self._dtype, checkpointing=checkpointing)
+        cap = _MAX_TRAINING_FEATURES / self.footprint.width
         return _at_least_one(min(self.bytes_beside_logits / token_bytes, cap))
 
     def retrying(self, work: Callable[[], T]) -> T:

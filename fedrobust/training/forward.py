@@ -48,6 +48,7 @@ from fedrobust.training.loading import decoder_layers, rope_switch
 from fedrobust.training.lower_layers import LowerLayers, OutputCache, trained_parameters
 from fedrobust.training.row_attention import set_row_attention
 from fedrobust.training.scoring import Predictions
+from fedrobust.training.settings import Hardware
 
 _MAX_PADDING_SHARE = 0.1
 """Up to this share of padding, one call of attention for all rows beats a call for each."""
@@ -82,20 +83,21 @@ class Forward:
     packs: bool
     """Whether a batch is cut into small groups of rows that lie end to end. Only on a CPU."""
 
-    def __init__(self, model: Any, cache_bytes: int, *, compiles: bool | None = False) -> None:
-        """``cache_bytes`` is for the lower layers. ``compiles=None`` compiles where that pays."""
+    def __init__(self, model: Any, hardware: Hardware) -> None:
         self._model = model
         self.budget = MemoryBudget(model)
-        self.linears = FrozenLinears(model)
+        self.linears = FrozenLinears(model, allows_bf16=hardware.dtype == "auto")
         self.layers = decoder_layers(model).layers
         self.rope_switch = rope_switch(model)
         self.idle_tokens = 0
         """A padded pass of up to this many tokens is no slower than one without padding."""
         if model.device.type != "cpu":
             self.idle_tokens = _GPU_IDLE_FEATURES // model.config.get_text_config().hidden_size
-        self._compiles = compiling.is_worthwhile(model) if compiles is None else compiles
+        self._compiles = hardware.compile
+        if hardware.compile is None:
+            self._compiles = compiling.is_worthwhile(model)
         self._lower_layers = LowerLayers(model, self.layers)
-        self._cache = OutputCache(cache_bytes)
+        self._cache = OutputCache(hardware.cache_mb << 20)
         """The lower layers' output: for whole groups, and for the single rows of
         ``run_lower_layers``."""
         self._row_cache: OutputCache | None = None
@@ -140,7 +142,12 @@ class Forward:
     @property
     def skips_work(self) -> bool:
         """Whether it compiles modules or reuses the lower layers' output."""
-        return self._compiles or bool(self._lower_layers)
+        return bool(self._compiles or self._lower_layers)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """The type for cached keys and values. Only ``row_attention.py`` can read narrower ones."""
+        return torch.bfloat16 if self.linears.mixed and self.joins else self._model.dtype
 
     def can_join(self, length: int) -> bool:
         """Whether rows of up to ``length`` tokens can lie end to end with no mask."""

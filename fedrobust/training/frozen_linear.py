@@ -1,63 +1,67 @@
 """Run a model's frozen linear modules through the fastest matrix product that a CPU has.
 
-On a CPU that multiplies bf16 natively, training uses bf16 for these products, as it does on a GPU,
-for about 1.5 times the speed. Everything else stays in float32, and so does all that is measured
-or generated.
+On a CPU that multiplies bf16 natively, those products can use bf16, as they do on a GPU, which
+makes them twice as fast. That is *mixed precision*: everything between them stays in float32.
+Training and generating use it. Losses are measured without it.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedrobust.lora.matmul import has_onednn, matmul
+from fedrobust.training import devices
 
 _ROW_STEP = 16
 """oneDNN compiles a kernel for each shape, so the inputs' rows are padded to a multiple of this."""
+_USUAL_ROWS = 256
+"""oneDNN lays a weight out for inputs of about this many rows."""
 _SMALL_WEIGHT_VALUES = 1 << 16
 """A module whose weight is no larger keeps its usual forward pass."""
-_MAX_COPIED_PARAMETERS = 1 << 30
-"""A larger model is spared the memory of a bf16 copy."""
+_MIXED_BYTES = 8
+"""For each parameter: its float32 value, and a bf16 copy each for the forward and backward pass."""
+_MAX_MEMORY_SHARE = 0.6
+"""A model that would take more of the machine's memory with those copies goes without them."""
 
 
 class FrozenLinears:
     """Replaces the forward pass of a model's large frozen linear modules."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, *, allows_bf16: bool) -> None:
         self.mixed = False
-        """Whether mixed precision is on, so that modules with a bf16 copy use it."""
-        parameter_count = sum(parameter.numel() for parameter in model.parameters())
-        is_trained = any(parameter.requires_grad for parameter in model.parameters())
-        uses_bf16 = is_trained and _has_bf16() and parameter_count <= _MAX_COPIED_PARAMETERS
-        for module in model.modules():
-            if type(module) is not torch.nn.Linear or "forward" in vars(module):
-                continue  # a subclass, or a module whose forward pass is already replaced
-            weight = module.weight
-            is_large = weight.numel() > _SMALL_WEIGHT_VALUES
-            if has_onednn(weight) and is_large and not weight.requires_grad:
-                mixed_weight = weight.bfloat16() if uses_bf16 else weight
-                vars(module)["forward"] = partial(self._linear, weight, mixed_weight, module.bias)
+        """Whether the products are in bf16 now."""
+        modules = [module for module in model.modules() if _is_replaceable(module)]
+        for module in modules:
+            vars(module)["forward"] = partial(self._linear, _Weight(module.weight), module.bias)
+        self._can_mix = bool(modules) and allows_bf16 and _has_bf16() and _has_room(model)
 
     @contextmanager
     def mixed_precision(self) -> Iterator[None]:
-        self.mixed = True
+        """Multiply in bf16 while this lasts, if the processor can."""
+        was_mixed = self.mixed
+        self.mixed = self._can_mix
         try:
             yield
         finally:
-            self.mixed = False
+            self.mixed = was_mixed
 
-    def _linear(
-        self, full_weight: Tensor, mixed_weight: Tensor, bias: Tensor | None, inputs: Tensor
-    ) -> Tensor:
-        weight = mixed_weight if self.mixed else full_weight
+    def _linear(self, weight: "_Weight", bias: Tensor | None, inputs: Tensor) -> Tensor:
         if inputs.requires_grad:
-            outputs = _FrozenProduct.apply(inputs, weight)
+            outputs = _FrozenProduct.apply(inputs, weight, self.mixed)
         else:
-            outputs = _multiply(inputs, weight.T)
+            outputs = weight.forward(inputs, mixed=self.mixed)
         return outputs if bias is None else outputs + bias
+
+
+def _is_replaceable(module: torch.nn.Module) -> bool:
+    if type(module) is not torch.nn.Linear or "forward" in vars(module):
+        return False  # a subclass, or a module whose forward pass is already replaced
+    weight = module.weight
+    return has_onednn(weight) and weight.numel() > _SMALL_WEIGHT_VALUES and not weight.requires_grad
 
 
 def _has_bf16() -> bool:
@@ -65,28 +69,66 @@ def _has_bf16() -> bool:
     return bool(capabilities().get("avx512_bf16"))
 
 
+def _has_room(model: torch.nn.Module) -> bool:
+    """It asks for the total memory and not the free, so that results repeat on one machine."""
+    needed_bytes = _MIXED_BYTES * sum(parameter.numel() for parameter in model.parameters())
+    return needed_bytes <= _MAX_MEMORY_SHARE * devices.total_bytes(torch.device("cpu"))
+
+
+class _Weight:
+    """A frozen float32 weight, and its bf16 copies. Each copy is made when it is first used."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight.detach()
+
+    def forward(self, inputs: Tensor, *, mixed: bool) -> Tensor:
+        """``inputs @ weight.T``."""
+        return _multiply(inputs, self._forward_copy if mixed else self._weight)
+
+    def backward(self, gradient: Tensor, *, mixed: bool) -> Tensor:
+        """``gradient @ weight``."""
+        return _multiply(gradient, self._backward_copy if mixed else self._weight.T)
+
+    @cached_property
+    def _forward_copy(self) -> Tensor:
+        return _packed_bf16(self._weight)
+
+    @cached_property
+    def _backward_copy(self) -> Tensor:
+        return _packed_bf16(self._weight.T)
+
+
+def _packed_bf16(weight: Tensor) -> Tensor:
+    """A copy in oneDNN's own layout, into which it would otherwise copy at every product."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16().contiguous(), _USUAL_ROWS)
+
+
 class _FrozenProduct(torch.autograd.Function):
     """``inputs @ weight.T``, with a gradient for the inputs only."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        context.weight = weight
-        return _multiply(inputs, weight.T).detach()  # a view could not be changed in place
+    def forward(context: Any, inputs: Tensor, weight: _Weight, mixed: bool) -> Tensor:
+        context.to_input_gradient = partial(weight.backward, mixed=mixed)
+        return weight.forward(inputs, mixed=mixed).detach()  # a view could not be changed in place
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _multiply(gradients[0], context.weight), None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return context.to_input_gradient(gradients[0]), None, None
 
 
-def _multiply(inputs: Tensor, matrix: Tensor) -> Tensor:
-    """``inputs @ matrix``, computed in the matrix's dtype and returned in that of the inputs."""
+def _multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+    """``inputs @ weight.T``, computed in the weight's dtype and returned in that of the inputs."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     count = len(rows)
     padding = -count % _ROW_STEP
     if count > _ROW_STEP and padding:
-        padded = matrix.new_empty(count + padding, rows.shape[1])
+        padded = rows.new_empty(count + padding, rows.shape[1], dtype=weight.dtype)
         padded[:count] = rows
         padded[count:] = 0
         rows = padded
-    outputs = matmul(rows.to(matrix.dtype), matrix, small=0)[:count]  # few shapes, often repeated
-    return outputs.unflatten(0, inputs.shape[:-1]).to(inputs.dtype)
+    rows = rows.to(weight.dtype)
+    if weight.is_mkldnn:
+        outputs = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    else:
+        outputs = matmul(rows, weight.T, small=0)  # few shapes, often repeated
+    return outputs[:count].unflatten(0, inputs.shape[:-1]).to(inputs.dtype)

@@ -20,11 +20,7 @@ from fedrobust.progress import Progress, silent
 from fedrobust.training.decoding import decode
 from fedrobust.training.learner import Learner
 from fedrobust.training.streams import Stream
-from fedrobust.training.turns import Prompt, Sampling, Turn, ends_with
-
-_FIRST_STAGE_TOKENS = 256
-"""Answers are generated in stages that double, and only unfinished ones go on. A batch's cache is
-set aside in advance, so a high limit would otherwise cost memory that few answers use."""
+from fedrobust.training.turns import Prompt, Sampling, Turn
 
 
 @dataclass(frozen=True)
@@ -48,38 +44,20 @@ def generate_answers(
     An answer is cut at ``max_new_tokens``, which counts its end token, or where it fills the
     model's context. ``answer_prompt`` says how much of a long prompt the model sees.
     """
-    prompts = [answer_prompt(learner, sample, max_new_tokens) for sample in samples]
-    limits = [min(max_new_tokens, learner.context_length - len(prompt)) for prompt in prompts]
-    answers: list[list[int]] = [[] for _ in prompts]
-    stops = learner.encoder.stop_tokens
+    turns = []
+    for sample in samples:
+        prompt = answer_prompt(learner, sample, max_new_tokens)
+        limit = min(max_new_tokens, learner.context_length - len(prompt))
+        turns.append(Turn(prompt, Stream(), limit, learner.encoder.stop_tokens))
 
-    def is_finished(row: int) -> bool:
-        return len(answers[row]) >= limits[row] or ends_with(answers[row], stops)
-
-    def generate_stage(rows: Sequence[int], stage_tokens: int) -> None:
-        turns = []
-        for row in rows:
-            allowed = min(stage_tokens, limits[row] - len(answers[row]))
-            turns.append(Turn((*prompts[row], *answers[row]), Stream(), allowed, stops))
-
-        def report() -> None:
-            ended = sum(ends_with(turn.tokens, stops) for turn in turns)
-            progress("Answering", len(prompts) - len(rows) + ended, len(prompts))
-
-        decode(learner, turns, before_batch=report)
-        for row, turn in zip(rows, turns, strict=True):
-            answers[row] += turn.tokens
+    def report() -> None:
+        progress("Answering", sum(turn.is_over for turn in turns), len(turns))
 
     learner.load_adapter(adapter)
-    unfinished = list(range(len(prompts)))
-    stage_tokens = _FIRST_STAGE_TOKENS
-    while unfinished:
-        generate_stage(unfinished, stage_tokens)
-        unfinished = [row for row in unfinished if not is_finished(row)]
-        stage_tokens *= 2
+    decode(learner, turns, before_batch=report)
     return [
-        Generated(learner.encoder.chat.answer_in(_text(learner, tokens)), ends_with(tokens, stops))
-        for tokens in answers
+        Generated(learner.encoder.chat.answer_in(_text(learner, turn.tokens)), turn.has_stopped)
+        for turn in turns
     ]
 
 

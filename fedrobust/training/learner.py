@@ -86,7 +86,7 @@ class Learner:
         self.context_length = context_length(self.model) or self.max_length
         """The model's context length: the most tokens in a prompt and its generated answer."""
 
-        self.forward = Forward(self.model, model.cache_mb << 20, compiles=model.compile)
+        self.forward = Forward(self.model, model)
         self.budget = self.forward.budget
         self.scorer = Scorer(self.forward)
         self.margins = AdapterMargins(self.model, self.forward)

@@ -4,8 +4,11 @@ This is what runs the ``joined`` layout of ``batches.py``. Each row gets its own
 torch's ``scaled_dot_product_attention``. That reaches the flash kernel with no further package, and
 costs the sum of the rows' squared lengths, where a mask would cost the square of their sum. The
 rows' shared prefix is in the sequence once, and is put before each row for attention alone.
+
+The same attention function reads the bf16 cache that generating has on some CPUs.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -48,6 +51,8 @@ def _attention_by_row(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """``row_lengths`` is the prefix's length, and then each row's length without the prefix."""
+    if key.dtype != query.dtype:
+        return _attention_to_narrow_cache(module, query, key, value, attention_mask, **options)
     if row_lengths is None:
         return _plain_attention(module, query, key, value, attention_mask, **options)
     prefix_length = row_lengths[0]
@@ -64,6 +69,36 @@ def _attention_by_row(
             output = output[:, prefix_length:]
         outputs.append(output)
     return torch.cat(outputs, dim=1), None
+
+
+def _attention_to_narrow_cache(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Attention to a bf16 cache, which only a CPU in mixed precision has.
+
+    For a single token, two plain products are twice as fast as torch's kernel.
+    """
+    rows, heads, tokens, features = query.shape
+    if tokens > 1 or options.get("position_bias") is not None:
+        return _plain_attention(module, query, key.to(query), value.to(query), mask, **options)
+
+    # Heads that share their keys become several queries of one head.
+    keys = key.flatten(0, 1)
+    queries = query.reshape(len(keys), -1, features).mT.to(keys)
+    scale = options.get("scaling") or features**-0.5
+    # Some models' scores are in the thousands, which bf16 would round beyond use. Softmax needs
+    # only their differences, so the newest key's score is subtracted before they are rounded.
+    newest = (keys[:, -1:] @ queries) * scale
+    scores = torch.baddbmm(-newest, keys, queries, alpha=scale).mT.reshape(rows, heads, 1, -1)
+    if mask is not None:
+        scores += torch.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask
+    weights = scores.softmax(dim=-1).view(rows, key.shape[1], -1, key.shape[2])
+    return (weights @ value).view(rows, 1, heads, -1).to(query), None
 
 
 def _plain_attention(module: torch.nn.Module, query: Tensor, *args: Any, **options: Any) -> Any:

@@ -161,7 +161,7 @@ class Scorer:
 
         def score_chunk(chunk: Chunk) -> tuple[Tensor, Tensor]:
             logits = chunk.logits.nan_to_num_() if finite else chunk.logits
-            is_greedy = logits.argmax(dim=1) == chunk.targets
+            is_greedy = likeliest_tokens(logits) == chunk.targets
             return _target_log_probs(logits, chunk.targets).cpu(), is_greedy.cpu()
 
         log_probs = [torch.zeros(0)]
@@ -305,6 +305,13 @@ def windows_by_length(
     ]
     pairs.sort(key=lambda pair: len(pair[0].ids))
     return [window for window, _ in pairs], [index for _, index in pairs]
+
+
+def likeliest_tokens(logits: Tensor) -> Tensor:
+    """The argmax of the last dimension of float32 ``logits``."""
+    if logits.is_cpu:  # NumPy's is ten times as fast as torch's
+        return torch.from_numpy(logits.numpy().argmax(axis=-1))
+    return logits.argmax(dim=-1)
 
 
 def _target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:

@@ -34,14 +34,14 @@ class Stream:
     """For sampling. Without one, the stream is decoded greedily."""
 
     @classmethod
-    def compute(cls, model: Any, ids: Sequence[int]) -> Self:
-        """Run the model on ``ids``, and return a stream that has them cached."""
+    def compute(cls, model: Any, ids: Sequence[int], dtype: torch.dtype) -> Self:
+        """Run the model on ``ids``, and return a stream that has them cached in ``dtype``."""
         cache = transformers.DynamicCache()
         inputs = torch.tensor([ids], device=model.device)
         model(inputs, cache=cache, use_cache=True, logits_to_keep=1)
         tensors = []
         for layer in cache.layers:
-            tensors += [layer.keys[0], layer.values[0]]
+            tensors += [layer.keys[0].to(dtype), layer.values[0].to(dtype)]
         slots_by_shape = defaultdict(list)
         for slot, tensor in enumerate(tensors):
             slots_by_shape[tensor.shape, tensor.device].append(slot)
@@ -61,12 +61,16 @@ class Stream:
 
 
 def prefill(
-    model: Any, streams: Sequence[Stream], prompts: Sequence[tuple[int, ...]], max_pass_tokens: int
+    model: Any,
+    streams: Sequence[Stream],
+    prompts: Sequence[tuple[int, ...]],
+    max_pass_tokens: int,
+    dtype: torch.dtype,
 ) -> None:
     """Make each stream hold exactly its prompt, computing only what it has not yet cached."""
     for stream, prompt in zip(streams, prompts, strict=True):
         stream.take_prefix(stream, _common_length([stream.ids, prompt]))
-    _share_prefix(model, streams, prompts[0][: _common_length(prompts)])
+    _share_prefix(model, streams, prompts[0][: _common_length(prompts)], dtype)
 
     pending = [
         (stream, prompt[len(stream.ids) :])
@@ -85,14 +89,16 @@ def prefill(
         pending = pending[count:]
 
 
-def _share_prefix(model: Any, streams: Sequence[Stream], prefix: tuple[int, ...]) -> None:
+def _share_prefix(
+    model: Any, streams: Sequence[Stream], prefix: tuple[int, ...], dtype: torch.dtype
+) -> None:
     """Give ``prefix``, with which all prompts begin, to the streams that lack it.
 
     It comes from the longest stream if that has at least half of it, and is else computed once.
     """
     source = max(streams, key=lambda stream: len(stream.ids))
     if not source.stacks or 2 * len(source.ids) < len(prefix):
-        source = Stream.compute(model, prefix or (0,))  # even one token gives the stacks' shapes
+        source = Stream.compute(model, prefix or (0,), dtype)  # one token gives the stacks' shapes
     count = min(len(prefix), len(source.ids))
     for stream in streams:
         if len(stream.ids) < count or not stream.stacks:
@@ -182,7 +188,7 @@ class SharedCache:
         """Give these rows' streams copies of their keys and values."""
         if not rows:
             return
-        kept_columns = torch.from_numpy(self._is_kept[rows].nonzero()[1])
+        kept_columns = torch.from_numpy(self._is_kept[list(rows)].nonzero()[1])
         lengths = [len(self.streams[row].ids) for row in rows]
         for buffer in self._buffers:
             columns_by_row = kept_columns.to(buffer.device).split(lengths)

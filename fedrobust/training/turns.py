@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedrobust.training.scoring import likeliest_tokens
 from fedrobust.training.streams import Stream
 
 Prompt = tuple[int, ...]
@@ -54,9 +55,18 @@ class Turn:
         self.banned = banned
         self._stops = stops
         self._max_new_tokens = max_new_tokens
-        self._draws = np.zeros(max_new_tokens)
+        self._draws = np.zeros(0)
         if stream.rng and self.temperature:
             self._draws = stream.rng.random(max_new_tokens)
+
+    @property
+    def context(self) -> Prompt:
+        """The prompt and the tokens so far."""
+        return (*self.prompt, *self.tokens)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
 
     @property
     def last_token(self) -> int:
@@ -67,16 +77,16 @@ class Turn:
         return self._max_new_tokens - len(self.tokens)
 
     @property
-    def is_over(self) -> bool:
-        return self.tokens_left <= 0 or ends_with(self.tokens, self._stops)
+    def has_stopped(self) -> bool:
+        """Whether the model ended the turn by itself."""
+        return bool(self.tokens) and self.tokens[-1] in self._stops
 
-    def restart(self) -> None:
-        """Forget all that was generated or cached. The same random numbers are used again."""
-        self.tokens = []
-        self.stream.clear()
+    @property
+    def is_over(self) -> bool:
+        return self.tokens_left <= 0 or self.has_stopped
 
     def next_draws(self, count: int) -> list[float]:
-        """The random numbers of the next ``count`` positions. Past the limit, they are 0."""
+        """The random numbers of the next ``count`` positions. Where it has none, they are 0."""
         draws = list(self._draws[len(self.tokens) : len(self.tokens) + count])
         return draws + [0.0] * (count - len(draws))
 
@@ -101,9 +111,10 @@ def choose_tokens(logits: Tensor, turns: Sequence[Turn]) -> list[list[int]]:
     logits = logits.float().nan_to_num_()
     if turns[0].banned:
         logits[..., list(turns[0].banned)] = -math.inf
-    top_logits, tokens = logits.max(dim=2, keepdim=True)
+    tokens = likeliest_tokens(logits)[..., None]
     temperature = max(turn.temperature for turn in turns)
     if temperature:
+        top_logits = logits.gather(2, tokens)
         if turns[0].min_p:
             logits = logits.masked_fill(logits < top_logits + math.log(turns[0].min_p), -math.inf)
         cumulative = ((logits - top_logits) / temperature).softmax(dim=2).cumsum(dim=2)
@@ -113,7 +124,3 @@ def choose_tokens(logits: Tensor, turns: Sequence[Turn]) -> list[list[int]]:
         is_sampled = tokens.new_tensor([bool(turn.temperature) for turn in turns]).bool()
         tokens = torch.where(is_sampled[:, None, None], drawn, tokens)
     return tokens[..., 0].tolist()
-
-
-def ends_with(tokens: Sequence[int], stops: Collection[int]) -> bool:
-    return len(tokens) > 0 and tokens[-1] in stops

@@ -9,8 +9,10 @@ from fedrobust.training import decoding, generation
 from fedrobust.training.evaluation import graded_answers, scoring_notes
 from fedrobust.training.generation import Generated, generate_answers, generate_turns
 from fedrobust.training.learner import Learner
+from fedrobust.training.row_attention import _attention_to_narrow_cache
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.streams import Stream
+from fedrobust.training.turns import Turn
 from tests.training.test_learner import SIZES, learner_of
 from tests.training.test_published_models import RECURRENT, random_model
 
@@ -74,6 +76,58 @@ def test_turns_in_a_batch_are_those_of_plain_decoding(learner, temperature, open
         prompts = [(*a, *b, *a[turn:]) for a, b in zip(prompts, expected, strict=True)]
         prompts[turn] = (*opening, 60, *prompts[turn][-5:])  # as when a window is cut
         streams[-1] = Stream()
+
+
+@pytest.mark.usefixtures("_guessing")
+def test_a_batch_is_filled_again_as_turns_end(learner, monkeypatch):
+    monkeypatch.setattr(decoding, "_MAX_BATCH_ROWS", 4)
+    prompts = [tuple(range(50 + n % 3, 60 - n)) for n in range(8)]
+    limits = [MAX_NEW_TOKENS, 1, 1, 1] * 2
+    stops = learner.encoder.stop_tokens
+    turns = [Turn(row, Stream(), limit, stops) for row, limit in zip(prompts, limits, strict=True)]
+    batches = []
+    decode_batch = decoding._decode_batch
+
+    def record(learner, batch, **options):
+        batches.append([bool(turn.tokens) for turn in batch.turns])
+        decode_batch(learner, batch, **options)
+
+    monkeypatch.setattr(decoding, "_decode_batch", record)
+    learner.load_adapter(learner.counting)
+    decoding.decode(learner, turns)
+    assert batches[:2] == [[False] * 4, [True, False, False, False]]
+    for turn, limit in zip(turns, limits, strict=True):
+        expected = plainly(learner, turn.prompt, temperature=0, seed=0)[:limit]
+        assert [token for token in turn.tokens if token not in stops] == expected
+
+
+@pytest.mark.parametrize("offset", [0, 30], ids=["usual scores", "huge scores"])
+def test_attention_to_a_bf16_cache_is_close_to_exact(offset):
+    torch.manual_seed(0)
+    query = (torch.randn(4, 6, 1, 64) + offset / 10).bfloat16().float()
+    key = (torch.randn(4, 2, 50, 64) / 3 + offset).bfloat16()
+    value = torch.randn(4, 2, 50, 64).bfloat16()
+    mask = torch.rand(4, 1, 1, 50) < 0.7
+    output, _ = _attention_to_narrow_cache(None, query, key, value, mask)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        query.double(), key.double(), value.double(), mask, enable_gqa=True
+    )
+    assert (output - exact.transpose(1, 2)).norm() < 0.02 * exact.norm()
+
+
+def test_mixed_precision_generates_what_float32_finds_likely(tiny, tmp_path):
+    sizes = SIZES | {"hidden_size": 288, "intermediate_size": 512, "num_key_value_heads": 2}
+    learner = learner_of(random_model("llama", tiny, tmp_path, **sizes))
+    with learner.forward.linears.mixed_precision():
+        if learner.forward.cache_dtype != torch.bfloat16:
+            pytest.skip("This processor does not multiply bf16.")
+    turns = [Turn(tuple(range(50, 53 + n)), Stream(), 8, stops=()) for n in range(20)]
+    decoding.decode(learner, turns)
+    for turn in turns:
+        with torch.no_grad():
+            logits = learner.model(torch.tensor([turn.context[:-1]])).logits[0, -8:]
+        chosen = logits[range(8), turn.tokens]
+        assert (logits.amax(dim=1) - chosen).max() < 0.1 * logits.std()
 
 
 def test_a_turn_that_repeats_its_prompt_takes_fewer_passes(learner, monkeypatch):
@@ -162,11 +216,11 @@ def tokens_in(learner, text):
 
 
 @pytest.mark.usefixtures("_guessing")
-@pytest.mark.parametrize("first_stage", [1, 7, 256])
+@pytest.mark.parametrize("first_steps", [1, 7, 256])
 def test_an_answer_outgrows_the_training_window_and_says_if_it_ended(
-    talker, monkeypatch, first_stage
+    talker, monkeypatch, first_steps
 ):
-    monkeypatch.setattr(generation, "_FIRST_STAGE_TOKENS", first_stage)
+    monkeypatch.setattr(decoding, "_FIRST_STEPS", first_steps)
     asked = [Sample.of("Go", "?"), Sample.of(QUESTION, "?")]
     endless, short = generate_answers(talker, talker.talking, asked, 60)
     assert short == Generated("here", ended=True)

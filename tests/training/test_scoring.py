@@ -16,7 +16,7 @@ from fedrobust.training import budget, memory
 from fedrobust.training.evaluation import Evaluator, token_losses
 from fedrobust.training.forward import Forward
 from fedrobust.training.scoring import Scorer
-from fedrobust.training.settings import TrainSettings
+from fedrobust.training.settings import Hardware, TrainSettings
 from tests.training.test_learner import ARCHITECTURES, ROWS, SIZES, learner_of, train
 from tests.training.test_preferences import LABELLED, PAIRS
 
@@ -74,7 +74,7 @@ def test_scores_are_those_of_plain_transformers_at_any_batch_and_chunk_size(kind
         row_logits.double().log_softmax(1).gather(1, row_targets[:, None]).sum().item()
         for row_logits, row_targets in zip(logits, targets, strict=True)
     ]
-    forward = Forward(model, cache_bytes=0)
+    forward = Forward(model, Hardware(cache_mb=0, compile=False))
     scorer = Scorer(forward)
     counts = record_logit_counts(model)
 
@@ -106,7 +106,7 @@ def test_a_model_that_cannot_chunk_its_logits_gets_smaller_passes(monkeypatch):
     model.register_forward_hook(double_logits)
     rows = [row_of(length, trained=4) for length in range(10, 17)]
     expected = torch.cat([plain_logits(model, row) for row in rows])
-    scorer = Scorer(Forward(model, cache_bytes=0))
+    scorer = Scorer(Forward(model, Hardware(cache_mb=0, compile=False)))
     counts = record_logit_counts(model)
     monkeypatch.setattr(memory, "CHUNK_TOKENS", 9)
 

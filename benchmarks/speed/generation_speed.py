@@ -1,0 +1,125 @@
+"""Time generation beside transformers and llama.cpp, and count the answers that rounding changes.
+
+llama.cpp is timed if `llama-server` is on the PATH.
+"""
+
+import argparse
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.common import random_models
+from benchmarks.common.measuring import RUNS, SHARED_DATA, publish, run_python, table
+from benchmarks.speed import plain_generation as plain
+from fedrobust import files, read_samples
+from fedrobust.cli.process import tune_process
+from fedrobust.data.samples import Sample
+from fedrobust.lora.publishing import folder_files
+from fedrobust.training.generation import answer_prompt, generate_answer_texts
+from fedrobust.training.learner import Learner
+from fedrobust.training.settings import DEFAULT_MODEL, LoraSettings, ModelSettings, TrainSettings
+
+FOLDER = RUNS / "generation-speed"
+TRAINING_ROWS = 160
+LORA = LoraSettings(top_layers=15)
+
+METHOD = """\
+Greedy answers from SmolLM2-135M-Instruct, with an adapter that was trained for the job on 160 other rows.
+The last job has the shape of Gemma 3 270M and random weights, so its answers mean nothing. Times are
+the processor's seconds, without loading the model. The peers get the adapter merged into 16-bit weights,
+and take {batch_size} prompts at a time: `generate` sorted by length, and the others as slots come free.
+*Changed* is the share of answers whose text differs at all from fedrobust's in float32."""
+
+
+class Job(NamedTuple):
+    title: str
+    path: Path
+    prompts: int
+    max_new_tokens: int
+
+
+JOBS = {
+    "short": Job("Short: intents of CLINC150", Path("consortium/travel/train.jsonl"), 128, 16),
+    "long": Job("Long: solutions to GSM8K", Path("formats/gsm8k_test.jsonl"), 96, 256),
+    "gemma": Job("Gemma 3's shape", Path("consortium/travel/train.jsonl"), 64, 32),
+}
+
+
+def prepare(name: str) -> tuple[str, Path, list[Sample]]:
+    """Return the job's base model, its adapter's folder, and the samples to answer."""
+    job = JOBS[name]
+    samples = list(read_samples(SHARED_DATA / job.path))
+    model = str(FOLDER / "gemma-base") if name == "gemma" else DEFAULT_MODEL
+    adapter = FOLDER / name
+    if not adapter.exists():
+        if name == "gemma":
+            random_models.saved(random_models.GEMMA3_270M, Path(model))
+        learner = Learner(ModelSettings(name=model), LORA)
+        steps = 0 if name == "gemma" else TRAINING_ROWS // 8
+        batches = learner.batches(samples[:TRAINING_ROWS], 8, seed=0).take(0, steps)
+        trained = learner.train(learner.initial(0), batches, TrainSettings(learning_rate=3e-3))
+        files.write_all(adapter, folder_files(learner.peft_config(), trained))
+    return model, adapter, samples[TRAINING_ROWS : TRAINING_ROWS + job.prompts]
+
+
+def time_fedrobust(learner: Learner, samples: Sequence[Sample], limit: int) -> tuple[float, list]:
+    began = os.times().user
+    answers = generate_answer_texts(learner, learner.initial(0), samples, limit)
+    return os.times().user - began, answers
+
+
+def measure(name: str) -> list[list[object]]:
+    """One job's rows of the table."""
+    model, adapter, samples = prepare(name)
+    limit = JOBS[name].max_new_tokens
+    results = {}
+    for label, dtype in [("fedrobust", "auto"), ("fedrobust, float32", "float32")]:
+        learner = Learner(ModelSettings(name=model, adapter=str(adapter), dtype=dtype), LORA)
+        results[label] = time_fedrobust(learner, samples, limit)
+
+    prompts = [answer_prompt(learner, sample, limit) for sample in samples]
+    stops = sorted(learner.encoder.stop_tokens)
+    merged = plain.load_merged(model, adapter)
+    peers = {
+        "`generate`": plain.time_generate(merged, prompts, limit, stops),
+        "`generate_batch`": plain.time_generate_batch(merged, prompts, limit, stops),
+    }
+    server = shutil.which("llama-server")
+    if server and name != "gemma":  # a random model has no tokenizer that llama.cpp knows
+        out = FOLDER / f"{name}-gguf"
+        run_python(
+            "-m", "fedrobust", "export", adapter, "--format=gguf", f"--out={out}", "--overwrite"
+        )
+        peers["llama.cpp"] = plain.time_llama_cpp(server, next(out.glob("*.gguf")), prompts, limit)
+    for label, (seconds, answers) in peers.items():
+        unpadded = [[token for token in answer if token not in stops] for answer in answers]
+        texts = learner.encoder.tokenizer.batch_decode(unpadded)
+        results[label] = seconds, list(map(learner.encoder.chat.answer_in, texts))
+
+    our_seconds, _ = results["fedrobust"]
+    _, exact_answers = results["fedrobust, float32"]
+    rows: list[list[object]] = [[f"**{JOBS[name].title}**, {len(samples)} prompts", "", "", ""]]
+    for label, (seconds, answers) in results.items():
+        changed = sum(ours != exact for ours, exact in zip(answers, exact_answers, strict=True))
+        share = "" if name == "gemma" else f"{changed / len(samples):.0%}"
+        rows.append([label, seconds, seconds / our_seconds, share])
+    return rows
+
+
+def main(names: Sequence[str]) -> None:
+    rows = [row for name in names for row in measure(name)]
+    publish(
+        "generation-speed",
+        "The speed of generation on a CPU",
+        METHOD.format(batch_size=plain.BATCH_SIZE),
+        table(["", "Seconds", "÷ fedrobust's", "Changed"], rows),
+    )
+
+
+if __name__ == "__main__":
+    tune_process()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"by default: {' '.join(JOBS)}")
+    main(parser.parse_args().jobs or list(JOBS))
