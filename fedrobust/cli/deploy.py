@@ -278,7 +278,8 @@ def _opened_run(
 
     with RunList(file).opening(out, keys, is_next=flags.is_next, check_only=flags.check) as run:
         if run.remembered:
-            settings = ", ".join(f"{key} = {run.keys[key]!r}" for key in run.remembered)
+            shown = {**run.keys, "proxy": "…"}  # a proxy's URL may hold a password
+            settings = ", ".join(f"{key} = {shown[key]!r}" for key in run.remembered)
             log = json_log if flags.as_json_log else text_log
             log("plan", f"From an earlier command, {run.folder} has {settings}.")
         yield run
