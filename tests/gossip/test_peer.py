@@ -42,6 +42,8 @@ def test_real_peers_wait_for_one_that_takes_many_times_as_long(follows_pace, mer
     for peer in bench.peers.values():
         peer.config.follows_pace = follows_pace
     for second in range(1, 100):
+        # Its first status is lost, as when its links open a moment after it has begun to train.
+        bench.blocked = lambda sender, _, is_early=second < 5: is_early and sender == "d"
         bench.idle = {"d"} if second % 30 else set()
         bench.turn()
     assert sum("d" in record.updates for record in bench.peers["a"].history.rounds) == merges

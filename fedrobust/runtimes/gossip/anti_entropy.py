@@ -193,18 +193,18 @@ class AntiEntropy:
             if now < sent_at + self._retry
         }
 
-    def is_reachable(self, name: str) -> bool:
+    def _is_reachable(self, name: str) -> bool:
         return name in self.last_heard and name not in self.unlinked
 
     def _is_responsive(self, name: str, now: float) -> bool:
         """Return whether ``name`` was heard within two retries, so one message may be lost."""
-        return self.is_reachable(name) and now - self.last_heard[name] <= 2 * self._retry
+        return self._is_reachable(name) and now - self.last_heard[name] <= 2 * self._retry
 
     def _choose_helper(self, step: Step, now: float) -> str | None:
         """Pick the next of the responsive neighbours, or else of all that can be reached."""
         candidates = [name for name in step.neighbours if self._is_responsive(name, now)]
         if not candidates:
-            candidates = [name for name in step.neighbours if self.is_reachable(name)]
+            candidates = [name for name in step.neighbours if self._is_reachable(name)]
         if not candidates:
             return None
         return candidates[self._announcements % len(candidates)]

@@ -344,10 +344,13 @@ class Peer:
         return now >= wait_until or expected <= updates.keys()
 
     def _neighbours_at_work(self) -> list[str]:
-        """Return the linked neighbours that have sent no update for this step yet."""
+        """Return the linked neighbours that have sent no update for this step yet.
+
+        A peer sends nothing while it trains, so its link is its only sign of life.
+        """
         updates = self._current_updates()
         awaited = [name for name in self.step.neighbours if name not in updates]
-        return [name for name in awaited if self.anti_entropy.is_reachable(name)]
+        return [name for name in awaited if name not in self.anti_entropy.unlinked]
 
     def _presumed_gone(self) -> set[str]:
         """Return the neighbours that missed the last merge, and show no sign of life since."""
