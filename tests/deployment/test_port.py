@@ -182,15 +182,15 @@ def test_a_node_gets_only_its_own_task_and_a_spoilt_upload_is_made_again(served)
     [
         ({}, 1, "member-1's node 1"),
         ({versions.VERSION_HEADER: "1"}, 1, "member-1's node 1"),
-        ({versions.VERSION_HEADER: "3"}, 3, "the coordinator"),
+        ({versions.VERSION_HEADER: "4"}, 4, "the coordinator"),
     ],
 )
 def test_the_coordinator_refuses_a_node_of_another_version(served, header, version, outdated):
     response = served.post(fleet.ACTIVATE, fleet.credentials(served.bad.key.link) | header)
-    assert (response.status_code, response.headers[versions.VERSION_HEADER]) == (401, "2")
+    assert (response.status_code, response.headers[versions.VERSION_HEADER]) == (401, "3")
     assert response.text == (
         f"Protocol versions differ: member-1's node 1 speaks version {version}, and the "
-        f"coordinator speaks version 2. Whoever runs {outdated} must upgrade fedrobust"
+        f"coordinator speaks version 3. Whoever runs {outdated} must upgrade fedrobust"
     )
     assert len(served.round(served.nodes).updates) == 5
 
