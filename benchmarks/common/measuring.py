@@ -49,8 +49,8 @@ class FinishedProcess:
     output: str
 
 
-def run_python(*arguments: object) -> FinishedProcess:
-    """Run Python with ``arguments``, and measure it.
+def run_python(*arguments: object, allowed: int = 0) -> FinishedProcess:
+    """Run Python with ``arguments``, and measure it. Any exit status but 0 or ``allowed`` raises.
 
     Call this from a small process, because Linux counts the parent's memory in the child's peak.
     """
@@ -61,7 +61,7 @@ def run_python(*arguments: object) -> FinishedProcess:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode not in (0, allowed):
         raise subprocess.CalledProcessError(process.returncode, command)
     seconds = time.perf_counter() - began
     return FinishedProcess(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output)

@@ -60,7 +60,7 @@ def spectra_table(folder: Path) -> str:
     head = torch.nn.Parameter(model.lm_head.weight.clone())
     model.lm_head.weight = head
     probe = Probe(model, encoder, 512, Cache(folder))
-    forward = Forward(model, Hardware(cache_mb=0, compile=False))
+    forward = Forward(model, Hardware(cache_mb=0))
 
     def encode_by_length(samples: list[Sample]) -> list[Any]:
         return sorted(map(encoder.encode, samples), key=lambda row: len(row.ids))

@@ -58,7 +58,9 @@ class Probe:
         self.encoder = encoder
         self._max_length = max_length
         self._cache = cache
-        self._scorer = Scorer(forward or Forward(model, Hardware(cache_mb=0, compile=False)))
+        forward = forward or Forward(model, Hardware(cache_mb=0))
+        self._scorer = Scorer(forward)
+        self._mixed_precision = forward.linears.mixed_precision
         self._model_fingerprint = _fingerprint(model)
 
     @classmethod
@@ -68,7 +70,8 @@ class Probe:
         model = load_model(settings)
         encoder = encoder_for(tokenizer, model)
         model.requires_grad_(False)
-        return cls(model, encoder, usable_length(model, settings), cache)
+        forward = Forward(model, settings.model_copy(update={"cache_mb": 0}))
+        return cls(model, encoder, usable_length(model, settings), cache, forward)
 
     def spectra(self, samples: Sequence[Sample], progress: Progress = silent) -> Array:
         """Each sample's spectrum, as one float16 row of unit length."""
@@ -89,7 +92,8 @@ class Probe:
         stored = self._cache.get(key)
         if stored is None:
             windows, sequence_of_window = windows_by_length(sequences, self._max_length)
-            log_probs = self._scorer.score(windows).row_log_probs().tolist()
+            with self._mixed_precision():
+                log_probs = self._scorer.score(windows).row_log_probs().tolist()
             losses = np.zeros(len(sequences))
             for index, log_prob in zip(sequence_of_window, log_probs, strict=True):
                 losses[index] -= log_prob
@@ -122,7 +126,8 @@ class Probe:
     def _compute_spectra(self, sequences: Sequence[Tokens]) -> list[bytes]:
         """A spectrum is linear in the gradient, so a sequence's is the sum of its chunks'."""
         windows, sequence_of_window = windows_by_length(sequences, self._max_length)
-        spectra_by_window = self._scorer.map_rows(windows, self._chunk_spectrum)
+        with self._mixed_precision():
+            spectra_by_window = self._scorer.map_rows(windows, self._chunk_spectrum)
         chunk_spectra: list[list[Tensor]] = [[] for _ in sequences]
         for index, window_spectra in zip(sequence_of_window, spectra_by_window, strict=True):
             chunk_spectra[index] += window_spectra

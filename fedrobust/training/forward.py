@@ -86,7 +86,7 @@ class Forward:
     def __init__(self, model: Any, hardware: Hardware) -> None:
         self._model = model
         self.budget = MemoryBudget(model)
-        self.linears = FrozenLinears(model, allows_bf16=hardware.dtype == "auto")
+        self.linears = FrozenLinears.of(model, allows_bf16=hardware.dtype == "auto")
         self.layers = decoder_layers(model).layers
         self.rope_switch = rope_switch(model)
         self.idle_tokens = 0

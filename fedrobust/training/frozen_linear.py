@@ -2,7 +2,7 @@
 
 On a CPU that multiplies bf16 natively, those products can use bf16, as they do on a GPU, which
 makes them twice as fast. That is *mixed precision*: everything between them stays in float32.
-Training and generating use it. Losses are measured without it.
+Training, generating and screening use it. Evaluation and review measure losses without it.
 """
 
 from collections.abc import Iterator
@@ -38,6 +38,13 @@ class FrozenLinears:
         for module in modules:
             vars(module)["forward"] = partial(self._linear, _Weight(module.weight), module.bias)
         self._can_mix = bool(modules) and allows_bf16 and _has_bf16() and _has_room(model)
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, *, allows_bf16: bool) -> "FrozenLinears":
+        """The model's own, since its modules can be replaced only once."""
+        if "frozen_linears" not in vars(model):
+            vars(model)["frozen_linears"] = cls(model, allows_bf16=allows_bf16)
+        return vars(model)["frozen_linears"]
 
     @contextmanager
     def mixed_precision(self) -> Iterator[None]:

@@ -42,8 +42,9 @@ class Hardware(Settings):
     """With several devices, `data` gives each a copy of the model and a part of every batch, and
     `layers` spreads one copy over them. `auto` takes `data` if the weights fit one GPU well."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the base model's weights. `auto` is `float32` on a CPU, `bfloat16` on a GPU
-    that supports it, and otherwise `float16` with loss scaling."""
+    """The type of the base model's weights. `auto` is `bfloat16` on a GPU that supports it, and
+    otherwise `float16` with loss scaling. On a CPU it is `float32`, with products in `bfloat16` if
+    the processor has that. Name `float32` to have none."""
     compile: bool | None = None
     """Train with `torch.compile`. By default, on CUDA for a billion parameters or more."""
     cache_mb: int = Field(1024, ge=0)

@@ -74,7 +74,7 @@ def test_scores_are_those_of_plain_transformers_at_any_batch_and_chunk_size(kind
         row_logits.double().log_softmax(1).gather(1, row_targets[:, None]).sum().item()
         for row_logits, row_targets in zip(logits, targets, strict=True)
     ]
-    forward = Forward(model, Hardware(cache_mb=0, compile=False))
+    forward = Forward(model, Hardware(cache_mb=0))
     scorer = Scorer(forward)
     counts = record_logit_counts(model)
 
@@ -106,7 +106,7 @@ def test_a_model_that_cannot_chunk_its_logits_gets_smaller_passes(monkeypatch):
     model.register_forward_hook(double_logits)
     rows = [row_of(length, trained=4) for length in range(10, 17)]
     expected = torch.cat([plain_logits(model, row) for row in rows])
-    scorer = Scorer(Forward(model, Hardware(cache_mb=0, compile=False)))
+    scorer = Scorer(Forward(model, Hardware(cache_mb=0)))
     counts = record_logit_counts(model)
     monkeypatch.setattr(memory, "CHUNK_TOKENS", 9)
 

@@ -1,0 +1,182 @@
+"""Time every command and Python call on a small and a large input, beside the plain way."""
+
+import os
+import shlex
+import shutil
+from contextlib import chdir
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub.constants import HF_HOME
+
+from benchmarks.common.measuring import ROOT, RUNS, SHARED_DATA, publish, run_python, table
+
+FOLDER = RUNS / "command-speed"
+FOUND_SOMETHING = 3
+"""The exit status of a check that has run to its end, and has a finding."""
+
+METHOD = """\
+Each figure is the processor's seconds for a new process, so it includes Python's start, the imports
+and loading the model. For a Python call that is `python -c`. The model is SmolLM2-135M-Instruct, and its
+rows are from Disfl-QA. Commands that only read a file get Banking77. The plain ways are in
+`plain_commands.py`. A row with no plain way has no usual counterpart, or has a page of its own:
+[simulate](simulator-speed.md), [export](export-speed.md), [aggregate](rule-speed.md), and
+[serve and join](../deployment/round-overhead.md). `demo` is [a simulation](../learning/demo.md)."""
+
+
+class Size(NamedTuple):
+    """The inputs of one column. A field's name in braces stands for its value in a ``Case``."""
+
+    file_rows: int
+    rows: int
+    members: int
+    rounds: int
+    tokens: int
+    episodes: int
+    budget: float
+
+
+SMALL = Size(file_rows=100, rows=24, members=4, rounds=1, tokens=8, episodes=4, budget=0.02)
+LARGE = Size(file_rows=10_000, rows=200, members=8, rounds=6, tokens=128, episodes=200, budget=0.2)
+
+SCENARIO = """\
+rounds = {rounds}
+members.count = {members}
+attack.name = "none"
+data = {{ train = "rows.jsonl", test = "test.jsonl" }}
+lora.top_layers = 4
+train.steps = 1
+defence = {{ distil = false, screen = false }}
+"""
+MATRIX = """\
+scenario = "scenario.toml"
+attacks = ["sign_flip"]
+defences = ["mean"]
+"""
+STORY = "Tell me a long story."
+
+
+class Case(NamedTuple):
+    """One row of the table. Cases run in order, and use what earlier ones wrote."""
+
+    command: str
+    """The words after `fedrobust`, or a Python call that begins with `fedrobust.`."""
+    depends_on: str = ""
+    """What the work grows with. If nothing, it is timed only once."""
+    plain: str = ""
+    """The arguments of ``plain_commands.py``."""
+
+
+RUN = "{members} members, {rounds} round(s)"
+CASES = [
+    Case("--help"),
+    Case("list"),
+    Case("data check file.csv", "{file_rows:,} rows"),
+    Case("data convert file.csv --out a.jsonl", "{file_rows:,} rows", "convert file.csv b.jsonl"),
+    Case("fedrobust.read_samples('file.csv')", "{file_rows:,} rows"),
+    Case("simulate scenario.toml --out run", RUN),
+    Case("fedrobust.simulate('scenario.toml', 'run2')", RUN),
+    Case("compare matrix.toml --out matrix"),
+    Case("fedrobust.compare('matrix.toml', 'matrix2')"),
+    Case("status run", RUN),
+    Case("report run", RUN),
+    Case("verify run --replay", RUN),
+    Case("rollback run --to 0 --out repaired", RUN),
+    Case("fedrobust.rollback('run', 'repaired2', to=0)", RUN),
+    Case(
+        f"ask run/adapter '{STORY}' --max-tokens {{tokens}}",
+        "up to {tokens} tokens",
+        "answer run/adapter story.jsonl {tokens}",
+    ),
+    Case(
+        "evaluate run/adapter --data rows.jsonl", "{rows} rows", "answer run/adapter rows.jsonl 48"
+    ),
+    Case(
+        "spot-check run/adapter --prompts rows.jsonl --max-tokens 48 --out sheet.csv",
+        "{rows} rows",
+        "answer run/adapter rows.jsonl 48",
+    ),
+    Case("distil run/adapter --prompts rows.jsonl --max-tokens 48 --out student", "{rows} rows"),
+    Case("screen rows.jsonl --out kept.jsonl", "{rows} rows"),
+    Case("fedrobust.screen('rows.jsonl')", "{rows} rows"),
+    Case("audit run --data test.jsonl --budget {budget}", "a budget of {budget}"),
+    Case("fedrobust.audit('run', data='test.jsonl', budget={budget})"),
+    Case("export run/adapter --out exported"),
+    Case("merge {adapters} --out merged", "{members} adapters", "merge mean {adapters}"),
+    Case("doctor HuggingFaceTB/SmolLM2-135M-Instruct"),
+    Case("env list"),
+    Case("env rollout research --episodes {episodes} --out e.jsonl", "{episodes} episodes"),
+    Case("fedrobust.rollout('research', episodes={episodes})", "{episodes} episodes"),
+    Case("env turns e.jsonl --out turns.jsonl", "{episodes} episodes"),
+    Case("env verify research e.jsonl", "{episodes} episodes"),
+    Case("init hub --address 127.0.0.1:8443"),
+    Case("invite acme bolt --federation hub"),
+    Case("certificate hub.example"),
+    Case("org init acme --out acme"),
+    Case("roster propose acme/card.json --coordinator hub/keys/card.json"),
+    Case("roster sign roster.json --key acme"),
+    Case("roster show roster.json"),
+    Case("rehearse scenario.toml --out served"),
+    Case("rehearse scenario.toml --set schedule.mode=gossip --out peers"),
+]
+
+
+def write_inputs(size: Size) -> None:
+    def copy_lines(source: str, name: str, count: int) -> None:
+        lines = (SHARED_DATA / source).read_text().splitlines(keepends=True)
+        Path(name).write_text("".join(lines[:count]))
+
+    copy_lines("banking77/train.csv", "file.csv", size.file_rows + 1)
+    copy_lines("consortium/speech/train.jsonl", "rows.jsonl", size.rows)
+    copy_lines("consortium/speech/test.jsonl", "test.jsonl", 24)
+    Path("story.jsonl").write_text(f'{{"prompt": "{STORY}"}}')
+    Path("scenario.toml").write_text(SCENARIO.format(**size._asdict()))
+    Path("matrix.toml").write_text(MATRIX)
+    for member in range(size.members):
+        Path(f"adapter-{member}").symlink_to("run/adapter")
+
+
+def time_case(case: Case, size: Size) -> list[object]:
+    """The cells for one size: the input, fedrobust's seconds, and the plain way's."""
+    values = size._asdict()
+    values["adapters"] = " ".join(f"adapter-{member}" for member in range(size.members))
+    command = case.command.format(**values)
+    shutil.rmtree(FOLDER / "cache", ignore_errors=True)  # screening must not find its last result
+    if command.startswith("fedrobust."):
+        process = run_python("-c", f"import fedrobust; {command}")
+    else:
+        process = run_python("-m", "fedrobust", *shlex.split(command), allowed=FOUND_SOMETHING)
+    plain_seconds = None
+    if case.plain:
+        arguments = case.plain.format(**values).split()
+        plain_seconds = run_python("-m", "benchmarks.speed.plain_commands", *arguments).cpu_seconds
+    return [case.depends_on.format(**values), process.cpu_seconds, plain_seconds]
+
+
+def label(case: Case) -> str:
+    words = case.command.partition("(")[0].split()
+    if words[0] == "rehearse":
+        return "`rehearse`: `peer`" if "peers" in words else "`rehearse`: `serve` and `join`"
+    has_subcommand = words[0] in ("data", "env", "org", "roster")
+    return f"`{' '.join(words[: 2 if has_subcommand else 1])}`"
+
+
+def main() -> None:
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["HF_HOME"] = HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(FOLDER / "cache")
+    rows = {case: [label(case)] for case in CASES}
+    for name, size in {"small": SMALL, "large": LARGE}.items():
+        (FOLDER / name).mkdir(parents=True)
+        with chdir(FOLDER / name):
+            write_inputs(size)
+            for case, row in rows.items():
+                row += time_case(case, size) if size is SMALL or case.depends_on else [None] * 3
+                print(row, flush=True)
+    header = ["", "Small", "Seconds", "Plain", "Large", "Seconds", "Plain"]
+    publish("command-speed", "The speed of every command", METHOD, table(header, rows.values()))
+
+
+if __name__ == "__main__":
+    main()
