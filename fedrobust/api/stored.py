@@ -15,9 +15,9 @@ from fedrobust.errors import InputError, quote
 from fedrobust.ledger.history import History
 from fedrobust.ledger.store import DATABASE
 from fedrobust.ledger.verification import ADAPTER, PERSONAL
-from fedrobust.lora.folder import CONFIG, WEIGHTS
+from fedrobust.lora.folder import CONFIG, WEIGHTS, Folder
 from fedrobust.lora.publishing import BASE_NOTE
-from fedrobust.lora.state_dicts import Tensors, decode
+from fedrobust.lora.state_dicts import Tensors, decode, factor_pairs
 from fedrobust.runtimes.job import JOB_FILE
 from fedrobust.runtimes.node.settings import MEMBER_FILE, PEER_FILE
 from fedrobust.runtimes.node.store import STATE_FILE
@@ -141,6 +141,17 @@ class StoredAdapter:
     def adapter(self, learner: "Learner") -> Tensors:
         """Return the adapter's tensors. ``learner`` comes from ``load``."""
         return self.version(self.history.model) if self.history else learner.initial(0)
+
+    def as_folder(self) -> Folder:
+        """Return the adapter's tensors and their scales, without loading its base model."""
+        from fedrobust.training.lora import read_start_adapter
+
+        if self.history is None:
+            return read_start_adapter(str(self.folder), trains=False)
+        start = self.history.start
+        tensors = dict(self.version(self.history.model))
+        scale = validate(LoraSettings, start.scenario["lora"], self.folder).scale
+        return Folder(start.peft_config, tensors, dict.fromkeys(factor_pairs(tensors), scale))
 
     def version(self, name: str) -> Tensors:
         """Return the run's model with the hash ``name``, together with any frozen factors."""

@@ -1,6 +1,7 @@
 """The commands that use a tuned model: ``fedrobust ask``, ``evaluate`` and ``export``.
 
-``api/tuned.py`` does the work. It is imported inside each command, so that ``--help`` stays fast.
+``api/tuned.py`` and ``api/exporting.py`` do the work. They are imported inside each command, so
+that ``--help`` stays fast.
 """
 
 import json
@@ -122,19 +123,28 @@ def export(
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder to write.")],
+    file_format: Annotated[
+        Literal["transformers", "gguf"],
+        typer.Option("--format", help="gguf is for llama.cpp and Ollama."),
+    ] = "transformers",
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"],
-        typer.Option(help="The smaller ones halve the size, and can change some answers."),
-    ] = "float32",
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(
+            help="By default float32, or float16 for gguf. 16 bits can change some answers."
+        ),
+    ] = None,
     model: BaseModel = None,
     as_json: Json = False,
 ) -> None:
-    """Merge an adapter into its base model, so that plain transformers loads it."""
-    from fedrobust.api import tuned
+    """Merge an adapter into its base model, for transformers, vLLM, llama.cpp or Ollama."""
+    from fedrobust.api import exporting
 
-    tuned.export(path, out, model, dtype)
+    dtype_name = dtype or exporting.DEFAULT_DTYPES[file_format]
+    exporting.export(path, out, model, dtype_name, file_format)
     if as_json:
-        print_json({"out": str(out), "dtype": dtype})
+        print_json({"out": str(out), "format": file_format, "dtype": dtype_name})
+    elif file_format == "gguf":
+        say(f"Wrote {exporting.GGUF_FILE}, a Modelfile for Ollama and a model card to {out}")
     else:
         say(f"Wrote the merged model, its tokenizer and its model card to {out}")
 

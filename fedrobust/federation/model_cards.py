@@ -59,15 +59,14 @@ def card(config: Mapping[str, Any], about: str, facts: Mapping[str, object]) -> 
     return f"{front_matter}\n# LoRA adapter\n\n{about}\n\n{table}\n\n{_CAUTION}\n"
 
 
-def merged_card(config: Mapping[str, Any], dtype: str, adapter_card: str) -> str:
+def merged_card(base_model: str, revision: str, library: str, dtype: str, adapter_card: str) -> str:
     """The card of a base model with an adapter merged in. It ends with the adapter's card."""
-    base_model = config["base_model_name_or_path"]
     adapter_text = _FRONT_MATTER.sub("", adapter_card).strip()
     if not adapter_text:
         adapter_text = "The adapter had no card to say how it was trained."
     return (
-        f"{_front_matter('transformers', base_model)}\n# Merged model\n\n"
-        f"{_code_span(base_model)} at revision {_code_span(config['revision'])}, with a LoRA "
+        f"{_front_matter(library, base_model)}\n# Merged model\n\n"
+        f"{_code_span(base_model)} at revision {_code_span(revision)}, with a LoRA "
         f"adapter merged into its weights, in {dtype}. The base model's licence applies.\n\n"
         f"{adapter_text}\n"
     )

@@ -44,10 +44,14 @@ def model_file(name: str, revision: str | None, file: str) -> Path | None:
 
 def load_skeleton(name: str, revision: str | None) -> Any:
     """The model's modules with no weights, for a coordinator, which needs only their shapes."""
+    config = load_config(name, revision)
     with loading(name):
-        config = _config(name, revision)
-        with torch.device("meta"):
-            return _loader(config).from_config(config, trust_remote_code=False)
+        return skeleton_of(config, config.dtype)
+
+
+def skeleton_of(config: Any, dtype: torch.dtype | None) -> Any:
+    with torch.device("meta"):
+        return _loader(config).from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def checkpoint_modules(model: Any, name: str, revision: str) -> list[str]:
@@ -57,8 +61,8 @@ def checkpoint_modules(model: Any, name: str, revision: str) -> list[str]:
     """
     if not model.config.base_config_key:
         return []
+    config = load_config(name, revision)
     with loading(name):
-        config = _config(name, revision)
         if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return []
         with torch.device("meta"):
@@ -82,8 +86,7 @@ def load_model(settings: ModelSettings) -> Any:
     if len(placement.local) > 1:
         skeleton = load_skeleton(name, settings.revision)
         device_map = placement.device_map(skeleton, decoder_layers(skeleton).name)
-    with loading(name):
-        config = _config(name, settings.revision)
+    config = load_config(name, settings.revision)
     quantisation_options = quantisation.loading_options(config, settings, placement.dtype)
     with loading(name):
         local_files_only = is_local(name)
@@ -153,10 +156,11 @@ def decoder_layers(model: Any) -> DecoderLayers:
     return max(candidates, key=preference)
 
 
-def _config(name: str, revision: str | None) -> Any:
-    return transformers.AutoConfig.from_pretrained(
-        name, revision=revision, local_files_only=is_local(name), trust_remote_code=False
-    )
+def load_config(name: str, revision: str | None) -> Any:
+    with loading(name):
+        return transformers.AutoConfig.from_pretrained(
+            name, revision=revision, local_files_only=is_local(name), trust_remote_code=False
+        )
 
 
 def _loader(config: Any) -> Any:

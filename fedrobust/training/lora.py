@@ -1,4 +1,4 @@
-"""Put LoRA modules into a model, make the adapter that a run starts from, and merge one in.
+"""Put LoRA modules into a model, and make the adapter that a run starts from.
 
 PEFT creates the modules, so their factors have PEFT's names and PEFT loads what is saved here. The
 *start* adapter is the PEFT folder that ``model.adapter`` names, if any.
@@ -20,8 +20,8 @@ from fedrobust.lora.folder import Folder, module_name, read_folder
 from fedrobust.lora.publishing import match_module_names, plain_config
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.training.loading import checkpoint_modules, decoder_layers
-from fedrobust.training.quantisation import import_bitsandbytes, widen
-from fedrobust.training.replaced_weights import linear_factors, untie
+from fedrobust.training.quantisation import import_bitsandbytes
+from fedrobust.training.replaced_weights import linear_factors
 from fedrobust.training.same_base import require_same_base
 from fedrobust.training.settings import LoraSettings
 
@@ -133,28 +133,6 @@ def peft_config(
     factors = match_module_names(factors, checkpoint_modules(model, name, revision))
     transposed = any(getattr(module, "fan_in_fan_out", False) for module in model.modules())
     return plain_config(factors, scale, name, revision=revision, fan_in_fan_out=transposed)
-
-
-@torch.no_grad()
-def merge_lora(model: Any) -> None:
-    """Add the loaded adapter into the weights of ``model``, and take its LoRA modules out.
-
-    Quantised weights are widened first, since rounding them again would lose the adapter's change.
-    """
-    adapted = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, peft.tuners.lora.LoraLayer)
-    }
-    for name, module in adapted.items():
-        model.set_submodule(name, module.get_base_layer())
-    widen(model)
-    for name, module in adapted.items():
-        plain = model.get_submodule(name)
-        if plain.weight is model.get_input_embeddings().weight:
-            untie(model)
-        total = plain.weight + module.get_delta_weight("default")
-        plain.weight = torch.nn.Parameter(total.to(plain.weight.dtype), requires_grad=False)
 
 
 def fresh_adapter(like: Tensors, seed: int) -> dict[str, Tensor]:

@@ -45,18 +45,22 @@ def stored_method(config: Any) -> str | None:
     return quantisation.get("quant_method")
 
 
-def widen(model: Any) -> None:
-    """Dequantise the model's weights in place, if they are quantised."""
-    if not getattr(model, "is_quantized", False):
-        return
-    try:
-        model.dequantize()
-    except NotImplementedError:
+def require_widenable(config: Any) -> None:
+    """Refuse a quantisation whose weights neither loading nor ``widened_weight`` turns back."""
+    if config.quant_method != "bitsandbytes" and not getattr(config, "dequantize", False):
         raise InputError(
             "transformers cannot widen this model's quantised weights, so nothing can be merged "
             "into them. Serve the adapter beside it, or name the unquantised model with --model."
-        ) from None
-    model._weight_conversions = None  # or saving would try to quantise them again
+        )
+
+
+def widened_weight(module: Any, weight: torch.Tensor) -> torch.Tensor | None:
+    """Dequantise a weight of ``module``. None if bitsandbytes has not quantised it."""
+    if not type(weight).__module__.startswith("bitsandbytes"):
+        return None
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+    return dequantize_bnb_weight(weight, getattr(module, "state", None))
 
 
 def keep_differentiable(model: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedrobust.errors import InputError, quote
-from fedrobust.lora.folder import PREFIX, Folder, module_name
+from fedrobust.lora.folder import PREFIX, Folder
 from fedrobust.lora.state_dicts import Tensors, factor_pairs
 
 _BASE_LAYER = ".base_layer"
@@ -29,8 +29,15 @@ def linear_factors(tensors: Tensors) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def replace_weights(model: Any, folder: Folder) -> None:
-    """Change ``model`` in place. As in PEFT, a weight that is tied to another changes alone."""
-    tensors = folder.tensors
+    """Change ``model`` in place. As in PEFT, a weight that is tied to another changes alone.
+
+    An export loads a model in parts, so weights that are not loaded are skipped.
+    """
+    parameters = model.named_parameters(remove_duplicate=False)
+    not_loaded = {name for name, parameter in parameters if parameter.is_meta}
+    tensors = {
+        key: tensor for key, tensor in folder.tensors.items() if _weight_name(key) not in not_loaded
+    }
     pairs = factor_pairs(tensors)
     whole_keys = tensors.keys() - {*pairs, *pairs.values()}
     _apply_whole_weights(
@@ -40,7 +47,7 @@ def replace_weights(model: Any, folder: Folder) -> None:
     )
     for a_key, b_key in pairs.items():
         if _is_embedding_factor(a_key):
-            name = f"{module_name(a_key)}.weight"
+            name = _weight_name(a_key)
             change = folder.scales[a_key] * (tensors[b_key].float() @ tensors[a_key].float()).T
             _replace_weight(model, name, _find_weight(model, name, change).cpu() + change)
 
@@ -49,6 +56,12 @@ def untie(model: Any) -> None:
     """Make the embeddings and the output layer be saved and loaded apart."""
     model.config.tie_word_embeddings = False
     model.config.get_text_config().tie_word_embeddings = False
+
+
+def _weight_name(key: str) -> str:
+    """The base model's name for the weight that one of an adapter's tensors changes."""
+    name, is_factor, _ = key.removeprefix(PREFIX).replace(_BASE_LAYER, "").partition(".lora_")
+    return f"{name}.weight" if is_factor else name
 
 
 def _is_embedding_factor(key: str) -> bool:
