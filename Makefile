@@ -27,6 +27,7 @@ quick: .venv/.installed-for-tests
 pytest: .venv/.installed-for-tests
 	.ci/get-chromium
 	.ci/get-bubblewrap
+	.ci/get-llama-cpp
 	PATH="$$PATH:$(CURDIR)/.venv/sandbox/bin" OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10 $(ONLY)
 
 lint: .venv/.installed-for-tests
