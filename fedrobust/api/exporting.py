@@ -57,15 +57,16 @@ def _write(
     stored: StoredAdapter, folder: Path, base: str | None, dtype: str, file_format: Format
 ) -> None:
     # These import transformers, which takes seconds, so a wrong path has been refused by now.
-    from fedrobust.serving.gguf_file import write_gguf
     from fedrobust.serving.merged import MergedModel
-    from fedrobust.serving.modelfile import modelfile
     from fedrobust.serving.transformers_folder import write_transformers_folder
 
     settings, _ = stored.settings(base, dtype=dtype)
     tokenizer = _tokenizer(stored, settings)
     merged = MergedModel(settings, getattr(torch, dtype), stored.as_folder(), tokenizer)
     if file_format == "gguf":
+        from fedrobust.serving.gguf_file import write_gguf
+        from fedrobust.serving.modelfile import modelfile
+
         write_gguf(merged, folder / GGUF_FILE)
         (folder / MODELFILE).write_text(modelfile(merged.encoder.chat, GGUF_FILE))
     else:

@@ -22,7 +22,8 @@ def loading_options(config: Any, settings: ModelSettings, dtype: torch.dtype) ->
 
     MXFP4 has no backward pass, so such weights are widened (dequantised) as they load.
     """
-    import_bitsandbytes()
+    if settings.four_bit or stored_method(config):
+        import_bitsandbytes()
     if stored_method(config) == "mxfp4":
         cause = f"The model {quote(settings.name, 200)} is stored in MXFP4, which cannot be trained"
         if settings.four_bit:
