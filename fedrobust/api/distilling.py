@@ -4,10 +4,12 @@ A member does the same work by itself after a run (see ``member/home.py``). Thes
 run: they take the teacher from a run folder or a PEFT folder, and plan the training themselves.
 """
 
+import gc
 import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from fedrobust import files
 from fedrobust.api.stored import StoredAdapter
@@ -23,10 +25,11 @@ from fedrobust.member.spot_checks import choose_rows_to_check
 from fedrobust.member.teacher import Lesson, Teacher, max_answer_tokens
 from fedrobust.outputs import Output, output_file, require_new_folder
 from fedrobust.progress import Progress
-from fedrobust.training.learner import Learner
+from fedrobust.settings import validate
+from fedrobust.training.learner import Learner, LearnerSettings
 from fedrobust.training.local import LocalTraining
 from fedrobust.training.planning import ModelSize, Workload, max_length_for, plan
-from fedrobust.training.settings import TrainSettings
+from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 
 _ABOUT_STUDENT = "A fresh adapter, taught by another's answers with `fedrobust distil`."
 _ABOUT_ALONE = (
@@ -59,7 +62,14 @@ def spot_check(
 
 
 def distil(
-    path: Path, data: MemberData, out: Path, *, base: str | None, progress: Progress, seed: int = 0
+    path: Path,
+    data: MemberData,
+    out: Path,
+    *,
+    base: str | None,
+    progress: Progress,
+    seed: int = 0,
+    student_base: str | None = None,
 ) -> Lesson:
     """Train a fresh adapter on a stored adapter's answers. Returns the lesson that it has learnt.
 
@@ -73,20 +83,34 @@ def distil(
         base: The base model, if it is not the one that the teacher names.
         progress: Is told of each stage.
         seed: Seeds the first weights and the batches.
+        student_base: Another base model to train the student on. The student then gets the layers
+            and the rank that a run would choose.
     """
     stored = StoredAdapter.at(path)
     require_new_folder(out, may_hold=[CHECKPOINTS])
     flagged_output = output_file(flagged_file(out), sources=[path])
 
-    teacher = _load_teacher(stored, base, data)
+    new_base = None
+    if student_base is not None:  # settled now, so that a wrong name is refused before slow work
+        new_base = _settings_on_new_base(student_base, stored.settings(base, trains=True)[0], data)
     checkpoints = Checkpoints(out / CHECKPOINTS)
-    home = Home(_plan_training(teacher.learner, data, seed), data, checkpoints, progress)
+
+    def home_on(learner: Learner) -> Home:
+        return Home(_plan_training(learner, data, seed), data, checkpoints, progress)
+
+    teacher = _load_teacher(stored, base, data)
+    home = home_on(teacher.learner)
     lesson = home.lesson(teacher)
     if not data.train and not data.checked:  # the lesson is all that there is to learn
         _require_answers(lesson)
+    if new_base:
+        # The lesson is only text, so the two base models need never be in memory together.
+        del teacher, home
+        gc.collect()
+        home = home_on(Learner(*new_base))
     student = home.student(lesson)
 
-    _write_student(out, student, teacher.learner, lesson, data, seed)
+    _write_student(out, student, home.training.learner, lesson, data, seed)
     _write_flagged(flagged_output, lesson)
     shutil.rmtree(checkpoints.folder)
     return lesson
@@ -101,11 +125,24 @@ def flagged_file(out: Path) -> Path:
 def _load_teacher(stored: StoredAdapter, base: str | None, data: MemberData) -> Teacher:
     """Load the adapter's model, with a ``max_length`` that suits the member's rows."""
     model_settings, _ = stored.settings(base, trains=True)
-    rows = [*data.train, *data.traffic, *(check.row for check in data.checked)]
-    needed_length = max_length_for(model_settings, rows, TrainSettings().batch_size)
-    max_length = max(needed_length, model_settings.max_length)
+    max_length = max(_needed_length(model_settings, data), model_settings.max_length)
     learner = stored.load(base, trains=True, max_length=max_length)
     return Teacher(learner, stored.adapter(learner))
+
+
+def _settings_on_new_base(name: str, teacher: ModelSettings, data: MemberData) -> LearnerSettings:
+    """The settings of a student on the base model ``name``. It is in 4 bits if its teacher is."""
+    if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        name = str(Path(name).absolute())  # the adapter records it, to be used from any folder
+    model = validate(ModelSettings, {"name": name, "four_bit": teacher.four_bit}, "--student-base")
+    model = model.model_copy(update={"max_length": _needed_length(model, data)})
+    top_layers = _plan(model, data, given={})["lora.top_layers"]
+    return LearnerSettings(model, LoraSettings(top_layers=top_layers))
+
+
+def _needed_length(model: ModelSettings, data: MemberData) -> int:
+    rows = [*data.train, *data.traffic, *(check.row for check in data.checked)]
+    return max_length_for(model, rows, TrainSettings().batch_size)
 
 
 def _require_answers(lesson: Lesson) -> None:
@@ -123,19 +160,21 @@ def _require_answers(lesson: Lesson) -> None:
 
 def _plan_training(learner: Learner, data: MemberData, seed: int) -> LocalTraining:
     """Plan training on the member's rows, with the settings that a run would choose for them."""
-    model_settings, _ = learner.settings
-    defaults = TrainSettings()
-    size = ModelSize.of(model_settings.name, model_settings.revision, model_settings.device)
-    workload = Workload.of([data.train or data.traffic])
     given = {"lora.top_layers": _count_adapted_layers(learner)}
-    planned = plan(given, defaults.batch_size, size, workload)
+    planned = _plan(learner.settings.model, data, given)
     train_changes = {
         key.removeprefix("train."): value
         for key, value in planned.items()
         if key.startswith("train.")
     }
-    settings = defaults.model_copy(update=train_changes)
+    settings = TrainSettings().model_copy(update=train_changes)
     return LocalTraining(learner, data.train, settings, planned["rounds"], seed, frozen={})
+
+
+def _plan(model: ModelSettings, data: MemberData, given: dict[str, Any]) -> dict[str, Any]:
+    size = ModelSize.of(model.name, model.revision, model.device)
+    workload = Workload.of([data.train or data.traffic])
+    return plan(given, TrainSettings().batch_size, size, workload)
 
 
 def _count_adapted_layers(learner: Learner) -> int:

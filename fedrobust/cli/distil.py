@@ -80,6 +80,10 @@ def distil(
     allow: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An allow-list for screening the answers.")
     ] = None,
+    student_base: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Train the new adapter on another base model."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For the first weights and the batches.")] = 0,
     prompt: Prompt = None,
     response: Response = None,
@@ -108,7 +112,13 @@ def distil(
     try:
         with progress_meter() as progress:
             lesson = distilling.distil(
-                path, member_data, out, base=model, seed=seed, progress=progress
+                path,
+                member_data,
+                out,
+                base=model,
+                student_base=student_base,
+                seed=seed,
+                progress=progress,
             )
     except KeyboardInterrupt:
         print_stderr("Stopped. Run the same command again to go on from the last finished step.")
