@@ -6,12 +6,23 @@ conversations, and the text that it writes between turns is put into a Go templa
 """
 
 import string
+from contextlib import suppress
 
 from fedrobust.data.chat.masking import Chat
 from fedrobust.data.samples import Sample, turn
+from fedrobust.errors import InputError
+from fedrobust.serving.gguf_vocabulary import OTHER_WAY
 
 _START = "start"
-_TRIAL_CONVERSATIONS = (("user", "assistant", "user"), ("system", "user"))
+_USUAL_CHAT = ("user", "assistant", "user")
+_OTHER_CHATS = (
+    ("system", "user"),
+    ("assistant", "user"),
+    ("system", "assistant", "user"),
+    ("user", "assistant", "system", "user"),
+    ("user", "system", "assistant", "user"),
+)
+"""With these, any role follows any other. Ollama joins turns of one role that are adjacent."""
 _TRIAL_TEXT = "TrialTurn"
 _PLAIN_CHARACTERS = frozenset(string.ascii_letters + string.digits + " <>|_-.,:#/[]")
 """These mean nothing in a Modelfile's quoted text, nor in a Go string."""
@@ -30,9 +41,12 @@ def modelfile(chat: Chat, gguf_name: str) -> str:
 def _go_template(chat: Chat) -> str:
     """Before each turn, write what the model's template does between that role and the last."""
     text_between: dict[tuple[str, str], str] = {}
-    for roles in _TRIAL_CONVERSATIONS:
-        *before_turns, before_answer = _text_around_turns(chat, roles)
-        text_between |= zip(zip((_START, *roles), roles, strict=False), before_turns, strict=True)
+    for roles in (_USUAL_CHAT, *_OTHER_CHATS):
+        with suppress(InputError):  # a template may refuse some orders of roles
+            texts = _text_around_turns(chat, roles)
+            for last_role, role, text in zip((_START, *roles), roles, texts, strict=False):
+                text_between.setdefault((last_role, role), text)
+    before_answer = _text_around_turns(chat, _USUAL_CHAT)[-1]
 
     lines = [f'{{{{- $last := "{_START}" }}}}', "{{- range .Messages }}"]
     for (last_role, role), text in text_between.items():
@@ -47,7 +61,12 @@ def _text_around_turns(chat: Chat, roles: tuple[str, ...]) -> list[str]:
     turns = [turn(role, _TRIAL_TEXT) for role in (*roles, "assistant")]
     *prompt_pieces, _ = chat.render(Sample(turns)).pieces
     prompt = "".join(piece.text for piece in prompt_pieces)
-    return prompt.split(_TRIAL_TEXT, maxsplit=len(roles))
+    if prompt.count(_TRIAL_TEXT) != len(roles):
+        raise InputError(
+            "The model's chat template repeats a turn or leaves one out, so it cannot be written "
+            f"for Ollama. {OTHER_WAY}"
+        )
+    return prompt.split(_TRIAL_TEXT)
 
 
 def _go_text(text: str) -> str:

@@ -212,5 +212,9 @@ def test_a_modelfile_has_the_template_s_own_text_and_keeps_it_as_text():
         "<|end|><|start|>user\n",
         "<|start|>system\n",
         "<|end|><|start|>user\n",
+        f"{system_prompt}<|start|>assistant\n",
+        "<|end|><|start|>assistant\n",
+        "<|end|><|start|>system\n",
+        "<|end|><|start|>system\n",
         "<|end|><|start|>assistant\n",
     ]
