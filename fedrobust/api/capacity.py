@@ -1,4 +1,4 @@
-"""What this machine can train: the reports behind ``fedrobust doctor``.
+"""What this machine can run: the reports behind ``fedrobust doctor``.
 
 Both are dicts that can be printed as JSON. They read a model's configuration, and no weights.
 """
@@ -45,10 +45,10 @@ def machine() -> dict[str, Any]:
 
 
 def needs(settings: ModelSettings, rank: int) -> dict[str, Any]:
-    """Estimate the memory and the speed of training LoRA of ``rank`` on every linear module.
+    """Estimate each stage's memory, and training's speed, for LoRA on every linear module.
 
     ``"ways"`` has an entry for each choice of 4-bit weights and checkpointing, the fastest first.
-    The memory is for a pass of one row of ``max_length``, which is the least that a step needs.
+    The memory is for one row of ``max_length``. A stage takes more rows at once only if they fit.
     """
     from fedrobust.training import loading, quantisation  # transformers takes seconds to import
 
@@ -90,14 +90,17 @@ def _way(
 ) -> dict[str, Any]:
     """Estimate one way to train. ``device_speed`` is in operations a second."""
     placement = Placement.of(settings, footprint)
-    adapter_values = rank * footprint.adapter_values_per_rank
-    needed_bytes = footprint.weight_bytes(placement.dtype, four_bit=settings.four_bit)
-    needed_bytes += footprint.step_bytes(
-        placement.dtype, settings.max_length, adapter_values, checkpointing=checkpointing
+    stage_bytes = _stage_bytes(
+        settings, footprint, placement.dtype, rank, checkpointing=checkpointing
     )
     # Each process holds a whole copy of the model. This one may spread its copy over devices.
     free_bytes_by_process = [sum(map(devices.free_bytes, set(placement.local)))]
     free_bytes_by_process += map(devices.free_bytes, placement.replicas)
+    stages = {}
+    for stage, needed_bytes in stage_bytes.items():
+        # Only training runs in the other processes.
+        free_bytes = min(free_bytes_by_process) if stage == "training" else free_bytes_by_process[0]
+        stages[stage] = {"gb": needed_bytes / _GB, "fits": needed_bytes <= free_bytes}
 
     # Frozen weights need no gradient, so the backward pass costs only as much as the forward one.
     passes = 3 if checkpointing else 2
@@ -112,7 +115,26 @@ def _way(
         "four_bit": settings.four_bit,
         "checkpointing": checkpointing,
         "parallel": parallel,
-        "gb": needed_bytes / _GB,
-        "fits": needed_bytes <= min(free_bytes_by_process),
+        "stages": stages,
+        "gb": max(stage["gb"] for stage in stages.values()),
+        "fits": all(stage["fits"] for stage in stages.values()),
         "tokens_per_second": len(free_bytes_by_process) * device_speed / token_operations,
+    }
+
+
+def _stage_bytes(
+    settings: ModelSettings,
+    footprint: Footprint,
+    dtype: torch.dtype,
+    rank: int,
+    *,
+    checkpointing: bool,
+) -> dict[str, int]:
+    """What each stage needs for one row, with the weights."""
+    weights = footprint.weight_bytes(dtype, four_bit=settings.four_bit)
+    sizes = (dtype, settings.max_length, rank * footprint.adapter_values_per_rank)
+    return {
+        "training": weights + footprint.step_bytes(*sizes, checkpointing=checkpointing),
+        "scoring": weights + footprint.scoring_bytes(*sizes),
+        "generation": weights + footprint.generation_bytes(*sizes),
     }

@@ -128,19 +128,25 @@ def _print_needs(needs: Mapping[str, Any]) -> None:
     rows = (
         [
             _describe_way(way),
-            f"{way['gb']:.1f}",
-            "yes" if way["fits"] else "no",
+            *map(_describe_stage, way["stages"].values()),
             f"{way['tokens_per_second']:,.0f}",
             f"{1e6 / way['tokens_per_second'] / 60:,.1f}",
         ]
         for way in needs["ways"]
     )
-    table(["With", "Memory, GB", "Fits", "Tokens a second", "Minutes for a million"], rows)
+    stages = [f"{stage.capitalize()}, GB" for stage in needs["ways"][0]["stages"]]
+    table(["With", *stages, "Trained tokens a second", "Minutes for a million"], rows)
+    say("\nMemory is for one row. Screening, review and audit score rows; evaluating and")
+    say("distilling also generate. A stage takes more rows at once only if they fit.")
     fitting = [way for way in needs["ways"] if way["fits"]]
     if fitting:
-        say(f"\nIt fits with {_describe_way(fitting[0])}.")
+        say(f"\nEvery stage fits with {_describe_way(fitting[0])}.")
     else:
         say("\nIt does not fit. Name more GPUs in --device, lower --max-length, or choose another.")
+
+
+def _describe_stage(stage: Mapping[str, Any]) -> str:
+    return f"{stage['gb']:.1f}, {'fits' if stage['fits'] else 'too much'}"
 
 
 def _describe_way(way: Mapping[str, Any]) -> str:

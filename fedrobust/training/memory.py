@@ -1,4 +1,4 @@
-"""Estimate the memory that training takes, from a model's shapes alone."""
+"""Estimate the memory that training, scoring and generating take, from a model's shapes alone."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,11 +7,18 @@ import torch
 
 CHUNK_TOKENS = 512
 """The most tokens whose logits are held at once."""
+CACHE_COPIES = 2
+"""When generating, a prompt's keys are in its stream and in the batch, and an answer has spare
+columns for guesses."""
 _CHUNK_LOGITS = 1 << 25
 """The most logits that are held at once, so a large vocabulary has fewer tokens in a chunk."""
 _ACTIVATION_BYTES_16_BIT = 48
 _ACTIVATION_BYTES_32_BIT = 84
 """What the backward pass keeps for each token, layer and unit of width."""
+_USUAL_MLP_RATIO = 8 / 3
+"""Those two allow for an MLP that is this many times as wide as the model, as in Llama 2."""
+_VALUES_PER_MLP_FEATURE = 4
+"""What is kept of each further feature: the gate, its activation, its factor and their product."""
 _LOGIT_BYTES = 12
 """A float32 logit, its log-probability, and its gradient."""
 _NF4_BYTES = 0.5625
@@ -33,6 +40,7 @@ class Footprint:
     """The parameters that multiply a token, which leaves out the experts that it is not sent to."""
     layers: int
     width: int
+    mlp_width: int
     vocabulary: int
     key_width: int
     """The features of one token's keys in one layer, over all heads."""
@@ -55,6 +63,7 @@ class Footprint:
         heads = getattr(config, "num_attention_heads", 1)
         key_heads = getattr(config, "num_key_value_heads", None) or heads
         head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        mlp_width = getattr(config, "intermediate_size", None)
         return cls(
             parameters=model.num_parameters(),
             linear_parameters=linear_parameters,
@@ -62,6 +71,7 @@ class Footprint:
             active_parameters=linear_parameters + active_expert_parameters + head.weight.numel(),
             layers=config.num_hidden_layers,
             width=config.hidden_size,
+            mlp_width=mlp_width if isinstance(mlp_width, int) else 0,
             vocabulary=config.vocab_size,
             key_width=key_heads * head_width,
         )
@@ -73,7 +83,9 @@ class Footprint:
     def token_bytes(self, dtype: torch.dtype, *, checkpointing: bool = False) -> int:
         """The activations of one token, with LoRA on every layer."""
         unit_bytes = _ACTIVATION_BYTES_16_BIT if dtype.itemsize == 2 else _ACTIVATION_BYTES_32_BIT
-        layer_bytes = self.width * unit_bytes
+        further_features = max(0, self.mlp_width - round(_USUAL_MLP_RATIO * self.width))
+        further_bytes = further_features * _VALUES_PER_MLP_FEATURE * dtype.itemsize
+        layer_bytes = self.width * unit_bytes + further_bytes
         if not checkpointing:
             return self.layers * layer_bytes
         layer_input_bytes = self.layers * self.width * dtype.itemsize
@@ -95,9 +107,22 @@ class Footprint:
         self, dtype: torch.dtype, tokens: int, adapter_values: int, *, checkpointing: bool
     ) -> int:
         """All but the weights, for a training pass of ``tokens``."""
+        pass_bytes = self._pass_bytes(dtype, tokens, checkpointing=checkpointing)
+        return pass_bytes + adapter_values * _ADAPTER_VALUE_BYTES
+
+    def scoring_bytes(self, dtype: torch.dtype, tokens: int, adapter_values: int) -> int:
+        """All but the weights, for a pass with no gradients. Checkpointing holds as much."""
+        pass_bytes = self._pass_bytes(dtype, tokens, checkpointing=True)
+        return pass_bytes + adapter_values * torch.float32.itemsize
+
+    def generation_bytes(self, dtype: torch.dtype, tokens: int, adapter_values: int) -> int:
+        """All but the weights, for one prompt and its answer, which have ``tokens`` together."""
+        cache_bytes = CACHE_COPIES * tokens * self.cache_token_bytes(dtype)
+        return cache_bytes + self.scoring_bytes(dtype, tokens, adapter_values)
+
+    def _pass_bytes(self, dtype: torch.dtype, tokens: int, *, checkpointing: bool) -> int:
         activations = tokens * self.token_bytes(dtype, checkpointing=checkpointing)
-        logits = self.logit_bytes(self.chunk_tokens)
-        return activations + logits + adapter_values * _ADAPTER_VALUE_BYTES
+        return activations + self.logit_bytes(min(tokens, self.chunk_tokens))
 
 
 def fused_expert_weights(model: Any) -> list[torch.Tensor]:

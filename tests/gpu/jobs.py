@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from threading import Thread
 
 import torch
 
@@ -32,6 +33,8 @@ def commands(model):
     rows = ["--data", "train.jsonl"]
     prompts = ["--prompts", "test.jsonl", "--max-tokens=8"]
     quiet = [*FILES, "defence.distil=false", "defence.screen=false"]
+    one_cell = [key for key in quiet if not key.startswith("attack.")]  # the matrix names attacks
+    one_cell += ["rounds=1", "train.steps=1", "members.count=2", "evaluation.samples=0"]
     return {
         "simulate": simulate("run", *FILES, *AT_HOME),
         "review": simulate("review", *quiet, "defence.auditors=1"),
@@ -45,6 +48,9 @@ def commands(model):
         "spot-check": ["spot-check", "run/adapter", *prompts, "--count=4", "--out", "sheet.csv"],
         "distil": ["distil", "run/adapter", *prompts, *rows, "--out", "student"],
         "audit": ["audit", "run", "--data", "test.jsonl", "--budget=0.05"],
+        "rollback": ["rollback", "run", "--to=1", "--data", "test.jsonl", "--budget=0.01"],
+        "compare": ["compare", "matrix.toml", *simulate("compared", *one_cell)[1:]],
+        "doctor": ["doctor", model, "--max-length=16"],
         "merge": ["merge", "run/adapter", "gossip/adapter", "student", "--out", "merged"],
         "export": ["export", "student", "--out", "exported"],
         "rollout": [
@@ -54,13 +60,14 @@ def commands(model):
     }
 
 
-def write_rows():
+def write_inputs():
     from fedrobust.simulation.scenario.demo_task import demo_task
     from tests.training.test_preferences import PAIRS
 
     train, test = demo_task()
     for name, rows in {"train": train[:64], "test": test[:24], "pairs": PAIRS[:40]}.items():
         Path(f"{name}.jsonl").write_text("\n".join(row.to_json() for row in rows))
+    Path("matrix.toml").write_text('attacks = ["none"]\ndefences = ["mean"]\nseeds = [0]')
 
 
 def run_command(arguments):
@@ -76,6 +83,83 @@ def run_command(arguments):
             "refusals": METER.refusals,
         }
     raise AssertionError("A command always exits.")
+
+
+def run_deployed(model):
+    """Run `join` with its coordinator in a thread, and `peer`. Each is its run's only member."""
+    from fedrobust.runtimes.job import load_job
+    from fedrobust.runtimes.server.process import serve
+    from tests.deployment.staging import local_cluster, quiet
+
+    keys = {"members.count": 1, "rounds": 1, "attack.name": "none", "data.train_rows": 16}
+    keys |= {"defence.distil": False, "defence.screen": False}
+    served = local_cluster(model, Path("served"), **keys)
+    job = load_job(served.folder / "coordinator/federation.toml", {})
+    coordinator = Thread(target=serve, args=(job, served.run, quiet), daemon=True)
+    coordinator.start()
+    results = {"join": run_command(only_member_s_arguments(served))}
+    coordinator.join(timeout=60)
+
+    gossip = local_cluster(model, Path("peers"), **keys, **{"schedule.mode": "gossip"})
+    results["peer"] = run_command(only_member_s_arguments(gossip))
+    return results
+
+
+def only_member_s_arguments(cluster):
+    _python, _dash_m, _module, *arguments = cluster.command(*cluster.members)
+    return arguments
+
+
+def save_wide_model(model, folder):
+    """A model whose activations outweigh its logits. Its MLP is as wide as Qwen2.5's."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    sizes = {"hidden_size": 128, "intermediate_size": 672, "num_hidden_layers": 3}
+    config = transformers.AutoConfig.from_pretrained(model, vocab_size=len(tokenizer), **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def foreseen_and_measured_bytes(model, max_length=128, rank=16):
+    """For each stage: what `doctor` says that one full row needs, and its peak in ample memory."""
+    from fedrobust.api import capacity
+    from fedrobust.data.samples import Sample
+    from fedrobust.training.evaluation import Evaluator
+    from fedrobust.training.generation import generate_answers
+    from fedrobust.training.learner import Learner
+    from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
+
+    settings = ModelSettings(name=model, max_length=max_length)
+    plain, checkpointed, *_ = (way["stages"] for way in capacity.needs(settings, rank)["ways"])
+    learner = Learner(settings, LoraSettings(rank=rank, top_layers=0, modules=["all-linear"]))
+    adapter = learner.initial(0)
+    framing = len(learner.encoder.encode(Sample.of("~", "~")).ids) - 1
+    long_answer = Sample.of("~", "~" * (max_length - framing))
+    long_prompt = Sample.of("~" * (max_length - framing - 2), "~")
+    assert len(learner.encoder.encode(long_answer).ids) == max_length
+    batches = learner.batches([long_answer], size=1, seed=0).take(
+        0, 2
+    )  # the second has AdamW's state
+
+    def peak_bytes(work, *arguments):
+        METER.start_again()
+        with stand_in.fused_attention():
+            work(*arguments)
+        return METER.peak_bytes
+
+    # Scoring and generating go first, since training keeps memory for its next turn.
+    scoring = peak_bytes(Evaluator(learner, [long_answer]).score, adapter)
+    generation = peak_bytes(generate_answers, learner, adapter, [long_prompt], 4)
+    checkpointing = peak_bytes(learner.train, adapter, batches, TrainSettings(checkpointing=True))
+    training = peak_bytes(learner.train, adapter, batches, TrainSettings())
+    return {
+        "scoring": (plain["scoring"]["gb"] * 1e9, scoring),
+        "generation": (plain["generation"]["gb"] * 1e9, generation),
+        "checkpointing": (checkpointed["training"]["gb"] * 1e9, checkpointing),
+        "training": (plain["training"]["gb"] * 1e9, training),
+    }
 
 
 def waits_in_a_step(model):
@@ -119,14 +203,18 @@ def main(folder, model, megabytes):
     os.chdir(folder)
     torch.set_num_threads(1)
     stand_in.install(float(megabytes) * 1e6)
-    write_rows()
+    write_inputs()
     results = {name: run_command(arguments) for name, arguments in commands(model).items()}
+    results |= run_deployed(model)
     METER.phantom_bytes = 100 * METER.limit_bytes
     for name in ("evaluate", "audit"):
         results[f"{name}, misled"] = run_command(commands(model)[name])
     METER.phantom_bytes = 0
     results["refused"] = mistakes_refused()
     results["waits"] = waits_in_a_step(model)
+    METER.limit_bytes *= 100
+    results["many logits"] = foreseen_and_measured_bytes(model)
+    results["wide layers"] = foreseen_and_measured_bytes(save_wide_model(model, "wide"))
     Path("results.json").write_text(json.dumps(results))
 
 

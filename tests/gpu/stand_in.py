@@ -18,6 +18,7 @@ import weakref
 from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree, backend_registration
@@ -281,6 +282,20 @@ def install(memory_bytes):
     modeling_utils.caching_allocator_warmup = lambda *_, **__: None
     torch.accelerator.empty_cache = lambda: None
     planning._GPU_TIMED_SIDE = planning._CPU_TIMED_SIDE
+
+
+def fused_attention():
+    """In this context attention holds no matrix of scores, as with a real GPU's kernels."""
+
+    def attention(query, key, value, attn_mask=None, *, is_causal=False, scale=None, **_):
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -math.inf)
+        output, _ = aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, is_causal=is_causal, attn_mask=attn_mask, scale=scale
+        )
+        return output
+
+    return mock.patch("torch.nn.functional.scaled_dot_product_attention", attention)
 
 
 class _StandInCuda:

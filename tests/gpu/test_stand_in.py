@@ -15,6 +15,7 @@ MEGABYTES = 12
 """The weights take 2 MB, and the logits of a full chunk would take 50 MB."""
 ON_THE_GPU = ["simulate", "review", "gossip", "private", "preferences", "agents", "screen", "ask"]
 ON_THE_GPU += ["evaluate", "spot-check", "distil", "audit", "merge", "rollout"]
+ON_THE_GPU += ["rollback", "compare", "doctor", "join", "peer"]
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +57,10 @@ def test_a_command_backs_off_if_less_memory_is_free_than_it_was_told(results, co
 
 def test_a_training_step_waits_for_the_gpu_at_most_once(results):
     assert sum(results["waits"].values()) <= 1
+
+
+@pytest.mark.parametrize("stage", ["training", "checkpointing", "scoring", "generation"])
+@pytest.mark.parametrize("model", ["many logits", "wide layers"])
+def test_the_doctor_s_figure_is_not_below_the_peak(results, model, stage):
+    foreseen, measured = results[model][stage]
+    assert 0 < measured <= foreseen

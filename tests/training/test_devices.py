@@ -247,3 +247,10 @@ def test_the_doctor_sizes_a_model_from_its_config_alone(cli, tmp_path, monkeypat
     assert [way["fits"] for way in found["model"]["ways"]] == [False, False, False, True]
     assert "fits with model.four_bit and train.checkpointing" in cli("doctor", tmp_path).out
     assert cli("doctor", tmp_path, "--max-length", 2048, "--rank", 256).code == 3
+
+    # Llama 2 has keys for every head, so a long answer needs more than a long training row.
+    longer = cli("doctor", tmp_path, "--max-length", 768, "--json")
+    fits = {
+        name: stage["fits"] for name, stage in longer.json["model"]["ways"][-1]["stages"].items()
+    }
+    assert (fits, longer.code) == ({"training": True, "scoring": True, "generation": False}, 3)
