@@ -17,9 +17,11 @@ FOUND_SOMETHING = 3
 
 METHOD = """\
 Each figure is the processor's seconds for a new process, so it includes Python's start, the imports
-and loading the model. For a Python call that is `python -c`. The model is SmolLM2-135M-Instruct, and its
-rows are from Disfl-QA. Commands that only read a file get Banking77. The plain ways are in
-`plain_commands.py`. A row with no plain way has no usual counterpart, or has a page of its own:
+and loading the model. For a Python call that is `python -c`. The model is SmolLM2-135M-Instruct,
+and its rows are from Disfl-QA. Commands that only read a file get Banking77. The plain ways are in
+`plain_commands.py`.
+
+A row with no plain way has no usual counterpart, or has a page of its own:
 [simulate](simulator-speed.md), [export](export-speed.md), [aggregate](rule-speed.md), and
 [serve and join](../deployment/round-overhead.md). `demo` is [a simulation](../learning/demo.md)."""
 

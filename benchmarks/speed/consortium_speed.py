@@ -27,7 +27,8 @@ SETTINGS = {
 }
 
 METHOD = """\
-`fedrobust simulate` with both baselines, on these organisations of [the consortium](../learning/consortium.md): {names}.
+`fedrobust simulate` with both baselines, on these organisations of
+[the consortium](../learning/consortium.md): {names}.
 Both versions get the plan that all ten would get, and otherwise their defaults. The time is the
 processor's, for the whole command. Scores are means over the organisations."""
 

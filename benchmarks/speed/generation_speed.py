@@ -7,7 +7,9 @@ import argparse
 import os
 import shutil
 from collections.abc import Sequence
+from operator import ne
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.common import random_models
@@ -23,14 +25,18 @@ from fedrobust.training.settings import DEFAULT_MODEL, LoraSettings, ModelSettin
 
 FOLDER = RUNS / "generation-speed"
 TRAINING_ROWS = 160
+EXACT = "fedrobust, float32"
 LORA = LoraSettings(top_layers=15)
 
 METHOD = """\
-Greedy answers from SmolLM2-135M-Instruct, with an adapter that was trained for the job on 160 other rows.
-The last job has the shape of Gemma 3 270M and random weights, so its answers mean nothing. Times are
-the processor's seconds, without loading the model. The peers get the adapter merged into 16-bit weights,
-and take {batch_size} prompts at a time: `generate` sorted by length, and the others as slots come free.
-*Changed* is the share of answers whose text differs at all from fedrobust's in float32."""
+Greedy answers from SmolLM2-135M-Instruct, with an adapter on 15 layers that was trained on 160
+other rows of the job. The last job has the shape of Gemma 3 270M and random weights, so its answers
+mean nothing. Times are the processor's seconds in user mode, without loading the model.
+
+The peers get the adapter merged into 16-bit weights, and take {batch_size} prompts at a time.
+transformers' `generate` takes them sorted by length. Its `generate_batch`, and llama.cpp's server,
+take a new prompt whenever an answer ends. *Changed* is the share of answers whose text differs at
+all from fedrobust's in float32."""
 
 
 class Job(NamedTuple):
@@ -64,7 +70,16 @@ def prepare(name: str) -> tuple[str, Path, list[Sample]]:
     return model, adapter, samples[TRAINING_ROWS : TRAINING_ROWS + job.prompts]
 
 
+def export(name: str, file_format: str) -> Path:
+    """Merge the job's adapter into the weights, and return the new folder."""
+    out = FOLDER / f"{name}-{file_format}"
+    shutil.rmtree(out, ignore_errors=True)
+    run_python("-m", "fedrobust", "export", FOLDER / name, "--format", file_format, "--out", out)
+    return out
+
+
 def time_fedrobust(learner: Learner, samples: Sequence[Sample], limit: int) -> tuple[float, list]:
+    generate_answer_texts(learner, learner.initial(0), samples[:1], 1)  # makes the bf16 weights
     began = os.times().user
     answers = generate_answer_texts(learner, learner.initial(0), samples, limit)
     return os.times().user - began, answers
@@ -75,8 +90,16 @@ def measure(name: str) -> list[list[object]]:
     model, adapter, samples = prepare(name)
     limit = JOBS[name].max_new_tokens
     results = {}
-    for label, dtype in [("fedrobust", "auto"), ("fedrobust, float32", "float32")]:
-        learner = Learner(ModelSettings(name=model, adapter=str(adapter), dtype=dtype), LORA)
+    tuned = ModelSettings(name=model, adapter=str(adapter))
+    variants = {"fedrobust": tuned}
+    if name != "gemma":
+        variants[EXACT] = tuned.model_copy(update={"dtype": "float32"})
+        variants["fedrobust, adapter merged"] = ModelSettings(
+            name=str(export(name, "transformers"))
+        )
+    for label, settings in variants.items():
+        # Without ``model.adapter``, a learner has one small module of LoRA, which changes nothing.
+        learner = Learner(settings, LoraSettings(top_layers=1, modules=["v_proj"]))
         results[label] = time_fedrobust(learner, samples, limit)
 
     prompts = [answer_prompt(learner, sample, limit) for sample in samples]
@@ -88,23 +111,21 @@ def measure(name: str) -> list[list[object]]:
     }
     server = shutil.which("llama-server")
     if server and name != "gemma":  # a random model has no tokenizer that llama.cpp knows
-        out = FOLDER / f"{name}-gguf"
-        run_python(
-            "-m", "fedrobust", "export", adapter, "--format=gguf", f"--out={out}", "--overwrite"
-        )
-        peers["llama.cpp"] = plain.time_llama_cpp(server, next(out.glob("*.gguf")), prompts, limit)
+        gguf = export(name, "gguf") / "model.gguf"
+        peers["llama.cpp"] = plain.time_llama_cpp(server, gguf, prompts, limit)
     for label, (seconds, answers) in peers.items():
         unpadded = [[token for token in answer if token not in stops] for answer in answers]
         texts = learner.encoder.tokenizer.batch_decode(unpadded)
         results[label] = seconds, list(map(learner.encoder.chat.answer_in, texts))
 
     our_seconds, _ = results["fedrobust"]
-    _, exact_answers = results["fedrobust, float32"]
     rows: list[list[object]] = [[f"**{JOBS[name].title}**, {len(samples)} prompts", "", "", ""]]
     for label, (seconds, answers) in results.items():
-        changed = sum(ours != exact for ours, exact in zip(answers, exact_answers, strict=True))
-        share = "" if name == "gemma" else f"{changed / len(samples):.0%}"
-        rows.append([label, seconds, seconds / our_seconds, share])
+        changed = ""
+        if EXACT in results:
+            _, exact_answers = results[EXACT]
+            changed = f"{fmean(map(ne, answers, exact_answers)):.0%}"
+        rows.append([label, seconds, seconds / our_seconds, changed])
     return rows
 
 

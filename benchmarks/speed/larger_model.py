@@ -13,9 +13,9 @@ KINDS = ("base", "alone", "shared", "personal")
 
 METHOD = """\
 `fedrobust simulate` with SmolLM2-1.7B-Instruct, and otherwise default settings. Each of the
-consortium's two banks is split into two organisations, which have 40 rows, 100 unanswered prompts and
-20 test rows. So one score's standard error is up to 0.11. Then `ask`, `export` and `verify` run on the
-result. Times are the processor's."""
+consortium's two banks is split into two organisations, which have 40 rows, 100 unanswered prompts
+and 20 test rows. So one score's standard error is up to 0.11. Then `ask`, `export` and `verify` run
+on the result. Times are the processor's."""
 
 
 def write_organisations(folder: Path) -> None:

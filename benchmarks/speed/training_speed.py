@@ -14,12 +14,12 @@ from typing import NamedTuple
 import peft
 import torch
 
-from benchmarks.common.measuring import SHARED_DATA, publish, table
+from benchmarks.common.measuring import SHARED_DATA, median_seconds, publish, table
 from benchmarks.speed import plain_training as plain
 from fedrobust import read_samples
 from fedrobust.cli.process import tune_process
 from fedrobust.training import devices
-from fedrobust.training.batches import Batch
+from fedrobust.training.batches import Batch, joined
 from fedrobust.training.learner import Learner
 from fedrobust.training.settings import LoraSettings, ModelSettings, TrainSettings
 from fedrobust.training.stacked import Job
@@ -32,7 +32,7 @@ METHOD = """\
 SmolLM2-135M-Instruct, with LoRA of rank 8 on `q`, `v`, `o` and `down` of all 30 layers. Each of the
 consortium's ten organisations takes two steps of 8 rows, which is {tokens:,} tokens with the chat
 template. All run in one process with the same threads, after a warm-up. fedrobust multiplies the
-frozen weights in bf16 where the processor can, so the peers are timed with bf16 autocast too. TRL
+frozen weights in bf16 where the processor can, so the peers are timed with bf16 autocast. TRL
 packs rows, with as many tokens in a step."""
 
 Members = Sequence[Sequence[Batch]]
@@ -111,17 +111,16 @@ def compare_trainers(
 ) -> dict[str, Speed]:
     """Each trainer's speed, fedrobust's first. Members train one after another under the peers."""
     (device,) = devices.named(model.device)
-    autocast_types = [None, torch.bfloat16] if device.type == "cpu" else [devices.dtype_for(device)]
+    dtype = torch.bfloat16 if device.type == "cpu" else devices.dtype_for(device)
+    dtype_name = devices.dtype_name(dtype)
     trainers = {"fedrobust": partial(time_fedrobust, model, lora, members, stacked=False)}
-    for dtype in autocast_types:
-        dtype_name = devices.dtype_name(dtype or torch.float32)
-        trainers[f"Plain PEFT, {dtype_name}"] = partial(
-            time_peft, model.name, lora, members, device, dtype
+    trainers[f"Plain PEFT, {dtype_name}"] = partial(
+        time_peft, model.name, lora, members, device, dtype
+    )
+    if trl and find_spec("trl"):
+        trainers[f"TRL, {dtype_name}"] = partial(
+            plain.time_trl, model.name, lora, all_batches(members), device, dtype, WARM_UP
         )
-        if trl and find_spec("trl"):
-            trainers[f"TRL, {dtype_name}"] = partial(
-                plain.time_trl, model.name, lora, all_batches(members), device, dtype, WARM_UP
-            )
     return {name: measure_speed(trainer, device) for name, trainer in trainers.items()}
 
 
@@ -140,6 +139,25 @@ def speed_table(speeds: dict[str, Speed]) -> str:
     return table(header, rows)
 
 
+def describe_share_of_peak(learner: Learner, members: Members, tokens_per_second: float) -> str:
+    """Compare training's frozen products, forward and backward, with one large bf16 product."""
+    footprint = learner.budget.footprint
+    head_parameters = footprint.active_parameters - footprint.linear_parameters
+    operations = 0
+    for batch in all_batches(members):
+        for group in learner.forward.groups(batch):
+            pack = joined(group)
+            operations += 4 * footprint.linear_parameters * pack.inputs["input_ids"].numel()
+            operations += 4 * head_parameters * len(pack.targets)
+    reached = operations * tokens_per_second / count_tokens(members) / 1e9
+    matrix = torch.randn(2048, 2048).bfloat16()
+    peak = 2 * len(matrix) ** 3 / median_seconds(lambda: matrix @ matrix) / 1e9
+    return (
+        f"fedrobust's products with frozen weights come to {reached:.0f} GFLOP/s over the whole "
+        f"time. That is {reached / peak:.0%} of the {peak:.0f} that one large bf16 product reaches."
+    )
+
+
 def main() -> None:
     model = ModelSettings(device="cpu")
     lora = LoraSettings(top_layers=0)
@@ -151,7 +169,8 @@ def main() -> None:
     stacked_speed = time_fedrobust(model, lora, members, stacked=True)
     speeds["fedrobust, all ten in one batch"] = Speed(stacked_speed, peak_gb=None)
     method = METHOD.format(tokens=count_tokens(members))
-    publish("training-speed", "The speed of training on a CPU", method, speed_table(speeds))
+    share = describe_share_of_peak(learner, members, speeds["fedrobust"].tokens_per_second)
+    publish("training-speed", "The speed of training on a CPU", method, speed_table(speeds), share)
 
 
 if __name__ == "__main__":
