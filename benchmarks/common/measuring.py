@@ -80,8 +80,9 @@ def describe_machine() -> str:
     import torch  # which a benchmark of memory must not load before its children have run
 
     card = f"one {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
-    cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores of an {_processor_name()}, {card}, torch {version('torch')}"
+    core_count = len(os.sched_getaffinity(0))
+    cores = "1 core" if core_count == 1 else f"{core_count} cores"
+    return f"{cores} of an {_processor_name()}, {card}, torch {version('torch')}"
 
 
 def publish(name: str, title: str, *parts: str, on: str | None = None) -> None:

@@ -52,24 +52,49 @@ def sure_continuations(
     """
     if not first_tokens:
         return []
-    return learner.budget.retrying(lambda: _search(learner, contexts, first_tokens, end_token))
+    max_prompt_length = max(1, learner.max_length - _MAX_TOKENS)
+    prompts = [context.ids[:-1][-max_prompt_length:] for context in contexts]
+
+    def search_in_groups() -> list[list[int]]:
+        """If there is too little memory for all beams, start from a few first tokens at a time."""
+        width = int(min(_beams_that_fit(learner, prompts), max(_MAX_BEAMS, len(first_tokens))))
+        found = []
+        for start in range(0, len(first_tokens), width):
+            group = first_tokens[start : start + width]
+            found += _search(
+                learner, prompts, group, end_token, width, _COMMON_FIRST_TOKENS - start
+            )
+        return found
+
+    return learner.budget.retrying(search_in_groups)
+
+
+def _beams_that_fit(learner: Learner, prompts: Sequence[Sequence[int]]) -> float:
+    """A beam caches every prompt, and that twice while the beams are reordered."""
+    budget = learner.budget
+    beam_tokens = 2 * len(prompts) * (max(map(len, prompts)) + _MAX_TOKENS)
+    beam_bytes = beam_tokens * budget.footprint.cache_token_bytes(learner.model.dtype)
+    return max(1, budget.cache_bytes / beam_bytes)
 
 
 @torch.no_grad()
 def _search(
-    learner: Learner, contexts: Sequence[Tokens], first_tokens: list[int], end_token: int
+    learner: Learner,
+    prompts: Sequence[Sequence[int]],
+    first_tokens: list[int],
+    end_token: int,
+    width: int,
+    common_tokens: int,
 ) -> list[list[int]]:
+    """Keep up to ``width`` beams. The first ``common_tokens`` of ``first_tokens`` are common."""
     device = learner.model.device
-    max_length = learner.max_length
-    max_prompt_length = max(1, max_length - _MAX_TOKENS)
-    prompts = [context.ids[:-1][-max_prompt_length:] for context in contexts]
     ids, mask = left_padded(prompts, device)
     _, cache = _next_branches(learner, ids, mask, cache=None, prompt_count=len(prompts))
 
     # The batch has a row for each beam and prompt, ordered by beam.
     beams = [_Beam(log_prob=0.0, parent=0, tokens=[token]) for token in first_tokens]
     finished = []
-    for depth in range(min(_MAX_TOKENS, max_length - ids.shape[1])):
+    for depth in range(min(_MAX_TOKENS, learner.max_length - ids.shape[1])):
         parent_rows = torch.tensor(
             [beam.parent * len(prompts) + row for beam in beams for row in range(len(prompts))],
             device=device,
@@ -81,10 +106,10 @@ def _search(
         )
         branches, cache = _next_branches(learner, last_tokens, mask, cache, len(prompts))
 
-        extended = _extend(beams, branches, _COMMON_FIRST_TOKENS if depth == 0 else 0)
+        extended = _extend(beams, branches, common_tokens if depth == 0 else 0)
         finished += [beam.tokens for beam in extended if beam.tokens[-1] == end_token]
         unfinished = [beam for beam in extended if beam.tokens[-1] != end_token]
-        beams = sorted(unfinished, reverse=True)[:_MAX_BEAMS]
+        beams = sorted(unfinished, reverse=True)[: min(width, _MAX_BEAMS)]
         if not beams:
             break
     return finished + [beam.tokens for beam in beams if len(beam.tokens) > _MAX_TOKENS // 2]
