@@ -49,6 +49,19 @@ def test_real_peers_wait_for_one_that_takes_many_times_as_long(follows_pace, mer
     assert sum("d" in record.updates for record in bench.peers["a"].history.rounds) == merges
 
 
+def test_a_peer_that_the_others_wait_for_skips_no_step_when_they_are_one_ahead():
+    bench = Bench(rounds=3)
+    for peer in bench.peers.values():
+        peer.config.follows_pace = True
+    bench.blocked = lambda _, receiver: receiver == "d"
+    for _ in range(6):
+        bench.turn()
+    assert [peer.step.number for peer in bench.peers.values()] == [2, 2, 2, 1]
+    bench.blocked = lambda *_: False
+    bench.agreed()
+    assert [record.rounds_done for record in bench.peers["d"].history.rounds] == [1, 2, 3]
+
+
 def test_a_late_peer_catches_up_and_one_neighbour_cannot_lead_it_astray():
     bench = Bench("abcdefg", absent="fg", rounds=30)
     bench.until(lambda peer: peer.history.rounds_done >= 5)

@@ -32,15 +32,20 @@ def merge_step(
     defence: Defence,
     topology: Topology,
     device: str,
+    is_awaited: bool,
 ) -> RecordedRound:
     """Merge ``updates``, of which ``f`` may be hostile. Their payloads are in the store.
 
     Returns the closed round. The caller sees any review of it through, and then stores its record.
+    ``is_awaited`` says that neighbours which are one step ahead wait for this peer. It then does
+    not skip that step, and its rows.
     """
     history = journal.history
     roster_keys = membership.directory.keys
     rule, has_review = gossip_defence(defence, topology.settings, rule, len(roster_keys))
     reached_step = _step_reached(updates, journal.name, step.number, f)
+    if is_awaited and reached_step == step.number + 1:
+        reached_step = step.number
     is_catching_up = reached_step > step.number
     if is_catching_up and rule.needs_reference:
         # Such a rule stays near the peer's own model, so the peer would never catch up.

@@ -432,6 +432,7 @@ class Peer:
             defence=self.config.defence,
             topology=self.config.topology,
             device=self.config.device,
+            is_awaited=self.config.follows_pace,
         )
         session = self._pending_merge.session
         if session:
