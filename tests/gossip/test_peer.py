@@ -53,11 +53,17 @@ def test_a_peer_that_the_others_wait_for_skips_no_step_when_they_are_one_ahead()
     bench = Bench(rounds=3)
     for peer in bench.peers.values():
         peer.config.follows_pace = True
-    bench.blocked = lambda _, receiver: receiver == "d"
+    send = bench.send
+
+    def send_no_update_to_d(sender, receiver, message):
+        if not (receiver == "d" and isinstance(message, Update)):
+            send(sender, receiver, message)
+
+    bench.send = send_no_update_to_d
     for _ in range(6):
         bench.turn()
     assert [peer.step.number for peer in bench.peers.values()] == [2, 2, 2, 1]
-    bench.blocked = lambda *_: False
+    bench.send = send
     bench.agreed()
     assert [record.rounds_done for record in bench.peers["d"].history.rounds] == [1, 2, 3]
 
