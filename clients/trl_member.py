@@ -31,6 +31,7 @@ trainer = SFTTrainer(
         bf16=has_gpu,
         use_cpu=not has_gpu,
         report_to="none",
+        model_init_kwargs={"use_kernels": False},
     ),
 )
 fedrobust.join(folder, trainer)  # was: trainer.train()

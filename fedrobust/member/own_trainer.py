@@ -102,6 +102,9 @@ class TransformersTrainer:
         learner = training.learner
         model_settings, lora_settings = learner.settings
         model = self._base_model()
+        if getattr(model, "use_kernels", False):
+            # Loading the node's model has forbidden code from the hub in this whole process.
+            model.use_kernels = False
         described = {"base_model_name_or_path": model.name_or_path}
         require_same_base(
             "Your trainer's model", described, model_settings.name, model_settings.revision
