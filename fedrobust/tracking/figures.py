@@ -1,0 +1,57 @@
+"""The figures that are tracked, by name. They are all numbers, so no row's text leaves with them.
+
+A figure about one member is named ``KIND/MEMBER``, such as ``weight/acme``.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from fedrobust.ledger.records import Finish, Metrics, Round
+from fedrobust.ledger.store import Store
+
+Figures = dict[str, float]
+
+_EVENT_FIELDS = {
+    "evaluated": ("loss", "accuracy", "preference_accuracy"),
+    "weighed": ("weight",),
+    "acknowledged": ("update_bytes", "adapter_bytes"),
+}
+"""For each event in a member's log, the fields that are figures."""
+_VERSION_FIELDS = {"evaluated": "version", "weighed": "merge", "acknowledged": "round"}
+
+
+def of_merge(record: Round, store: Store) -> Figures:
+    """One merge's figures. In a deployment, the scores are the median of what members report."""
+
+    def stored_bytes(hashes: Iterable[str]) -> int:
+        return sum(store.path_of(name).stat().st_size for name in hashes if store.has(name))
+
+    figures = _measured(record.metrics or record.reported or Metrics())
+    figures["updates"] = len(record.updates)
+    figures["refusals"] = len(record.refusals)
+    figures["update_bytes"] = stored_bytes(update.payload for update in record.updates.values())
+    figures["adapter_bytes"] = stored_bytes([record.model])
+    for member, weight in record.weights.items():
+        figures[f"weight/{member}"] = weight
+    return figures
+
+
+def of_finish(record: Finish) -> Figures:
+    """The final adapter's scores, and in a simulation each organisation's."""
+    figures = {f"final_{name}": value for name, value in _measured(record.metrics).items()}
+    for member, result in record.organisations.items():
+        for kind, scores in result.scores.items():
+            figures[f"{kind}_score/{member}"] = scores.score
+    return figures
+
+
+def of_event(event: str, fields: Mapping[str, object]) -> tuple[int, Figures]:
+    """The version that an event in a member's log is about, and its figures. Most have none."""
+    version = fields.get(_VERSION_FIELDS.get(event, ""))
+    if not isinstance(version, int):
+        return 0, {}
+    values = {name: fields.get(name) for name in _EVENT_FIELDS[event]}
+    return version, {name: value for name, value in values.items() if isinstance(value, int | float)}
+
+
+def _measured(metrics: Metrics) -> Figures:
+    return metrics.model_dump(exclude_none=True)
