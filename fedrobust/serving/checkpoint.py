@@ -88,7 +88,7 @@ class Checkpoint:
     def load(self, part: Part) -> None:
         """Put the part's weights into ``model``."""
         with loading(self._name), ExitStack() as open_files:
-            stored = {}
+            stored: dict[str, Any] = {}
             for path, keys in part.items():
                 file = open_files.enter_context(safe_open(path, "pt", backend="pread"))
                 stored |= {key: file.get_slice(key) for key in keys}

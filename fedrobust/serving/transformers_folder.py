@@ -58,7 +58,7 @@ def _write_weights(merged: MergedModel, folder: Path) -> None:
     if len(keys_by_file) == 1:
         path.rename(folder / SAFE_WEIGHTS_NAME)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (path, keys) in enumerate(keys_by_file.items(), start=1):
         name = f"model-{number:05}-of-{len(keys_by_file):05}.safetensors"
         path.rename(folder / name)

@@ -8,8 +8,7 @@ import torch
 CHUNK_TOKENS = 512
 """The most tokens whose logits are held at once."""
 CACHE_COPIES = 2
-"""When generating, a prompt's keys are in its stream and in the batch, and an answer has spare
-columns for guesses."""
+"""While a batch is put together for generating, a turn's keys are in its stream and the batch."""
 _CHUNK_LOGITS = 1 << 25
 """The most logits that are held at once, so a large vocabulary has fewer tokens in a chunk."""
 _ACTIVATION_BYTES_16_BIT = 48
