@@ -8,18 +8,20 @@ from statistics import median
 
 from benchmarks.common.measuring import RUNS, FinishedProcess, publish, run_python, table
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
-DTYPES = ("float32", "bfloat16")
-REPEATS = 3
+CASES = (
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", 3),
+    ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16", 1),
+)
+"""Each model, the dtype to export it in, and how many times to do so."""
 PEFT = "PEFT"
 
-METHOD = f"""\
+METHOD = """\
 The adapter has rank 8 on `q`, `v`, `o` and `down` of every layer. Each figure is for a whole
-process, imports included, and is the median of {REPEATS} runs that took turns. The base model is
-stored in bfloat16, and its files were already in the page cache. Peak memory is the resident size,
-which counts the pages of a mapped file. CPU time is the steadier figure: wall time also depends on
-the disk, and on other work on the machine. PEFT writes no GGUF, so that row is compared with its
-16-bit folder."""
+process, imports included. It is the median of three runs that took turns, or one run for the larger
+model. The base model is stored in bfloat16, and its files had just been read. Peak memory is the
+resident size, which counts the pages of a mapped file. CPU time is the steadier figure: wall time
+also depends on the disk, and on other work on the machine. PEFT writes no GGUF, so that row is
+compared with its 16-bit folder."""
 
 
 def run_plain(function: str, *arguments: object) -> FinishedProcess:
@@ -39,13 +41,13 @@ def export(way: str, model: str, adapter: Path, dtype: str) -> FinishedProcess:
     return process
 
 
-def compare(model: str, adapter: Path, dtype: str) -> list[list[object]]:
+def compare(model: str, adapter: Path, dtype: str, repeats: int) -> list[list[object]]:
     """A row of the table for each way to export."""
     labels = {PEFT: PEFT, "transformers": "fedrobust"}
     if dtype != "float32":
         labels["gguf"] = "fedrobust, GGUF"
     runs: dict[str, list[FinishedProcess]] = {way: [] for way in labels}
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for way in labels:
             runs[way].append(export(way, model, adapter, dtype))
 
@@ -64,13 +66,12 @@ def compare(model: str, adapter: Path, dtype: str) -> list[list[object]]:
 def main() -> None:
     RUNS.mkdir(exist_ok=True)  # /tmp may be in memory
     rows = []
-    for model in MODELS:
+    for model, dtype, repeats in CASES:
         with tempfile.TemporaryDirectory(dir=RUNS) as folder:
             adapter = Path(folder, "adapter")
             run_plain("save_random_adapter", model, adapter)  # downloads the model, if need be
             os.environ["HF_HUB_OFFLINE"] = "1"
-            for dtype in DTYPES:
-                rows += compare(model, adapter, dtype)
+            rows += compare(model, adapter, dtype, repeats)
             del os.environ["HF_HUB_OFFLINE"]
     header = ["Model", "dtype", "Exported by"]
     for name in ("CPU seconds", "Wall seconds", "Peak MB"):

@@ -1,0 +1,138 @@
+"""Check that llama.cpp gives `evaluate`'s answers from a GGUF export, and that it stops."""
+
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.common import llama_cpp
+from benchmarks.common.measuring import RUNS, SHARED_DATA, publish, run_python, table
+from fedrobust import read_samples
+from fedrobust.api.stored import StoredAdapter
+from fedrobust.training.generation import generate_answer_texts
+from fedrobust.training.metrics import metric
+
+FOLDER = RUNS / "gguf-answers"
+ORGANISATIONS = ("calls-a", "replies-a")
+MAX_TOKENS = 256
+REQUESTS_AT_ONCE = 4
+"""As many as llama-server has slots by default."""
+TUNING = {"members.count": 1, "attack.name": "none", "defence.distil": False, "seed": 0}
+
+METHOD = """\
+SmolLM2-135M-Instruct is tuned by one member, with the default plan, on the {train} training rows
+of two of the assistants: API calls, and replies in prose. It is then asked their {test} test
+prompts. `llama-server` (commit {commit}) gets each as a chat, with no sampling options, so the
+file's own template, tokenizer and end tokens are used. An answer has *stopped* if it ended by
+itself within {limit} tokens. `llama-quantize` makes the 4-bit file from the float16 file.
+`evaluate` itself multiplies in bfloat16 where the processor can, so float32's answers are
+here too."""
+
+Row = dict[str, str]
+
+
+def fedrobust(*arguments: object) -> None:
+    run_python("-m", "fedrobust", *arguments)
+
+
+def pooled_rows(split: str) -> Path:
+    path = FOLDER / f"{split}.jsonl"
+    sources = [SHARED_DATA / "assistants" / name / path.name for name in ORGANISATIONS]
+    path.write_text("".join(source.read_text() for source in sources))
+    return path
+
+
+def evaluate(model: Path, test: Path) -> list[Row]:
+    """Each row's prompt, its expected answer and the answer of `fedrobust evaluate`."""
+    answers = FOLDER / "answers.jsonl"
+    fedrobust("evaluate", model, "--data", test, "--answers", answers, "--overwrite")
+    return [json.loads(line) for line in answers.read_text().splitlines()]
+
+
+def float32_answers(run: Path, test: Path) -> list[str]:
+    """The adapter's answers with nothing in 16 bits."""
+    stored = StoredAdapter.at(run)
+    learner = stored.load(None, dtype="float32")
+    rows = list(read_samples(test))
+    return generate_answer_texts(learner, stored.adapter(learner), rows, MAX_TOKENS)
+
+
+def figures(answers: list[str], evaluated: list[Row], exact: list[str]) -> list[object]:
+    """How many of the answers are `evaluate`'s, how many are in ``exact``, and their score."""
+    cells: list[object] = []
+    for others in ([row["answer"] for row in evaluated], exact):
+        same = sum(answer == other for answer, other in zip(answers, others, strict=True))
+        cells.append(f"{same} ({same / len(answers):.1%})")
+    expected = [row["expected"] for row in evaluated]
+    return [*cells, fmean(map(metric("token_f1"), answers, expected))]
+
+
+def ask_llama_cpp(gguf_file: Path, evaluated: list[Row], exact: list[str]) -> list[object]:
+    with llama_cpp.serving(gguf_file) as server, ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+
+        def ask(row: Row) -> dict[str, Any]:
+            chat = [{"role": "user", "content": row["prompt"]}]
+            request = {"messages": chat, "max_tokens": MAX_TOKENS}
+            return server.post("/v1/chat/completions", json=request).json()["choices"][0]
+
+        choices = list(pool.map(ask, evaluated))
+    answers = [choice["message"]["content"] for choice in choices]
+    stopped = sum(choice["finish_reason"] == "stop" for choice in choices)
+    return [*figures(answers, evaluated, exact), stopped]
+
+
+def main() -> None:
+    server = llama_cpp.find_server()
+    if server is None:
+        raise SystemExit(llama_cpp.HOW_TO_GET)
+    exports = FOLDER / "exports"
+    shutil.rmtree(exports, ignore_errors=True)
+    exports.mkdir(parents=True)
+    train = pooled_rows("train")
+    test = pooled_rows("test")
+    run = FOLDER / "run"
+    if not (run / "adapter").exists():
+        keys = TUNING | {"data.train": str(train), "data.test": str(test), "evaluation.samples": 0}
+        fedrobust(
+            "simulate", "--out", run, *(f"--set={k}={json.dumps(v)}" for k, v in keys.items())
+        )
+
+    evaluated = evaluate(run, test)
+    exact = float32_answers(run, test)
+    own_answers = [row["answer"] for row in evaluated]
+    rows = [
+        ["`evaluate`", *figures(own_answers, evaluated, exact), None],
+        ["The adapter, in float32", *figures(exact, evaluated, exact), None],
+    ]
+
+    fedrobust("export", run, "--format=gguf", "--out", exports / "gguf")
+    sixteen_bits = exports / "gguf/model.gguf"
+    four_bits = exports / "four-bits.gguf"
+    quantise = [Path(server).with_name("llama-quantize"), sixteen_bits, four_bits, "Q4_K_M"]
+    subprocess.run(quantise, check=True, capture_output=True)
+    rows.append(["llama.cpp, float16", *ask_llama_cpp(sixteen_bits, evaluated, exact)])
+    rows.append(["llama.cpp, Q4_K_M", *ask_llama_cpp(four_bits, evaluated, exact)])
+    shutil.rmtree(exports)
+
+    about = subprocess.run([server, "--version"], capture_output=True, text=True, check=True).stderr
+    method = METHOD.format(
+        train=len(train.read_text().splitlines()),
+        test=len(evaluated),
+        commit=about.partition("(")[2].partition(")")[0],
+        limit=MAX_TOKENS,
+    )
+    header = [
+        "Answered by",
+        "The same as `evaluate`",
+        "The same as in float32",
+        "Token F1",
+        "Stopped",
+    ]
+    publish("gguf-answers", "llama.cpp's answers from a GGUF export", method, table(header, rows))
+
+
+if __name__ == "__main__":
+    main()
