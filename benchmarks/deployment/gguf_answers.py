@@ -18,18 +18,17 @@ from fedrobust.training.metrics import metric
 FOLDER = RUNS / "gguf-answers"
 ORGANISATIONS = ("calls-a", "replies-a")
 MAX_TOKENS = 256
-REQUESTS_AT_ONCE = 4
-"""As many as llama-server has slots by default."""
+REQUESTS_AT_ONCE = 80
+"""conda-forge's build is slow on a small batch, and hands a large one to MKL."""
 TUNING = {"members.count": 1, "attack.name": "none", "defence.distil": False, "seed": 0}
 
 METHOD = """\
 SmolLM2-135M-Instruct is tuned by one member, with the default plan, on the {train} training rows
 of two of the assistants: API calls, and replies in prose. It is then asked their {test} test
-prompts. `llama-server` (commit {commit}) gets each as a chat, with no sampling options, so the
-file's own template, tokenizer and end tokens are used. An answer has *stopped* if it ended by
-itself within {limit} tokens. `llama-quantize` makes the 4-bit file from the float16 file.
-`evaluate` itself multiplies in bfloat16 where the processor can, so float32's answers are
-here too."""
+prompts. `llama-server` (commit {commit}) gets each as a chat, {at_once} at a time, with no sampling
+options, so the file's own template, tokenizer and end tokens are used. An answer has *stopped* if
+it ended by itself within {limit} tokens. `evaluate` itself multiplies in bfloat16 where the
+processor can, so the adapter's answers in float32 are here too."""
 
 Row = dict[str, str]
 
@@ -71,7 +70,12 @@ def figures(answers: list[str], evaluated: list[Row], exact: list[str]) -> list[
 
 
 def ask_llama_cpp(gguf_file: Path, evaluated: list[Row], exact: list[str]) -> list[object]:
-    with llama_cpp.serving(gguf_file) as server, ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+    slots = ["--parallel", str(REQUESTS_AT_ONCE), "--ctx-size", str(512 * REQUESTS_AT_ONCE)]
+    slots += ["--cache-ram", "0", "--no-warmup"]
+    with (
+        llama_cpp.serving(gguf_file, *slots) as server,
+        ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool,
+    ):
 
         def ask(row: Row) -> dict[str, Any]:
             chat = [{"role": "user", "content": row["prompt"]}]
@@ -109,12 +113,8 @@ def main() -> None:
     ]
 
     fedrobust("export", run, "--format=gguf", "--out", exports / "gguf")
-    sixteen_bits = exports / "gguf/model.gguf"
-    four_bits = exports / "four-bits.gguf"
-    quantise = [Path(server).with_name("llama-quantize"), sixteen_bits, four_bits, "Q4_K_M"]
-    subprocess.run(quantise, check=True, capture_output=True)
-    rows.append(["llama.cpp, float16", *ask_llama_cpp(sixteen_bits, evaluated, exact)])
-    rows.append(["llama.cpp, Q4_K_M", *ask_llama_cpp(four_bits, evaluated, exact)])
+    gguf_file = exports / "gguf/model.gguf"
+    rows.append(["llama.cpp, float16", *ask_llama_cpp(gguf_file, evaluated, exact)])
     shutil.rmtree(exports)
 
     about = subprocess.run([server, "--version"], capture_output=True, text=True, check=True).stderr
@@ -122,6 +122,7 @@ def main() -> None:
         train=len(train.read_text().splitlines()),
         test=len(evaluated),
         commit=about.partition("(")[2].partition(")")[0],
+        at_once=REQUESTS_AT_ONCE,
         limit=MAX_TOKENS,
     )
     header = [
