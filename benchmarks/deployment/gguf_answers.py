@@ -10,9 +10,6 @@ from typing import Any
 
 from benchmarks.common import llama_cpp
 from benchmarks.common.measuring import RUNS, SHARED_DATA, publish, run_python, table
-from fedrobust import read_samples
-from fedrobust.api.stored import StoredAdapter
-from fedrobust.training.generation import generate_answer_texts
 from fedrobust.training.metrics import metric
 
 FOLDER = RUNS / "gguf-answers"
@@ -27,8 +24,7 @@ SmolLM2-135M-Instruct is tuned by one member, with the default plan, on the {tra
 of two of the assistants: API calls, and replies in prose. It is then asked their {test} test
 prompts. `llama-server` (commit {commit}) gets each as a chat, {at_once} at a time, with no sampling
 options, so the file's own template, tokenizer and end tokens are used. An answer has *stopped* if
-it ended by itself within {limit} tokens. `evaluate` itself multiplies in bfloat16 where the
-processor can, so the adapter's answers in float32 are here too."""
+it ended by itself within {limit} tokens."""
 
 Row = dict[str, str]
 
@@ -51,25 +47,17 @@ def evaluate(model: Path, test: Path) -> list[Row]:
     return [json.loads(line) for line in answers.read_text().splitlines()]
 
 
-def float32_answers(run: Path, test: Path) -> list[str]:
-    """The adapter's answers with nothing in 16 bits."""
-    stored = StoredAdapter.at(run)
-    learner = stored.load(None, dtype="float32")
-    rows = list(read_samples(test))
-    return generate_answer_texts(learner, stored.adapter(learner), rows, MAX_TOKENS)
-
-
-def figures(answers: list[str], evaluated: list[Row], exact: list[str]) -> list[object]:
-    """How many of the answers are `evaluate`'s, how many are in ``exact``, and their score."""
-    cells: list[object] = []
-    for others in ([row["answer"] for row in evaluated], exact):
-        same = sum(answer == other for answer, other in zip(answers, others, strict=True))
-        cells.append(f"{same} ({same / len(answers):.1%})")
+def figures(answers: list[str], evaluated: list[Row]) -> list[object]:
+    """How many of the answers are `evaluate`'s, and their score."""
+    same = sum(answer == row["answer"] for answer, row in zip(answers, evaluated, strict=True))
     expected = [row["expected"] for row in evaluated]
-    return [*cells, fmean(map(metric("token_f1"), answers, expected))]
+    return [
+        f"{same} ({same / len(answers):.1%})",
+        fmean(map(metric("token_f1"), answers, expected)),
+    ]
 
 
-def ask_llama_cpp(gguf_file: Path, evaluated: list[Row], exact: list[str]) -> list[object]:
+def ask_llama_cpp(gguf_file: Path, evaluated: list[Row]) -> list[object]:
     slots = ["--parallel", str(REQUESTS_AT_ONCE), "--ctx-size", str(512 * REQUESTS_AT_ONCE)]
     slots += ["--cache-ram", "0", "--no-warmup"]
     with (
@@ -85,7 +73,7 @@ def ask_llama_cpp(gguf_file: Path, evaluated: list[Row], exact: list[str]) -> li
         choices = list(pool.map(ask, evaluated))
     answers = [choice["message"]["content"] for choice in choices]
     stopped = sum(choice["finish_reason"] == "stop" for choice in choices)
-    return [*figures(answers, evaluated, exact), stopped]
+    return [*figures(answers, evaluated), stopped]
 
 
 def main() -> None:
@@ -105,16 +93,12 @@ def main() -> None:
         )
 
     evaluated = evaluate(run, test)
-    exact = float32_answers(run, test)
     own_answers = [row["answer"] for row in evaluated]
-    rows = [
-        ["`evaluate`", *figures(own_answers, evaluated, exact), None],
-        ["The adapter, in float32", *figures(exact, evaluated, exact), None],
-    ]
+    rows = [["`evaluate`", *figures(own_answers, evaluated), None]]
 
     fedrobust("export", run, "--format=gguf", "--out", exports / "gguf")
     gguf_file = exports / "gguf/model.gguf"
-    rows.append(["llama.cpp, float16", *ask_llama_cpp(gguf_file, evaluated, exact)])
+    rows.append(["llama.cpp, float16", *ask_llama_cpp(gguf_file, evaluated)])
     shutil.rmtree(exports)
 
     about = subprocess.run([server, "--version"], capture_output=True, text=True, check=True).stderr
@@ -125,13 +109,7 @@ def main() -> None:
         at_once=REQUESTS_AT_ONCE,
         limit=MAX_TOKENS,
     )
-    header = [
-        "Answered by",
-        "The same as `evaluate`",
-        "The same as in float32",
-        "Token F1",
-        "Stopped",
-    ]
+    header = ["Answered by", "The same as `evaluate`", "Token F1", "Stopped"]
     publish("gguf-answers", "llama.cpp's answers from a GGUF export", method, table(header, rows))
 
 

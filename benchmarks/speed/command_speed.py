@@ -66,7 +66,7 @@ class Case(NamedTuple):
     depends_on: str = ""
     """What the work grows with. If nothing, it is timed only once."""
     plain: str = ""
-    """The arguments of ``plain_commands.py``."""
+    """A function of ``plain_commands.py``, and its arguments."""
 
 
 RUN = "{members} members, {rounds} round(s)"
@@ -150,8 +150,9 @@ def time_case(case: Case, size: Size) -> list[object]:
         process = run_python("-m", "fedrobust", *shlex.split(command), allowed=FOUND_SOMETHING)
     plain_seconds = None
     if case.plain:
-        arguments = case.plain.format(**values).split()
-        plain_seconds = run_python("-m", "benchmarks.speed.plain_commands", *arguments).cpu_seconds
+        function, *arguments = case.plain.format(**values).split()
+        code = f"from benchmarks.speed.plain_commands import {function}; {function}(*{arguments})"
+        plain_seconds = run_python("-c", code).cpu_seconds
     return [case.depends_on.format(**values), process.cpu_seconds, plain_seconds]
 
 

@@ -1,6 +1,6 @@
 """Time generation beside transformers and llama.cpp, and count the answers that rounding changes.
 
-llama.cpp is timed if `llama-server` is on the PATH.
+llama.cpp is timed if it is installed, as by `make test`.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks.common import random_models
+from benchmarks.common import llama_cpp, random_models
 from benchmarks.common.measuring import RUNS, SHARED_DATA, publish, run_python, table
 from benchmarks.speed import plain_generation as plain
 from fedrobust import files, read_samples
@@ -109,10 +109,11 @@ def measure(name: str) -> list[list[object]]:
         "`generate`": plain.time_generate(merged, prompts, limit, stops),
         "`generate_batch`": plain.time_generate_batch(merged, prompts, limit, stops),
     }
-    server = shutil.which("llama-server")
-    if server and name != "gemma":  # a random model has no tokenizer that llama.cpp knows
+    if (
+        llama_cpp.find_server() and name != "gemma"
+    ):  # a random model has no tokenizer that llama.cpp knows
         gguf = export(name, "gguf") / "model.gguf"
-        peers["llama.cpp"] = plain.time_llama_cpp(server, gguf, prompts, limit)
+        peers["llama.cpp"] = plain.time_llama_cpp(gguf, prompts, limit)
     for label, (seconds, answers) in peers.items():
         unpadded = [[token for token in answer if token not in stops] for answer in answers]
         texts = learner.encoder.tokenizer.batch_decode(unpadded)

@@ -4,7 +4,6 @@
 """
 
 import json
-import sys
 from pathlib import Path
 
 
@@ -42,7 +41,3 @@ def answer(adapter: str, rows: str, max_new_tokens: str) -> None:
         )
         output = model.generate(**inputs, max_new_tokens=int(max_new_tokens), do_sample=False)
         print(tokenizer.batch_decode(output))
-
-
-if __name__ == "__main__":
-    {"convert": convert, "merge": merge, "answer": answer}[sys.argv[1]](*sys.argv[2:])

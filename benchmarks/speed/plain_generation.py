@@ -4,20 +4,16 @@ Each function returns the processor's seconds, without loading the model, and th
 """
 
 import os
-import socket
-import subprocess
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import httpx
 import peft
 import psutil
 import torch
 import transformers
 
+from benchmarks.common import llama_cpp
 from benchmarks.speed.plain_training import load_base_model
 from fedrobust.training.batches import left_padded
 
@@ -68,31 +64,14 @@ def time_generate_batch(
     return os.times().user - began, [output.generated_tokens for output in outputs.values()]
 
 
-def time_llama_cpp(server: str, gguf: Path, prompts: Prompts, max_new_tokens: int) -> Timed:
+def time_llama_cpp(gguf: Path, prompts: Prompts, max_new_tokens: int) -> Timed:
     """Send all the prompts at once to ``llama-server``, which refills its slots by itself."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
     context = BATCH_SIZE * (max(map(len, prompts)) + max_new_tokens + 1)
-    options = {"-m": gguf, "--port": port, "-np": BATCH_SIZE, "-c": context}
-    options |= {"--host": "127.0.0.1", "-t": torch.get_num_threads()}
-    command = [server, *(str(word) for option in options.items() for word in option)]
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False)
-    with client, psutil.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            _wait_until_ready(client, process)
-            began = process.cpu_times().user
-            request = {"n_predict": max_new_tokens, "temperature": 0, "return_tokens": True}
-            replies = client.post("/completion", json={"prompt": prompts, **request}).json()
-            seconds = process.cpu_times().user - began
-        finally:
-            process.terminate()
-    return seconds, [reply["tokens"] for reply in sorted(replies, key=lambda one: one["index"])]
-
-
-def _wait_until_ready(client: httpx.Client, process: psutil.Popen) -> None:
-    while process.poll() is None:
-        with suppress(httpx.TransportError):
-            if client.get("/health").is_success:
-                return
-        time.sleep(0.2)
-    raise RuntimeError("llama-server has ended.")
+    request = {"n_predict": max_new_tokens, "temperature": 0, "return_tokens": True}
+    with llama_cpp.serving(gguf, "--parallel", str(BATCH_SIZE), "-c", str(context)) as client:
+        (server,) = (child for child in psutil.Process().children() if "llama" in child.name())
+        began = server.cpu_times().user
+        replies = client.post("/completion", json={"prompt": prompts, **request}, timeout=3600)
+        seconds = server.cpu_times().user - began
+    in_order = sorted(replies.json(), key=lambda reply: reply["index"])
+    return seconds, [reply["tokens"] for reply in in_order]

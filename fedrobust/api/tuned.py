@@ -17,6 +17,7 @@ from fedrobust.errors import InputError
 from fedrobust.lora.folder import CONFIG
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Progress
+from fedrobust.training import devices
 from fedrobust.training.evaluation import Evaluator, graded_answers, scored_samples, scoring_notes
 from fedrobust.training.generation import Generated, generate_answers
 from fedrobust.training.learner import Learner
@@ -40,12 +41,15 @@ class TunedModel:
 
         ``base`` names the base model, if it is not where the adapter says.
         """
+        # A CPU's products in bf16 would change some answers, which then differ from an export's.
+        dtype = devices.dtype_name(devices.dtype_for(devices.named("auto")[0]))
+        keys: dict[str, Any] = {"max_length": _MAX_PROMPT_TOKENS, "dtype": dtype}
         if _is_whole_model(path):
-            settings = ModelSettings(name=str(path.absolute()), max_length=_MAX_PROMPT_TOKENS)
+            settings = ModelSettings(name=str(path.absolute()), **keys)
             learner = Learner(settings, LoraSettings(top_layers=1))
             return TunedModel(learner, learner.initial(0))  # a fresh adapter changes nothing
         stored = StoredAdapter.to_serve(path)
-        learner = stored.load(base, max_length=_MAX_PROMPT_TOKENS, cache_mb=0)
+        learner = stored.load(base, cache_mb=0, **keys)
         return TunedModel(learner, stored.adapter(learner))
 
     def answer(

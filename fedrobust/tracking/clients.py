@@ -57,8 +57,12 @@ class MLflow:
             return
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
         experiment = self._client.get_experiment_by_name(name)
-        experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name)
-        self._run_id = self._client.create_run(experiment_id, run_name=_run_name(folder)).info.run_id
+        experiment_id = (
+            experiment.experiment_id if experiment else self._client.create_experiment(name)
+        )
+        self._run_id = self._client.create_run(
+            experiment_id, run_name=_run_name(folder)
+        ).info.run_id
         files.write_bytes(id_file, self._run_id.encode())
 
     def send(self, version: int, figures: Figures) -> None:

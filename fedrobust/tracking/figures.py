@@ -50,7 +50,9 @@ def of_event(event: str, fields: Mapping[str, object]) -> tuple[int, Figures]:
     if not isinstance(version, int):
         return 0, {}
     values = {name: fields.get(name) for name in _EVENT_FIELDS[event]}
-    return version, {name: value for name, value in values.items() if isinstance(value, int | float)}
+    return version, {
+        name: value for name, value in values.items() if isinstance(value, int | float)
+    }
 
 
 def _measured(metrics: Metrics) -> Figures:

@@ -86,5 +86,7 @@ class Tracker:
 
     def _warn(self, error: Exception) -> None:
         if not self._has_failed:
-            _LOG.warning("The run goes on, but %s misses figures: %s", self._name, first_line(error))
+            _LOG.warning(
+                "The run goes on, but %s misses figures: %s", self._name, first_line(error)
+            )
         self._has_failed = True

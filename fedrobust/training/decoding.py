@@ -19,6 +19,7 @@ from torch import Tensor
 from fedrobust.training.batches import left_padded
 from fedrobust.training.budget import PASS_TOKENS
 from fedrobust.training.learner import Learner
+from fedrobust.training.memory import CACHE_COPIES
 from fedrobust.training.streams import SharedCache, prefill
 from fedrobust.training.turns import Turn, choose_tokens
 
@@ -34,8 +35,6 @@ class _DeviceLimits(NamedTuple):
 
 _CPU_LIMITS = _DeviceLimits(prefill_tokens=512, cache_bytes=1280 << 20, idle_features=1 << 12)
 _GPU_LIMITS = _DeviceLimits(prefill_tokens=PASS_TOKENS, cache_bytes=8 << 30, idle_features=1 << 20)
-_CACHE_COPIES = 2
-"""While a batch is put together, a turn's keys are both in its stream and in the batch."""
 _FIRST_STEPS = 64
 """A batch's cache is set aside in advance, so a batch runs for this many tokens, or as many as its
 longest turn has generated. A high limit on tokens then costs no memory that answers do not use."""
@@ -113,7 +112,7 @@ def _next_batch(learner: Learner, waiting: Sequence[Turn], *, keeps_caches: bool
     if not keeps_caches:  # kept caches are held anyway, so smaller batches would save little
         cache_bytes = min(cache_bytes, _limits(learner).cache_bytes)
     token_bytes = budget.footprint.cache_token_bytes(learner.forward.cache_dtype)
-    row_bytes = _CACHE_COPIES * (first.length + steps) * token_bytes
+    row_bytes = CACHE_COPIES * (first.length + steps) * token_bytes
     max_rows = min(cache_bytes / row_bytes, budget.decoding_tokens, _MAX_BATCH_ROWS)
     if not _can_share_cache(learner, first, steps):  # transformers prefills a batch in one pass
         max_rows = min(max_rows, budget.scoring_tokens / first.length)

@@ -31,7 +31,7 @@ _MAX_MEMORY_SHARE = 0.6
 class FrozenLinears:
     """Replaces the forward pass of a model's large frozen linear modules."""
 
-    def __init__(self, model: torch.nn.Module, *, allows_bf16: bool) -> None:
+    def __init__(self, model: Any, *, allows_bf16: bool) -> None:
         self.mixed = False
         """Whether the products are in bf16 now."""
         modules = [module for module in model.modules() if _is_replaceable(module)]
@@ -44,7 +44,8 @@ class FrozenLinears:
         """The model's own, since its modules can be replaced only once."""
         if "frozen_linears" not in vars(model):
             vars(model)["frozen_linears"] = cls(model, allows_bf16=allows_bf16)
-        return vars(model)["frozen_linears"]
+        linears: FrozenLinears = vars(model)["frozen_linears"]
+        return linears
 
     @contextmanager
     def mixed_precision(self) -> Iterator[None]:
