@@ -58,6 +58,7 @@ class TransformersTrainer:
             raise InputError("A member's trainer runs in one process. Start it without a launcher.")
         if not isinstance(trainer.train_dataset, Sized) or not len(trainer.train_dataset):
             raise InputError("The trainer needs a train_dataset with a length, and some rows.")
+        _switch_hub_kernels_off(trainer.model)
         self._trainer = trainer
         self._dataset = trainer.train_dataset
         self._factors: dict[str, torch.nn.Parameter] = {}
@@ -102,9 +103,6 @@ class TransformersTrainer:
         learner = training.learner
         model_settings, lora_settings = learner.settings
         model = self._base_model()
-        if getattr(model, "use_kernels", False):
-            # Loading the node's model has forbidden code from the hub in this whole process.
-            model.use_kernels = False
         described = {"base_model_name_or_path": model.name_or_path}
         require_same_base(
             "Your trainer's model", described, model_settings.name, model_settings.revision
@@ -175,6 +173,17 @@ class TransformersTrainer:
     def _set_model(self, model: Any) -> None:
         self._trainer.model = model
         self._trainer.model_wrapped = model
+
+
+def _switch_hub_kernels_off(model: Any) -> None:
+    """Loading the node's model forbids hub kernels in this process, and ``model`` would fail."""
+    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    if not getattr(base, "use_kernels", False):
+        return
+    try:
+        base.use_kernels = False
+    except ValueError:  # they are forbidden already, and transformers then cannot remove them
+        raise InputError("Load your trainer's model with use_kernels=False.") from None
 
 
 def _as_sent(factor: Tensor) -> Tensor:

@@ -2,15 +2,18 @@
 
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import fedrobust
 from fedrobust import InputError
 from fedrobust.ledger.history import History
 from fedrobust.lora.state_dicts import decode
+from fedrobust.member.own_trainer import TransformersTrainer
 
 SCRIPT = Path(__file__).parents[2] / "clients/trl_member.py"
 WEIGHTS = "adapter_model.safetensors"
@@ -71,3 +74,17 @@ def test_what_cannot_join_is_told_the_fix(federation):
         fedrobust.join(
             federation.member, dict, settings={"privacy.epsilon": 8, "data.screen": False}
         )
+
+
+def test_a_model_that_has_hub_kernels_on_still_trains_once_they_are_forbidden(tiny, monkeypatch):
+    pytest.importorskip("kernels")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny, use_kernels=False)
+    model._use_kernels = True  # as transformers loads it by default, but with nothing fetched
+    trainer = SimpleNamespace(model=model, args=SimpleNamespace(world_size=1), train_dataset=[0])
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    with pytest.raises(InputError, match="use_kernels=False"):
+        TransformersTrainer(trainer)
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    TransformersTrainer(trainer)
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    assert model.train().training
