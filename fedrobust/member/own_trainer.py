@@ -60,7 +60,7 @@ class TransformersTrainer:
             raise InputError("The trainer needs a train_dataset with a length, and some rows.")
         _switch_hub_kernels_off(trainer.model)
         self._trainer = trainer
-        self._dataset = trainer.train_dataset
+        self._dataset: Any = trainer.train_dataset
         self._factors: dict[str, torch.nn.Parameter] = {}
 
     def __call__(self, training: LocalTraining, task: Task) -> Tensors:
