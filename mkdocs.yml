@@ -52,6 +52,7 @@ nav:
       - docs/how-to/own-trainer.md
       - docs/how-to/gpus.md
       - docs/how-to/host.md
+      - docs/how-to/track.md
       - docs/how-to/change-members.md
       - docs/how-to/gossip.md
       - docs/how-to/security-review.md

@@ -13,6 +13,7 @@ from fedrobust.aggregation.steps import SelfCentred
 from fedrobust.errors import InputError
 from fedrobust.lora.state_dicts import TransportName
 from fedrobust.settings import Settings
+from fedrobust.tracking.clients import ClientName
 from fedrobust.training.settings import LoraSettings, TrainSettings
 
 _MAX_SLOWDOWN = 10
@@ -28,6 +29,8 @@ class RunSettings(Settings):
     rounds: int = Field(8, ge=1)
     """Rounds of training and merging. In `async`, it is the mean number of updates from an honest
     member. In `gossip`, it is the steps that each peer takes."""
+    tracking: ClientName | None = None
+    """Send the run's figures to this library."""
     lora: LoraSettings = LoraSettings()
     train: TrainSettings = TrainSettings()
 

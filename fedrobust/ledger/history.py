@@ -8,7 +8,7 @@ starts a new ledger. ``append`` writes a record to disk and adds it to the histo
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,8 @@ class History:
     """Each later version of the roster, paired with the number of merges that came before it."""
     signed_messages: list[SignedMessage] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
+    on_append: Callable[[Record], None] | None = field(default=None, compare=False)
+    """Called with each new record, once it is stored."""
 
     # Reading and writing
 
@@ -87,6 +89,8 @@ class History:
         """Sign and store a record, together with the objects that it names."""
         head = self.store.append(self.heads[-1], record, objects, key)
         self._add(record, head)
+        if self.on_append:
+            self.on_append(record)
 
     def _add(self, record: Record, head: str) -> None:
         self.heads.append(head)

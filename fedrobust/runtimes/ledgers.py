@@ -33,6 +33,7 @@ from fedrobust.training.objectives import objective_for
 from fedrobust.training.revisions import folder_hash, revision_of
 
 _CHANGEABLE_KEYS = (
+    "tracking",
     "model.name",
     "train.checkpointing",
     "defence.f",

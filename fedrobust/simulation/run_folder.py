@@ -24,6 +24,7 @@ from fedrobust.progress import Progress
 from fedrobust.simulation.scenario.identity import default_settings, hashed_files
 from fedrobust.simulation.scenario.settings import Scenario
 from fedrobust.simulation.scenario.setup import Setup
+from fedrobust.tracking.tracker import Tracker
 
 if TYPE_CHECKING:
     from fedrobust.simulation.rounds import Rounds
@@ -63,6 +64,7 @@ class RunFolder:
         self._progress = progress
         self._load_learner = learners or LearnerCache()
         self._run: Run | None = None
+        self._tracker = Tracker(setup.scenario.tracking, path)
         self._lock = files.lock_folder(path)
         try:
             self._history = self._find_stored_run()
@@ -98,6 +100,7 @@ class RunFolder:
             self._progress("Loading the model", 1, 1)
             self._run = start_run(self.setup, learner, self.path, self._history, self._progress)
             self._history = self._run.history
+            self._tracker.follow(self._history)
         return self._run
 
     def step(self, rule: Chain) -> Round:
@@ -126,6 +129,7 @@ class RunFolder:
         return self.history
 
     def close(self) -> None:
+        self._tracker.close()
         self._lock.release()
 
     @cached_property

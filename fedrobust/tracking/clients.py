@@ -7,6 +7,7 @@ send by itself is switched off: usage reports, the console's output, and the sou
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -108,7 +109,11 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-CLIENTS = {"tensorboard": TensorBoard, "mlflow": MLflow, "wandb": WeightsAndBiases}
+CLIENTS: dict[str, Callable[[Path], Client]] = {
+    "tensorboard": TensorBoard,
+    "mlflow": MLflow,
+    "wandb": WeightsAndBiases,
+}
 """Each key is also the name of the library's module, and of fedrobust's extra for it."""
 
 

@@ -125,6 +125,8 @@ def test_an_oversize_message_is_cut_off(served):
     assert 'fedrobust_turned_away_total{cause="oversize"} 1.0' in scraped
     served.bad.connection.activate()
     assert len(served.round(served.nodes).updates) == 5
+    scraped = httpx.get(f"http://{served.metrics}/metrics", trust_env=False).text
+    assert "fedrobust_update_bytes" in scraped
 
 
 def test_transfers_resume_after_a_restart_and_a_cut(served, monkeypatch):

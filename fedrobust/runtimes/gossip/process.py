@@ -26,6 +26,7 @@ from fedrobust.runtimes.gossip.transport import transfers
 from fedrobust.runtimes.job import load_job
 from fedrobust.runtimes.ledgers import complete_job, open_peer_ledger
 from fedrobust.runtimes.next_run import job_after, read_finished_run
+from fedrobust.runtimes.node.activity import tracking
 from fedrobust.runtimes.node.personal import has_personal, is_personal_due
 from fedrobust.runtimes.node.rows import MemberRows
 from fedrobust.runtimes.node.settings import PeerFile
@@ -57,6 +58,7 @@ def peer(
     with ExitStack() as cleanup:
         # 1. Claim the run folder, and try the port. gRPC would not say why it cannot listen.
         cleanup.callback(files.lock_folder(folder).release)
+        tracker = cleanup.enter_context(tracking(settings, folder))
         if settings.listen:
             sockets.listen(settings.listen, "listen").close()
 
@@ -80,6 +82,7 @@ def peer(
         # 4. Read the member's rows, and open the ledger or begin a new one.
         rows = MemberRows.for_run(settings, folder / "node", log)
         history = open_peer_ledger(job, planned_keys, folder, roster, key, Path(settings.key), log)
+        tracker.follow(history)
         plan = protocol.plan_of(job, history, rule)
         store = cleanup.enter_context(closing(MemberStore(folder / "node")))
 

@@ -1,12 +1,14 @@
 """What a node tells its operator, through two files in its folder.
 
 ``live.json`` says what the node is doing now, for ``fedrobust status``. ``record.jsonl`` keeps the
-events that the member's report shows, one JSON object a line.
+events that the member's report shows, one JSON object a line. Figures also go to a tracker.
 """
 
 import json
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,9 @@ from fedrobust import files
 from fedrobust.errors import InputError
 from fedrobust.progress import Log, Progress
 from fedrobust.runtimes import status
+from fedrobust.runtimes.node.settings import NodeFile
+from fedrobust.runtimes.prometheus import MetricsServer
+from fedrobust.tracking.tracker import Tracker
 
 RECORD_FILE = "record.jsonl"
 
@@ -73,6 +78,16 @@ def read_record(folder: Path) -> Record:
     return record
 
 
+@contextmanager
+def tracking(settings: NodeFile, folder: Path) -> Iterator[Tracker]:
+    """A node's or a peer's tracker, which also serves Prometheus if its file asks for that."""
+    with ExitStack() as stack:
+        tracker = stack.enter_context(closing(Tracker(settings.tracking, folder)))
+        if settings.metrics:
+            stack.callback(MetricsServer(settings.metrics, "metrics", tracker).close)
+        yield tracker
+
+
 class Activity:
     """Wraps a ``Log`` and a ``Progress``, and writes what passes through them to the two files."""
 
@@ -84,9 +99,12 @@ class Activity:
         self._lock = threading.Lock()  # the heartbeat's thread publishes too
         self._last_published = 0.0
         self._is_closed = False
+        self.tracker: Tracker | None = None
 
     def log(self, event: str, message: str, **fields: object) -> None:
         self._log(event, message, **fields)
+        if self.tracker:
+            self.tracker.note_event(event, fields)
         if event in _RECORDED_EVENTS:
             line = json.dumps({"format": 1, "event": event, **fields})
             # The newline comes first, so that half a line from a crash cannot spoil this one.

@@ -14,7 +14,7 @@ from fedrobust.ledger.verification import ADAPTER
 from fedrobust.lora.folder import read_folder
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.progress import Log, Progress, silent
-from fedrobust.runtimes.node.activity import Activity
+from fedrobust.runtimes.node.activity import Activity, tracking
 from fedrobust.runtimes.node.connection import Connection
 from fedrobust.runtimes.node.personal import is_personal_due
 from fedrobust.runtimes.node.rows import MemberRows
@@ -73,7 +73,11 @@ class MemberNode:
         rows = MemberRows.for_run(settings, folder, activity.log)
         connection = Connection(settings, key, folder / _DOWNLOADS, activity.progress)
 
-        with closing(MemberStore(folder)) as store, closing(activity):
+        with (
+            closing(MemberStore(folder)) as store,
+            closing(activity),
+            tracking(settings, folder) as activity.tracker,
+        ):
             # See what is left to do.
             needs_personal = is_personal_due(settings, rows, store.state, folder)
             has_work_at_home = needs_personal and store.state.plan is not None

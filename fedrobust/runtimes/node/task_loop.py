@@ -110,7 +110,8 @@ class TaskLoop:
             return
         if header.kind == "train":
             message = f"The update from version {header.round - 1} is stored."
-            self._log("acknowledged", message, round=header.round)
+            sizes = {"adapter_bytes": len(body), "update_bytes": len(reply)}
+            self._log("acknowledged", message, round=header.round, **sizes)
 
     def _open_task(self, frame: bytes) -> tuple[TaskHeader, bytes]:
         """Check a task against the roster and earlier tasks. Return its header and its body."""

@@ -1,59 +1,41 @@
-"""Serve the coordinator's state to Prometheus, at the address in ``server.metrics``."""
+"""The metrics that only a coordinator has for Prometheus, beside its run's figures."""
 
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from fedrobust.runtimes import sockets
 from fedrobust.runtimes.server.dispatcher import TaskDispatcher
 
 
-class MetricsServer:
-    """A Prometheus collector, with the HTTP server that exposes it."""
+def coordinator_metrics(dispatcher: TaskDispatcher) -> Iterator[Metric]:
+    with dispatcher.lock:
+        state = dispatcher.snapshot(time.monotonic())
+        rounds = list(dispatcher.run.history.rounds)
 
-    def __init__(self, dispatcher: TaskDispatcher, address: str) -> None:
-        self._dispatcher = dispatcher
-        registry = CollectorRegistry()
-        registry.register(self)
-        sockets.listen(address, "server.metrics").close()  # a clear error, if the port is taken
-        host, port = sockets.split_address(address)
-        self._server, _ = start_http_server(port, host, registry)
+    yield GaugeMetricFamily("fedrobust_version", "Merges so far.", state["version"])
+    yield GaugeMetricFamily("fedrobust_answers", "Answers in the buffer.", state["answers"])
+    yield GaugeMetricFamily("fedrobust_needed", "Answers that a merge needs.", state["needed"])
 
-    def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+    live_nodes: Counter[str] = Counter()
+    staleness = {}
+    for node in state["nodes"]:
+        live_nodes[node["organisation"]] += 1 if node["live"] else 0
+        if node["staleness"] is not None:
+            staleness[node["organisation"]] = node["staleness"]
+    last_weights = rounds[-1].weights if rounds else {}
+    yield _gauge("fedrobust_live_nodes", "Nodes that are connected.", live_nodes)
+    yield _gauge("fedrobust_staleness", "How many versions old the task in hand is.", staleness)
+    yield _gauge("fedrobust_weight", "Weight in the last merge.", last_weights)
 
-    def collect(self) -> Iterator[Metric]:
-        """Yield the current metrics. Prometheus's client calls this for each scrape."""
-        with self._dispatcher.lock:
-            state = self._dispatcher.snapshot(time.monotonic())
-            rounds = list(self._dispatcher.run.history.rounds)
-
-        yield GaugeMetricFamily("fedrobust_version", "Merges so far.", state["version"])
-        yield GaugeMetricFamily("fedrobust_answers", "Answers in the buffer.", state["answers"])
-        yield GaugeMetricFamily("fedrobust_needed", "Answers that a merge needs.", state["needed"])
-
-        live_nodes: Counter[str] = Counter()
-        staleness = {}
-        for node in state["nodes"]:
-            live_nodes[node["organisation"]] += 1 if node["live"] else 0
-            if node["staleness"] is not None:
-                staleness[node["organisation"]] = node["staleness"]
-        last_weights = rounds[-1].weights if rounds else {}
-        yield _gauge("fedrobust_live_nodes", "Nodes that are connected.", live_nodes)
-        yield _gauge("fedrobust_staleness", "How many versions old the task in hand is.", staleness)
-        yield _gauge("fedrobust_weight", "Weight in the last merge.", last_weights)
-
-        updates = Counter(name for record in rounds for name in record.updates)
-        refusals = Counter(refusal.member for record in rounds for refusal in record.refusals)
-        yield _counter("fedrobust_updates", "Updates merged.", "organisation", updates)
-        yield _counter("fedrobust_refusals", "Updates refused.", "organisation", refusals)
-        yield _counter(
-            "fedrobust_turned_away", "Requests refused at the port.", "cause", state["turned_away"]
-        )
+    updates = Counter(name for record in rounds for name in record.updates)
+    refusals = Counter(refusal.member for record in rounds for refusal in record.refusals)
+    yield _counter("fedrobust_updates", "Updates merged.", "organisation", updates)
+    yield _counter("fedrobust_refusals", "Updates refused.", "organisation", refusals)
+    yield _counter(
+        "fedrobust_turned_away", "Requests refused at the port.", "cause", state["turned_away"]
+    )
 
 
 def _gauge(name: str, description: str, by_organisation: Mapping[str, float]) -> Metric:

@@ -4,6 +4,7 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from secrets import token_hex
 
@@ -26,13 +27,16 @@ from fedrobust.runtimes import sockets, status
 from fedrobust.runtimes.enrolment.register import Register
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.ledgers import complete_job, open_ledger
+from fedrobust.runtimes.prometheus import MetricsServer
 from fedrobust.runtimes.server.desk import Desk
 from fedrobust.runtimes.server.dispatcher import TaskDispatcher
 from fedrobust.runtimes.server.gateway import Gateway
 from fedrobust.runtimes.server.https import HttpsServer
 from fedrobust.runtimes.server.loop import ServerLoop
+from fedrobust.runtimes.server.metrics import coordinator_metrics
 from fedrobust.runtimes.server.run import Run
 from fedrobust.runtimes.status import FileWatch
+from fedrobust.tracking.tracker import Tracker
 from fedrobust.training.revisions import revision_of
 from fedrobust.training.settings import ModelSettings
 
@@ -52,6 +56,7 @@ def serve(job: Job, folder: Path, log: Log, earlier: History | None = None) -> N
         # Read the certificate, and take the folder and the port.
         tls, certificate_watch = _load_certificate(job, log)
         stack.callback(files.lock_folder(folder).release)
+        tracker = stack.enter_context(closing(Tracker(job.tracking, folder)))
         stack.callback((folder / status.STATUS_FILE).unlink, missing_ok=True)
         listener = stack.enter_context(sockets.listen(settings.listen, "server.listen"))
 
@@ -71,10 +76,11 @@ def serve(job: Job, folder: Path, log: Log, earlier: History | None = None) -> N
         # Let the roster's nodes connect.
         dispatcher = TaskDispatcher(run, log)
         roster_watch = _load_roster(Path(settings.roster), dispatcher, log)
+        tracker.follow(run.history)
         if settings.metrics:
-            from fedrobust.runtimes.server.metrics import MetricsServer
-
-            stack.enter_context(closing(MetricsServer(dispatcher, settings.metrics)))
+            own_metrics = partial(coordinator_metrics, dispatcher)
+            metrics = MetricsServer(settings.metrics, "server.metrics", tracker, own_metrics)
+            stack.callback(metrics.close)
         desk.gateway = Gateway(dispatcher)
         desk.version_in_run = lambda: run.roster.latest.number
         loop = ServerLoop(dispatcher, [roster_watch, certificate_watch], settings.listen, log)

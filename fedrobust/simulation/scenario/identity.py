@@ -28,6 +28,7 @@ from fedrobust.training.revisions import folder_hash
 from fedrobust.training.settings import Hardware
 
 _KEYS_THAT_MAY_CHANGE = (
+    "tracking",
     "schedule.runtime",
     "train.checkpointing",
     "members.cut_every",
