@@ -12,7 +12,7 @@ import os
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -253,8 +253,8 @@ def _explain(schema: type[Settings], problem: Mapping[str, Any]) -> str:
         case "extra_forbidden":
             return _explain_unknown_key(key, value, known)
         case "literal_error":
-            choices = get_args(known[key].annotation) if key in known else ()
-            return f"{key} cannot be {quote(value)}. {suggest(str(value), map(str, choices))}"
+            choices = _choices(known[key].annotation) if key in known else []
+            return f"{key} cannot be {quote(value)}. {suggest(str(value), choices)}"
         case "model_type":
             inner_keys = ", ".join(name for name in known if name.startswith(f"{key}."))
             return f"{key} is a table, not a value. Set one of: {inner_keys}."
@@ -266,6 +266,13 @@ def _explain(schema: type[Settings], problem: Mapping[str, Any]) -> str:
         case "value_error":
             return str(problem["ctx"]["error"])
     return f"{key} is {quote(value)}. {problem['msg'].replace('Input should', 'It should')}."
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The values of a ``Literal``, also where that is inside a list or is optional."""
+    if get_origin(annotation) is Literal:
+        return [str(value) for value in get_args(annotation)]
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
 
 
 def _explain_unknown_key(key: str, value: object, known: Mapping[str, FieldInfo]) -> str:

@@ -33,10 +33,12 @@ Greedy answers from SmolLM2-135M-Instruct, with an adapter on 15 layers that was
 other rows of the job. The last job has the shape of Gemma 3 270M and random weights, so its answers
 mean nothing. Times are the processor's seconds in user mode, without loading the model.
 
-The peers get the adapter merged into 16-bit weights, and take {batch_size} prompts at a time.
+The others get the adapter merged into 16-bit weights, and take {batch_size} prompts at a time.
 transformers' `generate` takes them sorted by length. Its `generate_batch`, and llama.cpp's server,
 take a new prompt whenever an answer ends. *Changed* is the share of answers whose text differs at
-all from fedrobust's in float32."""
+all from fedrobust's in float32.
+
+conda-forge's llama.cpp is built without AVX. A build for your processor is many times faster."""
 
 
 class Job(NamedTuple):

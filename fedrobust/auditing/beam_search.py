@@ -61,9 +61,8 @@ def sure_continuations(
         found = []
         for start in range(0, len(first_tokens), width):
             group = first_tokens[start : start + width]
-            found += _search(
-                learner, prompts, group, end_token, width, _COMMON_FIRST_TOKENS - start
-            )
+            common_tokens = max(0, _COMMON_FIRST_TOKENS - start)
+            found += _search(learner, prompts, group, end_token, width, common_tokens)
         return found
 
     return learner.budget.retrying(search_in_groups)

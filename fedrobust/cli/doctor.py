@@ -121,7 +121,7 @@ def _print_machine(machine: Mapping[str, Any]) -> None:
 
 def _print_needs(needs: Mapping[str, Any]) -> None:
     say(
-        f"\n{needs['name']} has {needs['parameters'] / 1e6:,.0f} million parameters. Estimates for "
+        f"\n{needs['name']} has {needs['parameters']:,} parameters. Estimates for "
         f"LoRA of rank {needs['rank']} on every linear module, with rows of up to "
         f"{needs['max_length']:,} tokens, on {needs['device']}:\n"
     )

@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -23,7 +24,7 @@ PROJECT = "fedrobust"
 class Client(Protocol):
     def send(self, version: int, figures: Figures) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, *, failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -39,23 +40,28 @@ class TensorBoard:
             self._writer.add_scalar(name, value, version)
         self._writer.flush()
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         self._writer.close()
 
 
 class MLflow:
-    """Logs to ``MLFLOW_TRACKING_URI``. It leaves alone any run that the caller has active."""
+    """Logs to ``MLFLOW_TRACKING_URI``, or else to ``mlflow.db`` in the run's folder.
+
+    It leaves alone any run that the caller has active.
+    """
 
     def __init__(self, folder: Path) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         import mlflow
 
-        self._client = mlflow.MlflowClient()
+        own_database = f"sqlite:///{folder.absolute() / 'mlflow.db'}"
+        self._client = mlflow.MlflowClient(None if mlflow.is_tracking_uri_set() else own_database)
         id_file = folder / "mlflow-run.txt"  # so that a resumed run goes on in the same place
         if id_file.exists():
             self._run_id = id_file.read_text()
-            self._client.update_run(self._run_id, status="RUNNING")
-            return
+            with suppress(mlflow.MlflowException):  # another server does not know that run
+                self._client.update_run(self._run_id, status="RUNNING")
+                return
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
         experiment = self._client.get_experiment_by_name(name)
         experiment_id = (
@@ -76,8 +82,8 @@ class MLflow:
         ]
         self._client.log_batch(self._run_id, metrics)
 
-    def close(self) -> None:
-        self._client.set_terminated(self._run_id)
+    def close(self, *, failed: bool) -> None:
+        self._client.set_terminated(self._run_id, "FAILED" if failed else "FINISHED")
 
 
 class WeightsAndBiases:
@@ -105,8 +111,8 @@ class WeightsAndBiases:
     def send(self, version: int, figures: Figures) -> None:
         self._run.log({"version": version, **figures})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, *, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
 
 
 CLIENTS: dict[str, Callable[[Path], Client]] = {

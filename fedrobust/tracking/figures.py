@@ -20,12 +20,12 @@ _VERSION_FIELDS = {"evaluated": "version", "weighed": "merge", "acknowledged": "
 
 
 def of_merge(record: Round, store: Store) -> Figures:
-    """One merge's figures. In a deployment, the scores are the median of what members report."""
+    """One merge's figures. Only a simulation has scored the new adapter by then."""
 
     def stored_bytes(hashes: Iterable[str]) -> int:
         return sum(store.path_of(name).stat().st_size for name in hashes if store.has(name))
 
-    figures = _measured(record.metrics or record.reported or Metrics())
+    figures = of_scores(record.metrics)
     figures["updates"] = len(record.updates)
     figures["refusals"] = len(record.refusals)
     figures["update_bytes"] = stored_bytes(update.payload for update in record.updates.values())
@@ -37,7 +37,7 @@ def of_merge(record: Round, store: Store) -> Figures:
 
 def of_finish(record: Finish) -> Figures:
     """The final adapter's scores, and in a simulation each organisation's."""
-    figures = {f"final_{name}": value for name, value in _measured(record.metrics).items()}
+    figures = {f"final_{name}": value for name, value in of_scores(record.metrics).items()}
     for member, result in record.organisations.items():
         for kind, scores in result.scores.items():
             figures[f"{kind}_score/{member}"] = scores.score
@@ -55,5 +55,5 @@ def of_event(event: str, fields: Mapping[str, object]) -> tuple[int, Figures]:
     }
 
 
-def _measured(metrics: Metrics) -> Figures:
-    return metrics.model_dump(exclude_none=True)
+def of_scores(metrics: Metrics | None) -> Figures:
+    return metrics.model_dump(exclude_none=True) if metrics else {}

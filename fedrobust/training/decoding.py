@@ -104,7 +104,8 @@ def _next_batch(learner: Learner, waiting: Sequence[Turn], *, keeps_caches: bool
     So turns that have begun go on before new ones do.
     """
     first, *others = sorted(waiting, key=lambda turn: -turn.length)
-    steps = min(max(_FIRST_STEPS, len(first.tokens)), max(turn.tokens_left for turn in waiting))
+    steps = max(_FIRST_STEPS, len(first.tokens))  # so a long answer doubles with each batch
+    steps = min(steps, max(turn.tokens_left for turn in waiting))
     candidates = [first, *(turn for turn in others if _can_batch(learner, first, turn, steps))]
 
     budget = learner.budget

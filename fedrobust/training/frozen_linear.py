@@ -35,7 +35,7 @@ class FrozenLinears:
         self.mixed = False
         """Whether the products are in bf16 now."""
         modules = [module for module in model.modules() if _is_replaceable(module)]
-        for module in modules:
+        for module in modules:  # an instance's own attribute hides its class's method
             vars(module)["forward"] = partial(self._linear, _Weight(module.weight), module.bias)
         self._can_mix = bool(modules) and allows_bf16 and _has_bf16() and _has_room(model)
 

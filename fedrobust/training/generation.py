@@ -87,10 +87,10 @@ def generate_turns(
     ``rng`` is decoded greedily.
     """
     sampling = Sampling(temperature, min_p=0)
-    turns = [
-        Turn(prompt, stream, max_new_tokens, learner.encoder.stop_tokens, sampling)
-        for prompt, stream in zip(prompts, streams, strict=True)
-    ]
+    turns = []
+    for prompt, stream in zip(prompts, streams, strict=True):
+        limit = min(max_new_tokens, learner.context_length - len(prompt))
+        turns.append(Turn(prompt, stream, limit, learner.encoder.stop_tokens, sampling))
     learner.load_adapter(adapter)
     decode(learner, turns, keeps_caches=True)
     return [_text(learner, turn.tokens) for turn in turns]

@@ -88,8 +88,8 @@ def _attention_to_narrow_cache(
         return _plain_attention(module, query, key.to(query), value.to(query), mask, **options)
 
     # Heads that share their keys become several queries of one head.
-    keys = key.flatten(0, 1)
-    queries = query.reshape(len(keys), -1, features).mT.to(keys)
+    keys = key.flatten(0, 1)  # [rows · key heads, cached tokens, features]
+    queries = query.reshape(len(keys), -1, features).mT.to(keys)  # [the same, features, queries]
     scale = options.get("scaling") or features**-0.5
     # Some models' scores are in the thousands, which bf16 would round beyond use. Softmax needs
     # only their differences, so the newest key's score is subtracted before they are rounded.

@@ -57,7 +57,7 @@ class Turn:
         self._max_new_tokens = max_new_tokens
         self._draws = np.zeros(0)
         if stream.rng and self.temperature:
-            self._draws = stream.rng.random(max_new_tokens)
+            self._draws = stream.rng.random(max(0, max_new_tokens))
 
     @property
     def context(self) -> Prompt:

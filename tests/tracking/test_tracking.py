@@ -10,6 +10,8 @@ import pytest
 from fedrobust import InputError, Simulation, simulate
 from fedrobust.flower.superlink import free_port
 from fedrobust.ledger.history import History
+from fedrobust.ledger.records import Metrics, Round
+from fedrobust.ledger.store import Store
 from fedrobust.runtimes.node.activity import tracking
 from fedrobust.tracking import clients
 from fedrobust.tracking.tracker import Tracker
@@ -43,7 +45,7 @@ def test_a_simulation_logs_to_tensorboard_and_may_begin_to_when_it_resumes(quick
 @pytest.mark.slow
 def test_a_restarted_member_goes_on_in_the_same_mlflow_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     for version, loss in enumerate([2.5, 1.5]):
         with closing(Tracker("mlflow", tmp_path)) as tracker:
             tracker.note_event("evaluated", {"version": version, "loss": loss, "accuracy": None})
@@ -51,11 +53,26 @@ def test_a_restarted_member_goes_on_in_the_same_mlflow_run(tmp_path, monkeypatch
 
     import mlflow
 
-    client = mlflow.MlflowClient()
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("fedrobust").experiment_id])
     losses = client.get_metric_history(run.info.run_id, "loss")
     assert [(point.step, point.value) for point in losses] == [(0, 2.5), (1, 1.5)]
     assert (run.info.status, list(run.data.metrics)) == ("FINISHED", ["loss"])
+
+
+def test_what_members_report_belongs_to_the_version_that_they_started_from(tmp_path):
+    history = SimpleNamespace(rounds=["an earlier merge"], store=Store(tmp_path))
+    merge = {"number": 2, "updates": {}, "refusals": [], "weights": {}, "model": "0" * 64}
+    with closing(Tracker("tensorboard", tmp_path)) as tracker:
+        tracker.follow(history)
+        history.on_append(Round.model_construct(**merge, reported=Metrics(loss=0.5)))
+    assert tensorboard_series(tmp_path, "loss") == {1: 0.5}
+    assert tensorboard_series(tmp_path, "updates") == {2: 0}
+
+
+def test_a_wrong_library_is_refused_with_the_choices(quick, tmp_path):
+    with pytest.raises(InputError, match=r"mlflow, tensorboard, wandb|tensorboard, mlflow, wandb"):
+        simulate(out=tmp_path, overrides=quick | {"tracking": "paper"})
 
 
 def test_a_failing_server_gives_one_warning_and_stops_nothing(tmp_path, monkeypatch, caplog):
