@@ -40,7 +40,8 @@ def of_finish(record: Finish) -> Figures:
     figures = {f"final_{name}": value for name, value in of_scores(record.metrics).items()}
     for member, result in record.organisations.items():
         for kind, scores in result.scores.items():
-            figures[f"{kind}_score/{member}"] = scores.score
+            if scores.score is not None:
+                figures[f"{kind}_score/{member}"] = scores.score
     return figures
 
 

@@ -37,7 +37,7 @@ class FrozenLinears:
         modules = [module for module in model.modules() if _is_replaceable(module)]
         for module in modules:  # an instance's own attribute hides its class's method
             vars(module)["forward"] = partial(self._linear, _Weight(module.weight), module.bias)
-        self._can_mix = bool(modules) and allows_bf16 and _has_bf16() and _has_room(model)
+        self._can_mix = bool(modules) and allows_bf16 and has_bf16() and _has_room(model)
 
     @classmethod
     def of(cls, model: torch.nn.Module, *, allows_bf16: bool) -> "FrozenLinears":
@@ -72,7 +72,8 @@ def _is_replaceable(module: torch.nn.Module) -> bool:
     return has_onednn(weight) and weight.numel() > _SMALL_WEIGHT_VALUES and not weight.requires_grad
 
 
-def _has_bf16() -> bool:
+def has_bf16() -> bool:
+    """Whether this machine's CPU multiplies bf16 natively."""
     capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)  # older versions do not say
     return bool(capabilities().get("avx512_bf16"))
 

@@ -21,6 +21,7 @@ from fedrobust.data.tokens import Encoder
 from fedrobust.lora.matmul import matmul
 from fedrobust.training import devices
 from fedrobust.training.batches import PACK_LENGTH
+from fedrobust.training.frozen_linear import has_bf16
 from fedrobust.training.memory import Footprint
 from fedrobust.training.metrics import are_labels
 from fedrobust.training.objectives import AUTO, takes_preferences
@@ -54,8 +55,8 @@ _BYTES_PER_TOKEN = 3.6
 _TEMPLATE_TOKENS_PER_MESSAGE = 4
 _TRAINING_EFFICIENCY = 0.5
 """The share of a bare matrix product's speed that training reaches."""
-_GPU_BUSY_WIDTH = 2048
-"""A narrower model leaves a GPU partly idle."""
+_BUSY_WIDTH = 2048
+"""In a narrower model, matrix products do not keep a device busy."""
 _CPU_TIMED_SIDE = 512
 _GPU_TIMED_SIDE = 4096
 """The side of the square matrices whose product is timed."""
@@ -310,8 +311,13 @@ def operations_per_second(device: torch.device, width: int) -> float:
         began = time.perf_counter()
         matmul(matrix, matrix)[0, 0].item()  # reading a value waits for a GPU
         best_seconds = min(best_seconds, time.perf_counter() - began)
-    busy_share = min(1, width / _GPU_BUSY_WIDTH) if on_gpu else 1
-    return _TRAINING_EFFICIENCY * busy_share * 2 * side**3 / best_seconds
+    speed = _TRAINING_EFFICIENCY * 2 * side**3 / best_seconds
+    busy_share = min(1, width / _BUSY_WIDTH)
+    if on_gpu:
+        return speed * busy_share
+    if has_bf16():  # which doubles the speed of the products, but not of the rest
+        return speed * (1 + busy_share)
+    return speed
 
 
 def describe_duration(seconds: float) -> str:
