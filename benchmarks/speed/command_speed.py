@@ -1,5 +1,6 @@
 """Time every command and Python call on a small and a large input, beside the plain way."""
 
+import json
 import os
 import shlex
 import shutil
@@ -9,7 +10,11 @@ from typing import NamedTuple
 
 from huggingface_hub.constants import HF_HOME
 
+from benchmarks.common.adapters import make_adapters
 from benchmarks.common.measuring import ROOT, RUNS, SHARED_DATA, publish, run_python, table
+from fedrobust import files
+from fedrobust.lora.publishing import folder_files, plain_config
+from fedrobust.training.settings import DEFAULT_MODEL
 
 FOLDER = RUNS / "command-speed"
 FOUND_SOMETHING = 3
@@ -21,6 +26,7 @@ and loading the model. For a Python call that is `python -c`. The model is SmolL
 and its rows are from Disfl-QA. Commands that only read a file get Banking77. The plain ways are in
 `plain_commands.py`.
 
+A row with no large input got only the small one. A Python call does the same work as its command.
 A row with no plain way has no usual counterpart, or has a page of its own:
 [simulate](simulator-speed.md), [export](export-speed.md), [aggregate](rule-speed.md), and
 [serve and join](../deployment/round-overhead.md). `demo` is [a simulation](../learning/demo.md)."""
@@ -55,6 +61,13 @@ scenario = "scenario.toml"
 attacks = ["sign_flip"]
 defences = ["mean"]
 """
+TEAM = """\
+acme.policy = "expert"
+bolt.policy = "expert"
+cask.policy = "expert"
+"""
+ADAPTED_MODULES = [(576, 576), (192, 576), (576, 576), (576, 1536)] * 30
+"""For `merge`: the default modules of all of SmolLM2-135M's layers, as (outputs, inputs)."""
 STORY = "Tell me a long story."
 
 
@@ -64,7 +77,7 @@ class Case(NamedTuple):
     command: str
     """The words after `fedrobust`, or a Python call that begins with `fedrobust.`."""
     depends_on: str = ""
-    """What the work grows with. If nothing, it is timed only once."""
+    """What the work grows with. Without that, it gets only the small input."""
     plain: str = ""
     """A function of ``plain_commands.py``, and its arguments."""
 
@@ -77,14 +90,14 @@ CASES = [
     Case("data convert file.csv --out a.jsonl", "{file_rows:,} rows", "convert file.csv b.jsonl"),
     Case("fedrobust.read_samples('file.csv')", "{file_rows:,} rows"),
     Case("simulate scenario.toml --out run", RUN),
-    Case("fedrobust.simulate('scenario.toml', 'run2')", RUN),
+    Case("fedrobust.simulate('scenario.toml', 'run2')"),
     Case("compare matrix.toml --out matrix"),
     Case("fedrobust.compare('matrix.toml', 'matrix2')"),
     Case("status run", RUN),
     Case("report run", RUN),
     Case("verify run --replay", RUN),
-    Case("rollback run --to 0 --out repaired", RUN),
-    Case("fedrobust.rollback('run', 'repaired2', to=0)", RUN),
+    Case("rollback run --to 0 --out repaired"),
+    Case("fedrobust.rollback('run', 'repaired2', to=0)"),
     Case(
         f"ask run/adapter '{STORY}' --max-tokens {{tokens}}",
         "up to {tokens} tokens",
@@ -100,7 +113,7 @@ CASES = [
     ),
     Case("distil run/adapter --prompts rows.jsonl --max-tokens 48 --out student", "{rows} rows"),
     Case("screen rows.jsonl --out kept.jsonl", "{rows} rows"),
-    Case("fedrobust.screen('rows.jsonl')", "{rows} rows"),
+    Case("fedrobust.screen('rows.jsonl')"),
     Case("audit run --data test.jsonl --budget {budget}", "a budget of {budget}"),
     Case("fedrobust.audit('run', data='test.jsonl', budget={budget})"),
     Case("export run/adapter --out exported"),
@@ -109,7 +122,11 @@ CASES = [
     Case("env list"),
     Case("env rollout research --episodes {episodes} --out e.jsonl", "{episodes} episodes"),
     Case("fedrobust.rollout('research', episodes={episodes})", "{episodes} episodes"),
-    Case("env turns e.jsonl --out turns.jsonl", "{episodes} episodes"),
+    Case(
+        "env rollout research --team team.toml --episodes {episodes} --out team.jsonl",
+        "{episodes} episodes",
+    ),
+    Case("env turns team.jsonl --out turns.jsonl", "{episodes} episodes"),
     Case("env verify research e.jsonl", "{episodes} episodes"),
     Case("init hub --address 127.0.0.1:8443"),
     Case("invite acme bolt --federation hub"),
@@ -133,9 +150,13 @@ def write_inputs(size: Size) -> None:
     copy_lines("consortium/speech/test.jsonl", "test.jsonl", 24)
     Path("story.jsonl").write_text(f'{{"prompt": "{STORY}"}}')
     Path("scenario.toml").write_text(SCENARIO.format(**size._asdict()))
+    Path("team.toml").write_text(TEAM)
     Path("matrix.toml").write_text(MATRIX)
-    for member in range(size.members):
-        Path(f"adapter-{member}").symlink_to("run/adapter")
+    _, adapters = make_adapters(size.members, ADAPTED_MODULES, rank=8)
+    for member, adapter in enumerate(adapters):
+        adapter = {f"base_model.model.{key}": factor for key, factor in adapter.items()}
+        config = plain_config(adapter, 2.0, DEFAULT_MODEL)
+        files.write_all(Path(f"adapter-{member}"), folder_files(config, adapter))
 
 
 def time_case(case: Case, size: Size) -> list[object]:
@@ -160,25 +181,39 @@ def label(case: Case) -> str:
     words = case.command.partition("(")[0].split()
     if words[0] == "rehearse":
         return "`rehearse`: `peer`" if "peers" in words else "`rehearse`: `serve` and `join`"
+    if "--team" in words:
+        return "`env rollout --team`"
     has_subcommand = words[0] in ("data", "env", "org", "roster")
     return f"`{' '.join(words[: 2 if has_subcommand else 1])}`"
 
 
+def measure(name: str, size: Size) -> dict[str, list[object]]:
+    """Each case's cells, by its command. They are saved as they come, so a run can resume."""
+    folder = FOLDER / name
+    saved = folder / "cells.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    cells = json.loads(saved.read_text()) if saved.exists() else {}
+    with chdir(folder):
+        write_inputs(size)
+        for case in CASES:
+            if case.command not in cells and (size is SMALL or case.depends_on):
+                cells[case.command] = time_case(case, size)
+                saved.write_text(json.dumps(cells))
+    return cells
+
+
 def main() -> None:
-    shutil.rmtree(FOLDER, ignore_errors=True)
     os.environ["PYTHONPATH"] = str(ROOT)
     os.environ["HF_HOME"] = HF_HOME
     os.environ["XDG_CACHE_HOME"] = str(FOLDER / "cache")
-    rows = {case: [label(case)] for case in CASES}
-    for name, size in {"small": SMALL, "large": LARGE}.items():
-        (FOLDER / name).mkdir(parents=True)
-        with chdir(FOLDER / name):
-            write_inputs(size)
-            for case, row in rows.items():
-                row += time_case(case, size) if size is SMALL or case.depends_on else [None] * 3
-                print(row, flush=True)
+    small = measure("small", SMALL)
+    large = measure("large", LARGE)
+    rows = [
+        [label(case), *small[case.command], *large.get(case.command, [None] * 3)] for case in CASES
+    ]
     header = ["", "Small", "Seconds", "Plain", "Large", "Seconds", "Plain"]
-    publish("command-speed", "The speed of every command", METHOD, table(header, rows.values()))
+    publish("command-speed", "The speed of every command", METHOD, table(header, rows))
+    shutil.rmtree(FOLDER)
 
 
 if __name__ == "__main__":
