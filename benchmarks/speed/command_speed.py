@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 from contextlib import chdir
@@ -75,7 +76,7 @@ class Case(NamedTuple):
     """One row of the table. Cases run in order, and use what earlier ones wrote."""
 
     command: str
-    """The words after `fedrobust`, or a Python call that begins with `fedrobust.`."""
+    """The words after `fedrobust`, or a Python call with `fedrobust.` in it."""
     depends_on: str = ""
     """What the work grows with. Without that, it gets only the small input."""
     plain: str = ""
@@ -88,7 +89,7 @@ CASES = [
     Case("list"),
     Case("data check file.csv", "{file_rows:,} rows"),
     Case("data convert file.csv --out a.jsonl", "{file_rows:,} rows", "convert file.csv b.jsonl"),
-    Case("fedrobust.read_samples('file.csv')", "{file_rows:,} rows"),
+    Case("list(fedrobust.read_samples('file.csv'))", "{file_rows:,} rows"),
     Case("simulate scenario.toml --out run", RUN),
     Case("fedrobust.simulate('scenario.toml', 'run2')"),
     Case("compare matrix.toml --out matrix"),
@@ -165,7 +166,7 @@ def time_case(case: Case, size: Size) -> list[object]:
     values["adapters"] = " ".join(f"adapter-{member}" for member in range(size.members))
     command = case.command.format(**values)
     shutil.rmtree(FOLDER / "cache", ignore_errors=True)  # screening must not find its last result
-    if command.startswith("fedrobust."):
+    if "fedrobust." in command:
         process = run_python("-c", f"import fedrobust; {command}")
     else:
         process = run_python("-m", "fedrobust", *shlex.split(command), allowed=FOUND_SOMETHING)
@@ -178,7 +179,10 @@ def time_case(case: Case, size: Size) -> list[object]:
 
 
 def label(case: Case) -> str:
-    words = case.command.partition("(")[0].split()
+    call = re.search(r"fedrobust\.\w+", case.command)
+    if call:
+        return f"`{call.group()}`"
+    words = case.command.split()
     if words[0] == "rehearse":
         return "`rehearse`: `peer`" if "peers" in words else "`rehearse`: `serve` and `join`"
     if "--team" in words:
