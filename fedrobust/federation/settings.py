@@ -13,14 +13,14 @@ from fedrobust.aggregation.steps import SelfCentred
 from fedrobust.errors import InputError
 from fedrobust.lora.state_dicts import TransportName
 from fedrobust.settings import Settings
-from fedrobust.tracking.clients import ClientName
+from fedrobust.tracking.settings import Tracked
 from fedrobust.training.settings import LoraSettings, TrainSettings
 
 _MAX_SLOWDOWN = 10
 """By default, a member that is this many times slower than the rest still has its update merged."""
 
 
-class RunSettings(Settings):
+class RunSettings(Tracked):
     """The keys and tables that are the same in a scenario and in a federation's file."""
 
     seed: int = Field(0, ge=0, lt=1 << 63)
@@ -29,8 +29,6 @@ class RunSettings(Settings):
     rounds: int = Field(8, ge=1)
     """Rounds of training and merging. In `async`, it is the mean number of updates from an honest
     member. In `gossip`, it is the steps that each peer takes."""
-    tracking: ClientName | None = None
-    """Send the run's figures to this library."""
     lora: LoraSettings = LoraSettings()
     train: TrainSettings = TrainSettings()
 

@@ -10,12 +10,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 from fedrobust import files
 from fedrobust.tracking.figures import Figures
-
-ClientName = Literal["tensorboard", "mlflow", "wandb"]
 
 PROJECT = "fedrobust"
 """MLflow's experiment and W&B's project, unless the library's own variable names another."""

@@ -23,8 +23,9 @@ from fedrobust.errors import InputError, first_line
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Finish, Record, Round
 from fedrobust.tracking import figures
-from fedrobust.tracking.clients import CLIENTS, Client, ClientName
+from fedrobust.tracking.clients import CLIENTS, Client
 from fedrobust.tracking.figures import Figures
+from fedrobust.tracking.settings import ClientName
 
 _CLOSING_SECONDS = 30
 """How long a process that has ended waits for its last figures to be sent."""

@@ -119,12 +119,7 @@ def _lora_forward(module: Any, inputs: Tensor) -> Tensor:
     base_output = module.base_layer(rows)
     a = module.lora_A["default"].weight.to(base_output.dtype)
     b = module.lora_B["default"].weight.to(base_output.dtype)
-    rows = rows.to(a.dtype)
-    if rows.is_cpu:  # with the rank as the slower index, its thin products are three times as fast
-        narrow, wide = (a @ rows.T).T, b.T.contiguous()
-    else:
-        narrow, wide = rows @ a.T, b.T
-    total = torch.addmm(base_output, narrow, wide, alpha=module.scaling["default"])
+    total = torch.addmm(base_output, rows.to(a.dtype) @ a.T, b.T, alpha=module.scaling["default"])
     return total.unflatten(0, inputs.shape[:-1])
 
 

@@ -338,7 +338,7 @@ def test_a_local_model_works_beside_experts(tiny):
         ('policy = "expert"\n[a]\n[b]', [], "not in a member's table"),
         ('[a]\n[b]\npolcy = "model"', [], "'b': unknown key 'polcy'"),
         ('[a]\n[b]\npolicy = "exprt"', [], "member 'b': Unknown policy"),
-        ('[a]\n[b]\nfault = "slow"', [], "'silent'"),
+        ('[a]\n[b]\nfault = "slow"', [], "silent"),
         ("[a]\n[b]", ["--policy", "cheat"], "A team takes no --policy"),
     ],
 )

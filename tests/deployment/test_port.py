@@ -198,7 +198,7 @@ def test_the_coordinator_refuses_a_node_of_another_version(served, header, versi
 
 
 def test_a_later_node_stops_at_a_real_coordinator(served, monkeypatch):
-    monkeypatch.setattr(versions, "PROTOCOL_VERSION", 3)
+    monkeypatch.setattr(versions, "PROTOCOL_VERSION", versions.PROTOCOL_VERSION + 1)
     with pytest.raises(InputError, match="Whoever runs the coordinator must upgrade"):
         served.bad.connection.activate()
 

@@ -30,12 +30,14 @@ def by_autograd(model, tokens):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny", "distilbert/distilgpt2", DEFAULT_MODEL])
-def test_spectra_are_the_dct_of_the_output_layers_gradient(name, tiny, cache):
-    settings = ModelSettings(name=tiny if name == "tiny" else name)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("auto", 0.05)])
+def test_spectra_are_the_dct_of_the_output_layers_gradient(name, dtype, tolerance, tiny, cache):
+    """A spectrum is stored in float16. Under "auto", a CPU may also multiply in bf16."""
+    settings = ModelSettings(name=tiny if name == "tiny" else name, dtype=dtype)
     spectra = Probe.load(settings, cache).spectra(SAMPLES)
     model, encoder = load_model(settings), Encoder(load_tokenizer(settings.name))
     expected = [by_autograd(model, encoder.encode(sample)) for sample in SAMPLES]
-    assert np.linalg.norm(spectra - np.stack(expected), axis=1).max() < 2e-3  # float16
+    assert np.linalg.norm(spectra - np.stack(expected), axis=1).max() < tolerance
 
 
 def test_the_end_of_an_overlong_answer_counts(tiny, cache):

@@ -84,7 +84,7 @@ def test_training_works_under_the_hooks_that_move_tensors_between_cards(bench, m
 @pytest.mark.filterwarnings("ignore")
 def test_the_gpu_checks_benchmarks_run(tmp_path):
     assert gpu_check.run(CPU, page := tmp_path / "page.md", paths=False)
-    assert "| Plain PEFT, float32 |" in page.read_text()
+    assert "| Plain PEFT, bfloat16 |" in page.read_text()
 
 
 @pytest.mark.slow

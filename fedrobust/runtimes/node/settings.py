@@ -16,7 +16,7 @@ from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.runtimes.job import JOB_FILE
 from fedrobust.runtimes.sockets import Address, Proxy
 from fedrobust.settings import Settings, load, read_toml
-from fedrobust.tracking.clients import ClientName
+from fedrobust.tracking.settings import Tracked
 from fedrobust.training.metrics import known_metric
 from fedrobust.training.settings import ModelName, RecordPrivacy, Weights
 
@@ -130,7 +130,7 @@ class PrivacySettings(RecordPrivacy):
         return bool(self.epsilon or self.clip)
 
 
-class NodeFile(Settings):
+class NodeFile(Tracked):
     """What a member's file and a peer's have in common."""
 
     roster: str = _DEFAULT_PATHS["roster"]
@@ -142,8 +142,6 @@ class NodeFile(Settings):
     authority: str | None = None
     """A PEM file of certificate authorities to trust: the coordinator's `ca.crt`, and your
     company's too if it inspects TLS. By default, the system's authorities are trusted."""
-    tracking: ClientName | None = None
-    """Send the run's figures to this library."""
     metrics: Address | None = None
     """Where Prometheus may read `/metrics`. It has no authentication, so keep it private."""
     data: MemberDataSettings = MemberDataSettings()
