@@ -45,12 +45,12 @@ def pad_and_label(batch: Batch, device: torch.device) -> dict[str, Tensor]:
     return {key: tensor.to(device) for key, tensor in inputs.items()}
 
 
-def train_plainly(model: Any, batches: Sequence[Batch], half: torch.dtype | None) -> None:
-    """The loop of any tutorial, under autocast to ``half`` if that is given."""
+def train_plainly(model: Any, batches: Sequence[Batch], half: torch.dtype) -> None:
+    """The loop of any tutorial, under autocast to ``half``."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, LEARNING_RATE)
     for batch in batches:
-        with torch.autocast(model.device.type, half, enabled=half is not None):
+        with torch.autocast(model.device.type, half):
             loss = model(**pad_and_label(batch, model.device), use_cache=False).loss
         loss.backward()
         optimiser.step()
@@ -69,7 +69,7 @@ def time_trl(
     lora: LoraSettings,
     batches: Sequence[Batch],
     device: torch.device,
-    half: torch.dtype | None,
+    half: torch.dtype,
     warm_up: int,
 ) -> float:
     """``SFTTrainer``'s tokens a second, with packing, and with as many tokens in a step.
@@ -118,7 +118,7 @@ def time_trl(
         )
         settings._n_gpu = 1 if cuda else 0  # or it would take every card
         trl.SFTTrainer(
-            load_base_model(name, device, half if cuda and half else torch.float32, **flash),
+            load_base_model(name, device, half if cuda else torch.float32, **flash),
             settings,
             train_dataset=datasets.Dataset.from_list(table),
             processing_class=transformers.AutoTokenizer.from_pretrained(name),

@@ -93,9 +93,9 @@ def time_fedrobust(
 
 
 def time_peft(
-    name: str, lora: LoraSettings, members: Members, device: torch.device, half: torch.dtype | None
+    name: str, lora: LoraSettings, members: Members, device: torch.device, half: torch.dtype
 ) -> float:
-    """Return plain PEFT's tokens a second, under autocast to ``half`` if that is given."""
+    """Return plain PEFT's tokens a second, under autocast to ``half``."""
     base = plain.load_base_model(name, device, devices.dtype_for(device))
     model = peft.get_peft_model(base, plain.lora_config(lora))
 

@@ -11,12 +11,11 @@ from fedrobust.ledger.store import Store
 Figures = dict[str, float]
 
 _EVENT_FIELDS = {
-    "evaluated": ("loss", "accuracy", "preference_accuracy"),
-    "weighed": ("weight",),
-    "acknowledged": ("update_bytes", "adapter_bytes"),
+    "evaluated": ("version", ["loss", "accuracy", "preference_accuracy"]),
+    "weighed": ("merge", ["weight"]),
+    "acknowledged": ("round", ["update_bytes", "adapter_bytes"]),
 }
-"""For each event in a member's log, the fields that are figures."""
-_VERSION_FIELDS = {"evaluated": "version", "weighed": "merge", "acknowledged": "round"}
+"""For some events in a member's log: the field with the version, and the fields with figures."""
 
 
 def of_merge(record: Round, store: Store) -> Figures:
@@ -47,10 +46,13 @@ def of_finish(record: Finish) -> Figures:
 
 def of_event(event: str, fields: Mapping[str, object]) -> tuple[int, Figures]:
     """The version that an event in a member's log is about, and its figures. Most have none."""
-    version = fields.get(_VERSION_FIELDS.get(event, ""))
+    if event not in _EVENT_FIELDS:
+        return 0, {}
+    version_field, figure_fields = _EVENT_FIELDS[event]
+    version = fields.get(version_field)
     if not isinstance(version, int):
         return 0, {}
-    values = {name: fields.get(name) for name in _EVENT_FIELDS[event]}
+    values = {name: fields.get(name) for name in figure_fields}
     return version, {
         name: value for name, value in values.items() if isinstance(value, int | float)
     }

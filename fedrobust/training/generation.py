@@ -47,7 +47,7 @@ def generate_answers(
     turns = []
     for sample in samples:
         prompt = answer_prompt(learner, sample, max_new_tokens)
-        limit = min(max_new_tokens, learner.context_length - len(prompt))
+        limit = _tokens_that_fit(learner, prompt, max_new_tokens)
         turns.append(Turn(prompt, Stream(), limit, learner.encoder.stop_tokens))
 
     def report() -> None:
@@ -89,7 +89,7 @@ def generate_turns(
     sampling = Sampling(temperature, min_p=0)
     turns = []
     for prompt, stream in zip(prompts, streams, strict=True):
-        limit = min(max_new_tokens, learner.context_length - len(prompt))
+        limit = _tokens_that_fit(learner, prompt, max_new_tokens)
         turns.append(Turn(prompt, stream, limit, learner.encoder.stop_tokens, sampling))
     learner.load_adapter(adapter)
     decode(learner, turns, keeps_caches=True)
@@ -139,6 +139,11 @@ def windowed_prompt(learner: Learner, sample: Sample, reserved_tokens: int) -> P
     up_to_answer = replace(tokens, trained=(tokens.answer_start,))
     (window,) = up_to_answer.windows(learner.max_length - reserved_tokens)
     return window.ids[:-1]
+
+
+def _tokens_that_fit(learner: Learner, prompt: Prompt, max_new_tokens: int) -> int:
+    """How many tokens may follow ``prompt``, so that both stay within the model's context."""
+    return min(max_new_tokens, learner.context_length - len(prompt))
 
 
 def _text(learner: Learner, tokens: Sequence[int]) -> str:
