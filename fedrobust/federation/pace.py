@@ -2,7 +2,7 @@
 
 A member with many rows or a weak machine needs longer than the others. Under a fixed deadline it
 would be late in every round, and nothing would be learnt from its rows. So unless the host sets
-``schedule.deadline``, a deployed round also waits for each member as long as that member needs.
+``schedule.deadline``, a round waits longer for a member whose earlier answers took long.
 
 Only the receiver's clock counts here, and no member's claim. A member that stalls on purpose cannot
 be told from a slow one, so every wait has a limit that follows from the median member's time.

@@ -64,8 +64,8 @@ class Schedule(Settings):
     `gossip` has no server."""
     deadline: float = Field(3600.0, gt=0)
     """Seconds that a synchronous round waits for updates. In gossip, seconds that a peer waits
-    for enough neighbours. If you leave it out, a deployment also waits for each member that is at
-    work as long as that member has needed so far."""
+    for enough neighbours. If you leave it out, a deployed round can last longer: it waits for a
+    connected member for up to twice the time of that member's slowest answer."""
     quorum: int | None = Field(None, ge=1)
     """The fewest updates from which a synchronous round is merged. By default a simulation needs
     only as many as the rule does, and a deployment waits for `n − f`."""

@@ -31,7 +31,7 @@ _MAX_ROWS = 2000
 class Memory:
     """A sample of the rows that a personal adapter has learnt.
 
-    Each list has an entry for each run, with the oldest first, whose rows are in a random order.
+    Both lists hold one sample of rows from each run, oldest run first. A sample is shuffled.
     """
 
     own: list[list[Sample]] = field(default_factory=list)

@@ -74,7 +74,8 @@ def plan_job(
     """
     given = explicit_settings(job)
     left_out = keys_left_out(job)
-    if "train.steps" in left_out:  # unlike a simulation, it has a machine for each member's rows
+    # Each member trains on a machine of its own, so a deployment can always afford one epoch.
+    if "train.steps" in left_out:
         given.setdefault(EPOCHS, "auto")
     kept = {key: value for key, value in (kept or {}).items() if key in left_out and key != EPOCHS}
 

@@ -22,7 +22,7 @@ class MetricsServer:
 
     Args:
         key: The setting that gave ``address``, for an error.
-        more_metrics: Called for each scrape.
+        more_metrics: Returns further metrics, whenever Prometheus asks for them.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class MetricsServer:
         self._server.server_close()
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the current metrics. Prometheus's client calls this for each scrape."""
+        """Yield the current metrics. This runs whenever Prometheus reads ``/metrics``."""
         latest = self._tracker.latest
         for name, description in _GAUGES.items():
             if name in latest:

@@ -69,7 +69,7 @@ class Checkpoint:
             for name, module in self.model.named_modules()
             if isinstance(module, Conv1D)
         }
-        """The linear weights that have a row for each input, as in GPT-2."""
+        """The weights that are stored as [inputs, outputs], as in GPT-2. Most are the reverse."""
         self._not_taken = {name for name, _ in self.model.named_parameters()}
 
         if quantiser:

@@ -66,7 +66,7 @@ class PeerConfig:
     device: str = "cpu"
     """The peer's ``model.device``. Merges use its GPU whenever that has room."""
     follows_pace: bool = False
-    """Whether a step also waits for each neighbour that is at work as long as that one needs."""
+    """Whether a step may outlast ``deadline`` for a slow neighbour. ``pace.py`` has the limits."""
 
 
 class Peer:
