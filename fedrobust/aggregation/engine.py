@@ -29,6 +29,8 @@ ServerStep = float | Callable[[Updates], float]
 FILTER_STATE = "filter "
 """The prefix of the keys of filters' state, so that a filter may have the same name as a rule."""
 
+_SPREAD_REASON = "others got more weight, so that no update stands out in the sum"
+
 _RUNNING_STATISTIC = re.compile(r"(running|moving|rms)[_.](mean|var|std)|batch_stats|_variance\b")
 """A normalisation layer's running statistics, as PyTorch, Keras and Flax name them."""
 
@@ -118,7 +120,6 @@ def run_chain(chain: Chain, members: Sequence[str], space: FlatSpace, context: C
         shares.record_mean(name, updates, reasons)
 
     model, weights = _build_model(rule_name, rule(updates), updates, shares, server_step)
-    shares.record(rule_name, weights, updates._reasons)
     if rule.anchor == "previous":
         merged_update = _update_from(space.base, model) * (1 / server_step)
         updates.state.update(merged_update.pack("previous"))
@@ -219,7 +220,9 @@ def _build_model(
         # Such a rule has no weights for the filters' shares to multiply, so its input is scaled.
         inputs = answer.updates or updates
         scaled = replace(inputs, _mixture=inputs._mixture * shares.factors)
-        return _reduce_coordinates(answer, scaled, server_step)
+        model, weights = _reduce_coordinates(answer, scaled, server_step)
+        shares.record(rule_name, weights, updates._reasons)
+        return model, weights
 
     if isinstance(answer, Updates):
         merged = answer
@@ -228,6 +231,9 @@ def _build_model(
     space = updates._space
     weights = checked_weights(rule_name, merged._mixture, (1, len(space.models)))[0]
     weights = shares.reweight(weights)
+    shares.record(rule_name, weights, updates._reasons)
+    weights = space.spread(weights, has_share=shares.factors > 0)
+    shares.record("hiding", weights, dict.fromkeys(updates.ids, _SPREAD_REASON))
     return space.combine(server_step * weights), weights
 
 

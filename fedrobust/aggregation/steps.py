@@ -137,7 +137,7 @@ class Updates:
 
     def transformed(self, transform: AxisMap) -> Updates:
         """The updates after a linear map along every axis of every tensor, such as a DCT."""
-        models = [model.map_axes(transform) for model in self._space.models]
+        models = [model.map_axes(transform) for model in self._space.whole_models()]
         base = self._space.base
         if base is not None:
             base = base.map_axes(transform)
@@ -145,7 +145,7 @@ class Updates:
 
     def whole(self) -> Updates:
         """The members' whole models, in place of their steps from the round's model."""
-        return replace(self, _space=space_of(self._space.models, None))
+        return replace(self, _space=space_of(self._space.whole_models(), None))
 
     def with_anchor(self) -> Updates:
         """These updates and, last, the one that the rule's ``anchor`` attribute asked for."""

@@ -49,8 +49,10 @@ class Audited(StoredAdapter):
     """A stored adapter under audit, with the updates and the test rows that its run still has."""
 
     def updates(self, record: Round) -> Iterator[StoredUpdate]:
-        """Yield the updates of one merge, except those that were pruned or have other shapes."""
+        """Yield the updates of one merge, unless they are hidden, pruned or of other shapes."""
         assert self.history is not None, "only a run has merges"
+        if self.history.start.hides_updates:
+            return
         store = self.history.store
         load_version = cache(self.version)
         for member, envelope in record.updates.items():

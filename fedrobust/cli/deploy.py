@@ -124,10 +124,13 @@ def join(
 
     Add --set data.unanswered=FILE to give your traffic: real prompts, with no answers. After the
     run, your own adapter learns the shared adapter's answers to them. They never leave you.
+
+    With a second server's invitation or folder, this needs no data, and runs until it is stopped.
     """
     from fedrobust.runtimes.enrolment.invitations import Invitation, is_invitation
     from fedrobust.runtimes.node.settings import (
         PATHS,
+        SECOND_SERVER_FILE,
         MemberFile,
         PeerFile,
         find_settings_file,
@@ -144,9 +147,16 @@ def join(
             )
         invitation = Invitation.parse(file)
         is_gossip = invitation.coordinator is None
+        is_second_server = invitation.second_server
     else:
         invitation = None
         is_gossip = is_peer_file(find_settings_file(Path(file)))
+        is_second_server = find_settings_file(Path(file)).name == SECOND_SERVER_FILE
+    if is_second_server and (data or model or address or is_next):
+        raise InputError(
+            "This is a second server, which trains nothing and serves every run. Leave out "
+            "--data, --model, --address and --next."
+        )
 
     # --data, --model and --authority are short for settings, which --set can also give.
     shorthands = {"data.train": data, "model.name": model, "authority": authority}
@@ -169,7 +179,9 @@ def join(
         run_folder = out
 
     flags = _Flags(is_next, check, as_json_log, as_json)
-    if is_gossip:
+    if is_second_server:
+        _run_second_server(settings_file, keys, flags)
+    elif is_gossip:
         _run_peer(settings_file, run_folder, keys, flags)
     else:
         _run_member(settings_file, run_folder, keys, flags)
@@ -250,6 +262,20 @@ def _run_member(file: Path, out: Path | None, keys: dict[str, Any], flags: _Flag
         say(f"The run in {run.folder} has finished. For another, add --next.")
         say(f"Report:  {report_path}")
         print_adapter_paths(run.folder)
+
+
+def _run_second_server(file: Path, keys: dict[str, Any], flags: _Flags) -> None:
+    from fedrobust.runtimes.node.settings import load_second_server_file
+    from fedrobust.runtimes.second_server import SecondServerProcess
+
+    log = json_log if flags.as_json_log else text_log
+    process = SecondServerProcess(load_second_server_file(file, keys), file.parent, log)
+    if not flags.check:
+        process.serve()
+    if flags.as_json:
+        print_json({"ok": True})
+    else:
+        say(f"The second server is ready. Start it with `fedrobust join {file.parent}`.")
 
 
 def _run_peer(file: Path, out: Path | None, keys: dict[str, Any], flags: _Flags) -> None:

@@ -49,7 +49,10 @@ def init(
         print_json({"file": str(folder / JOB_FILE), "address": job.server.address})
         return
     say(f"Wrote {folder / JOB_FILE}. Members will dial {job.server.address}. Next:\n")
-    say(f"  fedrobust invite NAME NAME NAME --federation {folder}\n  fedrobust serve {folder}")
+    say(f"  fedrobust invite NAME NAME NAME --federation {folder}")
+    if job.privacy.hide_updates:
+        say(f"  fedrobust invite NAME --second-server --federation {folder}")
+    say(f"  fedrobust serve {folder}")
 
 
 def invite(
@@ -59,6 +62,10 @@ def invite(
         typer.Option(metavar="DIR", help="The folder from `init`, if not the only one here."),
     ] = None,
     hours: Annotated[float, typer.Option(help="How long each is valid.")] = 72,
+    second_server: Annotated[
+        bool,
+        typer.Option("--second-server", help="Invite it to help hide updates, and not to train."),
+    ] = False,
     withdraw: Annotated[
         bool, typer.Option("--withdraw", help="Cancel these invitations and their applications.")
     ] = False,
@@ -80,7 +87,7 @@ def invite(
             say(f"Withdrawn: {', '.join(names)}.")
         return
 
-    invitations = register.invite(names, valid_seconds=3600 * hours)
+    invitations = register.invite(names, valid_seconds=3600 * hours, second_server=second_server)
     if as_json:
         print_json(
             {"invitations": {invitation.name: invitation.line for invitation in invitations}}
@@ -89,9 +96,8 @@ def invite(
     for invitation in invitations:
         print_stderr(f"\nFor {invitation.name}:")
         print(invitation.line, flush=True)
-    print_stderr(
-        "\nSend each its own line, privately. It runs: fedrobust join LINE --data ITS_ROWS"
-    )
+    command = "fedrobust join LINE" if second_server else "fedrobust join LINE --data ITS_ROWS"
+    print_stderr(f"\nSend each its own line, privately. It runs: {command}")
 
 
 def approve(
@@ -152,6 +158,8 @@ class Questions:
 
         if job.schedule.mode == "gossip":
             readers = "every other member"
+        elif job.privacy.hide_updates:
+            readers = "the coordinator under a mask, which only the second server could take off"
         else:
             readers = "the coordinator, and to other members only if you set policy.share_updates"
         print_stderr(f"Model:    {job.model.name}, at {revision}")
@@ -187,6 +195,9 @@ def _show_roster(roster: "Roster") -> None:
         print_stderr(
             f"  {version.coordinator.fingerprint}  {version.coordinator.name}, which coordinates"
         )
+    if version.second_server:
+        card = version.second_server
+        print_stderr(f"  {card.fingerprint}  {card.name}, the second server")
 
 
 def _require_only_newcomer(roster: "Roster", fingerprint: str) -> None:

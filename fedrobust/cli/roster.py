@@ -29,6 +29,9 @@ def propose(
     coordinator: Annotated[
         Path | None, typer.Option(metavar="CARD", help="The coordinator's card. Gossip needs none.")
     ] = None,
+    second_server: Annotated[
+        Path | None, typer.Option(metavar="CARD", help="Its card, for privacy.hide_updates.")
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="ROSTER", help="The file to write.")] = Path(
         "roster.json"
     ),
@@ -37,7 +40,7 @@ def propose(
     """Draw up the first roster, for its members to sign."""
     from fedrobust.identity import amendments
 
-    _describe(amendments.propose(out, coordinator, cards), as_json)
+    _describe(amendments.propose(out, coordinator, cards, second_server), as_json)
 
 
 @app.command()
@@ -128,6 +131,9 @@ def _describe(roster: "Roster", as_json: bool) -> None:
         say(f"\nCoordinator: {coordinator.name}, {coordinator.fingerprint}")
     else:
         say("\nCoordinator: none, for gossip")
+    second_server = newest_version.second_server
+    if second_server:
+        say(f"Second server: {second_server.name}, {second_server.fingerprint}")
     if roster.versions:
         say(f"Version {roster.latest.number} is in force, with id {roster.latest.id[:32]}.")
     if roster.proposal:

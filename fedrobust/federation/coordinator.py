@@ -17,13 +17,14 @@ from dataclasses import replace
 
 from fedrobust import memory, seeds
 from fedrobust.aggregation.chain import Chain
-from fedrobust.errors import RefusedError
+from fedrobust.errors import RefusedError, TooFewError
 from fedrobust.federation.defence import NO_REVIEW, Defence
 from fedrobust.federation.review_policy import ReviewPolicy
 from fedrobust.federation.rounds import Decision, RecordedRound, method_of, reply_at
 from fedrobust.federation.sampling import for_sample, sample_size
 from fedrobust.federation.scheduler import Scheduler
 from fedrobust.federation.settings import Schedule
+from fedrobust.hiding.merging import AskSecondServer
 from fedrobust.identity.signing import MAX_ENVELOPE_BYTES, Envelope, Signer, unframe
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import Refusal, Round
@@ -52,6 +53,7 @@ class Coordinator:
         defence: The settings from which filters and review follow, as the roster changes.
         device: A ``model.device``. Merges use its GPU whenever that has room.
         sampled: How many members ``choose_trainers`` draws for a round. By default it takes all.
+        ask_second_server: If the run hides its updates, the way to its second server.
     """
 
     round: RecordedRound
@@ -74,6 +76,7 @@ class Coordinator:
         defence: Defence = NO_REVIEW,
         device: str = "cpu",
         sampled: int | None = None,
+        ask_second_server: AskSecondServer | None = None,
     ) -> None:
         self.history = history
         self.schedule = schedule
@@ -84,6 +87,7 @@ class Coordinator:
         self._defence = defence
         self._device = device
         self._sampled = sampled
+        self._ask_second_server = ask_second_server
 
         self._capabilities: dict[str, Capabilities] = {}
         """What each member has offered. The review policy holds this same dict."""
@@ -259,6 +263,8 @@ class Coordinator:
         if staleness > self.cut_off:
             reason = f"late: the model is {staleness} version(s) newer"
             return self._refuse_without_fault(sender, reason)
+        if self.round.hidden:
+            return self.round.admit_share(sender, envelope, payload, self.keys[sender])
         return self.round.admit(sender, envelope, payload)
 
     def _open_update(self, sender: str, data: bytes, version: int) -> tuple[Envelope, bytes]:
@@ -286,20 +292,35 @@ class Coordinator:
     def close(self, silent: Sequence[str] = ()) -> Decision:
         """Stop taking answers, and merge. Any review of the merge is then in ``round.session``.
 
-        ``silent`` names the members that were asked and have not answered.
+        ``silent`` names the members that were asked and have not answered. If updates are hidden,
+        this may raise ``AnswerPendingError``, and must then be called again.
         """
         self._cached_task = None  # frees a copy of the model, since memory peaks during a merge
         if self._is_sampling:
             self.round.pipeline.rule = self._choose_defence(answers=len(self.answered))
+        seed = seeds.derive(self._secret, "merge", self.version + 1)
+        shortfall = self.scheduler.shortfall(self.answered)
+        if self.round.hidden and not shortfall:
+            shortfall = self._open_sketches(seed)
         return self.round.close(
-            seeds.derive(self._secret, "merge", self.version + 1),
+            seed,
             self.policy,
             self.keys,
-            shortfall=self.scheduler.shortfall(self.answered),
+            shortfall=shortfall,
             excused=self._excused.values(),
             silent=list(silent),
             progress=self._progress_after_merge(),
         )
+
+    def _open_sketches(self, seed: int) -> str | None:
+        """Open the hidden updates' sketches. Returns why that failed, if it did."""
+        try:
+            late = self.round.open_sketches(seed, len(self.keys))
+        except TooFewError as error:
+            return str(error)
+        for name in late:
+            self._refuse_without_fault(name, "late: the round had been sketched")
+        return None
 
     def commit(self, decision: Decision, key: Signer, **record_fields: object) -> Round:
         """Sign and store a merge, with any further fields of its record. Then open a new round."""
@@ -328,7 +349,9 @@ class Coordinator:
         return history.progress_at(self.version) + answer_count / len(counted)
 
     def _open_round(self) -> None:
-        self.round = RecordedRound(self.history, self._choose_defence())
+        self.round = RecordedRound(
+            self.history, self._choose_defence(), ask_second_server=self._ask_second_server
+        )
         self.round.pipeline.device = devices.merge_device(self._device)
         # An update may be twice the size of the model, as with a higher rank or a wider dtype.
         # A method's notes may be as large as the model again.

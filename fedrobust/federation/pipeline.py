@@ -10,7 +10,7 @@ and reads no clock. ``rounds.py`` adds review and the ledger's record.
 """
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Any, NamedTuple, Self
@@ -110,6 +110,8 @@ class RoundPipeline:
     """What rounding left out of the base. It is added to the merged model."""
     notes: dict[str, Tensors] | None = None
     """In a run with a ``train.method``, each member's checked notes."""
+    hidden_space: Callable[[Sequence[Any]], FlatSpace] | None = None
+    """If updates are hidden, builds the space of these members' updates."""
 
     def __post_init__(self) -> None:
         self.admitted: dict[Any, Admitted] = {}
@@ -166,6 +168,10 @@ class RoundPipeline:
             return
         origin_vector = self._trusted_vector("origin", origin) if staleness else None
         self._trained_from[member] = _TrainedFrom(staleness, origin_vector)
+
+    def admit_hidden(self, member: Hashable) -> None:
+        """Count an update that has passed its checks, and of which ``hidden_space`` knows."""
+        self.admitted[member] = Admitted(Vector({}), counters={})
 
     def merge(
         self, seed: int, excluded: Mapping[str, str] | None = None, server_step: float | None = None
@@ -240,6 +246,8 @@ class RoundPipeline:
 
         The space is cached until those change, so its Gram matrix is computed only once.
         """
+        if self.hidden_space:
+            return self.hidden_space(self.admitted_members)
         inputs = [*(self.admitted[member] for member in self.admitted_members), self.reference]
         if self._cached_space is None or not self._cached_space.was_made_from(inputs):
             models = list(self._rebased_models().values())

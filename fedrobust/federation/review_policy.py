@@ -176,6 +176,8 @@ class ReviewPolicy:
 
     def _shared_contributions(self, merge: MergeUnderReview) -> dict[str, Vector]:
         """The summed steps of each member that shares its updates."""
+        if self.history.start.hides_updates:
+            return {}
         contributions = sum_contributions(self.history, merge.record, merge.steps())
         return {name: total for name, total in contributions.items() if self._shares_updates(name)}
 
@@ -294,7 +296,7 @@ class ReviewPolicy:
         return self.capabilities.get(name, Capabilities())
 
     def _shares_updates(self, name: str) -> bool:
-        return self._capabilities_of(name).shares_updates
+        return self._capabilities_of(name).shares_updates and not self.history.start.hides_updates
 
 
 def _outsized_updates(norms: Mapping[str, float], weights: Mapping[str, float]) -> list[str]:

@@ -15,6 +15,7 @@ the work of ``pipeline.py``.
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -25,11 +26,13 @@ from fedrobust.aggregation import chain
 from fedrobust.aggregation.engine import FILTER_STATE
 from fedrobust.aggregation.origin import Origin
 from fedrobust.aggregation.rounding import Rounding
-from fedrobust.errors import RefusedError, TooFewError
+from fedrobust.errors import InputError, RefusedError, TooFewError
 from fedrobust.federation.pipeline import Result, RoundPipeline
 from fedrobust.federation.review_policy import MergeUnderReview, ReviewPolicy
 from fedrobust.federation.server_step import merge_step
 from fedrobust.federation.versions import remainder_at
+from fedrobust.hiding.merging import AskSecondServer, HiddenUpdates
+from fedrobust.hiding.second_server import Request
 from fedrobust.identity.signing import Envelope, digest
 from fedrobust.ledger.history import History
 from fedrobust.ledger.records import QUARANTINED, UNJUDGED, VETOED, Refusal, Round
@@ -74,6 +77,7 @@ class RecordedRound:
         rule: The aggregation rule, with its ``f`` set for all the members that take part.
         peer: In gossip, the name of the peer whose ledger this is.
         version: The version that the merge starts from. By default it is the latest.
+        ask_second_server: If the run hides its updates, the way to its second server.
     """
 
     # ``close`` sets these.
@@ -89,6 +93,7 @@ class RecordedRound:
         rule: chain.Chain,
         peer: str | None = None,
         version: int | None = None,
+        ask_second_server: AskSecondServer | None = None,
     ) -> None:
         self._history = history
         self._peer = peer
@@ -113,6 +118,16 @@ class RecordedRound:
         """The envelopes of the admitted updates, by member. Their payloads are in the store."""
         self.session: ReviewSession | None = None
         """The merge's review, if ``close`` has opened one."""
+        self.hidden: HiddenUpdates | None = None
+        if ask_second_server:
+            self.hidden = HiddenUpdates(
+                history.start.run,
+                self._version + 1,
+                self._base_hash,
+                Origin(self._base, history.start.scale, flat=rule.flat),
+                history.store.get,
+                ask_second_server,
+            )
 
     @property
     def model(self) -> bytes:
@@ -144,6 +159,36 @@ class RecordedRound:
             history.store.put(envelope.payload, payload)
             self.updates[name] = envelope
         return self.pipeline.rejected.get(name)
+
+    def admit_share(
+        self, name: str, envelope: Envelope, payload: bytes, keys: Sequence[str] | None
+    ) -> str | None:
+        """Like ``admit``, for a hidden update. It reaches the pipeline when the round closes."""
+        assert self.hidden is not None, "the run hides its updates"
+        try:
+            self.hidden.receive(name, payload, keys)
+        except RefusedError as refusal:
+            return self.pipeline.rejected.setdefault(name, str(refusal))
+        self._history.store.put(envelope.payload, payload)
+        self.updates[name] = envelope
+        return None
+
+    def open_sketches(self, seed: int, roster_size: int) -> list[str]:
+        """Admit the hidden updates whose sketches are sound. Returns those that came too late.
+
+        Raises ``TooFewError`` if the second server gives no sketches.
+        """
+        hidden = self.hidden
+        assert hidden is not None, "the run hides its updates"
+        faults = hidden.open_sketches(seed, sorted(self.updates))
+        late = [name for name in self.updates if name not in (*hidden.sketches, *faults)]
+        for name in [*faults, *late]:
+            self.withdraw(name)
+        self.pipeline.rejected |= faults
+        for name in self.updates:
+            self.pipeline.admit_hidden(name)
+        self.pipeline.hidden_space = partial(hidden.space, roster_size=roster_size)
+        return late
 
     def withdraw(self, name: str) -> None:
         """Forget a member's answer, whether it was admitted or refused."""
@@ -211,6 +256,7 @@ class RecordedRound:
 
         reference = encode(pipeline.reference) if pipeline.reference else None
         state = encode(outcome.state) if outcome.state else None
+        unmasking = self.hidden.answers if self.hidden else []
         record = Round(
             number=self._version + 1,
             base=self._base_hash if self._peer else None,
@@ -222,12 +268,14 @@ class RecordedRound:
             model=digest(outcome.model),
             reference=digest(reference) if reference else None,
             state=digest(state) if state else None,
+            unmasking=[digest(answer) for answer in unmasking],
             **{name: digest(content) for name, content in outcome.rounding_objects.items()},
             **outcome.record_fields,
             **self._record_fields,
         )
         objects = [encoded for encoded in (reference, state, outcome.model) if encoded]
-        return Decision(record, [*objects, *outcome.rounding_objects.values()], outcome.model)
+        objects += [*outcome.rounding_objects.values(), *unmasking]
+        return Decision(record, objects, outcome.model)
 
     def _excluded_members(self, left_out: Mapping[str, str]) -> dict[str, str]:
         """The senders that get no weight, each with the reason. A peer never excludes itself."""
@@ -366,11 +414,27 @@ class RecordedRound:
         """Rebuild the stored merge ``number``, with its updates admitted and not yet merged."""
         record = history.rounds[number - 1]
         rule = chain.rule(record.rule, f=record.f, filters=record.filters)
+        if history.start.hides_updates:
+            return cls._stored_hidden(history, record, rule)
         rebuilt = cls(history, rule, history.start.peer, number - 1)
         if record.reference:
             rebuilt.pipeline.reference = decode(history.store.get(record.reference))
         for name, envelope in record.updates.items():
             rebuilt.admit(name, envelope, history.store.get(envelope.payload))
+        return rebuilt
+
+    @classmethod
+    def _stored_hidden(cls, history: History, record: Round, rule: chain.Chain) -> Self:
+        """The stored answers stand in for the second server, so only the stored weights work."""
+        answers = iter(record.unmasking)
+
+        def ask(_: Request) -> bytes:
+            return history.store.get(next(answers, ""))
+
+        rebuilt = cls(history, rule, version=record.number - 1, ask_second_server=ask)
+        for name, envelope in record.updates.items():
+            rebuilt.admit_share(name, envelope, history.store.get(envelope.payload), keys=None)
+        rebuilt.open_sketches(record.seed, history.member_count_at(record.number))
         return rebuilt
 
     def merge_as(self, record: Round, excluded: Collection[str] = ()) -> Result:
@@ -430,6 +494,11 @@ def model_without_members(
     Each of those merges is made again with and without these members, and the differences are added
     to ``model``. No member trains again. ``unstored_merges`` are later ones, not yet in the ledger.
     """
+    if history.start.hides_updates:
+        raise InputError(
+            "This run hid its updates, so no member can be taken out of its merges. Go back to an "
+            "earlier version with --to."
+        )
     ledger = next(iter(history.peer_histories().values()))  # in simulated gossip, the first peer's
     scale = history.start.scale
     flat = any(record.rule.startswith("flat:") for record in ledger.rounds)

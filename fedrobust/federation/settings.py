@@ -4,6 +4,7 @@ Throughout, ``n`` is the number of organisations, and ``f`` is how many of them 
 """
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field
@@ -39,6 +40,31 @@ class Retention(Settings):
     keep: int | None = Field(None, ge=1)
     """Keep the updates of only this many of the last merges. By default all are kept, since `audit`
     and `rollback` need them."""
+
+
+class Hiding(Settings):
+    """The key of ``[privacy]`` that holds for a whole federation."""
+
+    hide_updates: bool = False
+    """Keep each member's update from the coordinator. Another organisation then runs a second
+    server, and the two must not collude."""
+
+    def refuse_hiding_with(
+        self, run: RunSettings, schedule: "Schedule", more: Mapping[str, object]
+    ) -> None:
+        """Refuse what needs a single update. ``more`` has further such settings, by dotted key."""
+        incompatible = {
+            f'schedule.mode = "{schedule.mode}"': schedule.mode != "sync",
+            "train.method": run.train.method,
+            "train.momentum": run.train.momentum,
+            **more,
+        }
+        for key, value in incompatible.items():
+            if value and self.hide_updates:
+                raise ValueError(
+                    f"privacy.hide_updates opens one sum of all members' updates in each round, "
+                    f"and {key} needs more than that. Leave one of them out."
+                )
 
 
 GraphName = Literal["auto", "complete", "ring", "regular", "resampled"]

@@ -17,7 +17,9 @@ from fedrobust.identity.signed_rosters import SignedRosters
 from fedrobust.outputs import require_writable
 
 
-def propose(path: Path, coordinator: Path | None, cards: Sequence[Path]) -> Roster:
+def propose(
+    path: Path, coordinator: Path | None, cards: Sequence[Path], second_server: Path | None = None
+) -> Roster:
     """Write a new roster file that proposes the owners of ``cards`` as the first members."""
     if path.exists():
         raise InputError(f"{path} exists. Change it with admit or revoke, or name another file.")
@@ -27,6 +29,7 @@ def propose(path: Path, coordinator: Path | None, cards: Sequence[Path]) -> Rost
         number=1,
         previous=secrets.token_hex(16),
         coordinator=read_card(coordinator) if coordinator else None,
+        second_server=read_card(second_server) if second_server else None,
         organisations=members,
     )
     return _write_proposal(path, Roster(versions=[], proposal=first_version), members)
@@ -116,6 +119,7 @@ def _write_proposal(path: Path, roster: Roster, cards: Sequence[Card]) -> Roster
             raise InputError(f"{card.name}'s card has no node. It must run `org init --nodes 1`.")
     try:
         roster = roster.with_proposal(cards)
+        roster.check()
     except RefusedError as refusal:
         raise InputError(f"No roster can be made, since {refusal}. Check the cards.") from None
     documents.write(path, roster)

@@ -63,6 +63,8 @@ class Version(Document):
     """The id of the version before. In the first version, a random string."""
     coordinator: Card | None
     """None in a federation that only gossips."""
+    second_server: Card | None = Field(None, exclude_if=lambda card: card is None)
+    """If there is one, members hide their updates, with masks that only its first node can undo."""
     organisations: list[Card] = Field(min_length=1)
     signatures: dict[Name, str] = Field(default_factory=dict)
 
@@ -80,6 +82,11 @@ class Version(Document):
     def coordinator_key(self) -> str | None:
         return self.coordinator.key if self.coordinator else None
 
+    @property
+    def second_server_key(self) -> str | None:
+        """The public key with which members agree their masks."""
+        return self.second_server.nodes[0].link if self.second_server else None
+
     def check(self, before: "Version | None", *, signed: bool = True) -> None:
         """Raise ``RefusedError`` unless this version is a valid successor of ``before``.
 
@@ -90,7 +97,14 @@ class Version(Document):
             raise RefusedError(f"version {number} does not follow the one before it")
         if before and self.coordinator_key != before.coordinator_key:
             raise RefusedError(f"version {number} has another coordinator")
+        if before and self.second_server != before.second_server:
+            raise RefusedError(f"version {number} has another second server")
         _require_distinct(self.organisations)
+        if self.second_server:
+            if not (self.coordinator and self.second_server.nodes):
+                raise RefusedError("a second server needs a coordinator, and a node of its own")
+            _require_distinct([self.second_server, self.coordinator])
+            _require_distinct([self.second_server, *self.organisations])
         voters = before if before else self  # the first version is signed by its own members
         if signed and len(self.signers(voters)) < voters.quorum:
             raise RefusedError(f"version {number} lacks {voters.quorum} valid signatures")

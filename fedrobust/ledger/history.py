@@ -154,6 +154,11 @@ class History:
                 members.setdefault(card.name, MemberEntry(name=card.name))
         return list(members.values())
 
+    def member_count_at(self, merge: int) -> int:
+        """Return how many members the run had when it made that merge."""
+        versions = [version for merges_before, version in self.enrolments if merges_before < merge]
+        return len(versions[-1].organisations if versions else self.start.members)
+
     # Review
 
     def quarantined(self) -> set[str]:

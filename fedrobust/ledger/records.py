@@ -109,6 +109,10 @@ class Start(_Part):
     def is_gossip(self) -> bool:
         return self.scenario["schedule"]["mode"] == "gossip"
 
+    @property
+    def hides_updates(self) -> bool:
+        return bool(self.scenario.get("privacy", {}).get("hide_updates"))
+
     def objects(self) -> list[str]:
         return [name for name in (self.model, self.frozen) if name]
 
@@ -246,6 +250,8 @@ class Round(_Part):
     """At a coordinator, the merged model before it was rounded for sending."""
     patch: Hash | None = Field(None, exclude_if=lambda value: value is None)
     """The rounded change from the version before. Members get the merged model as this patch."""
+    unmasking: list[Hash] = Field(default_factory=list, exclude_if=lambda value: not value)
+    """If updates are hidden, the second server's answers: its sketches, and then its sum."""
     state: Hash | None
     """The state that the rule and its filters carry to the next merge."""
     metrics: Metrics | None = None
@@ -275,6 +281,7 @@ class Round(_Part):
         models = (self.base, self.reference, self.model, self.unrounded, held_back)
         payloads = (envelope.payload for envelope in self.updates.values())
         names = [name for name in (*payloads, *models, self.patch, self.state) if name]
+        names += self.unmasking
         if self.swarm:
             for peer_merge in self.swarm.peers.values():
                 names += peer_merge.objects()

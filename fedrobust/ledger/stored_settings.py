@@ -21,6 +21,7 @@ SCREEN = "defence.screen"
 MAX_LENGTH = "model.max_length"
 EPOCHS = "train.epochs"
 TRANSPORT = "schedule.transport"
+HIDE_UPDATES = "privacy.hide_updates"
 
 UNRECORDED_NODE_READING: Final = 2
 """The rules by which a node read its rows, if its folder does not say."""
@@ -32,6 +33,7 @@ OMITTED_FROM_IDENTITY: dict[str, Any] = {
     "train.method": None,
     "train.beta1": 0.9,
     EPOCHS: None,
+    HIDE_UPDATES: False,
 }
 """At these values, these keys are no part of a deployment's identity. Stored runs lack them, and a
 peer that joins a stored gossip run must derive the same run id from the identity."""

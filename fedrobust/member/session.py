@@ -8,12 +8,15 @@ A runtime calls it like this:
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from fedrobust.aggregation.engine import truncate_like
 from fedrobust.aggregation.origin import Origin
 from fedrobust.aggregation.rounding import Rounding
 from fedrobust.data.tokens import Tokens
 from fedrobust.errors import RefusedError
+from fedrobust.hiding.coordinates import Coordinates
+from fedrobust.hiding.shares import Turn, hide
 from fedrobust.identity.signing import Signer
 from fedrobust.ledger.records import Verdict
 from fedrobust.lora.state_dicts import Tensors, decode, encode
@@ -37,6 +40,9 @@ OwnTrainer = Callable[[LocalTraining, Task], Tensors]
 """A member's own code, which trains a task's adapter. ``own_trainer.py`` has the two kinds."""
 
 _REMAINDER = "remainder"
+_CARRIED_SHARE = 0.5
+"""How much of what a hidden update has left out goes into the next. The member's next training
+makes up for some of it anyway, so carrying all of it would overshoot."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +67,16 @@ class MemberSession:
     """Where the member keeps what rounding has left out of its last update."""
     method: MemberMethod | None = None
     """The plug-in that ``train.method`` names."""
+    second_server: str | None = None
+    """That server's public key, if the federation has one. The member then hides every update,
+    whatever the coordinator asks."""
 
     def train(self, task: Task) -> Tensors:
         """Train the task's adapter for one round. An agent first runs episodes to train on."""
+        if self.second_server:
+            # If a coordinator could have the same batches trained in two rounds, the difference
+            # between two sums would be exactly the update of a member that only one of them has.
+            task = replace(task, turn=task.round)
         start = task.start
         if self.dp_training:
             return self.dp_training(start, task.stage)
@@ -93,8 +106,11 @@ class MemberSession:
         start = task.start
         if not trained:
             trained = self.train(task)
-        if self.training.settings.momentum and memory:
+        if self.training.settings.momentum and memory and not self.second_server:
             trained = self._apply_momentum(task, start, trained, memory)
+        if self.second_server:
+            payload = self._hidden_payload(task, start, trained, self.second_server)
+            return task.sign(self.name, self.key, payload)
         payload = self._payload(task, start, trained)
         notes = self.method.notes(task) if self.method and task.takes_notes else {}
         if notes:
@@ -140,6 +156,28 @@ class MemberSession:
         if self.carried:
             self.carried.write(task.round, rounding.remainder(rounded).pack(_REMAINDER))
         return rounded.patch
+
+    def _hidden_payload(
+        self, task: Task, start: Tensors, trained: Tensors, second_server: str
+    ) -> bytes:
+        """Mask the update's coordinates. What those leave out is carried to the next update."""
+        _, lora_settings = self.training.learner.settings
+        origin = Origin(start, lora_settings.scale, flat=task.flat)
+        try:
+            step = origin.step_to(trained)
+        except RefusedError:  # the training diverged, and the coordinator will refuse this
+            return b""
+        carried = self.carried.read(task.round) if self.carried else {}
+        remainder = Vector.unpack(carried, _REMAINDER)
+        if remainder:
+            step += _CARRIED_SHARE * remainder
+        coordinates = Coordinates(origin.vector)
+        values = coordinates.of(step)
+        if self.carried:
+            left_out = truncate_like(step - coordinates.step(values), like=origin.vector)
+            self.carried.write(task.round, left_out.pack(_REMAINDER))
+        turn = Turn(run=task.run, round=task.round, base=task.base, size=coordinates.size)
+        return hide(values, turn, self.name, self.key, second_server)
 
     def _train_long_turn(self, task: Task, start: Tensors, fresh: Sequence[Tokens]) -> Tensors:
         """Take more steps than the usual member, in two parts, so as to measure the first."""

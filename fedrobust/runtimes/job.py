@@ -11,7 +11,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from fedrobust.federation.defence import Defence
-from fedrobust.federation.settings import Gossip, Retention, RunSettings, Schedule
+from fedrobust.federation.settings import Gossip, Hiding, Retention, RunSettings, Schedule
 from fedrobust.runtimes.sockets import Address
 from fedrobust.settings import load
 from fedrobust.training.settings import TunedModel
@@ -84,12 +84,15 @@ class Job(RunSettings):
     defence: Defence = Defence()
     schedule: Schedule = Schedule()
     gossip: JobGossip = JobGossip()
+    privacy: Hiding = Hiding()
     server: ServerSettings = ServerSettings()
 
     @model_validator(mode="after")
     def _require_consistent(self) -> Self:
         if self.model.adapter and self.lora.freeze_a:
             raise ValueError("A deployment cannot freeze the A of model.adapter. Leave one out.")
+        scores_updates = {"defence.score_every": self.defence.score_every}
+        self.privacy.refuse_hiding_with(self, self.schedule, scores_updates)
         return self
 
 

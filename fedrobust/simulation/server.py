@@ -19,11 +19,12 @@ from fedrobust.lora.state_dicts import decode
 from fedrobust.member.tasks import LastUpdate, Task
 from fedrobust.review.messages import sign_verdict
 from fedrobust.review.session import ReviewSession
-from fedrobust.simulation.members.adversary import Adversary
+from fedrobust.simulation.members.adversary import Adversary, signed_attack
 from fedrobust.simulation.network.arrivals import Arrivals
 from fedrobust.simulation.network.clock import LatencyModel
 from fedrobust.simulation.network.grid import Node, VirtualGrid
 from fedrobust.simulation.run import Run
+from fedrobust.simulation.second_server import SimulatedSecondServer
 
 _FIRST_NODE_ID = 2  # Flower's server is node 1
 
@@ -44,7 +45,10 @@ class ServerRounds:
         self.run = run
         model_bytes = len(run.history.store.get(run.history.start.model))
         self._latency = LatencyModel(run.scenario, run.datasets, model_bytes)
-        self._coordinator = _make_coordinator(run, self._latency)
+        self._second_server = None
+        if run.scenario.privacy.hide_updates:
+            self._second_server = SimulatedSecondServer(run.history, run.scenario.seed)
+        self._coordinator = _make_coordinator(run, self._latency, self._second_server)
         self._arrivals: Arrivals | None = None
         if run.scenario.schedule.mode != "sync":
             self._arrivals = Arrivals(self._coordinator, self._latency)
@@ -181,11 +185,14 @@ class ServerRounds:
             return
         task = coordinator.latest_task
         quarantined = dict.fromkeys(coordinator.scheduler.quarantined, QUARANTINED)
-        adversary = Adversary(run.members, names, task, coordinator.round.pipeline, quarantined)
+        pipeline = coordinator.round.pipeline
+        if self._second_server:  # attackers lose none of their powers
+            pipeline = self._second_server.in_the_clear(coordinator.round)
+        adversary = Adversary(run.members, names, task, pipeline, quarantined)
         for name, payload in adversary.payloads(run.setup.attack, run.scenario.seed).items():
             if payload is not None:
                 coordinator.ask(name)
-                coordinator.receive(name, task.sign(name, run.members.sessions[name].key, payload))
+                coordinator.receive(name, signed_attack(run.members.sessions[name], task, payload))
 
     def _review(self, session: ReviewSession) -> None:
         """Ask each reviewer that the session waits for, until it waits for nobody."""
@@ -212,7 +219,9 @@ class ServerRounds:
         return every > 0 and rounds_after // every > rounds_before // every
 
 
-def _make_coordinator(run: Run, latency: LatencyModel) -> Coordinator:
+def _make_coordinator(
+    run: Run, latency: LatencyModel, second_server: SimulatedSecondServer | None
+) -> Coordinator:
     """A coordinator that continues the run's ledger, and knows which roles each member can take."""
     scenario = run.scenario
     start = run.history.start
@@ -228,6 +237,7 @@ def _make_coordinator(run: Run, latency: LatencyModel) -> Coordinator:
         scenario.defence,
         scenario.model.device,
         scenario.members.sampled,
+        second_server.ask if second_server else None,
     )
     for name in keys:
         capabilities = run.reviewers.capabilities(name, latency.seconds(name, version=0))

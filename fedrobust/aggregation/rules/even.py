@@ -1,6 +1,7 @@
 """An even share for each member, with its influence bounded. This rule is fedrobust's own."""
 
 import numpy as np
+import torch
 
 from fedrobust.aggregation.geometry import clipping_factors, median_cosines
 from fedrobust.aggregation.steps import Array, Rule, Updates
@@ -49,10 +50,20 @@ class Even(Rule):
 
 
 def _opposes_others(updates: Updates) -> Array:
-    """True for each update that points against most others, and for at most ``f`` updates."""
+    """True for each update that points against most others, and for at most ``f`` updates.
+
+    Updates grow noisier as a run goes on, so a reversed one stands out less and less. A member that
+    has been dropped therefore stays out, until it sends an update that does not oppose at all.
+    """
     cosines = median_cosines(updates.cosines)
     baseline = min(0, np.median(cosines))  # where most cosines are negative, measure from there
     opposition = (baseline - cosines) * np.sqrt(updates.n - 1)
-    suspects = np.argsort(-opposition)[: updates.f]
-    dropped = suspects[opposition[suspects] > _MAX_OPPOSITION]
+    keys = [f"opposed/{sender}" for sender in updates.ids]
+    was_dropped = np.array([updates.state.pop(key, None) is not None for key in keys])
+    excess = opposition - np.where(was_dropped, 0, _MAX_OPPOSITION)
+
+    suspects = np.argsort(-excess)[: updates.f]
+    dropped = suspects[excess[suspects] > 0]
+    for index in dropped:
+        updates.state[keys[index]] = torch.tensor(True)
     return np.isin(np.arange(updates.n), dropped)

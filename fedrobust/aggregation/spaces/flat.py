@@ -55,6 +55,14 @@ class FlatSpace:
         tensors = [vector.dense for vector in self._vectors]
         return Vector(weighted_sum(tensors, self._vector_weights(weights)))
 
+    def spread(self, weights: Array, has_share: Array) -> Array:
+        """The weights nearest to these that ``combine`` takes. Only hidden updates limit them."""
+        return weights
+
+    def whole_models(self) -> Sequence[Vector]:
+        """The models, for a rule that reads more of them than the Gram matrix."""
+        return self.models
+
     def coordinates(self) -> Iterator[Tensor]:
         """The updates' coordinates, in ``n × c`` chunks."""
         return self._dense_chunks()

@@ -41,7 +41,8 @@ class DeskClient(https.Client):
 
         ``proof`` shows who is asking: an unused invitation, or a member's or an applicant's key.
         """
-        answer = self._fetch(proof, route, body, documents.MAX_BYTES)
+        content = body.model_dump_json().encode() if body else None
+        answer = self.fetch(proof, route, content, limit=documents.MAX_BYTES)
         try:
             return Standing.model_validate_json(answer)
         except ValidationError:
@@ -58,7 +59,7 @@ class DeskClient(https.Client):
         """Download the files of the adapter that ``terms`` name, and check their hashes."""
         contents = {}
         for route, name in messages.ADAPTER_FILES.items():
-            content = self._fetch(key, route, None, max_bytes)
+            content = self.fetch(key, route, limit=max_bytes)
             if len(content) > max_bytes:
                 raise InputError("The host's adapter is over policy.max_megabytes. Raise that key.")
             if digest(content) != terms.adapter.get(name):
@@ -69,12 +70,17 @@ class DeskClient(https.Client):
             contents[name] = content
         return contents
 
-    def _fetch(
-        self, proof: Invitation | OrganisationKey, route: str, body: Document | None, limit: int
+    def fetch(
+        self,
+        proof: Invitation | OrganisationKey,
+        route: str,
+        content: bytes | None = None,
+        *,
+        limit: int,
     ) -> bytes:
+        """Post ``content``, if there is any, and return the answer, up to just over ``limit``."""
         headers = {"authorization": messages.authorisation(proof)}
-        method = "POST" if body else "GET"
-        content = body.model_dump_json() if body else None
+        method = "POST" if content else "GET"
         with self.request(method, route, headers=headers, content=content) as response:
             if response.status_code == httpx.codes.FORBIDDEN:
                 raise RefusedError(https.failure_reason(response))

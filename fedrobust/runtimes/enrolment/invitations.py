@@ -40,6 +40,8 @@ class Invitation(Document):
     """The coordinator's public key. None in gossip."""
     founding: str
     """The id of the roster's first version or, before there is one, the nonce that it will have."""
+    second_server: bool = Field(False, exclude_if=lambda value: not value)
+    """Whether the organisation is to run the second server, and not to train."""
 
     @property
     def line(self) -> str:

@@ -32,9 +32,11 @@ from fedrobust.runtimes.node.settings import (
     MEMBER_FILE,
     PEER_FILE,
     ROSTER,
+    SECOND_SERVER_FILE,
     MemberFile,
     NodeFile,
     PeerFile,
+    SecondServerFile,
     find_settings_file,
 )
 from fedrobust.runtimes.plans import RowSummary, keys_left_out
@@ -119,6 +121,8 @@ class Applicant:
 
         with closing(DeskClient(invitation.address, context_trusting(authorities), proxy)) as desk:
             earlier_application = self._find_earlier_application(desk)
+            if invitation.second_server:
+                return self._become_second_server(desk, authorities, bool(earlier_application))
             standing = earlier_application or desk.ask(invitation)
             job = self._job_from(standing.terms)
             member_keys, settings = self._checked_member_keys(job)
@@ -132,16 +136,11 @@ class Applicant:
                 len(rows) if tells_of_rows else None,
             )
 
-            card = keyring.initialise(self.folder / KEYS, invitation.name, nodes=None)
-            if not earlier_application:
-                summary = RowSummary.of(rows, settings.model.device) if tells_of_rows else None
-                application = Application(card=card, address=self.address, summary=summary)
-                desk.ask(invitation, messages.APPLICATION, application)
-            message = (
-                f"{card.name} has applied. Tell the others its fingerprint: {card.fingerprint}"
-            )
-            self.log("applied", message, fingerprint=card.fingerprint)
+            summary = RowSummary.of(rows, settings.model.device) if tells_of_rows else None
+            card = self._apply(desk, summary, has_applied=bool(earlier_application))
             roster, admission = self._wait_for_admission(desk, card)
+            if job.privacy.hide_updates and not roster.latest.second_server:
+                raise RefusedError("its terms hide updates, but its roster has no second server")
 
             if job.schedule.mode == "gossip" and job.model.adapter:
                 max_bytes = settings.policy.max_megabytes * 1_000_000
@@ -149,10 +148,7 @@ class Applicant:
                 files.write_all(self.folder / job.model.adapter, adapter)
 
         # The member's file is written last, since it marks the enrolment as complete.
-        documents.write(self.folder / ROSTER, roster)
-        if authorities:
-            files.write_bytes(self.folder / certificates.AUTHORITY, authorities.encode())
-            member_keys["authority"] = certificates.AUTHORITY
+        member_keys |= self._store_trust(roster, authorities)
         settings_file = self.folder / MEMBER_FILE
         if job.schedule.mode == "gossip":
             settings_file = self.folder / PEER_FILE
@@ -168,6 +164,33 @@ class Applicant:
             }
         write_toml(settings_file, member_keys)
         return settings_file
+
+    def _become_second_server(self, desk: DeskClient, authorities: str, has_applied: bool) -> Path:
+        """A second server has no rows and no model, and so no terms to agree to."""
+        keys = {"coordinator": self.invitation.address, **self.overrides}
+        validate(SecondServerFile, with_overrides({}, keys), "join")
+        card = self._apply(desk, summary=None, has_applied=has_applied)
+        roster, _ = self._wait_for_admission(desk, card)
+        write_toml(self.folder / SECOND_SERVER_FILE, keys | self._store_trust(roster, authorities))
+        return self.folder / SECOND_SERVER_FILE
+
+    def _apply(self, desk: DeskClient, summary: RowSummary | None, *, has_applied: bool) -> Card:
+        """Make the organisation's keys, and send the public ones unless the desk has them."""
+        card = keyring.initialise(self.folder / KEYS, self.invitation.name, nodes=None)
+        if not has_applied:
+            application = Application(card=card, address=self.address, summary=summary)
+            desk.ask(self.invitation, messages.APPLICATION, application)
+        message = f"{card.name} has applied. Tell the others its fingerprint: {card.fingerprint}"
+        self.log("applied", message, fingerprint=card.fingerprint)
+        return card
+
+    def _store_trust(self, roster: Roster, authorities: str) -> dict[str, str]:
+        """Write the roster and any authorities. Returns the settings that must name them."""
+        documents.write(self.folder / ROSTER, roster)
+        if not authorities:
+            return {}
+        files.write_bytes(self.folder / certificates.AUTHORITY, authorities.encode())
+        return {"authority": certificates.AUTHORITY}
 
     def _find_earlier_application(self, desk: DeskClient) -> Standing | None:
         """Return the desk's answer, if it knows this organisation's key from an earlier call."""
@@ -283,6 +306,8 @@ class Applicant:
 
 def _is_admitted(card: Card, roster: Roster, standing: Standing) -> bool:
     """Whether ``card`` is in the roster, and any run has taken up a version that lists it."""
+    if roster.versions and card == roster.latest.second_server:
+        return True
     if not roster.versions or card not in roster.latest.organisations:
         return False
     versions_in_run = roster.versions[: standing.version_in_run]
@@ -304,9 +329,10 @@ def _describe_wait(standing: Standing, card: Card) -> str:
         return f"Waiting for {awaited} to join."
     if roster.versions and card in roster.latest.organisations:
         return "Waiting for the coordinator to take up the new roster."
-    if not roster.proposal or card not in roster.proposal.organisations:
+    proposal = roster.proposal
+    if not proposal or card not in (*proposal.organisations, proposal.second_server):
         return "Waiting for the members to decide on an earlier change to the roster."
-    missing = roster.voters.quorum - len(roster.proposal.signers(roster.voters))
+    missing = roster.voters.quorum - len(proposal.signers(roster.voters))
     action = "run `fedrobust approve`" if roster.versions else "sign the roster"
     return f"Waiting for {missing} more member(s) to {action}."
 

@@ -28,6 +28,9 @@ SIGNATURE = f"{ROOT}/signature"
 ADAPTER_FILES = {f"{ROOT}/adapter/{name}": name for name in (CONFIG, WEIGHTS)}
 """In gossip, a member may GET these files of ``model.adapter``. They are given by route."""
 
+SECOND_SERVER = f"{ROOT}/second-server"
+"""The second server may GET an errand here, and POST its reply. See ``../second_server.py``."""
+
 # The two schemes of the header ``Authorization``.
 BY_INVITATION = "Invitation"
 BY_KEY = "Organisation"

@@ -14,6 +14,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from fedrobust import files
 from fedrobust.errors import InputError, RefusedError, quote
 from fedrobust.identity import certificates, documents
@@ -38,6 +40,7 @@ class Entry(Document):
     expires: int
     application: Application | None = None
     """Set once the invitation has been used."""
+    second_server: bool = Field(False, exclude_if=lambda value: not value)
 
 
 class Register:
@@ -50,6 +53,7 @@ class Register:
     def __init__(self, job: Job) -> None:
         self._server = job.server
         self._is_gossip = job.schedule.mode == "gossip"
+        self._hides_updates = job.privacy.hide_updates
         self._folder = Path(job.server.invitations)
         self._roster_path = Path(job.server.roster)
         self._key = read_organisation_key(Path(job.server.key))
@@ -83,12 +87,26 @@ class Register:
     def applicants(self, roster: Roster | None) -> list[Card]:
         """Return the cards of those who have applied, and have never been in ``roster``."""
         members = _members(roster)
-        cards = [entry.application.card for entry in self.entries() if entry.application]
+        cards = [
+            entry.application.card
+            for entry in self.entries()
+            if entry.application and not entry.second_server
+        ]
         return [
             card
             for card in cards
             if card.name not in members and not _was_ever_member(card, roster)
         ]
+
+    def second_server(self) -> Card | None:
+        """Return the second server's card: the roster's, or else that of whoever has applied."""
+        roster = self.roster
+        if roster:
+            return (roster.proposal or roster.latest).second_server
+        for entry in self.entries():
+            if entry.second_server and entry.application:
+                return entry.application.card
+        return None
 
     def summaries(self, version: Version) -> list[RowSummary]:
         """Return what the members in that version of the roster have told of their rows."""
@@ -112,6 +130,8 @@ class Register:
                 standings[entry.name] = "invited" if entry.name in awaited else "expired"
         for card in self.applicants(roster):
             standings[card.name] = "has applied"
+        if second_server := self.second_server():
+            standings[second_server.name] = "second server"
         if roster and roster.proposal:
             for name in roster.proposal.signers(roster.voters):
                 standings[name] = "has signed"
@@ -127,7 +147,10 @@ class Register:
         return path.read_bytes()
 
     def card_of(self, name: str) -> Card | None:
-        """Return a member's or an applicant's card. One that has left the roster has none."""
+        """Return the card of a member, an applicant or the second server. An ex-member has none."""
+        second_server = self.second_server()
+        if second_server and second_server.name == name:
+            return second_server
         roster = self.roster
         members = _members(roster)
         if name in members:
@@ -152,7 +175,9 @@ class Register:
 
     # What the host does, with ``fedrobust invite``.
 
-    def invite(self, names: Sequence[str], valid_seconds: float) -> list[Invitation]:
+    def invite(
+        self, names: Sequence[str], valid_seconds: float, *, second_server: bool = False
+    ) -> list[Invitation]:
         """Make an invitation for each name. It replaces any unused one in the same name."""
         address = self._server.address
         if not address:
@@ -161,6 +186,8 @@ class Register:
             roster = self.roster
             authority = self.authority()
             self._require_names_free(names, roster)
+            if second_server:
+                self._require_second_server_wanted(names)
             founding = roster.id if roster and roster.versions else self._founding_nonce
             invitations = [
                 Invitation(
@@ -171,12 +198,18 @@ class Register:
                     authority=digest(authority) if authority else None,
                     coordinator=None if self._is_gossip else self._key.signer.public,
                     founding=founding,
+                    second_server=second_server,
                 )
                 for name in names
             ]
             for invitation in invitations:
                 line_hash = digest(invitation.line.encode())
-                entry = Entry(name=invitation.name, line=line_hash, expires=invitation.expires)
+                entry = Entry(
+                    name=invitation.name,
+                    line=line_hash,
+                    expires=invitation.expires,
+                    second_server=second_server,
+                )
                 self._write_entry(entry)
         return invitations
 
@@ -187,6 +220,10 @@ class Register:
             for name in names:
                 if name in _members(roster):
                     raise InputError(f"{name} is a member. Use `fedrobust roster revoke`.")
+                if roster and roster.versions and _is_second_server(name, roster.latest):
+                    raise InputError(
+                        f"{name} is the second server. Another one needs a new federation."
+                    )
                 if not self._find_entry(name):
                     raise InputError(f"There is no invitation for {quote(name)}. Check the name.")
             for name in names:
@@ -194,7 +231,8 @@ class Register:
 
             if roster is None or roster.proposal is None:
                 return
-            if any(card.name in names for card in roster.proposal.organisations):
+            proposed = [*roster.proposal.organisations, roster.proposal.second_server]
+            if any(card and card.name in names for card in proposed):
                 if roster.versions:
                     documents.write(self._roster_path, Roster(versions=roster.versions))
                 else:
@@ -240,9 +278,16 @@ class Register:
 
             if self.awaited() or len(applicants) < max(min_founders, _MIN_FOUNDERS):
                 return []
+            second_server = self.second_server()
+            if self._hides_updates and not second_server:
+                return []
             host = None if self._is_gossip else read_card(Path(self._server.key).parent)
             first = Version(
-                number=1, previous=self._founding_nonce, coordinator=host, organisations=applicants
+                number=1,
+                previous=self._founding_nonce,
+                coordinator=host,
+                second_server=second_server,
+                organisations=applicants,
             )
             documents.write(self._roster_path, Roster(versions=[], proposal=first))
             return applicants
@@ -265,15 +310,36 @@ class Register:
         roster = self.roster
         others = _cards_by_name(roster.proposal or roster.latest) if roster else {}
         others |= {applicant.name: applicant for applicant in self.applicants(roster)}
+        if second_server := self.second_server():
+            others[second_server.name] = second_server
         everyone = [card, *others.values()]
         draft = Version(number=1, previous="", coordinator=None, organisations=everyone)
         draft.check(None, signed=False)
+
+    def _require_second_server_wanted(self, names: Sequence[str]) -> None:
+        if not self._hides_updates:
+            raise InputError(
+                "Only a federation that hides its updates has a second server. Set "
+                "privacy.hide_updates = true in its file, before any member joins."
+            )
+        if self.roster:
+            raise InputError(
+                "The second server is in the first roster, and that has been drawn up. To hide "
+                "updates, or to change the second server, found a new federation."
+            )
+        invited = {entry.name for entry in self.entries() if entry.second_server}
+        if len(invited | set(names)) > 1:
+            raise InputError("There is one second server. Name one, and --withdraw any other.")
+        if self._key.name.lower() == names[0].lower():
+            raise InputError("Another organisation than the host must run the second server.")
 
     def _require_names_free(self, names: Sequence[str], roster: Roster | None) -> None:
         """Raise ``InputError`` for a name that is invalid or taken. Case does not matter."""
         why_taken = {name.lower(): "is a member already" for name in _members(roster)}
         for card in self.applicants(roster):
             why_taken[card.name.lower()] = "has applied. To invite it afresh, first use --withdraw"
+        if second_server := self.second_server():
+            why_taken[second_server.name.lower()] = "is the second server"
         for name in names:
             if not re.fullmatch(NAME_PATTERN, name):
                 raise InputError(
@@ -310,6 +376,10 @@ def _cards_by_name(version: Version) -> dict[str, Card]:
 def _members(roster: Roster | None) -> dict[str, Card]:
     """Return the cards in the version that is in force, if one is."""
     return _cards_by_name(roster.latest) if roster and roster.versions else {}
+
+
+def _is_second_server(name: str, version: Version) -> bool:
+    return version.second_server is not None and version.second_server.name == name
 
 
 def _was_ever_member(card: Card, roster: Roster | None) -> bool:

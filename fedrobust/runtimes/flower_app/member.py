@@ -19,6 +19,7 @@ from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.errors import FedrobustError, InputError
 from fedrobust.flower.internals import APP_FAILED
 from fedrobust.flower.records import reply_tensors
+from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_node_key
 from fedrobust.identity.signing import digest, unframe
 from fedrobust.lora.state_dicts import decode, encode
@@ -29,7 +30,14 @@ from fedrobust.runtimes.flower_app import PLAN, ROUND, run_name
 from fedrobust.runtimes.node.activity import Activity, tracking
 from fedrobust.runtimes.node.personal import is_personal_due
 from fedrobust.runtimes.node.rows import MemberRows
-from fedrobust.runtimes.node.settings import KEYS, MEMBER_FILE, PATHS, NodeFile, find_settings_file
+from fedrobust.runtimes.node.settings import (
+    KEYS,
+    MEMBER_FILE,
+    PATHS,
+    ROSTER,
+    NodeFile,
+    find_settings_file,
+)
 from fedrobust.runtimes.node.store import MemberStore
 from fedrobust.runtimes.protocol import DeclinedError, Plan, Report, open_reply
 from fedrobust.runtimes.sockets import Address
@@ -191,7 +199,15 @@ def _find_file(context: Context) -> Path:
 
 
 def _load_settings(file: Path) -> NodeFile:
-    return load(_MemberFile, file, {}, PATHS, {"key": f"{KEYS}/node-1.key"}, with_absolute_sources)
+    default_paths = {"key": f"{KEYS}/node-1.key", "roster": ROSTER}
+    settings = load(_MemberFile, file, {}, PATHS, default_paths, with_absolute_sources)
+    roster_path = Path(settings.roster)
+    if roster_path.exists() and read_roster(roster_path).latest.second_server:
+        raise InputError(
+            "This member's federation hides its updates, and the Flower app would send them in "
+            "the clear. Use `fedrobust join`."
+        )
+    return settings
 
 
 def _read_task(message: Message, context: Context) -> tuple[Plan, Task]:

@@ -87,7 +87,14 @@ class MemberNode:
             # Check the base model. Its weights are loaded with the first task.
             from fedrobust.runtimes.node.worker import Worker  # transformers is slow to import
 
-            worker = (make_worker or Worker)(settings, key, rows, store, activity.log)
+            worker = (make_worker or Worker)(
+                settings,
+                key,
+                rows,
+                store,
+                activity.log,
+                second_server=roster.latest.second_server_key,
+            )
             worker.progress = activity.progress
             message = f"{key.name} has {_describe(rows)}, and the model at {worker.revision}."
             activity.log("ready", message, organisation=key.name, model=settings.model.name)

@@ -76,6 +76,7 @@ class SessionBuilder:
     accounting: Accounting
     log: Log
     own_trainer: OwnTrainer | None = None
+    second_server: str | None = None
 
     def build(self, plan: Plan, learner: Learner) -> tuple[MemberSession, RolloutWorker | None]:
         """Return the member's session, and its rollout worker if it trains an agent."""
@@ -143,6 +144,7 @@ class SessionBuilder:
             carried=Carried(self.store.folder / CARRIED),
             own_trainer=self.own_trainer,
             method=method,
+            second_server=self.second_server,
         )
         return session, rollout_worker
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedrobust.agents.settings import Agent, with_absolute_sources
+from fedrobust.errors import InputError
 from fedrobust.federation.settings import Retention
 from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.runtimes.job import JOB_FILE
@@ -22,6 +23,7 @@ from fedrobust.training.settings import ModelName, RecordPrivacy, Weights
 
 MEMBER_FILE = "member.toml"
 PEER_FILE = "peer.toml"
+SECOND_SERVER_FILE = "second-server.toml"
 ROSTER = "roster.json"
 KEYS = "keys"
 
@@ -130,8 +132,8 @@ class PrivacySettings(RecordPrivacy):
         return bool(self.epsilon or self.clip)
 
 
-class NodeFile(Tracked):
-    """What a member's file and a peer's have in common."""
+class Dialling(Settings):
+    """Who a party is, and how it reaches others."""
 
     roster: str = _DEFAULT_PATHS["roster"]
     """The roster's file. Any version that lists this node will do."""
@@ -142,6 +144,18 @@ class NodeFile(Tracked):
     authority: str | None = None
     """A PEM file of certificate authorities to trust: the coordinator's `ca.crt`, and your
     company's too if it inspects TLS. By default, the system's authorities are trusted."""
+
+
+class SecondServerFile(Dialling):
+    """The file that ``join`` reads at a second server."""
+
+    coordinator: Address
+    """The coordinator's `HOST:PORT`."""
+
+
+class NodeFile(Dialling, Tracked):
+    """What a member's file and a peer's have in common."""
+
     metrics: Address | None = None
     """Where Prometheus may read `/metrics`. It has no authentication, so keep it private."""
     data: MemberDataSettings = MemberDataSettings()
@@ -231,11 +245,12 @@ class PeerFile(Retention, NodeFile):
 
 
 def find_settings_file(path: Path) -> Path:
-    """Find the peer's or member's file in a folder. Any other path is the file itself."""
+    """Find the settings file in a party's folder. Any other path is the file itself."""
     if not path.is_dir():
         return path
-    if (path / PEER_FILE).exists():
-        return path / PEER_FILE
+    for name in (PEER_FILE, SECOND_SERVER_FILE):
+        if (path / name).exists():
+            return path / name
     return path / MEMBER_FILE
 
 
@@ -247,6 +262,10 @@ def is_peer_file(path: Path) -> bool:
 def load_node_file(path: Path, overrides: Mapping[str, Any] | None = None) -> MemberFile | PeerFile:
     """Load a member's or a peer's file, whichever ``path`` is or holds."""
     file = find_settings_file(path)
+    if file.name == SECOND_SERVER_FILE:
+        raise InputError(
+            f"{path} is a second server's. Its one command is `fedrobust join {path}`."
+        )
     if is_peer_file(file):
         return load_peer_file(file, overrides or {})
     return load_member_file(file, overrides or {})
@@ -255,6 +274,10 @@ def load_node_file(path: Path, overrides: Mapping[str, Any] | None = None) -> Me
 def load_peer_file(path: Path, overrides: Mapping[str, Any]) -> PeerFile:
     default_paths = _DEFAULT_PATHS | _DEFAULT_JOB
     return load(PeerFile, path, overrides, (*PATHS, "job"), default_paths, with_absolute_sources)
+
+
+def load_second_server_file(path: Path, overrides: Mapping[str, Any]) -> SecondServerFile:
+    return load(SecondServerFile, path, overrides, PATHS, _DEFAULT_PATHS)
 
 
 def load_member_file(path: Path, overrides: Mapping[str, Any]) -> MemberFile:

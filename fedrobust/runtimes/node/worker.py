@@ -52,7 +52,7 @@ class Worker:
     """Does a member's tasks, within the limits of its policy and its privacy budget.
 
     The first task loads the model, and sets ``learner`` and ``member``. They stay loaded for as
-    long as the plan stays the same.
+    long as the plan stays the same. ``second_server`` is that server's key in the member's roster.
     """
 
     def __init__(
@@ -63,12 +63,14 @@ class Worker:
         store: MemberStore,
         log: Log,
         own_trainer: OwnTrainer | None = None,
+        second_server: str | None = None,
     ) -> None:
         if own_trainer and settings.privacy.epsilon:
             raise InputError(
                 "privacy.epsilon holds only for fedrobust's own trainer. Leave one of them out."
             )
         self._own_trainer = own_trainer
+        self._second_server = second_server
         self._settings = settings
         self._key = key
         self._rows = rows
@@ -211,6 +213,7 @@ class Worker:
             self._accounting,
             self._log,
             self._own_trainer,
+            self._second_server,
         )
         self.member, self._rollout_worker = builder.build(plan, self.learner)
         self._scorer = HeldOutScorer(self.member, self._rollout_worker, self._log)

@@ -28,6 +28,7 @@ from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.plans import plan_job
 from fedrobust.runtimes.server import https
 from fedrobust.runtimes.server.https import TokenBucket, TurnedAwayError
+from fedrobust.runtimes.server.second_link import SecondServerLink
 from fedrobust.settings import explicit_settings
 
 _MAX_BODY_BYTES = 1 << 18
@@ -37,6 +38,8 @@ _SCHEMES_BY_ROUTE = {
     ("GET", messages.ROOT): (messages.BY_INVITATION, messages.BY_KEY),
     ("POST", messages.APPLICATION): (messages.BY_INVITATION,),
     ("POST", messages.SIGNATURE): (messages.BY_KEY,),
+    ("GET", messages.SECOND_SERVER): (messages.BY_KEY,),
+    ("POST", messages.SECOND_SERVER): (messages.BY_KEY,),
     **{("GET", route): (messages.BY_KEY,) for route in messages.ADAPTER_FILES},
 }
 """The ways in which a caller may prove who it is, for each route."""
@@ -56,6 +59,8 @@ class Desk:
         """The server sets this when the run begins."""
         self.version_in_run: Callable[[], int | None] = lambda: None
         """Gives the roster version that the run has taken up. The server sets this too."""
+        self.second_link: SecondServerLink | None = None
+        """The server sets this too, if the run hides its updates."""
         self._job = job
         self._revision = revision
         self._min_founders = min_founders
@@ -97,11 +102,21 @@ class Desk:
         if scheme not in _SCHEMES_BY_ROUTE.get(route, ()):
             raise TurnedAwayError(404, "route", "this port serves only the roster's nodes")
         name = await run_in_threadpool(self._authenticate, scheme, proof)
+        if path == messages.SECOND_SERVER:
+            return await self._serve_second_server(name, request)
         if path in messages.ADAPTER_FILES:
             return await run_in_threadpool(self._adapter_file, name, messages.ADAPTER_FILES[path])
         body = await https.read_body(request, _MAX_BODY_BYTES)
         standing = await run_in_threadpool(self._handle, path, name, proof, body)
         return Response(standing.model_dump_json(), media_type="application/json")
+
+    async def _serve_second_server(self, name: str, request: Request) -> Response:
+        card = await run_in_threadpool(self.register.second_server)
+        if not card or card.name != name:
+            raise RefusedError("the key is not the second server's")
+        if not self.second_link:
+            raise TurnedAwayError(503, "not begun", "the run has not begun")
+        return await self.second_link.respond(request)
 
     def _authenticate(self, scheme: str, proof: str) -> str:
         """Return the name of the calling organisation, or raise."""

@@ -13,6 +13,8 @@ from fedrobust.aggregation import chain
 from fedrobust.data.reader import read_samples
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, RefusedError
+from fedrobust.hiding.second_server import MIN_MEMBERS
+from fedrobust.hiding.space import require_hideable
 from fedrobust.identity import documents
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_organisation_key
@@ -82,6 +84,7 @@ def serve(job: Job, folder: Path, log: Log, earlier: History | None = None) -> N
             metrics = MetricsServer(settings.metrics, "server.metrics", tracker, own_metrics)
             stack.callback(metrics.close)
         desk.gateway = Gateway(dispatcher)
+        desk.second_link = run.second_link
         desk.version_in_run = lambda: run.roster.latest.number
         loop = ServerLoop(dispatcher, [roster_watch, certificate_watch], settings.listen, log)
         stack.callback(loop.close)
@@ -116,6 +119,7 @@ def open_run(job: Job, folder: Path, log: Log, earlier: History | None = None) -
             f"{job.server.key} is not their key. Check server.key and server.roster."
         )
 
+    _require_hiding_as_agreed(job, roster)
     if earlier and earlier.roster and not (folder / DATABASE).exists():
         _require_same_federation(job, roster, earlier.roster)
 
@@ -131,6 +135,8 @@ def open_run(job: Job, folder: Path, log: Log, earlier: History | None = None) -
     member_count = len(roster.latest.organisations)
     if not (folder / DATABASE).exists():  # a roster that has shrunk since must not block a resume
         job.schedule.require(rule, member_count)
+        if job.privacy.hide_updates:
+            require_hideable(job.defence.for_roster(rule, member_count).rule, member_count)
 
     history = open_ledger(job, folder, roster, key.signer, run=token_hex(16), planned=planned)
     if not rule.tolerated(member_count):
@@ -139,6 +145,20 @@ def open_run(job: Job, folder: Path, log: Log, earlier: History | None = None) -
     if trusted_rows and not history.finish:
         train_reference = _reference_trainer(job, history, trusted_rows)
     return Run(job, rule, history, key.signer, log, time.monotonic(), train_reference)
+
+
+def _require_hiding_as_agreed(job: Job, roster: Roster) -> None:
+    """Members hide their updates if, and only if, their roster has a second server."""
+    if job.privacy.hide_updates and not roster.latest.second_server:
+        raise InputError(
+            f"privacy.hide_updates needs a second server, and {job.server.roster} has none. Found "
+            "a new federation with one, or leave the key out."
+        )
+    if roster.latest.second_server and not job.privacy.hide_updates:
+        raise InputError(
+            f"{job.server.roster} has a second server, so members hide their updates. Set "
+            "privacy.hide_updates = true."
+        )
 
 
 def _require_same_federation(job: Job, roster: Roster, earlier: Roster) -> None:
@@ -189,7 +209,8 @@ def _load_roster(path: Path, dispatcher: TaskDispatcher, log: Log) -> FileWatch:
 def _min_founders(job: Job) -> int:
     """Return the fewest organisations that the job's rule can work with, or 0 if none can."""
     rule = chain.rule(job.defence.rule, f=job.defence.f)
-    for count in range(2, _MAX_FOUNDERS):
+    fewest = MIN_MEMBERS if job.privacy.hide_updates else 2
+    for count in range(fewest, _MAX_FOUNDERS):
         if rule.serves(count, rule.tolerated(count)):
             return count
     return 0
@@ -203,6 +224,8 @@ def _wait_for_founders(
     In gossip this never returns, since the host has nothing to do but keep the desk open.
     """
     log("enrolling", f"Taking applications on {job.server.listen}.")
+    if job.privacy.hide_updates and not any(e.second_server for e in desk.register.entries()):
+        log("waiting", "It needs a second server too: `fedrobust invite NAME --second-server`.")
     while job.schedule.mode == "gossip" or not desk.register.is_founded():
         standings = desk.register.standings()
         status.write_status(folder, {"phase": "enrolling", "organisations": standings})

@@ -23,6 +23,7 @@ from fedrobust.errors import RefusedError
 from fedrobust.federation.coordinator import Coordinator
 from fedrobust.federation.outputs import adapter_hashes, write_outputs
 from fedrobust.federation.pace import Pace
+from fedrobust.hiding.merging import AnswerPendingError
 from fedrobust.identity.roster import Roster
 from fedrobust.identity.signing import Signer, digest, unframe
 from fedrobust.ledger import retention
@@ -36,6 +37,7 @@ from fedrobust.runtimes import protocol
 from fedrobust.runtimes.job import Job
 from fedrobust.runtimes.ledgers import merge_secret
 from fedrobust.runtimes.protocol import EvalMetrics, Kind, Report, TaskHeader, Weighing
+from fedrobust.runtimes.server.second_link import SecondServerLink
 from fedrobust.runtimes.server.signature_exchange import SignatureExchange
 from fedrobust.runtimes.task_bodies import Body
 
@@ -73,9 +75,19 @@ class Run:
 
         member_keys = self.roster.latest.keys()
         secret = merge_secret(key, history.start.run)
+        self.second_link = SecondServerLink(lambda: self.roster)
         self.coordinator = Coordinator(
-            history, job.schedule, rule, member_keys, secret, defence=job.defence, device="auto"
+            history,
+            job.schedule,
+            rule,
+            member_keys,
+            secret,
+            defence=job.defence,
+            device="auto",
+            ask_second_server=self.second_link.ask if job.privacy.hide_updates else None,
         )
+        self._silent: list[str] | None = None
+        """Who had not answered when the open round stopped waiting. None until it does."""
         self._hide_updates_of(member_keys)
         self._signatures = SignatureExchange(history.store.folder, enabled=job.defence.signatures)
         self._figures: dict[str, EvalMetrics | None] = {}
@@ -114,6 +126,8 @@ class Run:
         if coordinator.round.session:
             return name in coordinator.round.session.waiting
         if self.phase == "train":
+            if self._silent is not None:
+                return False
             return coordinator.scheduler.waits_for(name) and not coordinator.has_answered(name)
         return name not in self._figures
 
@@ -166,7 +180,7 @@ class Run:
             if not coordinator.has_answered(name):  # it is admitted once this merge is stored
                 files.write_bytes(self._buffer_path(name), frame)
             return None
-        if kind != self.phase:
+        if kind != self.phase or (kind == "train" and self._silent is not None):
             return "late: its merge has closed" if kind == "train" else None
 
         report, body = protocol.open_reply(frame)
@@ -189,10 +203,10 @@ class Run:
         self._now = now
         coordinator = self.coordinator
         if self.phase == "train":
-            scheduler = coordinator.scheduler
-            is_due = scheduler.is_due(self._wait_started, now, coordinator.answered, expected)
-            if is_due and not self._awaits_slow_member(now, expected):
-                self._merge(now, expected)
+            if self._silent is None and self._is_merge_due(now, expected):
+                self._stop_waiting(expected)
+            if self._silent is not None and not self.second_link.is_waiting:
+                self._merge(now, expected, self._silent)
         elif coordinator.round.session:
             self._advance_review(now, expected)
         elif self.phase == "screen":
@@ -246,6 +260,13 @@ class Run:
     def _is_past_deadline(self, now: float) -> bool:
         return now - self._wait_started > self._job.schedule.deadline
 
+    def _is_merge_due(self, now: float, expected: Collection[str]) -> bool:
+        coordinator = self.coordinator
+        is_due = coordinator.scheduler.is_due(
+            self._wait_started, now, coordinator.answered, expected
+        )
+        return is_due and not self._awaits_slow_member(now, expected)
+
     def _awaits_slow_member(self, now: float, expected: Collection[str]) -> bool:
         if not self._job.schedule.follows_pace:
             return False
@@ -255,16 +276,27 @@ class Run:
     def _has_waited_enough(self, now: float, expected: Collection[str]) -> bool:
         return self._is_past_deadline(now) or not any(self.awaits(name) for name in expected)
 
-    def _merge(self, now: float, expected: Collection[str]) -> None:
-        """Close the round and merge its updates. Commit the merge, unless it needs a review."""
+    def _stop_waiting(self, expected: Collection[str]) -> None:
+        """Take no more updates in this round."""
         coordinator = self.coordinator
         silent = []
         if self._job.schedule.mode == "sync":
             silent = [name for name in coordinator.keys if self.awaits(name)]
         self._pace.note_missed(name for name in silent if name in expected)
+        self._silent = silent
+        if coordinator.round.hidden:
+            self._log("unmasking", "The round's updates are in. Waiting for the second server.")
+
+    def _merge(self, now: float, expected: Collection[str], silent: list[str]) -> None:
+        """Merge the round's updates. Commit the merge, unless it needs a review."""
+        coordinator = self.coordinator
         if self._train_reference:
             coordinator.round.pipeline.reference = self._train_reference(coordinator.latest_task)
-        number = coordinator.close(silent).record.number
+        try:
+            number = coordinator.close(silent).record.number
+        except AnswerPendingError:  # ``advance`` tries again when the second server has answered
+            return
+        self._silent = None
 
         review = coordinator.round.session
         if review:

@@ -1,6 +1,7 @@
 """``Adversary``: run an attack for one merge, and encode what it crafts as updates."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,8 +11,9 @@ from fedrobust.attacks.base import Attack, Sent
 from fedrobust.attacks.view import View
 from fedrobust.errors import InputError, RefusedError, TooFewError
 from fedrobust.federation.pipeline import RoundPipeline
-from fedrobust.lora.state_dicts import Tensors, encode
+from fedrobust.lora.state_dicts import Tensors, decode, encode
 from fedrobust.lora.vector import Vector
+from fedrobust.member.session import MemberSession
 from fedrobust.member.tasks import Task
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.training.evaluation import input_directions
@@ -100,6 +102,14 @@ class Adversary:
         """The model from which this round's steps are measured."""
         _, lora = self.members.learner.settings
         return Origin(self.task.start, lora.scale, flat=self.task.flat)
+
+
+def signed_attack(session: MemberSession, task: Task, payload: bytes) -> bytes:
+    """Sign an attacker's payload. Where updates are hidden, it must hide its adapter as all do."""
+    if session.second_server:
+        with suppress(RefusedError):  # other bytes go as they are
+            return session.answer(task, memory=None, trained=decode(payload))
+    return task.sign(session.name, session.key, payload)
 
 
 def _encode_update(update: Sent, view: View) -> bytes | None:

@@ -8,6 +8,7 @@ from fedrobust import seeds
 from fedrobust.agents.tasks import TaskSampler
 from fedrobust.agents.worker import TRAJECTORIES_FOLDER, RolloutWorker
 from fedrobust.data.samples import Sample
+from fedrobust.hiding import masks
 from fedrobust.identity.signing import Envelope, Signer
 from fedrobust.ledger.records import Privacy, Round, Tally
 from fedrobust.lora.state_dicts import Tensors
@@ -81,6 +82,9 @@ class SimulatedMembers:
         self.root = self._make_training(datasets.root, _COORDINATOR_INDEX, usual)
         self.rollout_workers = self._make_rollout_workers(datasets, folder)
         self.private = self._make_private_trainings(datasets, folder)
+        second_server = None
+        if scenario.privacy.hide_updates:
+            second_server = masks.public_half(masks.key_for_simulation(scenario.seed))
         self.sessions = {
             name: MemberSession(
                 name,
@@ -90,6 +94,7 @@ class SimulatedMembers:
                 dp_training=self.private.get(name),
                 carried=Carried(folder / CARRIED / str(indices[name] + 1)),
                 method=self._make_method(folder / METHOD_STATE / str(indices[name] + 1)),
+                second_server=second_server,
             )
             for name, training in self.clean.items()
         }

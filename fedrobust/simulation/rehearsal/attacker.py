@@ -23,7 +23,7 @@ from fedrobust.runtimes.node.settings import load_member_file, load_peer_file
 from fedrobust.runtimes.node.worker import Worker
 from fedrobust.runtimes.protocol import Plan, SilenceError
 from fedrobust.settings import read_toml
-from fedrobust.simulation.members.adversary import Adversary
+from fedrobust.simulation.members.adversary import Adversary, signed_attack
 from fedrobust.simulation.members.reviewers import attacker_verdict
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.scenario.settings import load_scenario
@@ -56,7 +56,7 @@ def main(scenario_file: Path, folder: Path) -> None:
             if payload is None:
                 silent_rounds.add(task.round)
                 raise SilenceError
-            return task.sign(name, self.member.key, payload)
+            return signed_attack(self.member, task, payload)
 
         def judge(self, plan: Plan, request: ReviewRequest) -> Verdict:
             verdict = attacker_verdict(setup.scenario, setup.datasets, request)

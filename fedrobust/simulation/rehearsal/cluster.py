@@ -30,6 +30,7 @@ from fedrobust.simulation.network.clock import drops_out
 from fedrobust.simulation.rehearsal.folders import (
     COORDINATOR,
     MAX_AWAY_SECONDS,
+    SECOND_SERVER,
     write_party_folders,
 )
 from fedrobust.simulation.rehearsal.links import ShapedLinks
@@ -94,12 +95,14 @@ class LocalCluster:
                 time.sleep(_POLL_SECONDS)
 
     def command(self, name: str) -> list[str]:
-        """The command line of the coordinator, or of a member."""
+        """The command line of the coordinator, a member or the second server."""
         home = self.folder / name
         if name in self.attackers:
             arguments = ["fedrobust.simulation.rehearsal.attacker", self.folder / SCENARIO, home]
         elif name == COORDINATOR:
             arguments = ["fedrobust", "serve", home / "federation.toml", "--out", home / "run"]
+        elif name not in self.members:
+            arguments = ["fedrobust", "join", home]
         elif self._is_gossip:
             arguments = ["fedrobust", "peer", home / "peer.toml", "--out", home / "run"]
         else:
@@ -139,7 +142,10 @@ class LocalCluster:
         threads = max(1, (os.cpu_count() or 1) // len(self.members))
         environment = self.environment(threads)
         processes = {}
-        for name in dict.fromkeys([self.host, *self.members]):
+        parties = [self.host, *self.members]
+        if self._setup.scenario.privacy.hide_updates:
+            parties.append(SECOND_SERVER)
+        for name in dict.fromkeys(parties):
             log = stack.enter_context((self.folder / name / "log.txt").open("ab"))
             stderr = None if name == self.host else log
             processes[name] = subprocess.Popen(

@@ -2,6 +2,7 @@
 
     roster.json         signed by every member
     coordinator/        keys/, tls/ and federation.toml
+    second-server/      keys/ and second-server.toml, if updates are hidden
     member-1/           keys/, member.toml and its rows
 
 With gossip there is no coordinator. ``federation.toml`` is beside the roster, and each member
@@ -18,12 +19,14 @@ from fedrobust.data.samples import Sample
 from fedrobust.flower.superlink import free_port
 from fedrobust.identity import amendments, certificates, keyring
 from fedrobust.runtimes.job import Job
+from fedrobust.runtimes.node.settings import SECOND_SERVER_FILE
 from fedrobust.settings import fields, write_toml
 from fedrobust.simulation.scenario.agent_tasks import member_samplers
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.settings import RecordPrivacy, Weights
 
 COORDINATOR = "coordinator"
+SECOND_SERVER = "second-server"
 
 Keys = dict[str, Any]
 """Settings by dotted key."""
@@ -47,7 +50,10 @@ def write_party_folders(setup: Setup, settings: Keys, folder: Path) -> None:
     """Write every party's files into ``folder``. ``settings`` is the scenario with its plan."""
     names = list(setup.datasets.rows)
     is_gossip = setup.scenario.schedule.mode == "gossip"
-    _write_keys_and_roster(folder, names, has_coordinator=not is_gossip)
+    hides_updates = setup.scenario.privacy.hide_updates
+    _write_keys_and_roster(
+        folder, names, has_coordinator=not is_gossip, has_second_server=hides_updates
+    )
 
     job = _select(settings, [key for key, _ in fields(Job)])
     if setup.scenario.defence.score_every:
@@ -71,16 +77,22 @@ def write_party_folders(setup: Setup, settings: Keys, folder: Path) -> None:
         _write_server_and_member_files(setup, folder, job, nodes)
 
 
-def _write_keys_and_roster(folder: Path, names: Sequence[str], *, has_coordinator: bool) -> None:
+def _write_keys_and_roster(
+    folder: Path, names: Sequence[str], *, has_coordinator: bool, has_second_server: bool
+) -> None:
     coordinator_keys = None
     if has_coordinator:
         coordinator_keys = folder / COORDINATOR / "keys"
         keyring.initialise(coordinator_keys, COORDINATOR, nodes=0)
+    second_keys = None
+    if has_second_server:
+        second_keys = folder / SECOND_SERVER / "keys"
+        keyring.initialise(second_keys, SECOND_SERVER, nodes=1)
     for name in names:
         keyring.initialise(folder / name / "keys", name, 1)
 
     member_keys = [folder / name / "keys" for name in names]
-    amendments.propose(folder / _ROSTER, coordinator_keys, member_keys)
+    amendments.propose(folder / _ROSTER, coordinator_keys, member_keys, second_keys)
     for keys_folder in member_keys:
         amendments.sign(folder / _ROSTER, keys_folder)
 
@@ -155,6 +167,9 @@ def _write_server_and_member_files(
     }
     for name, node in nodes.items():
         write_toml(folder / name / "member.toml", node | connection)
+    if setup.scenario.privacy.hide_updates:
+        second_file = folder / SECOND_SERVER / SECOND_SERVER_FILE
+        write_toml(second_file, connection | {"roster": f"../{_ROSTER}"})
 
 
 def _write_peer_files(folder: Path, job: Keys, nodes: Mapping[str, Keys]) -> None:

@@ -15,7 +15,13 @@ from fedrobust.aggregation.chain import Chain
 from fedrobust.code_hashes import code_hash, defining_module
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.ledger.resuming import HASH_PREFIX, hashed
-from fedrobust.ledger.stored_settings import EPOCHS, PLANNED_DEFAULTS, READING, SHARE_UPDATES
+from fedrobust.ledger.stored_settings import (
+    EPOCHS,
+    HIDE_UPDATES,
+    PLANNED_DEFAULTS,
+    READING,
+    SHARE_UPDATES,
+)
 from fedrobust.member.methods import method_for
 from fedrobust.screening.allow_list import AllowList
 from fedrobust.settings import to_dotted_keys
@@ -74,6 +80,10 @@ def run_identity(
     ignored = {*_KEYS_THAT_MAY_CHANGE, TESTS}  # for those, see ``test_hashes``
     if not scenario.privacy.epsilon:
         ignored.update(key for key in identity if key.startswith("privacy."))
+    if scenario.privacy.hide_updates:
+        ignored.discard(HIDE_UPDATES)
+    else:
+        ignored.add(HIDE_UPDATES)
     return {key: value for key, value in identity.items() if key not in ignored}
 
 

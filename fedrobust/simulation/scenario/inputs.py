@@ -20,6 +20,7 @@ from fedrobust.data.organisations import Organisations
 from fedrobust.data.reader import Source
 from fedrobust.errors import InputError, quote
 from fedrobust.federation.defence import ChosenDefence
+from fedrobust.hiding.space import require_hideable
 from fedrobust.ledger.history import History
 from fedrobust.ledger.stored_settings import (
     PLANNED_DEFAULTS,
@@ -198,7 +199,10 @@ def checked_rule(
             flat=full_rule.flat,
             can_reply=can_reply,
         )
-    return _choose_defence(scenario, full_rule).rule
+    full_rule = _choose_defence(scenario, full_rule).rule
+    if scenario.privacy.hide_updates:
+        require_hideable(full_rule, scenario.members.count)
+    return full_rule
 
 
 def _check_sample(scenario: Scenario, rule: chain.Chain) -> None:
@@ -245,7 +249,9 @@ def _defence_settings(scenario: Scenario, rule: chain.Chain, *, is_agent: bool) 
         "defence.f": rule.f,
         "defence.review": _choose_defence(scenario, rule).reviews,
     }
-    may_share_updates = scenario.members.share_updates is not False
+    may_share_updates = (
+        scenario.members.share_updates is not False and not scenario.privacy.hide_updates
+    )
     if is_agent and may_share_updates and scenario.defence.score_every is None:
         settings["defence.score_every"] = 1
     return settings

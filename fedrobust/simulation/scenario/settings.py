@@ -16,7 +16,7 @@ from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
 from fedrobust.errors import quote
 from fedrobust.federation.defence import Defence
-from fedrobust.federation.settings import Gossip, RunSettings, Schedule
+from fedrobust.federation.settings import Gossip, Hiding, RunSettings, Schedule
 from fedrobust.member.data import should_screen
 from fedrobust.member.settings import DataFiles, Keeping, Scoring
 from fedrobust.settings import (
@@ -189,7 +189,7 @@ class GossipSettings(Gossip):
     `budget`, each node counts. Without `draw`, attackers choose their neighbours."""
 
 
-class PrivacySettings(RecordPrivacy):
+class PrivacySettings(Hiding, RecordPrivacy):
     """The ``[privacy]`` table of a scenario."""
 
     members: list[str] | None = Field(None, min_length=1)
@@ -321,8 +321,15 @@ class Scenario(RunSettings):
                 "Under privacy.epsilon no member reviews, since a verdict tells of its rows. Leave "
                 "out defence.auditors and defence.score_every."
             )
-        if self.privacy != PrivacySettings() and not self.privacy.epsilon:
+        has_dp_keys = self.privacy != PrivacySettings(hide_updates=self.privacy.hide_updates)
+        if has_dp_keys and not self.privacy.epsilon:
             raise ValueError("The privacy keys do nothing without privacy.epsilon. Set it.")
+        needs_single_updates = {
+            "defence.score_every": self.defence.score_every,
+            "members.share_updates": self.members.share_updates,
+            "members.sampled": self.members.sampled,
+        }
+        self.privacy.refuse_hiding_with(self, self.schedule, needs_single_updates)
         return self
 
     @model_validator(mode="after")
@@ -377,7 +384,7 @@ class Scenario(RunSettings):
 
     def shares_updates(self, name: str) -> bool:
         """Whether reviewers may see the updates of the member ``name``."""
-        if name in self.members.private:
+        if name in self.members.private or self.privacy.hide_updates:
             return False
         if self.members.share_updates is not None:
             return self.members.share_updates
