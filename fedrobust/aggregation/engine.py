@@ -232,7 +232,7 @@ def _build_model(
     weights = checked_weights(rule_name, merged._mixture, (1, len(space.models)))[0]
     weights = shares.reweight(weights)
     shares.record(rule_name, weights, updates._reasons)
-    weights = space.spread(weights, has_share=shares.factors > 0)
+    weights = space.spread(weights, may_count=shares.factors > 0)
     shares.record("hiding", weights, dict.fromkeys(updates.ids, _SPREAD_REASON))
     return space.combine(server_step * weights), weights
 

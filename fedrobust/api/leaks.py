@@ -12,19 +12,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from fedrobust import seeds
+from fedrobust.aggregation.origin import Origin
 from fedrobust.api.audits import Audited
-from fedrobust.auditing.leaks import Leak, LeakReport, measure_leaks, plant_candidates
+from fedrobust.auditing.leaks import Leak, LeakReport, Step, View, measure_leaks, plant_candidates
 from fedrobust.auditing.scorer import LogProbScorer
 from fedrobust.errors import InputError
+from fedrobust.federation.rounds import RecordedRound
+from fedrobust.hiding.merging import HiddenUpdates
+from fedrobust.hiding.sketches import Sketcher
 from fedrobust.ledger.history import History
 from fedrobust.ledger.stored_settings import stored_scenario
-from fedrobust.lora.state_dicts import Tensors
+from fedrobust.lora.state_dicts import decode
+from fedrobust.lora.vector import Vector
 from fedrobust.progress import Progress, silent
 from fedrobust.simulation.members.simulated import SimulatedMembers
 from fedrobust.simulation.run_folder import LearnerCache, RunFolder
 from fedrobust.simulation.scenario.settings import Scenario, load_scenario
 from fedrobust.simulation.scenario.setup import Setup, prepare
+from fedrobust.simulation.second_server import SimulatedSecondServer
 
 _ONE_MEMBER = {"members.count": 1, "defence.rule": "mean", "defence.review": False}
 _NO_EVALUATION = {"evaluation.every": 0, "evaluation.samples": 0, "evaluation.tests": {}}
@@ -76,7 +84,11 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
         history = History.read(folder)
         audited = Audited(folder, history)
         first_and_last = (audited.version(history.start.model), audited.version(history.model))
-        updates = _updates_from(member, audited)
+        views: dict[View, list[Step]] = {"shared adapter": [first_and_last]}
+        if scenario.privacy.hide_updates:
+            views |= _hidden_views(member, audited, SimulatedSecondServer(history, scenario.seed))
+        else:
+            views["updates"] = _updates_from(member, audited)
         members = SimulatedMembers(scenario, datasets, learner, setup.sampler, folder)
         privacy_spent = members.privacy_spent(())
 
@@ -85,7 +97,7 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
     delta = scenario.privacy.delta
     leaks: list[Leak] = []
     for candidates in candidate_sets:
-        leaks += measure_leaks(scorer, candidates, first_and_last, updates, delta)
+        leaks += measure_leaks(scorer, candidates, views, delta)
 
     notes = []
     if len(candidate_sets[0].rows) < _ENOUGH_CANDIDATES:
@@ -93,8 +105,13 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
             f"Under {_ENOUGH_CANDIDATES} candidates, 1% false positives means none, and the bound "
             "is weak."
         )
+    if scenario.privacy.hide_updates:
+        notes.append(
+            "The coordinator sees each merge and the sketches. The second server sees neither. "
+            "The updates are for comparison: only the two servers together could read them."
+        )
     claimed = privacy_spent[member].epsilon if member in privacy_spent else None
-    return LeakReport(member=member, claimed=claimed, delta=delta, leaks=leaks, notes=notes)
+    return LeakReport(member=member, claimed=claimed, delta=delta, leaks=leaks, notes=notes, hides_updates=scenario.privacy.hide_updates)
 
 
 def _member_to_measure(setup: Setup) -> str:
@@ -113,6 +130,35 @@ def _member_to_measure(setup: Setup) -> str:
     return max(candidates, key=lambda name: len(rows_by_member[name]))
 
 
-def _updates_from(member: str, audited: Audited) -> list[tuple[Tensors, Tensors]]:
+def _updates_from(member: str, audited: Audited) -> list[Step]:
     """Return the adapter before and after each of a member's turns of training."""
     return [updates[member] for _, updates in audited.rounds() if member in updates]
+
+
+def _hidden_views(
+    member: str, audited: Audited, second_server: SimulatedSecondServer
+) -> dict[View, list[Step]]:
+    """Return what the coordinator can see of a member's hidden updates, and the updates too."""
+    history = audited.history
+    assert history is not None, "the run has just been made"
+    views: dict[View, list[Step]] = {"each merge": [], "sketches": [], "updates": []}
+    for record in history.rounds:
+        if record.kept or member not in record.updates:
+            continue
+        recorded = RecordedRound.stored(history, record.number)
+        assert recorded.hidden is not None, "the run hides its updates"
+        origin = Origin(decode(recorded.model), history.start.scale, flat=recorded.pipeline.rule.flat)
+        before = audited.version(history.model_at(record.number - 1))
+        guess = _guess_from_sketch(recorded.hidden, member, record.seed)
+        update = second_server.unmask(recorded.hidden, member)
+        views["each merge"].append((before, audited.version(record.unrounded or record.model)))
+        views["sketches"].append((before, {**before, **origin.after(guess)}))
+        views["updates"].append((before, {**before, **origin.after(update)}))
+    return views
+
+
+def _guess_from_sketch(hidden: HiddenUpdates, member: str, seed: int) -> Vector:
+    """The step that the member's sketch points to, at the length of its real step."""
+    direction = Sketcher(seed, hidden.turn.size).best_guess(hidden.sketches[member])
+    length = hidden.commitments[member].length
+    return hidden.coordinates.step(direction * length / (np.linalg.norm(direction) or 1))

@@ -5,7 +5,7 @@ observer guesses which candidates were. The number of right guesses gives a lowe
 Corollary 5.4 of Steinke, Nasr and Jagielski, 2023, https://arxiv.org/abs/2305.08846.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,15 +33,16 @@ _MAX_EPSILON = 30
 
 Step = tuple[Tensors, Tensors]
 """An adapter before some training, and after it."""
-_View = Literal["shared adapter", "updates"]
+View = Literal["shared adapter", "updates", "each merge", "sketches"]
+"""What an observer sees. If updates are hidden, the coordinator has each merge and a sketch of each
+update, and only the two servers together have the updates."""
 _RowKind = Literal["canaries", "own rows"]
 
 
 class Leak(BaseModel):
     """What one observer learns about one kind of row."""
 
-    seen: _View
-    """What the observer sees: only the shared adapter, or each update of the member."""
+    seen: View
     rows: _RowKind
     candidates: int
     true_positives: Rate
@@ -62,11 +63,14 @@ class LeakReport(BaseModel):
     delta: float
     leaks: list[Leak]
     notes: list[str]
+    hides_updates: bool = False
 
     @property
     def epsilon(self) -> float:
-        """The highest of the lower bounds."""
-        return max(leak.epsilon for leak in self.leaks)
+        """The highest of the lower bounds, among the views that any one party has."""
+        return max(
+            leak.epsilon for leak in self.leaks if not (self.hides_updates and leak.seen == "updates")
+        )
 
     @property
     def failed(self) -> bool:
@@ -127,11 +131,10 @@ def _make_canaries(count: int, tokenizer: Any, rng: np.random.Generator) -> list
 def measure_leaks(
     scorer: LogProbScorer,
     candidates: Candidates,
-    shared: Step,
-    updates: Sequence[Step],
+    views: Mapping[View, Sequence[Step]],
     delta: float,
 ) -> Iterable[Leak]:
-    """Yield the leak to an observer of the ``shared`` adapter, and to one of the ``updates``.
+    """Yield the leak to the observer of each view, who sees the steps that it lists.
 
     A row's score is how much likelier its answer became than other answers that began as likely.
     """
@@ -139,7 +142,6 @@ def measure_leaks(
     included = candidates.included
     cases = [Case.of(row, row.answer or " ") for row in candidates.rows]
     rows = [scorer.row(case, with_end_token=not are_canaries) for case in cases]
-    views: dict[_View, Sequence[Step]] = {"shared adapter": [shared], "updates": updates}
     significance = _SIGNIFICANCE / (2 * len(views))  # a report has two kinds of rows
     for view, steps in views.items():
         scores = np.zeros(len(rows))

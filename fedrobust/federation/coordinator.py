@@ -116,6 +116,11 @@ class Coordinator:
         """The greatest staleness, in versions, at which an update is still merged."""
         return self.schedule.staleness_limit(self.rule, len(self.keys))
 
+    @property
+    def merge_seed(self) -> int:
+        """Seeds the open merge's draws, and its sketches. It is secret until the round closes."""
+        return seeds.derive(self._secret, "merge", self.version + 1)
+
     # The roster and the rule
 
     def swap_rule(self, rule: Chain) -> None:
@@ -298,12 +303,11 @@ class Coordinator:
         self._cached_task = None  # frees a copy of the model, since memory peaks during a merge
         if self._is_sampling:
             self.round.pipeline.rule = self._choose_defence(answers=len(self.answered))
-        seed = seeds.derive(self._secret, "merge", self.version + 1)
         shortfall = self.scheduler.shortfall(self.answered)
         if self.round.hidden and not shortfall:
-            shortfall = self._open_sketches(seed)
+            shortfall = self._open_sketches()
         return self.round.close(
-            seed,
+            self.merge_seed,
             self.policy,
             self.keys,
             shortfall=shortfall,
@@ -312,10 +316,10 @@ class Coordinator:
             progress=self._progress_after_merge(),
         )
 
-    def _open_sketches(self, seed: int) -> str | None:
+    def _open_sketches(self) -> str | None:
         """Open the hidden updates' sketches. Returns why that failed, if it did."""
         try:
-            late = self.round.open_sketches(seed, len(self.keys))
+            late = self.round.open_sketches(self.merge_seed, len(self.keys))
         except TooFewError as error:
             return str(error)
         for name in late:

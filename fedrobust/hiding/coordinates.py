@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from fedrobust.aggregation.spaces.flat import Array
+from fedrobust.lora.truncation import Shape, truncate_product
 from fedrobust.lora.vector import Product, Vector
 
 _TILT = 1e-4
@@ -40,11 +41,15 @@ class Coordinates:
         self._sizes += [module.size for module in self._modules.values()]
         self.size = sum(self._sizes)
 
-    def of(self, step: Vector) -> Array:
-        """The coordinates of ``step``, in float32."""
-        parts = [step.dense[key].cpu().flatten() for key in self._shapes]
-        parts += [module.entries(step.products[key]) for key, module in self._modules.items()]
-        return torch.cat([part.float() for part in parts]).numpy()
+    def split(self, step: Vector) -> tuple[Array, Vector]:
+        """The coordinates of ``step`` in float32, and what they leave out, at the base's rank."""
+        parts = [step.dense[key].cpu().float().flatten() for key in self._shapes]
+        left_out = {}
+        for key, module in self._modules.items():
+            entries, left_out[key] = module.split(step.products[key])
+            parts.append(entries)
+        zeros = {key: torch.zeros(shape) for key, shape in self._shapes.items()}
+        return torch.cat(parts).numpy(), Vector(zeros, left_out)
 
     def step(self, coordinates: Array) -> Vector:
         """The step that has these coordinates, and nothing that they leave out."""
@@ -64,13 +69,17 @@ class _Module:
         self._right = _Rotation(base.a.T)
         self.size = self._rank * (self._rows + self._columns - self._rank)
 
-    def entries(self, step: Product) -> Tensor:
+    def split(self, step: Product) -> tuple[Tensor, Product]:
         rank = self._rank
         b = self._left.apply(step.b * step.scale)
         a = self._right.apply(step.a.T).T
         first_columns = b @ a[:, :rank]
         first_rows = b[:rank] @ a[:, rank:]
-        return torch.cat([first_columns.flatten(), first_rows.flatten()])
+        entries = torch.cat([first_columns.flatten(), first_rows.flatten()])
+
+        b[:rank] = 0
+        a[:, :rank] = 0
+        return entries, self._rotated_back(truncate_product(Product(b, a), Shape(rank)))
 
     def product(self, entries: Tensor) -> Product:
         rank, rows, columns = self._rank, self._rows, self._columns
@@ -78,7 +87,10 @@ class _Module:
         first_rows = entries[rows * rank :].view(rank, columns - rank)
         b = torch.cat([first_columns, torch.eye(rows, rank)], dim=1)
         a = torch.cat([torch.eye(rank, columns), torch.nn.functional.pad(first_rows, (rank, 0))])
-        return Product(self._left.undo(b).float(), self._right.undo(a.T).T.float())
+        return self._rotated_back(Product(b, a))
+
+    def _rotated_back(self, product: Product) -> Product:
+        return Product(self._left.undo(product.b), self._right.undo(product.a.T).T)
 
 
 class _Rotation:
@@ -87,10 +99,11 @@ class _Rotation:
     def __init__(self, factor: Tensor) -> None:
         factor = factor.cpu().double()
         tilt = _TILT * float(factor.norm()) or 1.0
-        self._reflections = torch.geqrf(factor + tilt * torch.eye(*factor.shape))
+        reflections = torch.geqrf(factor + tilt * torch.eye(*factor.shape))
+        self._reflections = reflections.a.float(), reflections.tau.float()
 
     def apply(self, matrix: Tensor) -> Tensor:
-        return torch.ormqr(*self._reflections, matrix.cpu().double(), transpose=True)
+        return torch.ormqr(*self._reflections, matrix.cpu().float(), transpose=True)
 
     def undo(self, matrix: Tensor) -> Tensor:
-        return torch.ormqr(*self._reflections, matrix.double())
+        return torch.ormqr(*self._reflections, matrix)

@@ -70,8 +70,10 @@ class Commitment(Document):
 
 def hide(coordinates: Array, turn: Turn, member: str, signer: Signer, second_server: str) -> bytes:
     """A member's payload for these coordinates. ``second_server`` is that server's public key."""
-    length = float(torch.from_numpy(coordinates).double().norm())
-    integers = np.rint(coordinates / (length or 1) * INTEGER_LENGTH).astype("<i4")
+    length = float(np.linalg.norm(coordinates))
+    scaled = coordinates / (length or 1)
+    scaled *= INTEGER_LENGTH
+    integers = np.rint(scaled, out=scaled).astype("<i4")
     return mask_integers(integers, length, turn, member, signer, second_server)
 
 

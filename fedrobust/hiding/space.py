@@ -57,12 +57,13 @@ class HiddenSpace(FlatSpace):
     def combine(self, weights: Array) -> Vector:
         return self._merge(weights)
 
-    def spread(self, weights: Array, has_share: Array) -> Array:
+    def spread(self, weights: Array, may_count: Array) -> Array:
         """Raise the fewest weights that make the sum hide each update, and keep the step's size.
 
         An update's *pull* is its weight times its length. The second server opens a sum only if a
         crowd of updates have at least half of the strongest pull. Most rules' weights do that as
-        they are. Otherwise the crowd is filled with the updates that the rule trusts most.
+        they are. Otherwise the crowd is filled with the updates that the rule trusts most,
+        from those that ``may_count``: no filter has set them aside.
         """
         pulls = np.abs(weights) * self._lengths
         floor = pulls.max() / MAX_WEIGHT_RATIO
@@ -71,9 +72,9 @@ class HiddenSpace(FlatSpace):
             return weights
 
         distances = np.linalg.norm(self._sketches - weights @ self._sketches, axis=1)
-        candidates = np.flatnonzero((pulls < floor) & (self._lengths > 0) & has_share).tolist()
+        candidates = np.flatnonzero((pulls < floor) & (self._lengths > 0) & may_count).tolist()
         if len(candidates) < missing:
-            raise TooFewError(f"Hidden updates need {self._crowd} members with a share in a merge.")
+            raise TooFewError(f"Too few updates are left to hide each among {self._crowd}.")
         candidates.sort(key=lambda index: (-weights[index], distances[index]))
         raised = candidates[:missing]
 

@@ -10,7 +10,6 @@ A runtime calls it like this:
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from fedrobust.aggregation.engine import truncate_like
 from fedrobust.aggregation.origin import Origin
 from fedrobust.aggregation.rounding import Rounding
 from fedrobust.data.tokens import Tokens
@@ -172,9 +171,8 @@ class MemberSession:
         if remainder:
             step += _CARRIED_SHARE * remainder
         coordinates = Coordinates(origin.vector)
-        values = coordinates.of(step)
+        values, left_out = coordinates.split(step)
         if self.carried:
-            left_out = truncate_like(step - coordinates.step(values), like=origin.vector)
             self.carried.write(task.round, left_out.pack(_REMAINDER))
         turn = Turn(run=task.run, round=task.round, base=task.base, size=coordinates.size)
         return hide(values, turn, self.name, self.key, second_server)

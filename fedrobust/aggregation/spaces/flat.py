@@ -55,7 +55,7 @@ class FlatSpace:
         tensors = [vector.dense for vector in self._vectors]
         return Vector(weighted_sum(tensors, self._vector_weights(weights)))
 
-    def spread(self, weights: Array, has_share: Array) -> Array:
+    def spread(self, weights: Array, may_count: Array) -> Array:
         """The weights nearest to these that ``combine`` takes. Only hidden updates limit them."""
         return weights
 
