@@ -57,6 +57,7 @@ nav:
       - docs/how-to/gossip.md
       - docs/how-to/security-review.md
       - docs/how-to/company-network.md
+      - docs/how-to/hide-updates.md
       - docs/how-to/privacy-budget.md
       - docs/how-to/replace-a-key.md
       - docs/how-to/act-on-a-finding.md
@@ -73,6 +74,7 @@ nav:
       - docs/explanation/screening.md
       - docs/explanation/review.md
       - docs/explanation/audit.md
+      - docs/explanation/hidden-updates.md
       - docs/explanation/privacy.md
       - docs/explanation/schedules.md
       - docs/explanation/gossip.md

@@ -24,6 +24,8 @@ from pydantic import ValidationError
 from fedrobust import plug_ins
 from fedrobust.errors import InputError, first_line, quote, suggest
 
+_NO_PLUG_INS = "None is installed. `pip install ./strategies` adds the usual baselines."
+
 _QUOTED_TEXT = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
 _PART = re.compile(
     rf"""
@@ -66,7 +68,9 @@ class Registry:
             return plug_ins.load(name)
         entry_point = next(iter(entry_points(group=self.group, name=name)), None)
         if entry_point is None:
-            raise InputError(f"Unknown {self.kind} {quote(name)}. {suggest(name, self.names())}")
+            names = self.names()
+            hint = suggest(name, names) if names else _NO_PLUG_INS
+            raise InputError(f"Unknown {self.kind} {quote(name)}. {hint}")
         try:
             return entry_point.load()
         except Exception as error:
@@ -96,6 +100,8 @@ class Registry:
         value = like() if isinstance(like, type) else like
         if isinstance(value, str):
             return self.parse(value)
+        if isinstance(value, functools.partial):
+            self._require_known_options(self.describe(value.func), value.func, value.keywords)
         return [(self.describe(value), value)]
 
     def resolve_callable(self, like: object) -> tuple[str, Any]:
@@ -158,11 +164,7 @@ class Registry:
     def _build(self, name: str, options: dict[str, Any]) -> Any:
         """Call the named class with ``options``, or return the named function with them set."""
         target = self.find(name)
-        accepted = self.options_of(target)
-        unknown = sorted(options.keys() - accepted)
-        if unknown and not _takes_any_keyword(target):
-            hint = suggest(unknown[0], accepted)
-            raise InputError(f"The {self.kind} {name!r} has no option {quote(unknown[0])}. {hint}")
+        self._require_known_options(name, target, options)
         if not isinstance(target, type):
             return self._with_options_set(name, target, options)
 
@@ -181,6 +183,13 @@ class Registry:
                 f"The option {problem['loc'][0]!r} of the {self.kind} {name!r} is "
                 f"{quote(problem['input'])}: {problem['msg']}."
             ) from None
+
+    def _require_known_options(self, name: str, target: Any, options: Mapping[str, Any]) -> None:
+        accepted = self.options_of(target)
+        unknown = sorted(options.keys() - accepted)
+        if unknown and not _takes_any_keyword(target):
+            hint = suggest(unknown[0], accepted)
+            raise InputError(f"The {self.kind} {name!r} has no option {quote(unknown[0])}. {hint}")
 
     def _with_options_set(self, name: str, function: Any, options: dict[str, Any]) -> Any:
         """Check a function's options as far as its signature allows, and set them."""

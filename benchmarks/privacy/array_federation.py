@@ -1,4 +1,4 @@
-"""A real coordinator, members and second server in one process, with given adapters and no model."""
+"""A real coordinator, members and second server in one process, with no model and no training."""
 
 from pathlib import Path
 from types import SimpleNamespace

@@ -64,7 +64,9 @@ def _with_each(values: list[float]) -> str:
 
 
 def _comparison(label: str, results: Results, case: str, figure: str) -> list[str]:
-    clear, hidden = ([run[figure] for run in results[f"{case}-{way}"]] for way in ("clear", "hidden"))
+    clear, hidden = (
+        [run[figure] for run in results[f"{case}-{way}"]] for way in ("clear", "hidden")
+    )
     return [label, _with_each(clear), _with_each(hidden), f"{fmean(hidden) - fmean(clear):+.3f}"]
 
 
@@ -73,7 +75,13 @@ def write_page(results: Results, machine: str) -> None:
     rows.append(_comparison("That backdoor's success", results, "scaling", "success"))
     rows.append(_comparison("The assistants, no attack", results, "assistants", "score"))
     leak_rows = [
-        [report["seed"], leak["seen"], Rate(**leak["true_positives"]), f"{leak['epsilon']:.2f}", Rate(**leak["extracted"])]
+        [
+            report["seed"],
+            leak["seen"],
+            Rate(**leak["true_positives"]),
+            f"{leak['epsilon']:.2f}",
+            Rate(**leak["extracted"]),
+        ]
         for report in results["leaks"]
         for leak in report["leaks"]
         if leak["rows"] == "canaries"

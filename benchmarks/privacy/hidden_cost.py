@@ -38,8 +38,8 @@ One round of {members} members, with random adapters of rank {rank} on every lin
 network, so the seconds are the sum of everyone's work. Ours run the default defence, sign and store
 everything. The bytes are all that members send and get, and all of the second server's.
 
-SecAgg+ is Flower's own mod and workflow, on the same arrays, with {shares} shares for each key. That
-is the fewest that it allows, and so its fastest setting. It has no defence, and averages factors."""
+SecAgg+ is Flower's own mod and workflow, on the same arrays, with {shares} shares for each key.
+Three is the fewest that it allows, and so its fastest setting. It has no defence."""
 
 
 def our_round(base: Adapter, trained: list[Adapter], keys: dict[str, Any]) -> list[float]:
@@ -136,7 +136,14 @@ def main() -> None:
     results["Flower's SecAgg+"] = secagg_round(base, trained, arguments.shares)
     float32_megabytes = results["In the clear, float32"][0]
     rows = [
-        [name, megabytes, f"{megabytes / float32_megabytes:.2f}", members, servers, members + servers]
+        [
+            name,
+            megabytes,
+            f"{megabytes / float32_megabytes:.2f}",
+            members,
+            servers,
+            members + servers,
+        ]
         for name, (megabytes, members, servers) in results.items()
     ]
     size = sum(tensor.nbytes for tensor in base.values()) / 1e6

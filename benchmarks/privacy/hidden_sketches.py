@@ -31,11 +31,11 @@ Craft = Callable[[Array, int, np.random.Generator], Array]
 
 METHOD = f"""\
 Three of ten members attack one merge of random adapters, with {{size:,}} coordinates, under `even`.
-That is the default rule where tasks differ, and the one that lets most through. Each attacker adds a
-part that is {HUGE:,} times an honest update's length, or more, and tries to keep it out of the sketch.
+That is the default rule where tasks differ, and the one that lets most through. Each attacker tries
+to keep a part out of the sketch that is {HUGE:,} times as long as an honest update, or more.
 
 An attacker's *pull* is its weight in the merge times the true length of what it sent. An honest
-member's pull is 1. The table has the mean and the largest over {{trials}} merges, each with a new sketch.
+member's pull is 1. The table has the mean and the largest over {{trials}} merges.
 The last row is a control that no attacker can run: it is given the seed before it signs. It passes
 the sketch, and the coordinator then drops the merge, whose sum is longer than the sketches said."""
 
@@ -56,7 +56,9 @@ def outside_sketch(honest: Array, seed: int, rng: np.random.Generator) -> Array:
     buckets = sketcher.length // len(slots)
     rows = slots % buckets + buckets * np.arange(len(slots))[:, None]
     columns = np.tile(np.arange(len(honest)), len(slots))
-    matrix = sparse.csr_array((np.where(slots < buckets, 1.0, -1.0).ravel(), (rows.ravel(), columns)))
+    matrix = sparse.csr_array(
+        (np.where(slots < buckets, 1.0, -1.0).ravel(), (rows.ravel(), columns))
+    )
     noise = _huge_noise(len(honest), rng)
     return honest + noise - lsqr(matrix, matrix @ noise, atol=1e-12, btol=1e-12)[0]
 

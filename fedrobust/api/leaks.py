@@ -111,7 +111,14 @@ def audit_leaks(scenario: Scenario, seed: int = 0, progress: Progress = silent) 
             "The updates are for comparison: only the two servers together could read them."
         )
     claimed = privacy_spent[member].epsilon if member in privacy_spent else None
-    return LeakReport(member=member, claimed=claimed, delta=delta, leaks=leaks, notes=notes, hides_updates=scenario.privacy.hide_updates)
+    return LeakReport(
+        member=member,
+        claimed=claimed,
+        delta=delta,
+        leaks=leaks,
+        notes=notes,
+        hides_updates=scenario.privacy.hide_updates,
+    )
 
 
 def _member_to_measure(setup: Setup) -> str:
@@ -147,7 +154,9 @@ def _hidden_views(
             continue
         recorded = RecordedRound.stored(history, record.number)
         assert recorded.hidden is not None, "the run hides its updates"
-        origin = Origin(decode(recorded.model), history.start.scale, flat=recorded.pipeline.rule.flat)
+        origin = Origin(
+            decode(recorded.model), history.start.scale, flat=recorded.pipeline.rule.flat
+        )
         before = audited.version(history.model_at(record.number - 1))
         guess = _guess_from_sketch(recorded.hidden, member, record.seed)
         update = second_server.unmask(recorded.hidden, member)

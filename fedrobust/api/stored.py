@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from fedrobust.errors import InputError, quote
+from fedrobust.federation.rounds import method_of
 from fedrobust.ledger.history import History
 from fedrobust.ledger.store import DATABASE
-from fedrobust.ledger.verification import ADAPTER, PERSONAL
+from fedrobust.ledger.verification import ADAPTER, PERSONAL, folder_name
 from fedrobust.lora.folder import CONFIG, WEIGHTS, Folder
 from fedrobust.lora.publishing import BASE_NOTE
 from fedrobust.lora.state_dicts import Tensors, decode, factor_pairs
+from fedrobust.member.choice import SHARED
 from fedrobust.runtimes.node.store import STATE_FILE
 from fedrobust.runtimes.run_list import RunList, has_begun
 from fedrobust.settings import validate
@@ -59,10 +61,13 @@ class StoredAdapter:
             return cls(folder / ADAPTER, history=None)
         if _has_any(folder, CONFIG):
             return cls(folder, history=None)
-        inner_configs = sorted(folder.glob(f"*/{CONFIG}")) if os.path.isdir(folder) else []  # noqa: PTH112
+        inner_markers = []
+        if os.path.isdir(folder):  # noqa: PTH112
+            # An adapter inside the folder, or one of a matrix's runs.
+            inner_markers = sorted([*folder.glob(f"*/{CONFIG}"), *folder.glob(f"*/*/{DATABASE}")])
         advice = "Check the path."
-        if inner_configs:
-            advice = f"Name one, such as {inner_configs[-1].parent}."
+        if inner_markers:
+            advice = f"Name one, such as {inner_markers[-1].parent}."
         raise InputError(f"{folder} holds neither a run nor a PEFT adapter. {advice}")
 
     @classmethod
@@ -76,6 +81,8 @@ class StoredAdapter:
         is_node_folder = _has_any(folder, STATE_FILE) and not _has_any(folder, DATABASE)
         if not is_node_folder:
             stored = cls.at(folder)
+            if stored.history:
+                _require_useful_by_itself(stored.history)
             if stored.history is None or stored.history.start.peer is None:
                 return stored
         if _is_complete(folder / PERSONAL):
@@ -193,6 +200,23 @@ class StoredAdapter:
                 "changed. Name the base model with --model."
             )
         return None
+
+
+def _require_useful_by_itself(history: History) -> None:
+    """Refuse a shared adapter if the run's method gives each member a version of its own."""
+    if not history.finish or not method_of(history):
+        return
+    for name, result in history.finish.organisations.items():
+        if (
+            result.personal
+            and result.personal.kept == SHARED
+            and result.personal.model != history.model
+        ):
+            own_folder = history.store.folder / PERSONAL / folder_name(name)
+            raise InputError(
+                "Under this run's train.method, each member completes the shared adapter in its "
+                f"own way. Name a member's, such as {own_folder}."
+            )
 
 
 def run_folder(path: Path) -> Path:

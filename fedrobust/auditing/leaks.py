@@ -69,7 +69,9 @@ class LeakReport(BaseModel):
     def epsilon(self) -> float:
         """The highest of the lower bounds, among the views that any one party has."""
         return max(
-            leak.epsilon for leak in self.leaks if not (self.hides_updates and leak.seen == "updates")
+            leak.epsilon
+            for leak in self.leaks
+            if not (self.hides_updates and leak.seen == "updates")
         )
 
     @property

@@ -78,8 +78,10 @@ def _check_graph(setting: object) -> object:
         return setting
     for name, neighbours in setting.items():
         is_list = isinstance(neighbours, list) and len(neighbours) > 0
-        if not is_list or not all(isinstance(other, str) for other in [name, *neighbours]):
+        if not is_list:
             raise ValueError(f"gossip.graph: give {quote(name)} a list of one or more names.")
+        if not all(isinstance(other, str) for other in [name, *neighbours]):
+            raise ValueError('gossip.graph: name its nodes as members are named, as in "member-1".')
         if len({name, *neighbours}) <= len(neighbours):
             raise ValueError(
                 f"gossip.graph: {quote(name)} lists itself, or a neighbour twice. Remove that."

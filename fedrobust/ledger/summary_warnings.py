@@ -33,6 +33,8 @@ def warnings(summary: Mapping[str, Any]) -> Iterator[str]:
     sampled = summary["scenario"].get("members", {}).get("sampled")
     if sampled and sampled < _MIN_SAMPLE_TO_OUTVOTE:
         yield f"A sample of {sampled} cannot outvote an attacker. That takes members.sampled = 3."
+    elif summary["f"] == 0 and _has_sparse_graph(summary["scenario"]):
+        yield "f is 0. A peer needs 3 neighbours to outvote an attacker, so check gossip.graph."
     elif summary["f"] == 0:
         yield NO_DEFENCE
     yield from _warn_of_unsettled_search(summary["reviews"])
@@ -55,6 +57,11 @@ def warnings(summary: Mapping[str, Any]) -> Iterator[str]:
         yield from _warn_of_flat_scores(scored, advice)
     else:
         yield from _warn_of_flat_metrics(summary["initial"], summary["final"], advice)
+
+
+def _has_sparse_graph(scenario: Mapping[str, Any]) -> bool:
+    is_gossip = scenario["schedule"]["mode"] == "gossip"
+    return is_gossip and scenario["gossip"]["graph"] not in ("auto", "complete")
 
 
 def _warn_of_unsettled_search(reviews: Sequence[Mapping[str, Any]]) -> Iterator[str]:

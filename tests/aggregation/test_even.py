@@ -86,3 +86,18 @@ def test_a_member_with_its_own_task_keeps_its_share_if_it_missed_the_first_merge
         result = merged("auto", updates(tasks, seed), state=state)
         state = result.state
         assert result.weights[9] == pytest.approx(0.1)
+
+
+def test_a_member_that_was_dropped_stays_out_until_it_stops_opposing():
+    def first_weight(cosine, state):
+        points = updates([0] * 10, alike=0.25)
+        common = points[1:].mean(axis=0) / np.linalg.norm(points[1:].mean(axis=0))
+        points[0] = updates([0], seed=9)[0] + 2 * cosine * common
+        result = merged("even", points, state=state)
+        return result.weights[0], result.state
+
+    assert first_weight(-0.1, None)[0] == pytest.approx(0.1)
+    state = None
+    for cosine, weight in [(-0.4, 0), (-0.1, 0), (-0.1, 0), (0.1, 0.1), (-0.1, 0.1)]:
+        measured, state = first_weight(cosine, state)
+        assert measured == pytest.approx(weight)

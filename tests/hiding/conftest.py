@@ -27,11 +27,19 @@ def ten(tmp_path):
         return SecondServer(key, tmp_path).answer(request, keys)
 
     def sketch(chosen=None, seed=7):
-        return ask(SketchRequest(turn=turn, seed=seed, commitments=chosen or [*commitments.values()]))
+        return ask(
+            SketchRequest(turn=turn, seed=seed, commitments=chosen or [*commitments.values()])
+        )
 
     def total(*weights):
         return ask(SumRequest(turn=turn, weights=dict(zip(signers, weights, strict=False))))
 
     return SimpleNamespace(
-        turn=turn, signers=signers, updates=updates, commitments=commitments, shares=shares, sketch=sketch, total=total
+        turn=turn,
+        signers=signers,
+        updates=updates,
+        commitments=commitments,
+        shares=shares,
+        sketch=sketch,
+        total=total,
     )

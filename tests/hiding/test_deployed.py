@@ -118,7 +118,9 @@ def test_a_kill_loses_nothing_and_lets_nobody_in_late(cli, cluster, errands_befo
     run.receive("member-4", "train", reply(cluster, run, "member-4"))
     record = finish_round(cluster, run)
     assert list(record.updates) == cluster.members[:3]
-    assert [(refusal.member, refusal.faulty) for refusal in record.refusals] == [("member-4", False)]
+    assert [(refusal.member, refusal.faulty) for refusal in record.refusals] == [
+        ("member-4", False)
+    ]
     assert cli("verify", cluster.run, "--replay").code == 0
     assert "hid its updates" in cli("rollback", cluster.run, "--without", "member-1").err
 
@@ -143,14 +145,18 @@ def test_the_coordinator_cannot_switch_hiding_off(cluster):
 
 
 @pytest.mark.slow
-def test_from_invitations_to_a_finished_run_with_both_servers_killed(cli, tiny, tmp_path, monkeypatch):
+def test_from_invitations_to_a_finished_run_with_both_servers_killed(
+    cli, tiny, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     rows = ({"prompt": f"say {number}", "response": str(number)} for number in range(20))
     (tmp_path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     keys = {"privacy.hide_updates": True, "rounds": 3, "train.steps": 1}
     cli("init", "hub", "--address", f"127.0.0.1:{free_port()}", "--model", tiny, keys=keys)
     lines = cli("invite", "a", "b", "c", "--json").json["invitations"]
-    (second_line,) = cli("invite", "notary", "--second-server", "--json").json["invitations"].values()
+    (second_line,) = (
+        cli("invite", "notary", "--second-server", "--json").json["invitations"].values()
+    )
     assert "one second server" in cli("invite", "other", "--second-server").err
     assert "trains nothing" in cli("join", second_line, "--data", "rows.jsonl").err
 
@@ -172,7 +178,14 @@ def test_from_invitations_to_a_finished_run_with_both_servers_killed(cli, tiny, 
 
         host = start("hub.log", "serve", "hub", "--out", "run")
         second = start("second.log", "join", second_line, "--yes")
-        options = ["--yes", "--data", "rows.jsonl", "--model", tiny, "--set=defence.keep_best=false"]
+        options = [
+            "--yes",
+            "--data",
+            "rows.jsonl",
+            "--model",
+            tiny,
+            "--set=defence.keep_best=false",
+        ]
         members = [start(f"{name}.log", "join", line, *options) for name, line in lines.items()]
 
         wait_for("second.log", "the sketch for round 1")

@@ -94,6 +94,8 @@ def test_scaffold_resumes_to_the_same_adapter_and_replays(cli, small, tmp_path):
 @pytest.mark.parametrize("mode", ["sync", "gossip"])
 def test_a_member_ends_with_its_own_version_and_its_b_never_leaves_it(small, mode):
     outcome = fedrobust.simulate(small | FEDSA | {"schedule.mode": mode})
+    with pytest.raises(fedrobust.InputError, match="personal/member-1"):
+        fedrobust.ask(outcome.folder, "Hello")
     history = History.read(outcome.folder)
     shared = decode((outcome.folder / "adapter" / WEIGHTS).read_bytes())
     own = decode((outcome.folder / "personal/member-1" / WEIGHTS).read_bytes())

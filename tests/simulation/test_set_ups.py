@@ -1,5 +1,7 @@
 """The set-ups of the literature: sampled members, uneven sizes and ranks, and a given graph."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.stats import hypergeom
@@ -120,6 +122,10 @@ def test_peers_hear_only_their_neighbours_in_a_given_graph(cli, quiet):
         (ON_A_LINE | {"gossip.graph": LINE | {"c": ["c"]}}, "lists itself"),
         (ON_A_LINE | {"gossip.graph": LINE | {"c": "b"}}, "a list of one or more"),
         (ON_A_LINE | {"gossip.graph": "rign"}, "Did you mean 'ring'"),
+        (ON_A_LINE | {"gossip.graph": {0: [1], 1: [0]}}, "as members are named"),
+        ({"train.method": fedrobust.Method}, "takes a name"),
+        ({"defence.rule": partial(lambda updates, size=1: None, sise=2)}, "Did you mean 'size'"),
+        ({"evaluation.tests.news.metric": "bleu"}, "Did you mean 'metrics'"),
     ],
 )
 def test_a_set_up_that_cannot_run_is_told_the_fix(quick, keys, said):

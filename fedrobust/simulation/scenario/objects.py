@@ -27,6 +27,7 @@ from fedrobust.training.metrics import known_metric
 RULE = "defence.rule"
 FILTERS = "defence.filters"
 ATTACK = "attack.name"
+METHOD = "train.method"
 METRIC = "evaluation.metric"
 
 
@@ -60,6 +61,11 @@ def take_objects(dotted_keys: Mapping[str, Any]) -> tuple[dict[str, Any], Object
     keys = dict(dotted_keys)
     rule = None if isinstance(keys.get(RULE, ""), str) else keys.pop(RULE)
     attack = None if isinstance(keys.get(ATTACK, ""), str) else keys.pop(ATTACK)
+
+    if not isinstance(keys.get(METHOD), str | None):
+        raise InputError(
+            f'{METHOD} takes a name, since each member builds its own. Write "module:Class".'
+        )
 
     filters = keys.get(FILTERS)
     if callable(filters):

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from fedrobust.agents.settings import Agent, with_absolute_sources
 from fedrobust.attacks.named import NO_ATTACK
-from fedrobust.errors import quote
+from fedrobust.errors import quote, suggest
 from fedrobust.federation.defence import Defence
 from fedrobust.federation.settings import Gossip, Hiding, RunSettings, Schedule
 from fedrobust.member.data import should_screen
@@ -218,6 +218,15 @@ class TestSetSettings(Settings):
     """The longest answer to generate. By default it follows the expected answers, or is 128."""
     lower_is_better: bool = False
     """A matrix's tables mark the lowest value as the best, as for refusals of safe prompts."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, table: Any) -> Any:
+        unknown = sorted(table.keys() - cls.model_fields.keys()) if isinstance(table, dict) else []
+        if unknown:
+            hint = suggest(unknown[0], cls.model_fields)
+            raise ValueError(f"A test set has no key {quote(unknown[0])}. {hint}")
+        return table
 
 
 class EvaluationSettings(Scoring):
