@@ -25,12 +25,16 @@ LEAKS = {
     "train.epochs": 6,
 }
 CELLS = [f"{case}-{way}" for case in (*ATTACKS, "assistants") for way in ("clear", "hidden")]
+CELLS += [f"{attack}-short" for attack in ATTACKS]
 
 ACCURACY = """\
 Settings are the defaults, on SmolLM2-135M. Banking77 is `banking77.toml`, at α = 1, where three of
 ten members attack. Attackers still see every honest update. Scores are the shared adapter's: exact
 match on Banking77's 400 test rows, and the mean of the eight assistants' scores. Each seed is in
-brackets. The method was developed on seeds 10 to 13."""
+brackets. The method was developed on seeds 10 to 13.
+
+With hidden updates, the plan adds one round, which makes nine on Banking77. The last column has the
+eight rounds of the clear run."""
 LEAKED = """\
 This is `audit --leaks` on Banking77, for one of four members with 300 rows each, who train for six
 epochs. So few members and so many epochs make leaks easy to find. Canaries are found at 1% false
@@ -42,7 +46,9 @@ def measure(cell: str, seed: int, folder: Path) -> Result:
     if cell == "leaks":
         return audit_leaks(scenario_at(BANKING, LEAKS | {"seed": seed}), seed).model_dump()
     case, _, way = cell.rpartition("-")
-    keys: dict[str, Any] = QUIET | {"seed": seed, "privacy.hide_updates": way == "hidden"}
+    keys: dict[str, Any] = QUIET | {"seed": seed, "privacy.hide_updates": way != "clear"}
+    if way == "short":
+        keys["rounds"] = 8
     if case == "assistants":
         scenario = load_scenario(ASSISTANTS | keys)
     else:
@@ -64,10 +70,8 @@ def _with_each(values: list[float]) -> str:
 
 
 def _comparison(label: str, results: Results, case: str, figure: str) -> list[str]:
-    clear, hidden = (
-        [run[figure] for run in results[f"{case}-{way}"]] for way in ("clear", "hidden")
-    )
-    return [label, _with_each(clear), _with_each(hidden), f"{fmean(hidden) - fmean(clear):+.3f}"]
+    ways = [results.get(f"{case}-{way}") for way in ("clear", "hidden", "short")]
+    return [label, *(_with_each([run[figure] for run in runs]) if runs else "" for runs in ways)]
 
 
 def write_page(results: Results, machine: str) -> None:
@@ -90,7 +94,7 @@ def write_page(results: Results, machine: str) -> None:
         "hidden-accuracy",
         "Hidden updates: accuracy and leaks",
         ACCURACY,
-        table(["", "In the clear", "Hidden", "Difference"], rows),
+        table(["", "In the clear", "Hidden", "Hidden, with no added round"], rows),
         "## Canaries",
         LEAKED,
         table(["Seed", "From", "Found", "ε is at least", "Extracted"], leak_rows),

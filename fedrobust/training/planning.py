@@ -170,6 +170,9 @@ def plan(
         train = TrainSettings(steps=steps, epochs=epochs)
         steps = min(member_steps(train, rounds, work.rows / step_rows), _MAX_STEPS_FOR_EPOCHS)
 
+    if given.get("privacy.hide_updates") and not given.get("model.adapter"):
+        rounds += 1  # while B is zero, hiding leaves over half of an update out
+
     chosen = {
         "lora.top_layers": top_layers,
         "rounds": rounds,

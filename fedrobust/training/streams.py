@@ -68,6 +68,21 @@ def prefill(
     dtype: torch.dtype,
 ) -> None:
     """Make each stream hold exactly its prompt, computing only what it has not yet cached."""
+    # Attempts at one task have the same prompt, which is computed only once.
+    by_prompt = dict(zip(prompts, streams, strict=True))
+    _prefill_distinct(model, list(by_prompt.values()), list(by_prompt), max_pass_tokens, dtype)
+    for stream, prompt in zip(streams, prompts, strict=True):
+        if stream is not by_prompt[prompt]:
+            stream.take_prefix(by_prompt[prompt], len(prompt))
+
+
+def _prefill_distinct(
+    model: Any,
+    streams: Sequence[Stream],
+    prompts: Sequence[tuple[int, ...]],
+    max_pass_tokens: int,
+    dtype: torch.dtype,
+) -> None:
     for stream, prompt in zip(streams, prompts, strict=True):
         stream.take_prefix(stream, _common_length([stream.ids, prompt]))
     _share_prefix(model, streams, prompts[0][: _common_length(prompts)], dtype)
