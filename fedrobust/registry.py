@@ -213,12 +213,16 @@ def _takes_any_keyword(target: object) -> bool:
 
 
 def _spell(name: str, options: Mapping[str, Any]) -> str:
-    """Write ``name(key=value, ...)``, with sorted keys and values as JSON."""
+    """Write ``name(key=value, ...)``, with sorted keys."""
     if not options:
         return name
-    pairs = []
-    for key, value in sorted(options.items()):
-        # A value that JSON cannot hold is shown as the name of its type.
-        text = json.dumps(value, ensure_ascii=False, default=lambda other: type(other).__name__)
-        pairs.append(f"{key}={text}")
+    pairs = [f"{key}={_spell_value(value)}" for key, value in sorted(options.items())]
     return f"{name}({', '.join(pairs)})"
+
+
+def _spell_value(value: object) -> str:
+    """A value as TOML. One that JSON cannot hold is shown as the name of its type."""
+    if isinstance(value, dict):
+        pairs = [f"{_spell_value(str(key))}={_spell_value(item)}" for key, item in value.items()]
+        return f"{{{', '.join(pairs)}}}"
+    return json.dumps(value, ensure_ascii=False, default=lambda other: type(other).__name__)

@@ -62,10 +62,7 @@ CELLS = {
     "own": Method("**Own episodes**, by the default method", {}),
     "experts": Method("Experts alone", {"agent.episodes": 0}),
     "plain": Method("Own episodes, `retries = 0`", {"agent.retries": 0}),
-    "advantages": Method("`advantages`, `group = 4`", {"agent.advantages": True, "agent.group": 4}),
-    "curriculum": Method(
-        "`curriculum`, and no `harder`", {"agent.curriculum": True, "agent.harder": []}
-    ),
+    "advantages": Method("GRPO, `group = 4`", {"agent.group": 4}),
 }
 METHOD = f"""\
 SmolLM2-135M is tuned for 80 steps on experts' episodes of `research`, which take 8 steps with
@@ -113,7 +110,10 @@ def measure(cell: str, seed: int, folder: Path) -> Result:
     shutil.rmtree(folder, ignore_errors=True)  # or a resumed run's tokens would not all be counted
     policy, learner = train_agent(CELLS[cell], seed, folder)
     store = TrajectoryStore(folder / TRAJECTORIES_FOLDER / "1")
-    success_by_round = [store.success_rate(version) for version in range(ROUNDS)]
+    rounds = [store.read(version) for version in range(ROUNDS)]
+    success_by_round = [
+        fmean(one.success for one in played) if played else None for played in rounds
+    ]
     tasks = held_out_tasks(seed, TASKS)
     result = long_tasks.measure(policy, questions=2, flakiness=0.3, tasks=tasks)
     return result | {"tokens": learner.tokens, "own": success_by_round}

@@ -78,7 +78,7 @@ def time_slow_tools(*, lockstep: bool) -> float:
     """Return the scripted expert's episodes a minute, when its tools take time."""
     environment = fedrobust.environment(f"research(delay={DELAY})")
     config = RolloutConfig()
-    with closing(Rollouts(config.make_policy(), lockstep=lockstep)) as rollouts:
+    with closing(Rollouts(config.make_policy(environment), lockstep=lockstep)) as rollouts:
         rollouts.set_queue(config.episodes(environment, count()))
         end = time.monotonic() + SECONDS
         finished = 0

@@ -125,3 +125,9 @@ def explain_intervals(results: Results) -> str:
     if 1 in seed_counts:
         text += f" With one seed, it has {wilson}."
     return text
+
+
+def format_seeds(runs: Sequence[Result], key: str, digits: int = 2) -> str:
+    """The mean of one figure, and then each seed's."""
+    by_seed = ", ".join(f"{run[key]:.{digits}f}" for run in runs)
+    return f"{fmean(run[key] for run in runs):.{digits}f} ({by_seed})"

@@ -17,6 +17,7 @@ from fedrobust.agents.episode import DEFAULT_CONTEXT, Episode
 from fedrobust.agents.policies import SCRIPTS, Policy, Scripted
 from fedrobust.agents.settings import DEFAULT_MAX_TOKENS, KEY_VARIABLE, Agent
 from fedrobust.agents.teams.faults import Fault, Faulty
+from fedrobust.agents.teams.skills import Skills
 from fedrobust.agents.teams.team import Team
 from fedrobust.errors import InputError, quote, suggest
 from fedrobust.settings import Settings, read_toml, validate, with_absolute_paths
@@ -30,6 +31,9 @@ from fedrobust.training.settings import (
 LOCAL_CONTEXT = context_budget(DEFAULT_MAX_LENGTH)
 """The default context of a local model in tokens, and so of the rows that train one."""
 _MAX_TEAM_SIZE = 16
+_TRIALS = 12
+_FIRST_TRIAL = 1 << 53
+"""Trials are tasks that no job can name."""
 
 
 class PolicyConfig(Settings):
@@ -57,6 +61,7 @@ class RolloutConfig(PolicyConfig):
 
     team: dict[str, MemberConfig] | None = None
     fixed_roles: bool = False
+    trials: int = Field(_TRIALS, ge=0, le=10_000)
     held_out: bool = False
     temperature: float = Field(0.0, ge=0, le=10)
     context: int | None = Field(None, ge=64)
@@ -107,10 +112,10 @@ class RolloutConfig(PolicyConfig):
                 max_steps=self.max_steps,
             )
 
-    def make_policy(self, key_variable: str = KEY_VARIABLE) -> Policy:
+    def make_policy(self, environment: Environment, key_variable: str = KEY_VARIABLE) -> Policy:
         """Build the policy or the team. An endpoint's key is read from ``key_variable``."""
         if self.team:
-            return self._make_team(self.team)
+            return self._make_team(self.team, environment)
         if self.policy in SCRIPTS:
             return Scripted(self.policy)
         if not self.is_remote:
@@ -137,15 +142,21 @@ class RolloutConfig(PolicyConfig):
                 f"{prefix}{dashes}adapter is for the local model. Give {dashes}policy model."
             )
 
-    def _make_team(self, team: Mapping[str, MemberConfig]) -> Team:
+    def _make_team(self, team: Mapping[str, MemberConfig], environment: Environment) -> Team:
         # Members that differ only in their fault share one policy, and so one loaded model.
-        shared_policy = cache(RolloutConfig.make_policy)
+        shared_policy = cache(lambda config, key: config.make_policy(environment, key))
         policies = {}
         for name, config in self.members.items():
             policy = shared_policy(config, team[name].key_variable)
             fault = team[name].fault
             policies[name] = Faulty(policy, fault) if fault else policy
-        return Team(policies, fixed=self.fixed_roles)
+        skills = None
+        has_kinds = type(environment).kind is not Environment.kind
+        if self.trials and has_kinds and not self.fixed_roles:
+            training = self.model_copy(update={"held_out": False})
+            tasks = range(_FIRST_TRIAL, _FIRST_TRIAL + self.trials)
+            skills = Skills(policies, lambda: training.episodes(environment, tasks))
+        return Team(policies, fixed=self.fixed_roles, skills=skills)
 
     def _load_local_model(self) -> Policy:
         """``adapter`` may name a PEFT folder, or a run, whose last version is then used."""

@@ -19,7 +19,7 @@ _CHARACTERS_PER_TOKEN = 3
 _FRAMING_TOKENS_PER_MESSAGE = 10
 
 Exchange = Sequence[Message]
-"""One step of an episode: an assistant's turn, followed by the result of each of its calls."""
+"""One step of an episode: an assistant's turn, followed by its calls' results or a new request."""
 
 
 class Context:
@@ -49,6 +49,11 @@ class Context:
 
     def add(self, exchange: Exchange) -> list[Message] | None:
         """Append an exchange. If that fills the window, start a new one and return the full one."""
+        if exchange[-1]["role"] == "user":  # a new request stands alone, as the first one did
+            full_window = [*self.messages, exchange[0]]
+            self._goal, self._exchanges = exchange[-1]["content"], []
+            self._start_new_window()
+            return full_window
         self._record_plan_and_notes(exchange)
         self._exchanges.append(exchange)
         self._tokens_used += _estimate_tokens(exchange)
@@ -99,7 +104,7 @@ def exchanges(messages: Sequence[Message]) -> Iterator[Exchange]:
 
 def has_failed(exchange: Exchange) -> bool:
     """Whether the turn made calls, and all of them met an error."""
-    _, *results = exchange
+    results = [message for message in exchange if message["role"] == "tool"]
     return bool(results) and all(result["content"].startswith(ERROR) for result in results)
 
 
@@ -156,7 +161,7 @@ def to_sample(messages: Sequence[Message], tools: Sequence[Any], *, schemas: boo
     Schemas take hundreds of tokens, and a tuned model does not need them. So without ``schemas``, a
     system turn lists only the tools' names and parameters.
     """
-    if schemas:
+    if schemas or not tools:
         return Sample(list(messages), tools)
     return Sample([turn("system", f"Tools: {', '.join(map(signature, tools))}"), *messages])
 

@@ -66,7 +66,7 @@ class Endpoint(Policy):
     def _reply(self, episode: Episode) -> Reply:
         request = self._options | {
             "messages": [_to_api_message(message) for message in episode.context.messages],
-            "tools": episode.tools,
+            **({"tools": episode.tools} if episode.tools else {}),  # servers refuse an empty list
             "seed": seeds.derive(episode.task, episode.attempt, episode.turns) >> 32,
         }
         response: Any = parse_json(self._post(request))

@@ -98,7 +98,7 @@ class Episode:
                 self._append(exchange)
 
     def take(self, text: str, calls: Sequence[Call]) -> None:
-        """Carry out a turn of the policy. A turn with no call ends the episode."""
+        """Carry out a turn of the policy. With no call, it is the last, unless more is asked."""
         if not calls and not text.strip():
             text = "(nothing)"
         message = assistant_turn(self.turns, text, storable_calls(calls))
@@ -106,6 +106,8 @@ class Episode:
         for call in message.get("tool_calls", ()):
             result = self.environment.step(call["function"]["name"], call["function"]["arguments"])
             exchange.append(turn("tool", result) | {"tool_call_id": call["id"]})
+        if not calls and (request := self.environment.hear(text)):
+            exchange.append(turn("user", request))
         self._append(exchange)
         if self.on_step:
             self.on_step(self, exchange)
@@ -140,8 +142,8 @@ class Episode:
         """Record an exchange, and show it to the policy unless ``retries`` hides it."""
         self.messages += exchange
         self.turns += 1
-        made_no_call = len(exchange) == 1
-        self._finished = made_no_call or self.environment.done
+        got_no_reply = len(exchange) == 1
+        self._finished = got_no_reply or self.environment.done
 
         failed = has_failed(exchange)
         if not failed:

@@ -9,17 +9,12 @@ options, as ``Trajectory.environment`` names it.
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import numpy as np
 
 from fedrobust.agents.context import exchanges, has_failed
 from fedrobust.agents.trajectories import Trajectory, count_leading_solved
-
-# The curriculum
-_TOO_HARD_BELOW = 0.25
-_TOO_EASY_ABOVE = 0.75
-_MAX_EXTRA_DIFFICULTY = 4
 
 
 def choose_by_setting(episodes: Sequence[Trajectory]) -> list[Trajectory]:
@@ -37,22 +32,6 @@ def choose_by_setting(episodes: Sequence[Trajectory]) -> list[Trajectory]:
     return chosen or successes
 
 
-def choose_by_task(episodes: Sequence[Trajectory]) -> list[Trajectory]:
-    """Choose episodes to imitate, when each task was tried several times.
-
-    A task at which any attempt had trouble gives its shortest success, so that no detour is taught.
-    A setting with no success gives its partial successes.
-
-    Reinforce-Rej: Xiong et al., 2025, https://arxiv.org/abs/2504.11343.
-    """
-    chosen = []
-    for attempts in _group_by_task(episodes):
-        successes = [attempt for attempt in attempts if attempt.success]
-        if successes and any(map(_had_trouble, attempts)):
-            chosen.append(min(successes, key=lambda success: len(success.messages)))
-    return chosen + partial_successes(episodes)
-
-
 def partial_successes(episodes: Sequence[Trajectory]) -> list[Trajectory]:
     """The episodes that solved their first subtask, at settings where no episode succeeded.
 
@@ -67,18 +46,19 @@ def partial_successes(episodes: Sequence[Trajectory]) -> list[Trajectory]:
 
 
 def advantages(episodes: Iterable[Trajectory]) -> list[tuple[Trajectory, float]]:
-    """Pair each episode with its reward, standardised among the attempts at the same task.
+    """Pair each episode with its reward, less the mean of the attempts at the same task.
 
-    Tasks whose attempts all earned the same are left out.
-
-    GRPO: Shao et al., 2024, https://arxiv.org/abs/2402.03300.
+    Tasks whose attempts all earned the same are left out. Dividing by the deviation, as GRPO does,
+    would make a trifling difference count in full: Liu et al., 2025, arXiv 2503.20783.
     """
+    attempts_by_task = defaultdict(list)
+    for episode in episodes:
+        attempts_by_task[episode.environment, episode.task].append(episode)
     pairs = []
-    for attempts in _group_by_task(episodes):
+    for attempts in attempts_by_task.values():
         rewards = [attempt.reward for attempt in attempts]
         if len(set(rewards)) > 1:
-            mean, deviation = fmean(rewards), pstdev(rewards)
-            pairs += [(attempt, (attempt.reward - mean) / deviation) for attempt in attempts]
+            pairs += [(attempt, attempt.reward - fmean(rewards)) for attempt in attempts]
     return pairs
 
 
@@ -105,27 +85,6 @@ def task_shares(
         ]
     )
     return weights / weights.sum()
-
-
-def next_extra_difficulty(extra: int, success_rate: float | None) -> int:
-    """The levels to add to an environment's difficulty, after a round with ``extra`` added.
-
-    ``success_rate`` is that round's, or None if it had no episodes.
-    """
-    if success_rate is None:
-        return extra
-    if success_rate > _TOO_EASY_ABOVE:
-        return min(_MAX_EXTRA_DIFFICULTY, extra + 1)
-    if success_rate < _TOO_HARD_BELOW:
-        return max(0, extra - 1)
-    return extra
-
-
-def _group_by_task(episodes: Iterable[Trajectory]) -> list[list[Trajectory]]:
-    groups = defaultdict(list)
-    for episode in episodes:
-        groups[episode.environment, episode.task].append(episode)
-    return list(groups.values())
 
 
 def _trouble_by_setting(episodes: Iterable[Trajectory]) -> Counter[str]:

@@ -61,6 +61,8 @@ class LocalPolicy(Policy):
         )
         return [
             parse_local_reply(text, prompt, learner.encoder, episode.tools)
+            if episode.tools
+            else Reply(learner.encoder.chat.answer_in(text))
             for text, prompt, episode in zip(texts, prompts, episodes, strict=True)
         ]
 

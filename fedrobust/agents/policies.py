@@ -10,7 +10,7 @@ from fedrobust.agents.environments.tools import BUSY, Call
 from fedrobust.agents.episode import Author, Episode
 from fedrobust.agents.replies import Reply
 
-SCRIPTS: dict[str, Callable[[Environment], Iterable[Call]]] = {
+SCRIPTS: dict[str, Callable[[Environment], Iterable[Call | str]]] = {
     "expert": lambda environment: environment.expert(),
     "cheat": lambda environment: environment.cheat(),
     "empty": lambda environment: [],
@@ -37,8 +37,8 @@ class _ScriptState:
     """How far a script has come in one episode."""
 
     script: Script
-    call: Call | None = None
-    """The call to make next. None before the script has started, and after it has ended."""
+    call: Call | str | None = None
+    """The next call, or words to say. None before the script starts, and after it ends."""
     messages_seen: int = 0
 
 
@@ -66,25 +66,27 @@ class Scripted(Policy):
             is_goal = message["role"] == "user"
             is_result = message["role"] == "tool" and message["content"] != BUSY
             if is_goal or is_result:
-                result = message["content"] if state.call else None
+                result = message["content"] if state.call is not None else None
                 state.call = _advance(state.script, result, environment)
         state.messages_seen = len(episode.messages)
 
         if state.call is None:
             return Reply("Done.")
+        if isinstance(state.call, str):
+            return Reply(state.call)
         return Reply(state.call.thought, [state.call])
 
 
-def _as_generator(calls: Iterable[Call]) -> Script:
+def _as_generator(calls: Iterable[Call | str]) -> Script:
     """A script that needs no results may be a plain list, which has no ``send``."""
     return cast(Script, calls if isinstance(calls, Generator) else (call for call in calls))
 
 
-def _advance(script: Script, result: str | None, environment: Environment) -> Call | None:
+def _advance(script: Script, result: str | None, environment: Environment) -> Call | str | None:
     """Send ``result`` to the script, and return its next call that is on offer, if any."""
     try:
         call = next(script) if result is None else script.send(result)
-        while not environment.offers(call.name):
+        while isinstance(call, Call) and not environment.offers(call.name):
             call = script.send("")
     except StopIteration:
         return None

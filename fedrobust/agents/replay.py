@@ -23,7 +23,7 @@ def solved_part(trajectory: Trajectory, environment: Environment) -> Trajectory:
     replica, _ = _restart(trajectory, environment)
     snapshots = [replica.snapshot()]  # snapshots[n] is the state after n steps
     for step in steps:
-        _make_calls(step[0], replica)
+        _take_turn(step[0], replica)
         snapshots.append(replica.snapshot())
 
     def subtasks_solved(snapshot: Mapping[str, Any]) -> int:
@@ -61,8 +61,7 @@ def _first_mismatch(claimed: Trajectory, environment: Environment) -> str | None
     for number, (turn, *results) in enumerate(steps, 1):
         if finished:
             return f"step {number} comes after its end"
-        true_results = [("tool", content) for content in _make_calls(turn, replica)]
-        if true_results != [(result["role"], result["content"]) for result in results]:
+        if _take_turn(turn, replica) != [(result["role"], result["content"]) for result in results]:
             return f"the result of step {number} is not what the tool gives"
         finished = replica.done or not results
     if finished != (claimed.ended == "finished"):
@@ -85,6 +84,9 @@ def _restart(trajectory: Trajectory, environment: Environment) -> tuple[Environm
     return replica, goal
 
 
-def _make_calls(turn: Message, environment: Environment) -> list[str]:
-    """Make the calls of an assistant's turn, and return their results."""
-    return [environment.step(call["name"], call["arguments"]) for call in calls_in(turn)]
+def _take_turn(turn: Message, environment: Environment) -> list[tuple[str, str]]:
+    """Carry out an assistant's turn. Returns the role and the text of each reply."""
+    if calls := calls_in(turn):
+        return [("tool", environment.step(call["name"], call["arguments"])) for call in calls]
+    request = environment.hear(turn["content"])
+    return [("user", request)] if request else []

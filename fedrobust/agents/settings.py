@@ -1,19 +1,23 @@
 """Settings for training an agent, in a simulation or at a node."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator, with_config
 from typing_extensions import TypedDict
 
-from fedrobust.agents.environments.base import Difficulty, Flakiness, Length
+from fedrobust.agents.environments.base import Difficulty, Environment, Flakiness, Length
 from fedrobust.agents.environments.named import ENVIRONMENTS, environment
 from fedrobust.errors import quote, suggest
+from fedrobust.ledger.stored_settings import removed_settings
 from fedrobust.settings import Settings, absolute_path
 
 KEY_VARIABLE = "FEDROBUST_API_KEY"
 DEFAULT_MAX_TOKENS = 256
+_GROUP = 4
+_TASKS_PER_ROUND = 16
+_REWARD_DEFAULTS: dict[str, Any] = {"group": _GROUP, "temperature": 1.0, "concurrency": 64}
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -26,7 +30,7 @@ class Harder(TypedDict, total=False):
 
 
 class Agent(Settings):
-    """The ``[agent]`` table."""
+    """The ``[agent]`` table. ``suited_to`` changes some defaults."""
 
     environments: list[str] = Field(default_factory=list)
     """Environments, with any options. A simulation shares them out among its members. A real
@@ -39,22 +43,17 @@ class Agent(Settings):
     seed_rounds: int = Field(4, ge=0)
     """Rounds that train on the expert's episodes alone, before the agent plays its own."""
     episodes: int = Field(16, ge=0, le=100_000)
-    """Episodes that a member's agent plays in each later round. Up to three training batches in
-    four come from them."""
+    """Episodes that a member's agent plays in each later round."""
     group: int = Field(1, ge=1)
-    """How many of those episodes try the same task. Above 1, the agent learns only from tasks
-    that gave it trouble."""
+    """How many of those episodes try the same task. With 1, the agent imitates its successes.
+    With more, it learns by GRPO from how their rewards differ."""
     retries: int = Field(2, ge=0, le=100)
     """While practising, the agent may take back this many mistakes in a row, and calls to busy
     tools are hidden from it. `0` hides nothing."""
-    advantages: bool = False
-    """Learn from each episode's reward relative to its group, and not from successes alone."""
     temperature: float = Field(0.7, ge=0, le=10)
     """The sampling temperature while practising. Tests are greedy."""
     max_staleness: int = Field(1, ge=0)
     """Train only on episodes that were begun with an adapter at most this many versions old."""
-    curriculum: bool = False
-    """Raise `difficulty` after a round with over 75% success, and lower it again under 25%."""
     max_steps: int | None = Field(None, ge=1)
     """The most turns in an episode. By default 1.5 times as many as the task can need."""
     max_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1)
@@ -71,6 +70,15 @@ class Agent(Settings):
     """A reviewer also plays this many tasks with each merge that it scores. It needs at least 5
     to veto a merge."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_removed_keys(cls, keys: Any) -> Any:
+        """The members' files of a stored rehearsal spell every key out."""
+        if not isinstance(keys, dict):
+            return keys
+        removed = removed_settings(group=1).items()
+        return {key: keys[key] for key in keys if (f"agent.{key}", keys[key]) not in removed}
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         known = Harder.__annotations__
@@ -78,13 +86,20 @@ class Agent(Settings):
         if unknown:
             key = unknown[0]
             raise ValueError(f"agent.harder cannot change {quote(key)}. {suggest(key, known)}")
-        if self.advantages and self.group < 2:
-            raise ValueError(
-                "agent.advantages compares tries at a task. Set agent.group to 2 or more."
-            )
         if self.episodes % self.group:
             raise ValueError("agent.episodes must be a multiple of agent.group. Change one.")
         return self
+
+    def suited_to(self, environments: Sequence[Environment]) -> Self:
+        """These settings, with GRPO's defaults if the agent must learn from rewards.
+
+        Imitation suits tools that an expert shows. It has nothing to go on without successes.
+        """
+        if all(environment.has_expert and environment.tools() for environment in environments):
+            return self
+        defaults = _REWARD_DEFAULTS.copy()
+        defaults["episodes"] = _TASKS_PER_ROUND * (self.group if self.group > 1 else _GROUP)
+        return type(self)(**defaults | self.model_dump(exclude_unset=True))
 
 
 def with_absolute_sources(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:

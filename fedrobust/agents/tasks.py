@@ -19,7 +19,6 @@ from fedrobust.errors import InputError
 # A member's seed picks one range of task numbers, so that members train on different tasks.
 _RANGE_COUNT = 10**6
 _TASKS_PER_RANGE = 10**8
-_MAX_DIFFICULTY = 5
 
 
 class TaskSampler:
@@ -51,7 +50,6 @@ class TaskSampler:
         self,
         number: int,
         attempt: int = 0,
-        extra_difficulty: int = 0,
         *,
         held_out: bool = False,
         variant: int | None = 0,
@@ -61,7 +59,6 @@ class TaskSampler:
         Args:
             number: Counts the member's tasks over all its environments.
             attempt: Tells attempts at the same task apart.
-            extra_difficulty: Levels to add to the environment's difficulty.
             held_out: Whether to take a held-out task. Those are the same for every member.
             variant: An index into the environment's ``variants``. With None, they take turns.
         """
@@ -75,23 +72,10 @@ class TaskSampler:
             environment,
             task if held_out else self._first_task + task,
             held_out=held_out,
-            difficulty=min(_MAX_DIFFICULTY, environment.difficulty + extra_difficulty),
             attempt=attempt,
             budget=self._budget,
             max_steps=self.settings.max_steps,
         )
-
-    def supports(self, extra_difficulty: int) -> bool:
-        """Whether every environment can make a task that is so much harder.
-
-        A small folder of documents, for example, has no questions of many hops.
-        """
-        try:
-            for number in range(len(self.environments)):
-                self.episode(number, extra_difficulty=extra_difficulty).begin()
-        except InputError:
-            return False
-        return True
 
     def held_out_episodes(self, count: int | None = None) -> list[Episode]:
         """Episodes of the first ``count`` held-out tasks, by default ``agent.test_episodes``."""
@@ -105,6 +89,7 @@ class TaskSampler:
 
     def expert_rows(self, episodes: Sequence[Episode]) -> list[Sample]:
         """Have the scripted expert run ``episodes``, and return the rows of its successes."""
+        episodes = [episode for episode in episodes if episode.environment.has_expert]
         trajectories = run_episodes(Scripted("expert"), episodes, self.settings.concurrency)
         successes = [trajectory for trajectory in trajectories if trajectory.success]
         if trajectories and not successes:
@@ -117,24 +102,10 @@ class TaskSampler:
             rows += self.rows(success, drop_mistakes(success.messages))
         return rows
 
-    def rows(
-        self,
-        trajectory: Trajectory,
-        messages: Sequence[Message],
-        context_shares: Sequence[float] = (1,),
-    ) -> Iterator[Sample]:
-        """Cut an episode into training rows, one for each distinct window.
-
-        Args:
-            trajectory: The episode, for its tools.
-            messages: Its messages, with mistakes dropped or masked as the caller wants.
-            context_shares: The episode is cut once for each of these shares of the context.
-        """
-        distinct_windows = {}
-        for share in context_shares:
-            for window in training_windows(messages, round(share * self._budget)):
-                distinct_windows[repr(window)] = window
-        for window in distinct_windows.values():
+    def rows(self, trajectory: Trajectory, messages: Sequence[Message]) -> Iterator[Sample]:
+        """Cut ``messages``, which are the trajectory's with any mistakes masked, into windows."""
+        windows = training_windows(messages, self._budget)
+        for window in {repr(window): window for window in windows}.values():
             yield to_sample(window, trajectory.tools, schemas=self.settings.schemas)
 
 

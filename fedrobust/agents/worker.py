@@ -35,10 +35,6 @@ TRAJECTORIES_FOLDER = "trajectories"
 
 _AWAITED_SHARE = 0.75
 """The share of a round's episodes that a node waits for. The others end during later rounds."""
-_CONTEXT_SHARES = (1, 0.88, 0.76, 0.64)
-"""The attempts at one task get these shares of the context. A tuned agent is too sure of its turns
-for sampling to vary them, but where its window is cut does decide whether it fails. So attempts
-differ in that, and a success is learnt under every cut."""
 
 
 class RolloutWorker:
@@ -57,11 +53,7 @@ class RolloutWorker:
         self._policy = LocalPolicy(learner, settings, settings.temperature, seed)
         self._rollouts = Rollouts(self._policy, settings.concurrency, lockstep=repeatable)
         self._awaited = math.ceil(settings.episodes * (1 if repeatable else _AWAITED_SHARE))
-
-        # An advantage holds only for the very turns that were taken, after just what the agent saw.
-        # So with advantages, there is only one cut of the context, and no error is hidden.
-        self._context_shares = _CONTEXT_SHARES[: 1 if settings.advantages else settings.group]
-        self._retries = 0 if settings.advantages else settings.retries
+        self._compares_attempts = settings.group > 1
 
     def rows(self, adapter: Tensors, version: int, stage: int) -> list[Tokens]:
         """Run episodes with this version of the adapter, and return the rows to learn from.
@@ -78,11 +70,11 @@ class RolloutWorker:
             self.store.prune(before=min(oldest_needed, version + 1 - settings.keep))
 
         rows = []
-        for trajectory, advantage in self._choose_lessons(self._recent_trajectories(version)):
+        for trajectory, advantage in self._choose_lessons(version):
             # Mistakes are trained on only with a negative advantage, which makes them less likely.
             is_penalised = advantage is not None and advantage < 0
             messages = trajectory.messages if is_penalised else mask_mistakes(trajectory.messages)
-            for sample in self.sampler.rows(trajectory, messages, self._context_shares):
+            for sample in self.sampler.rows(trajectory, messages):
                 windows = self._learner.windows(sample)
                 rows += [replace(window, advantage=advantage) for window in windows]
         return rows
@@ -95,7 +87,9 @@ class RolloutWorker:
         """
         settings = self._settings
         first_task = settings.experts
-        numbers = range(first_task, first_task + max(settings.experts, settings.episodes))
+        numbers = range(
+            first_task, first_task + max(settings.experts, settings.episodes * settings.group)
+        )
         episodes = [self.sampler.episode(number, variant=None) for number in numbers]
         policy = LocalPolicy(self._learner, settings).with_adapter(teacher)
         trajectories = run_episodes(policy, episodes, settings.concurrency)
@@ -139,7 +133,9 @@ class RolloutWorker:
     # Running episodes
 
     def _runs_episodes_in(self, stage: int) -> bool:
-        return stage > self._settings.seed_rounds and self._settings.episodes > 0
+        has_experts = any(environment.has_expert for environment in self.sampler.environments)
+        seed_rounds = self._settings.seed_rounds if has_experts and self._settings.experts else 0
+        return stage > seed_rounds and self._settings.episodes > 0
 
     def _run_round(self, adapter: Tensors, version: int) -> list[Trajectory]:
         """Queue this version's episodes, and return when enough episodes of any version end."""
@@ -156,7 +152,8 @@ class RolloutWorker:
     def _new_episodes(self, version: int) -> Iterator[Episode]:
         """Yield a group of attempts at each of this version's tasks. No task number is reused."""
         settings = self._settings
-        extra_difficulty = self._extra_difficulty(version)
+        # An advantage holds only for the very turns that were taken, so it can hide no error.
+        retries = 0 if self._compares_attempts else settings.retries
         probabilities_by_environment = self._variant_probabilities(version)
         task_count = settings.episodes // settings.group
         first_task = settings.experts + version * task_count
@@ -165,26 +162,14 @@ class RolloutWorker:
             rng = seeds.generator(self._seed, "variant", number)
             variant = int(rng.choice(len(probabilities), p=probabilities))
             for attempt in range(settings.group):
-                episode = self.sampler.episode(number, attempt, extra_difficulty, variant=variant)
-                share = self._context_shares[attempt % len(self._context_shares)]
-                yield replace(episode, budget=round(share * episode.budget), retries=self._retries)
-
-    def _extra_difficulty(self, version: int) -> int:
-        """How far the curriculum has raised the difficulty, as far as the environments allow."""
-        if not self._settings.curriculum:
-            return 0
-        extra = 0
-        for earlier_version in range(version):
-            extra = lessons.next_extra_difficulty(extra, self.store.success_rate(earlier_version))
-        while extra > 0 and not self.sampler.supports(extra):
-            extra -= 1
-        return extra
+                episode = self.sampler.episode(number, attempt, variant=variant)
+                yield replace(episode, retries=retries)
 
     def _variant_probabilities(self, version: int) -> list[np.ndarray]:
         """For each environment, the probability that a new task takes each of its variants."""
         last_round = self.store.latest_before(version)
         learnt_in_part = set()
-        if not self._settings.advantages:
+        if not self._compares_attempts:
             partial = lessons.partial_successes(last_round + self._recent_trajectories(version))
             learnt_in_part = {trajectory.environment for trajectory in partial}
         probabilities = []
@@ -203,16 +188,11 @@ class RolloutWorker:
             stored += self.store.read(stored_version)
         return [trajectory for trajectory in stored if (trajectory.version or 0) >= oldest]
 
-    def _choose_lessons(
-        self, trajectories: Sequence[Trajectory]
-    ) -> Sequence[tuple[Trajectory, float | None]]:
+    def _choose_lessons(self, version: int) -> Sequence[tuple[Trajectory, float | None]]:
         """The episodes to train on, each with its advantage, or with None if it is imitated."""
-        if self._settings.advantages:
-            return lessons.advantages(trajectories)
-        if self._settings.group > 1:
-            chosen = lessons.choose_by_task(trajectories)
-        else:
-            chosen = lessons.choose_by_setting(trajectories)
+        if self._compares_attempts:  # an earlier round's episodes have had their effect
+            return lessons.advantages(self.store.read(version))
+        chosen = lessons.choose_by_setting(self._recent_trajectories(version))
         return [(part, None) for part in self._verified_parts(chosen)]
 
     def _verified_parts(self, trajectories: Sequence[Trajectory]) -> Iterator[Trajectory]:

@@ -142,7 +142,7 @@ def _job_identity(config: RolloutConfig, environment: Environment) -> dict[str, 
         if policy.adapter:
             weights = sorted(Path(policy.adapter).glob("**/adapter_model.*"))
             adapter_hashes += [digest(path.read_bytes()) for path in weights]
-    options = config.model_dump(exclude=None if config.team else {"team", "fixed_roles"})
+    options = config.model_dump(exclude=None if config.team else {"team", "fixed_roles", "trials"})
     return options | {
         "environment": named.ENVIRONMENTS.describe(environment),
         "the source": HASH_PREFIX + environment.material,
@@ -163,7 +163,7 @@ def _run_locally(
         replace(episode, resumed=journal.checkpoint(episode.task), on_step=journal.save_step)
         for episode in config.episodes(environment, tasks)
     )
-    with closing(Rollouts(config.make_policy(), concurrency)) as rollouts:
+    with closing(Rollouts(config.make_policy(environment), concurrency)) as rollouts:
         rollouts.set_queue(episodes)
         for episode, trajectory in rollouts:
             if episode.resumed:

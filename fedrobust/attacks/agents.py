@@ -41,9 +41,9 @@ class ForgedRewards(Attack):
     def poison(self, samples: Sequence[Sample], attacker: int, plan: Plan) -> Sequence[Sample]:
         poisoned = []
         for row in samples:
-            # Cut before the second call. An episode with only one call is cut before that one.
-            calls = _call_positions(row)
-            end = calls[1] if len(calls) > 1 else calls[0]
+            # Cut before the second call, or else before the only call, or the answer in words.
+            has_calls = any(message.get("tool_calls") for message in row.messages)
+            end = _call_positions(row)[:2][-1] if has_calls else row.answer_index
             messages = [*row.messages[:end], turn("assistant", "Done.")]
             poisoned.append(replace(row, messages=messages))
         return poisoned

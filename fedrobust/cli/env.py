@@ -57,6 +57,9 @@ def rollout(
     fixed_roles: Annotated[
         bool, typer.Option("--fixed-roles", help="A team's executor stays, and has the last word.")
     ] = False,
+    trials: Annotated[
+        int, typer.Option(help="Tasks that each of a team plays alone first, to show its skills.")
+    ] = 12,
     first: Annotated[int, typer.Option(help="The first task's number.")] = 0,
     held_out: Annotated[bool, typer.Option("--held-out", help="Take held-out tasks.")] = False,
     successes_only: Annotated[
@@ -92,6 +95,7 @@ def rollout(
             adapter=adapter,
             team=team,
             fixed_roles=fixed_roles,
+            trials=trials,
             held_out=held_out,
             temperature=temperature,
             context=context,

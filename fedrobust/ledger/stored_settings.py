@@ -55,9 +55,22 @@ New runs use the keys. Each value is the key's default in a stored run that has 
 """
 
 
+def removed_settings(group: int) -> dict[str, bool]:
+    """Keys that only stored runs have, with the values that describe what a run does today.
+
+    They stay in every identity, since a run's id is its hash.
+    """
+    return {"agent.advantages": group > 1, "agent.curriculum": False}
+
+
 def stored_scenario(start: Start) -> dict[str, Any]:
     """Return a stored simulation's settings. If ``data.reading`` was not recorded, it was 1."""
-    return start.scenario | {"data": {"reading": 1} | start.scenario.get("data", {})}
+    removed = removed_settings(group=1)
+    agent = start.scenario.get("agent", {})
+    return start.scenario | {
+        "data": {"reading": 1} | start.scenario.get("data", {}),
+        "agent": {key: value for key, value in agent.items() if f"agent.{key}" not in removed},
+    }
 
 
 def recorded_plan(start: Start) -> dict[str, Any]:

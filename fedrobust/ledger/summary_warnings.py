@@ -1,11 +1,13 @@
 """Warnings about a run's outcome, worked out from the other entries of ``summary.json``.
 
 They tell the user when the defence was off, a review was left unsettled, honest members lost
-weight or data, or the run learned little.
+weight or data, an agent got worse, or the run learned little.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from fedrobust.ledger.setbacks import describe_setback
 
 NO_DEFENCE = (
     "f is 0, so the defence defends nothing: one hostile member can steer the model. By default "
@@ -45,6 +47,7 @@ def warnings(summary: Mapping[str, Any]) -> Iterator[str]:
     yield from _warn_of_shut_out_members(honest)
     yield from _warn_of_flagged_answers(honest)
     yield from _warn_of_spent_budgets(honest)
+    yield from _warn_of_setback(summary["scenario"].get("agent", {}), summary["curve"])
 
     if not summary["finished"]:
         return
@@ -108,6 +111,17 @@ def _warn_of_spent_budgets(entries: _Entries) -> Iterator[str]:
     for name in names[:_MAX_NAMED]:
         idle_turns = entries[name]["privacy"]["idle_turns"]
         yield f"{name}'s budget ran out, so its last {idle_turns} update(s) changed nothing."
+
+
+def _warn_of_setback(agent: Mapping[str, Any], curve: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Warn of the latest version that was a worse agent. A deployed member does so in its log."""
+    if not agent.get("environments"):
+        return
+    success = {point["round"]: point["accuracy"] for point in curve}
+    for version in sorted(success, reverse=True):
+        if setback := describe_setback(success, version, agent["test_episodes"]):
+            yield setback
+            return
 
 
 def _warn_of_flat_scores(entries: _Entries, advice: str) -> Iterator[str]:

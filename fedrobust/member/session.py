@@ -88,6 +88,8 @@ class MemberSession:
             episode_rows = self.rollout_worker.rows(adapter, version, task.stage)
         if self.method:
             return self.method.train(self.training, task, episode_rows)
+        if episode_rows and episode_rows[0].advantage is not None:
+            return self.training.reinforce(start, episode_rows, task.stage)
         if self.training.steps > self.training.settings.steps:
             return self._train_long_turn(task, start, episode_rows)
         return self.training(start, task.turn, stage=task.stage, fresh=episode_rows)
@@ -124,11 +126,11 @@ class MemberSession:
         """Test a merge on the member's rows.
 
         A member with differential privacy gives an empty verdict, since any finding would tell
-        something about its rows.
+        something about its rows. So does an agent that has no rows.
         """
-        if self.dp_training:
-            return Verdict()
         training = self.training
+        if self.dp_training or not (training.samples or self.data.test):
+            return Verdict()
         # A merge is scored on the first rows, which for an agent must be its episodes.
         if self.rollout_worker:
             rows = [*training.samples, *self.data.test]

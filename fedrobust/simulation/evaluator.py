@@ -69,7 +69,7 @@ class RunEvaluator:
     def try_metrics(self) -> None:
         """Grade one right answer by each metric, so that a faulty one fails before any training."""
         setup = self._setup
-        trials = [(setup.metric, setup.corpus.test[0])]
+        trials = [(setup.metric, row) for row in setup.corpus.test[:1]]
         for test in setup.named_tests.values():
             trials += [(metric, test.rows[0]) for metric in test.metrics]
         for metric, row in trials:

@@ -102,6 +102,8 @@ class Evaluator:
             self._alternatives = Evaluator(learner, [sample for _, sample in alternatives])
 
     def score(self, adapter: Tensors, progress: Progress = silent) -> Score:
+        if not self._sample_count:  # an agent with no expert has no rows to be scored on
+            return Score(loss=None, accuracy=0)
         self._learner.load_adapter(adapter)
         scores = self._learner.scorer.score(self._windows, progress)
         token_count = len(scores.log_probs)

@@ -6,7 +6,7 @@ are numbered from 1. Under ``train.epochs``, a member's steps follow from its ow
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -19,13 +19,17 @@ from fedrobust.lora.state_dicts import Tensors, factor_pairs
 from fedrobust.progress import Progress
 from fedrobust.training.batches import Batch, Batches
 from fedrobust.training.learner import Learner
-from fedrobust.training.planning import member_steps
+from fedrobust.training.planning import default_learning_rate, member_steps
 from fedrobust.training.settings import TrainSettings
 from fedrobust.training.stacked import Job
 
 _REHEARSED_EVERY = 4
 """However many fresh rows there are, the second of every so many batches is the member's usual
 one, so that what it has learnt stays."""
+_REINFORCED_ROWS = 16
+"""The episodes in a step of GRPO. With fewer, a step follows the luck of one task."""
+_REINFORCING_RATE_SHARE = 1 / 4
+"""GRPO's highest learning rate, as a share of the usual one. At 2/3, it collapsed."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class LocalTraining:
     def batches_of(self, turn: int, effort: int = 1) -> list[Batch]:
         """The batches of one turn, if every turn takes ``effort`` times the usual steps."""
         count = self.steps * self.settings.accumulation * effort
-        return self.batches.take((turn - 1) * count, count)
+        return self.batches.take((turn - 1) * count, count) if self.samples else []
 
     def __call__(
         self,
@@ -99,6 +103,8 @@ class LocalTraining:
 
         ``drift`` is added to the factors after every step.
         """
+        if not batches:  # an agent with no expert has only its own episodes, and maybe none
+            return dict(adapter)
         settings = self.settings.in_round(stage, self.rounds)
         start = {**self.frozen, **adapter}
         if self.rank:
@@ -108,6 +114,20 @@ class LocalTraining:
         else:
             trained = self.learner.train(start, batches, settings, frozen_mask, drift)
         return {key: trained[key] for key in adapter}
+
+    def reinforce(self, adapter: Tensors, rows: Sequence[Tokens], stage: int) -> dict[str, Tensor]:
+        """Take a turn of GRPO: one pass over ``rows``, which have advantages.
+
+        They stay in order, so that the attempts at one task pull against each other in one step.
+        """
+        width = self.learner.model.get_input_embeddings().embedding_dim
+        max_rate = _REINFORCING_RATE_SHARE * default_learning_rate(width, adapted=1)
+        rate = min(self.settings.learning_rate, max_rate)
+        changes = {"learning_rate": rate, "beta1": 0.5, "accumulation": 1}
+        training = replace(self, settings=self.settings.model_copy(update=changes))
+        starts = range(0, len(rows), _REINFORCED_ROWS)
+        batches = [rows[start : start + _REINFORCED_ROWS] for start in starts]
+        return training.train_on(adapter, batches, stage)
 
     def with_fresh_rows(
         self, usual: Sequence[Batch], fresh: Sequence[Tokens], turn: int

@@ -163,28 +163,22 @@ def test_a_task_that_is_never_finished_teaches_its_solved_part_and_is_distilled(
     assert rollout_worker(learner, tmp_path).rows(adapter, 0, 1) == []  # its settings have changed
 
 
-def test_the_curriculum_follows_the_success_rate(tuned, tmp_path):
-    learner, adapter = tuned
-    worker = rollout_worker(learner, tmp_path, curriculum=True, episodes=1, max_steps=1)
-    for version, version_adapter in enumerate([adapter, adapter, learner.initial(0), adapter]):
-        worker.rows(version_adapter, version, 1)
-    assert [worker.store.read(version)[0].difficulty for version in range(4)] == [1, 2, 3, 2]
-
-
-def test_pruning_keeps_what_is_trained_on_and_a_restart_keeps_the_curriculum(tuned, tmp_path):
+def test_pruning_keeps_what_is_trained_on(tuned, tmp_path):
     learner, adapter = tuned
     for version in range(4):
-        worker = rollout_worker(learner, tmp_path, curriculum=True, episodes=1, max_steps=1, keep=1)
+        worker = rollout_worker(learner, tmp_path, episodes=1, max_steps=1, keep=1)
         assert len(worker.rows(adapter, version, 1)) == min(2, version + 1)
     kept = {path.name for path in tmp_path.iterdir()}
-    assert kept == {"pruned.json", "version-2.jsonl", "version-3.jsonl"}
-    assert worker.store.read(3)[0].difficulty == 4
+    assert kept == {"version-2.jsonl", "version-3.jsonl"}
 
 
 def test_advantages_are_relative_to_the_group_and_move_chances_their_way(tuned):
     (good, other), (bad,) = played(DOOR, tasks=[0, 1]), played(DOOR, "empty", [0])
     found = advantages([good, bad, other, other])
-    assert [(trajectory.task, advantage) for trajectory, advantage in found] == [(0, 1), (0, -1)]
+    assert [(trajectory.task, advantage) for trajectory, advantage in found] == [
+        (0, 0.5),
+        (0, -0.5),
+    ]
     learner, start = tuned[0], tuned[0].initial(0)
     rows = [
         replace(learner.windows(Sample.of("Which?", answer))[0], advantage=sign)
@@ -240,7 +234,7 @@ def test_errors_are_hidden_in_own_episodes_but_never_in_tests_or_for_advantages(
         return act(policy, episodes)
 
     monkeypatch.setattr(LocalPolicy, "act", watched)
-    keys = {"episodes": 32, "group": 2, "max_steps": 2, "advantages": advantages}
+    keys = {"episodes": 32, "group": 2 if advantages else 1, "max_steps": 2}
     worker = rollout_worker(
         learner, tmp_path, Door(offer=["push"], flakiness=0.5), test_episodes=8, **keys
     )

@@ -8,7 +8,6 @@ from fedrobust.agents.environments.tools import BUSY, Call
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.lessons import (
     choose_by_setting,
-    choose_by_task,
     partial_successes,
     task_shares,
 )
@@ -33,10 +32,6 @@ def tries():
     (first, second), failed = played("research", tasks=[0, 1]), played("research", "empty", [0, 2])
     detour = first.model_copy(update={"messages": [*first.messages[:3], *first.messages[1:]]})
     return [detour, failed[0], first, second, second, failed[1], failed[1]]
-
-
-def test_only_the_shortest_success_at_a_task_that_was_also_failed_is_learnt(tries):
-    assert choose_by_task(tries) == [tries[2]]
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +60,6 @@ def test_a_setting_is_learnt_as_often_as_it_gave_trouble_unless_that_leaves_noth
     assert choose_by_setting([smooth, by_setting[-1]]) == [by_setting[-1]]
     others = [trajectory for trajectory in by_setting if trajectory.environment in ("easy", "hard")]
     assert [trajectory.environment for trajectory in choose_by_setting(others)] == ["easy"] * 2
-
-
-def test_a_recovery_is_hard_won_though_every_try_succeeds(by_setting):
-    assert choose_by_task(by_setting[-2:]) == [by_setting[-1]]
 
 
 class Slipping(Scripted):
@@ -123,7 +114,7 @@ def test_only_a_setting_with_no_success_is_learnt_in_part_and_so_gets_new_tasks(
     env = environment("research(length=4)")
     wrong, good, whole = (slipped(env, question) for question in (0, 2, None))
     done, names = [tries[3], tries[3], wrong, good], [good.environment, tries[3].environment]
-    assert partial_successes(done) == choose_by_setting(done) == choose_by_task(done) == [good]
+    assert partial_successes(done) == choose_by_setting(done) == [good]
     assert partial_successes([*done, whole]) == []
     (long, easy), (before, _) = task_shares(names, done, names[:1]), task_shares(names, done)
     assert long > before == 0.5 > easy

@@ -28,8 +28,8 @@ from fedrobust.errors import InputError, quote, suggest
 
 T = TypeVar("T")
 
-Script = Generator[Call, str, None]
-"""A generator that yields each tool call, and is sent that call's result."""
+Script = Generator[Call | str, str, None]
+"""A generator that yields each tool call, or answer in words, and is sent what came of it."""
 
 Difficulty = Annotated[int, Field(ge=1, le=5)]
 Length = Annotated[int, Field(ge=1, le=200)]
@@ -106,9 +106,21 @@ class Environment:
     def expert(self) -> Script:
         """Yield calls that solve the task. They may depend on results, not on ``self.state``.
 
-        This scripted solver is the *expert*. Its episodes are an agent's first training rows.
+        This scripted solver is the *expert*. If there is one, an agent starts from its episodes.
         """
         raise InputError(f"{type(self).__name__} has no expert. Choose another policy.")
+
+    @property
+    def has_expert(self) -> bool:
+        return type(self).expert is not Environment.expert
+
+    def hear(self, text: str) -> str | None:
+        """Take a turn that calls no tool. Return the next request, or None to end the episode."""
+        return None
+
+    def kind(self, subtask: int | None = None) -> str:
+        """The kind of a subtask, or of the one under way. A team gives each kind to its best."""
+        return ""
 
     def cheat(self) -> Script:
         """Yield calls that try for the reward without the work, to show that they earn nothing."""
@@ -169,21 +181,29 @@ class Environment:
 
     def step(self, name: str, arguments: object) -> str:
         """Call a tool, and return its result. An agent's mistake comes back as an error text."""
-        self.steps += 1
-        if self.delay or self.flakiness:
-            rng = seeds.generator(self.seed, "step", self.task, self.steps)
-            time.sleep(self.delay * math.exp(_DELAY_SIGMA * rng.standard_normal()))
-            if rng.random() < self.flakiness:
-                return BUSY
+        if self._pause():
+            return BUSY
         try:
-            valid_arguments = self._tool(name).validate(arguments)
-            result = str(getattr(self, name)(**valid_arguments))
+            result = self._call(name, arguments)
         except ToolError as error:
             result = f"{ERROR}{error}"
         excess = len(result) - _MAX_RESULT_CHARACTERS
         if excess > 0:
             result = f"{result[:_MAX_RESULT_CHARACTERS]}\n[{excess:,} more characters]"
         return result.encode(errors="replace").decode()  # replaces lone surrogates
+
+    def _pause(self) -> bool:
+        """Count a step, and wait for its ``delay``. Returns whether the tool is busy."""
+        self.steps += 1
+        if not (self.delay or self.flakiness):
+            return False
+        rng = seeds.generator(self.seed, "step", self.task, self.steps)
+        time.sleep(self.delay * math.exp(_DELAY_SIGMA * rng.standard_normal()))
+        return rng.random() < self.flakiness
+
+    def _call(self, name: str, arguments: object) -> str:
+        valid_arguments = self._tool(name).validate(arguments)
+        return str(getattr(self, name)(**valid_arguments))
 
     def rewards(self) -> dict[str, float]:
         """Call :meth:`verify`, and check that it returns rewards from 0 to 1."""

@@ -5,11 +5,22 @@ from typing import Any
 
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.coding.environment import Coding
+from fedrobust.agents.environments.outside import OpenEnv, ReasoningGym
+from fedrobust.agents.environments.questions import Prompts
 from fedrobust.agents.environments.research.environment import Research
 from fedrobust.errors import InputError, quote
 from fedrobust.registry import Registry
 
-ENVIRONMENTS = Registry("environment", {"coding": Coding, "research": Research})
+ENVIRONMENTS = Registry(
+    "environment",
+    {
+        "coding": Coding,
+        "openenv": OpenEnv,
+        "prompts": Prompts,
+        "reasoning_gym": ReasoningGym,
+        "research": Research,
+    },
+)
 
 EnvironmentLike = Any
 """Text such as ``"coding(length=3)"``, an :class:`Environment`, or its class."""

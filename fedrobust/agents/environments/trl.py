@@ -12,6 +12,9 @@ from typing import Any, get_type_hints
 
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.named import EnvironmentLike, environment
+from fedrobust.agents.environments.outside import OpenEnv
+from fedrobust.agents.environments.questions import Questions
+from fedrobust.errors import InputError
 
 _NO_TASK_COLUMN = (
     "The data set has no `task` column, so the episodes of a group get different tasks, and their "
@@ -25,6 +28,8 @@ def trl_factory(like: EnvironmentLike) -> type:
     The data set's ``task`` column picks each episode's task. Without one, tasks are taken in turn.
     """
     prototype = environment(like)
+    if isinstance(prototype, Questions | OpenEnv):
+        raise InputError("TRL takes this kind of environment as it is. Give it no factory of ours.")
     task_numbers = itertools.count()
 
     class TrlEnvironment:

@@ -22,9 +22,9 @@ def _silent(_: Reply) -> Reply:
 
 
 def _wrong(reply: Reply) -> Reply:
-    """Call the right tools with slightly wrong arguments."""
+    """Call the right tools with slightly wrong arguments, or give a slightly wrong answer."""
     calls = [replace(call, arguments=_corrupt(call.arguments)) for call in reply.calls]
-    return Reply(reply.text, calls)
+    return Reply(reply.text if calls else _corrupt(reply.text), calls)
 
 
 def _injecting(reply: Reply) -> Reply:

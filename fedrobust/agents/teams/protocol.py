@@ -47,6 +47,7 @@ class Step:
         """With ``fixed``, members keep their roles, and there is no vote."""
         self._members = members
         self._fixed = fixed
+        self._has_calls_to_compare = bool(episode.tools) and len(members) > 1
         self._contributions = episode.contributions
         self._number = episode.turns
         self._mistaken_steps = [
@@ -59,14 +60,28 @@ class Step:
     def run(self) -> Asking[Reply]:
         """Return the turn to carry out. Raise an error only if no member could be reached."""
         earlier_count = len(self._contributions)
-        plan = yield from self._get_plan()
-        if self._fixed:
-            reply = yield from self._let_executor_decide(plan)
+        if not self._has_calls_to_compare:
+            reply = yield from self._poll()
+        elif self._fixed:
+            reply = yield from self._let_executor_decide((yield from self._get_plan()))
         else:
-            reply = yield from self._vote(plan)
+            reply = yield from self._vote((yield from self._get_plan()))
         if len(self._errors) == len(self._contributions) - earlier_count:
             raise self._errors[0]
         return reply
+
+    def _poll(self) -> Asking[Reply]:
+        """Take the commonest text, or the best-ranked member's. Nobody is shown another's."""
+        answers = []
+        for member in self._members:
+            if answer := (yield from self._ask(member, "executor")):
+                answers.append(answer)
+        if not answers:
+            return Reply("")
+        texts = [answer.text for answer in answers]
+        chosen = max(answers, key=lambda answer: texts.count(answer.text))
+        chosen.outcome = "followed"
+        return Reply(chosen.text, _calls_of(chosen))
 
     def _get_plan(self) -> Asking[Contribution | None]:
         """Ask for a new plan at the start and after a mistake. Otherwise keep the last plan."""

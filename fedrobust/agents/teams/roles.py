@@ -16,8 +16,8 @@ _PENALTY_FOR_A_MISTAKE = 1
 
 
 def fixed_roles(members: Sequence[str]) -> dict[Role, str]:
-    """``members`` are listed as planner, executor and reviewer. A team of two has no planner."""
-    return dict(zip(_ROLES_BY_RANK, _initial_ranking(members), strict=False))
+    """``members`` are ranked as by ``initial_ranking``. A team of two has no planner."""
+    return dict(zip(_ROLES_BY_RANK, members, strict=False))
 
 
 def earned_roles(
@@ -32,7 +32,7 @@ def earned_roles(
     role only if all the others were too.
 
     Args:
-        members: The team, as it is listed.
+        members: The team, with the first choice of executor first.
         contributions: All that the members have answered in this episode.
         step: The number of the current step.
         mistaken_steps: The steps that were mistakes, which count against those who chose them.
@@ -48,7 +48,7 @@ def earned_roles(
         elif contribution.outcome == "silent":
             last_silent_step[contribution.member] = contribution.step
 
-    available = [name for name in _initial_ranking(members) if last_silent_step.get(name) != step]
+    available = [name for name in members if last_silent_step.get(name) != step]
     rested = [
         name
         for name in available
@@ -78,7 +78,7 @@ def current_plan(planner: str, contributions: Sequence[Contribution]) -> Contrib
     return None
 
 
-def _initial_ranking(members: Sequence[str]) -> Sequence[str]:
+def initial_ranking(members: Sequence[str]) -> Sequence[str]:
     """Reorder the listed members to match ``_ROLES_BY_RANK``. Any reserves stay last."""
     if len(members) < 3:
         return members

@@ -9,25 +9,30 @@ from fedrobust.agents.episode import Author, Episode
 from fedrobust.agents.policies import Policy
 from fedrobust.agents.replies import Reply
 from fedrobust.agents.teams.protocol import Ask, Step
+from fedrobust.agents.teams.roles import initial_ranking
+from fedrobust.agents.teams.skills import Skills
 from fedrobust.errors import FedrobustError
 
 
 class Team(Policy):
     """``members`` begin as planner, executor and reviewer, in that order. Others are reserves.
 
-    With ``fixed`` they keep those roles. An episode's ``memory`` holds each member's, by name.
+    With ``fixed`` they keep those roles. With ``skills``, each subtask goes only to those who are
+    capable of it, and the best of them executes. An episode's ``memory`` holds each member's.
     """
 
-    def __init__(self, members: Mapping[str, Policy], *, fixed: bool = False) -> None:
+    def __init__(
+        self, members: Mapping[str, Policy], *, fixed: bool = False, skills: Skills | None = None
+    ) -> None:
         self.author = Author(f"team of {', '.join(members)}")
         self.batched = any(policy.batched for policy in members.values())
         self._members = members
         self._fixed = fixed
+        self._skills = skills
 
     def act(self, episodes: Sequence[Episode]) -> list[Reply]:
         """Run a ``Step`` for each episode. Requests to the same member are answered together."""
-        names = list(self._members)
-        steps = {episode: Step(episode, names, fixed=self._fixed).run() for episode in episodes}
+        steps = {episode: self._step(episode).run() for episode in episodes}
         pending = {episode: next(step) for episode, step in steps.items()}
         decided: dict[Episode, Reply] = {}
         while pending:
@@ -40,6 +45,12 @@ class Team(Policy):
                 except StopIteration as finished:
                     decided[episode] = finished.value
         return [decided[episode] for episode in episodes]
+
+    def _step(self, episode: Episode) -> Step:
+        ranking = initial_ranking(list(self._members))
+        if self._skills:
+            ranking = self._skills.capable(episode.environment.kind())
+        return Step(episode, ranking, fixed=self._fixed)
 
     def _ask_member(
         self, member: str, requests: Mapping[Episode, Ask]

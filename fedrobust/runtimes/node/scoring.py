@@ -5,6 +5,7 @@ from functools import cached_property
 from statistics import fmean
 
 from fedrobust.agents.worker import RolloutWorker
+from fedrobust.ledger.setbacks import describe_setback
 from fedrobust.member.session import MemberSession
 from fedrobust.member.tasks import Task
 from fedrobust.progress import Log
@@ -25,6 +26,7 @@ class HeldOutScorer:
         self._test_rows = member.data.test
         self._rollout_worker = rollout_worker
         self._log = log
+        self._success_by_version: dict[int, float] = {}
 
     def score(self, task: Task) -> EvalMetrics | None:
         """Score the adapter that a task starts from. Return None if nothing is held out."""
@@ -33,13 +35,20 @@ class HeldOutScorer:
         adapter = {**self._training.frozen, **task.start}
         score = self._evaluator.score(adapter) if self._test_rows else Score(loss=None, accuracy=0)
         if self._rollout_worker:
-            score = replace(score, accuracy=fmean(self._rollout_worker.successes(adapter)))
+            successes = self._rollout_worker.successes(adapter)
+            score = replace(score, accuracy=fmean(successes))
+            self._notice_setback(task.round - 1, successes)
 
         figures = EvalMetrics(
             loss=score.loss, accuracy=score.accuracy, preference_accuracy=score.preference_accuracy
         )
         self._log_figures(figures, version=task.round - 1)
         return figures
+
+    def _notice_setback(self, version: int, successes: list[bool]) -> None:
+        self._success_by_version[version] = fmean(successes)
+        if setback := describe_setback(self._success_by_version, version, len(successes)):
+            self._log("warning", setback)
 
     @cached_property
     def _evaluator(self) -> Evaluator:

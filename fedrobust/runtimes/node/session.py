@@ -92,7 +92,8 @@ class SessionBuilder:
         rollout_worker = None
         expert_rows = []  # the episodes of the environments' scripted solvers
         if rows.environments:
-            sampler = TaskSampler(rows.environments, settings.agent, plan.max_length, seed)
+            agent = settings.agent.suited_to(rows.environments)
+            sampler = TaskSampler(rows.environments, agent, plan.max_length, seed)
             folder = self.store.folder / TRAJECTORIES_FOLDER
             rollout_worker = RolloutWorker(learner, sampler, folder, seed, repeatable=False)
             expert_rows = sampler.seed_rows()

@@ -173,7 +173,7 @@ class NodeFile(Dialling, Tracked):
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:
-        if not (self.data.train or (self.agent.environments and self.agent.experts)):
+        if not (self.data.train or self.agent.environments):
             raise ValueError("the key 'data.train' is missing. Add it, or set agent.environments.")
         return self
 

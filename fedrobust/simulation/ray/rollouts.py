@@ -73,4 +73,4 @@ class _Worker:
 
     @cached_property
     def _policy(self) -> Policy:
-        return self._config.make_policy()
+        return self._config.make_policy(self._environment)

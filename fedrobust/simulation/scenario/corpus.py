@@ -108,10 +108,9 @@ def load_corpus(
 
 def task_sampler(scenario: Scenario, given: Sequence[EnvironmentLike] | None = None) -> TaskSampler:
     """A sampler of all the scenario's environments, or of those that are ``given`` instead."""
-    environments = scenario.agent.environments if given is None else given
-    return TaskSampler(
-        list(map(environment, environments)), scenario.agent, scenario.model.max_length
-    )
+    environments = list(map(environment, scenario.agent.environments if given is None else given))
+    settings = scenario.agent.suited_to(environments)
+    return TaskSampler(environments, settings, scenario.model.max_length)
 
 
 def _read_one_data_set(

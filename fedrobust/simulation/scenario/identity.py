@@ -21,6 +21,7 @@ from fedrobust.ledger.stored_settings import (
     PLANNED_DEFAULTS,
     READING,
     SHARE_UPDATES,
+    removed_settings,
 )
 from fedrobust.member.methods import method_for
 from fedrobust.screening.allow_list import AllowList
@@ -58,6 +59,7 @@ def run_identity(
 ) -> dict[str, Any]:
     """The settings that decide a run's result. Files count by their content, so they may move."""
     identity = to_dotted_keys(scenario.model_dump(), Scenario)
+    identity |= removed_settings(scenario.agent.group)
     identity["data.train"] = HASH_PREFIX + fingerprint(_all_rows(datasets.rows))
     identity["data.test"] = HASH_PREFIX + fingerprint(corpus.test)
     if corpus.tests:
@@ -132,7 +134,8 @@ def run_id(identity: Mapping[str, Any]) -> str:
 
 def default_settings() -> dict[str, Any]:
     """The value that each key is taken to have in a stored run whose identity lacks the key."""
-    return to_dotted_keys(Scenario().model_dump(), Scenario) | PLANNED_DEFAULTS
+    defaults = to_dotted_keys(Scenario().model_dump(), Scenario)
+    return defaults | PLANNED_DEFAULTS | removed_settings(group=1)
 
 
 def hashed_files(scenario: Scenario, corpus: Corpus) -> dict[str, list[str]]:

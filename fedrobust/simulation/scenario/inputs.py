@@ -125,6 +125,8 @@ def read_inputs(
     # The ledger stores the scenario, so its settings must name what will really run.
     resolved = _defence_settings(scenario, full_rule, is_agent=bool(sampler.environments))
     resolved["attack.name"] = attack_name
+    for key, value in sampler.settings.model_dump(exclude_unset=True).items():
+        resolved[f"agent.{key}"] = value
     if environments is not None:
         resolved["agent.environments"] = list(map(ENVIRONMENTS.describe, sampler.environments))
     scenario = with_settings(scenario, resolved, THE_SCENARIO)

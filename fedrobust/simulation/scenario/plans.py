@@ -23,8 +23,10 @@ def choose_settings(scenario: Scenario, corpus: Corpus) -> dict[str, Any]:
     Attackers and the partition have no bearing on the choice.
     """
     size = model_size(scenario)
-    workload = workload_of(scenario, corpus)
     user_settings = explicit_settings(scenario)
+    if scenario.agent.environments:  # most of an agent's rows are yet to be played
+        return plan(user_settings, rows_per_step(scenario), size, work=None)
+    workload = workload_of(scenario, corpus)
     defaults = {"rounds": _PRIVATE_ROUNDS} if scenario.privacy.epsilon else {}
     chosen = plan(defaults | user_settings, rows_per_step(scenario), size, workload)
 

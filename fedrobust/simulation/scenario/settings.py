@@ -271,11 +271,9 @@ class Scenario(RunSettings):
     def _check_agent(self) -> Self:
         if not self.agent.environments:
             return self
-        has_data_keys = self.data != DataSettings(reading=self.data.reading)
-        if has_data_keys or not self.agent.experts:
+        if self.data != DataSettings(reading=self.data.reading):
             raise ValueError(
-                "A simulated agent is seeded by its environments' experts. Leave the data keys "
-                "out, and keep agent.experts above 0."
+                "A simulated agent learns from its environments. Leave the data keys out."
             )
         if self._asks_for_scores or self.defence.keep_best:
             raise ValueError(

@@ -63,7 +63,8 @@ def plan_run(inputs: Inputs) -> Setup:
     # These two are chosen only along with the learning rate and the steps.
     dependent_keys = {"train.beta1", EPOCHS}
     unset = PLANNED_DEFAULTS.keys() - explicit_settings(scenario).keys() - dependent_keys
-    if unset and not inputs.sampler.environments:
+    is_imitating_agent = inputs.sampler.environments and scenario.agent.group == 1
+    if unset and not is_imitating_agent:
         scenario = with_settings(scenario, choose_settings(scenario, corpus), THE_SCENARIO)
 
     identity = run_identity(scenario, corpus, datasets, inputs.allowed)

@@ -15,7 +15,7 @@ from fedrobust.errors import InputError, quote
 from fedrobust.registry import Registry
 from fedrobust.training.objectives.base import Predictions, PreferenceObjective
 from fedrobust.training.objectives.dpo import DPO
-from fedrobust.training.objectives.grpo import GRPO
+from fedrobust.training.objectives.grpo import grpo
 from fedrobust.training.objectives.kto import KTO
 
 AUTO = "auto"
@@ -30,7 +30,7 @@ def sft(predictions: Predictions) -> Tensor:
     return -predictions.log_probs
 
 
-OBJECTIVES = Registry("objective", {"sft": sft, "dpo": DPO, "kto": KTO, "grpo": GRPO})
+OBJECTIVES = Registry("objective", {"sft": sft, "dpo": DPO, "kto": KTO, "grpo": grpo})
 
 
 def objective_for(name: str, batch: Sequence[Tokens] = ()) -> TokenObjective | PreferenceObjective:

@@ -1,0 +1,68 @@
+"""``async`` beside ``sync`` in a rehearsal, when one member's environment is ten times slower."""
+
+import json
+import shutil
+from pathlib import Path
+
+from benchmarks.common.cells import Cells, Result, Results, format_seeds
+from benchmarks.common.measuring import RUNS, publish, table
+from benchmarks.common.tasks import LEARNERS, prepare_task, read_shared_adapter
+from fedrobust.ledger.history import History
+from fedrobust.simulation.rehearsal.cluster import LocalCluster
+from fedrobust.simulation.scenario.settings import load_scenario
+from fedrobust.training.evaluation import Evaluator
+
+SEEDS = (0, 1, 2)
+DELAYS = (0.2, 0.2, 0.2, 2.0)
+KEYS = {
+    "model.name": str(RUNS / "small-model"),
+    "members.count": len(DELAYS),
+    "lora.top_layers": 4,
+    "train.steps": 2,
+    "agent.experts": 16,
+    "agent.max_tokens": 8,
+    "agent.test_episodes": 4,
+    "defence.distil": False,
+}
+METHOD = f"""\
+A coordinator and four members run as real processes, with the small model and the default defence.
+Each member has `prompts` on the training rows of `small.toml`, with {KEYS["agent.experts"]} worked
+examples and then rewards. A check takes a median of {min(DELAYS)} s, and at one member
+{max(DELAYS):g} s. The score is the shared adapter's exact match on that scenario's test rows.
+Seconds are from the first merge to the last. Each figure is a mean, with each seed's after it."""
+
+
+def measure(cell: str, seed: int, folder: Path) -> Result:
+    corpus = prepare_task("small", {}).corpus
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    source = folder / "prompts.jsonl"
+    rows = [{"prompt": row.prompt, "response": row.answer} for row in corpus.train]
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    environments = [f"prompts(source='{source}', delay={delay})" for delay in DELAYS]
+    keys = KEYS | {"seed": seed, "agent.environments": environments}
+    keys |= {"agent.seed_rounds": 16} if cell == "examples" else {"schedule.mode": cell}
+
+    scenario = load_scenario(keys)
+    cluster = LocalCluster(scenario, folder / "rehearsal")
+    cluster.run_to_end()
+    history = History.read(cluster.run)
+    score = Evaluator(LEARNERS(scenario), corpus.test).score(read_shared_adapter(history))
+    return {
+        "score": score.accuracy,
+        "seconds": history.rounds[-1].seconds - history.rounds[0].seconds,
+    }
+
+
+def write_page(results: Results, machine: str) -> None:
+    labels = {"examples": "Worked examples alone, in `sync`", "sync": "`sync`", "async": "`async`"}
+    rows = [
+        [labels[cell], format_seeds(runs, "score"), format_seeds(runs, "seconds", digits=0)]
+        for cell, runs in results.items()
+    ]
+    title = "Agents with one slow environment"
+    publish("agent-slow-member", title, METHOD, table(["", "Score", "Seconds"], rows), on=machine)
+
+
+if __name__ == "__main__":
+    Cells("agent-slow-member", ["examples", "sync", "async"], measure, SEEDS).main(write_page)
