@@ -15,14 +15,16 @@ from fedrobust.agents.worker import run_held_out
 from fedrobust.api.stored import StoredAdapter
 from fedrobust.data.samples import Sample
 from fedrobust.ledger.history import History
+from fedrobust.ledger.verification import PERSONAL
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.metrics import rouge_l
 
-SEEDS = (0, 1, 2)
-"""The method and its settings were chosen on seed 10, and on the assistant ``calls-d``."""
-START_ROUNDS, REWARD_ROUNDS = 4, 12
+SEEDS = (3, 4, 5)
+"""The method was chosen on seeds 10 and 11, and on the assistant ``calls-d``. The number of rounds
+was raised after seeds 0 to 2 had gained less than 0.15 in twelve."""
+START_ROUNDS, REWARD_ROUNDS = 4, 30
 WORD_TASKS = 160
 HONEST = "abc"
 QUIET = {"evaluation.every": 0, "evaluation.samples": 0, "agent.test_episodes": 3}
@@ -30,8 +32,8 @@ METHOD = f"""\
 SmolLM2-135M with `agents-rewards.toml`. Its *start* is {START_ROUNDS} rounds on 24 worked examples.
 It then gets rewards alone, for {REWARD_ROUNDS} rounds of 16 tasks with 4 attempts at each. TRL's
 `GRPOTrainer` goes on from the same start, with the same tasks, attempts, rewards and learning
-rate, in bf16. Seconds are one core's, for those rounds. A figure is a mean, and then each seed's,
-from seed 0 on.
+rate, in bf16. Its output layer is replaced by a plain one, which is faster on a CPU. Seconds are one
+core's, for those rounds. A figure is a mean, and then each seed's, from seed {SEEDS[0]} on.
 
 - *Calls*: `prompts` on the training rows of one `calls-*` assistant, another for each seed. Half
   of the reward is exact match, and half is ROUGE-L. The score is exact match on the assistants'
@@ -79,7 +81,7 @@ def run(keys: dict[str, Any], folder: Path) -> tuple[Setup, History]:
 
 def measure_one_member(task: str, trainer: str, seed: int, folder: Path) -> Result:
     keys: dict[str, Any] = {"seed": seed, "defence.distil": False}
-    member = HONEST[seed] if seed in SEEDS else "d"
+    member = HONEST[SEEDS.index(seed)] if seed in SEEDS else "d"
     if task == "calls":
         keys["agent.environments"] = [calls_environment(member)]
 
@@ -124,11 +126,9 @@ def measure_members(together: bool, seed: int, folder: Path) -> Result:
     setup, history = run(
         keys | {"seed": seed, "agent.environments": [*environments.values()]}, folder
     )
-    assert history.finish is not None
-    stored = StoredAdapter(folder, history)
     kept, shared = [], []
     for member, name in zip(HONEST, setup.datasets.honest, strict=True):
-        personal = stored.version(str(history.finish.personal[name].model))
+        personal = StoredAdapter.at(folder / PERSONAL / name).as_folder().tensors
         kept.append(exact_match(personal, own_test_rows(member)))
         shared.append(exact_match(read_shared_adapter(history), own_test_rows(member)))
     return {"score": fmean(kept), "shared": fmean(shared)}

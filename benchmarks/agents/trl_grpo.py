@@ -38,6 +38,16 @@ def train_with_trl(setup: Setup, start: Path, folder: Path) -> tuple[Tensors, fl
             rewards.append(environment.reward(environment.rewards()))
         return rewards
 
+    class Trainer(GRPOTrainer):
+        """TRL's own output layer is made for GPUs. On a CPU it scores the prompt's tokens too."""
+
+        def _get_per_token_logps_and_entropies(
+            self, model: Any, ids: Any, mask: Any, kept: int, *_: Any, **__: Any
+        ) -> Any:
+            logits = model(ids, mask, logits_to_keep=kept + 1, use_cache=False).logits[:, :-1]
+            log_probs = logits.float().log_softmax(-1).gather(-1, ids[:, -kept:, None])[..., 0]
+            return log_probs, torch.zeros_like(log_probs), None  # entropies are only logged
+
     base = AutoModelForCausalLM.from_pretrained(scenario.model.name, dtype=torch.bfloat16)
     model = PeftModel.from_pretrained(base, start, is_trainable=True)
     settings = GRPOConfig(
@@ -57,7 +67,7 @@ def train_with_trl(setup: Setup, start: Path, folder: Path) -> tuple[Tensors, fl
         disable_tqdm=True,
     )
     tasks = [{"prompt": begin(number).messages, "number": number} for number in numbers]
-    trainer = GRPOTrainer(
+    trainer = Trainer(
         model,
         reward,
         settings,

@@ -28,6 +28,8 @@ DEFAULT_CONTEXT = 6000
 """The tokens that a policy is shown, unless it is a local model or is given another budget."""
 
 _MAX_CALLS_PER_TURN = 16
+_NOTHING = "(nothing)"
+"""Stands for an empty turn, which cannot be stored or trained on."""
 
 
 @dataclass(frozen=True)
@@ -100,13 +102,13 @@ class Episode:
     def take(self, text: str, calls: Sequence[Call]) -> None:
         """Carry out a turn of the policy. With no call, it is the last, unless more is asked."""
         if not calls and not text.strip():
-            text = "(nothing)"
+            text = _NOTHING
         message = assistant_turn(self.turns, text, storable_calls(calls))
         exchange = [message]
         for call in message.get("tool_calls", ()):
             result = self.environment.step(call["function"]["name"], call["function"]["arguments"])
             exchange.append(turn("tool", result) | {"tool_call_id": call["id"]})
-        if not calls and (request := self.environment.hear(text)):
+        if not calls and (request := self.environment.hear(words_in(message))):
             exchange.append(turn("user", request))
         self._append(exchange)
         if self.on_step:
@@ -158,6 +160,11 @@ class Episode:
         """1.5 times the steps that the task needs, and more for calls that find their tool busy."""
         flakiness = self.environment.flakiness
         return math.ceil((1.5 * self.environment.steps_needed() + 30 * flakiness) / (1 - flakiness))
+
+
+def words_in(message: Message) -> str:
+    """What the agent said in a turn."""
+    return "" if message["content"] == _NOTHING else message["content"]
 
 
 def storable_calls(calls: Sequence[Call]) -> list[ProposedCall]:

@@ -8,6 +8,7 @@ from typing import Any
 from fedrobust.agents.context import exchanges, is_mistake
 from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.environments.named import ENVIRONMENTS
+from fedrobust.agents.episode import words_in
 from fedrobust.agents.trajectories import Trajectory, calls_in, count_leading_solved
 from fedrobust.data.samples import Message
 from fedrobust.errors import quote
@@ -88,5 +89,5 @@ def _take_turn(turn: Message, environment: Environment) -> list[tuple[str, str]]
     """Carry out an assistant's turn. Returns the role and the text of each reply."""
     if calls := calls_in(turn):
         return [("tool", environment.step(call["name"], call["arguments"])) for call in calls]
-    request = environment.hear(turn["content"])
+    request = environment.hear(words_in(turn))
     return [("user", request)] if request else []

@@ -10,8 +10,8 @@ from typing_extensions import TypedDict
 from fedrobust.agents.environments.base import Difficulty, Environment, Flakiness, Length
 from fedrobust.agents.environments.named import ENVIRONMENTS, environment
 from fedrobust.errors import quote, suggest
-from fedrobust.ledger.stored_settings import removed_settings
-from fedrobust.settings import Settings, absolute_path
+from fedrobust.ledger.stored_settings import without_removed_keys
+from fedrobust.settings import Settings, absolute_path, validate
 
 KEY_VARIABLE = "FEDROBUST_API_KEY"
 DEFAULT_MAX_TOKENS = 256
@@ -43,15 +43,16 @@ class Agent(Settings):
     seed_rounds: int = Field(4, ge=0)
     """Rounds that train on the expert's episodes alone, before the agent plays its own."""
     episodes: int = Field(16, ge=0, le=100_000)
-    """Episodes that a member's agent plays in each later round."""
+    """Episodes that a member's agent plays in each later round. From rewards, 16 groups."""
     group: int = Field(1, ge=1)
     """How many of those episodes try the same task. With 1, the agent imitates its successes.
-    With more, it learns by GRPO from how their rewards differ."""
+    With more, it learns *from rewards*, by GRPO. That is the default, with 4, if any environment
+    lacks tools or an expert. GRPO sets its own steps, and a lower learning rate."""
     retries: int = Field(2, ge=0, le=100)
     """While practising, the agent may take back this many mistakes in a row, and calls to busy
-    tools are hidden from it. `0` hides nothing."""
+    tools are hidden from it. `0` hides nothing, and nor does GRPO."""
     temperature: float = Field(0.7, ge=0, le=10)
-    """The sampling temperature while practising. Tests are greedy."""
+    """The sampling temperature while practising. From rewards, 1. Tests are greedy."""
     max_staleness: int = Field(1, ge=0)
     """Train only on episodes that were begun with an adapter at most this many versions old."""
     max_steps: int | None = Field(None, ge=1)
@@ -59,7 +60,7 @@ class Agent(Settings):
     max_tokens: int = Field(DEFAULT_MAX_TOKENS, ge=1)
     """The most tokens in a turn."""
     concurrency: int = Field(16, ge=1, le=1024)
-    """Episodes under way at once."""
+    """Episodes under way at once. From rewards, 64."""
     schemas: bool = False
     """Show the model each tool's whole schema, and not only its name and arguments."""
     keep: int | None = Field(None, ge=1)
@@ -74,10 +75,7 @@ class Agent(Settings):
     @classmethod
     def _without_removed_keys(cls, keys: Any) -> Any:
         """The members' files of a stored rehearsal spell every key out."""
-        if not isinstance(keys, dict):
-            return keys
-        removed = removed_settings(group=1).items()
-        return {key: keys[key] for key in keys if (f"agent.{key}", keys[key]) not in removed}
+        return without_removed_keys(keys) if isinstance(keys, dict) else keys
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -87,7 +85,9 @@ class Agent(Settings):
             key = unknown[0]
             raise ValueError(f"agent.harder cannot change {quote(key)}. {suggest(key, known)}")
         if self.episodes % self.group:
-            raise ValueError("agent.episodes must be a multiple of agent.group. Change one.")
+            raise ValueError(
+                f"Make agent.episodes a multiple of agent.group, which is {self.group}."
+            )
         return self
 
     def suited_to(self, environments: Sequence[Environment]) -> Self:
@@ -99,7 +99,7 @@ class Agent(Settings):
             return self
         defaults = _REWARD_DEFAULTS.copy()
         defaults["episodes"] = _TASKS_PER_ROUND * (self.group if self.group > 1 else _GROUP)
-        return type(self)(**defaults | self.model_dump(exclude_unset=True))
+        return validate(type(self), defaults | self.model_dump(exclude_unset=True), "[agent]")
 
 
 def with_absolute_sources(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:

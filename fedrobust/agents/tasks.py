@@ -37,6 +37,12 @@ class TaskSampler:
         """A sampler with the same settings, for a member with these environments and this seed."""
         return TaskSampler(environments, self.settings, self._max_length, seed)
 
+    @property
+    def seed_rounds(self) -> int:
+        """The first rounds, which train only on experts' episodes. There are none without those."""
+        has_experts = any(environment.has_expert for environment in self.environments)
+        return self.settings.seed_rounds if has_experts and self.settings.experts else 0
+
     @cached_property
     def variants(self) -> list[list[Environment]]:
         """For each environment: itself, and then a copy with each entry of ``agent.harder``."""

@@ -133,9 +133,7 @@ class RolloutWorker:
     # Running episodes
 
     def _runs_episodes_in(self, stage: int) -> bool:
-        has_experts = any(environment.has_expert for environment in self.sampler.environments)
-        seed_rounds = self._settings.seed_rounds if has_experts and self._settings.experts else 0
-        return stage > seed_rounds and self._settings.episodes > 0
+        return stage > self.sampler.seed_rounds and self._settings.episodes > 0
 
     def _run_round(self, adapter: Tensors, version: int) -> list[Trajectory]:
         """Queue this version's episodes, and return when enough episodes of any version end."""

@@ -94,7 +94,7 @@ def rollout(
     output = output_file(path, inputs=[source_path], sources=[source, environment])
     instance.load()
 
-    summary = RolloutSummary(path)
+    summary = RolloutSummary(path, team={name: Counter() for name in config.members})
     tasks = range(first, first + episodes)
     journal = Journal(Path(f"{path}.unfinished"), _job_identity(config, instance))
     is_written = False

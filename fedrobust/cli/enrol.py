@@ -159,7 +159,10 @@ class Questions:
         if job.schedule.mode == "gossip":
             readers = "every other member"
         elif job.privacy.hide_updates:
-            readers = "the coordinator under a mask, which only the second server could take off"
+            readers = (
+                "the coordinator under a mask. It learns a short sketch of each. With the second "
+                "server's help it could read them all, so check who runs that"
+            )
         else:
             readers = "the coordinator, and to other members only if you set policy.share_updates"
         print_stderr(f"Model:    {job.model.name}, at {revision}")

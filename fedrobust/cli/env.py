@@ -26,6 +26,13 @@ EnvironmentName = Annotated[
 _MAX_FORGERIES_SHOWN = 20
 
 
+@app.callback()
+def find_checks_in_working_folder() -> None:
+    from fedrobust import plug_ins
+
+    plug_ins.search_in(Path())
+
+
 @app.command("list")
 def list_environments(as_json: Json = False) -> None:
     """List the environments, with their options. Installed plug-ins are included."""

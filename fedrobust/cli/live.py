@@ -80,6 +80,8 @@ def describe_peer(live: Mapping[str, Any]) -> None:
 def describe_server(live: Mapping[str, Any]) -> None:
     say(f"\nThe server was last heard from {_time_ago(live['time'])}.")
     say(f"The model is at version {live['version']}, and the roster at {live['roster_version']}.")
+    if live.get("awaits_second_server"):
+        say("It is waiting for the second server. If that lasts, ask whether that is running.")
     say(f"The next merge has {live['answers']} answer(s), and needs {live['needed']}.\n")
     rows = [
         [

@@ -130,7 +130,7 @@ def _describe(roster: "Roster", as_json: bool) -> None:
     if coordinator:
         say(f"\nCoordinator: {coordinator.name}, {coordinator.fingerprint}")
     else:
-        say("\nCoordinator: none, for gossip")
+        say("\nCoordinator: none, as in gossip or a Flower app")
     second_server = newest_version.second_server
     if second_server:
         say(f"Second server: {second_server.name}, {second_server.fingerprint}")

@@ -143,7 +143,8 @@ class RollCall:
                 try:
                     self._owner_of_node[node], _ = self._open(reply, challenge)
                 except RefusedError as refusal:
-                    self._turn_away(node, f"{refusal}. It needs SigningMod, with a roster's key")
+                    fix = "It needs SigningMod() as its first mod, with a roster's node key"
+                    self._turn_away(node, f"{refusal}. {fix}")
                 else:
                     self.strangers.pop(node, None)
 

@@ -1,8 +1,8 @@
 """Hidden updates: two servers merge members' updates, and neither can read one.
 
 A member adds a random *mask* to its update. The coordinator gets the masked update, and the *second
-server* can work out the mask. Each of the two alone is noise. In each round the second server
-answers two requests, and the coordinator subtracts each answer from the same figure of its own:
+server* can work out the mask. Neither array says anything without the other. In each round the
+second server answers two requests, and the coordinator subtracts each from its own like figure:
 
 1. A short *sketch* of each mask. That opens the updates' sketches, which the rule judges.
 2. One weighted sum of the masks. That opens the merged update.

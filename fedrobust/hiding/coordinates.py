@@ -5,12 +5,12 @@ LoRA's factors will not do, since a sum of products is not the product of the su
 spans its first ``r`` rows, and ``A`` its first ``r`` columns:
 
           r
-        ┌───┬───────────┐
-      r │   │   kept    │    The kept entries are about as many as the factors have. They hold
-        │ k ├───────────┤    every change of B alone, and every change of A alone.
-        │ e │           │
-        │ p │  left out │    The rest is what is new in both factors at once.
-        │ t │           │
+        ┌───────────────┐
+      r │###############│    The kept entries (#) are about as many as the factors have. They
+        │###┌───────────┤    hold every change of B alone, and every change of A alone.
+        │###│           │
+        │###│  left out │    The rest is what is new in both factors at once.
+        │###│           │
         └───┴───────────┘
 
 A rotation keeps lengths and angles, so those of the lists are those that the model sees.
@@ -98,7 +98,7 @@ class _Rotation:
 
     def __init__(self, factor: Tensor) -> None:
         factor = factor.cpu().double()
-        tilt = _TILT * float(factor.norm()) or 1.0
+        tilt = (_TILT * float(factor.norm())) or 1.0
         reflections = torch.geqrf(factor + tilt * torch.eye(*factor.shape))
         self._reflections = reflections.a.float(), reflections.tau.float()
 

@@ -5,7 +5,8 @@
     space = hidden.space(names)             # its ``combine`` makes the second request
 
 Each step may be called again, and asks nothing twice. So a runtime whose second server is far away
-can raise ``AnswerPendingError`` from ``ask``, and merge again when the answer has come.
+can raise ``AnswerPendingError`` from ``ask``, and merge again when the answer has come. A refusal
+or a bad answer raises ``TooFewError``, on which every runtime keeps the model for that round.
 """
 
 from collections.abc import Callable, Sequence
@@ -70,7 +71,8 @@ class HiddenUpdates:
         self.sketches: dict[str, Array] = {}
         """The estimate of each update that has passed its check, by member."""
         self.answers: list[bytes] = []
-        """The second server's answers so far. With them and the shares, a merge can be replayed."""
+        """The second server's answers so far: the sketches, and then the sum. With them and the
+        shares, a merge can be replayed."""
         self._base = origin.vector
         self._read_payload = read_payload
         self._ask = ask
@@ -97,7 +99,8 @@ class HiddenUpdates:
     def open_sketches(self, seed: int, members: Sequence[str]) -> dict[str, str]:
         """Fill ``sketches``. Returns the members whose sketches prove them faulty, with reasons.
 
-        A member that is in neither was not in the round's first request, and so is late.
+        Only the first call that gets an answer returns them. A member that is in neither was not
+        in the round's first request, and so is late.
         """
         if self.answers:
             return {}
@@ -129,14 +132,18 @@ class HiddenUpdates:
     def _merge(
         self, members: Sequence[str], sketches: Array, lengths: Array, weights: Array
     ) -> Vector:
-        """Open the weighted sum of the updates, and add it to the base."""
+        """Open the weighted sum of the updates, and add it to the base.
+
+        Every share holds its update scaled to the same length. So its weight in the sum is its
+        *pull*, the rule's weight times its true length, as a whole number of ``unit``.
+        """
         pulls = weights * lengths
         if not pulls.any():
             return self._base
         # The largest weight is a multiple of the ratio, so that rounding keeps the crowd whole.
         strongest = np.abs(pulls).max()
-        share_of_total = strongest / np.abs(pulls).sum()
-        largest_weight = MAX_WEIGHT_RATIO * int(share_of_total * TOTAL_WEIGHT / MAX_WEIGHT_RATIO)
+        part_of_total = strongest / np.abs(pulls).sum()
+        largest_weight = MAX_WEIGHT_RATIO * int(part_of_total * TOTAL_WEIGHT / MAX_WEIGHT_RATIO)
         unit = strongest / largest_weight
         whole_weights = np.rint(pulls / unit).astype(int).tolist()
 

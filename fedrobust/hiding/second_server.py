@@ -127,7 +127,7 @@ class SecondServer:
         Without it, weights such as 1001, 1000 and 1000 would give the first update away, as the
         sum's remainder modulo 1000. The noise is the same whenever the request is repeated.
         """
-        own_public_key = masks.public_half(self._key)
+        own_public_key = masks.public_half(self._key)  # agreeing with itself gives it a secret seed
         purpose = f"noise {request.turn.model_dump_json()}"
         words = masks.agreed_words(self._key, own_public_key, purpose, request.turn.size)
         deviation = max(abs(weight) for weight in request.weights.values())

@@ -5,8 +5,8 @@ Each coordinate goes into one random bucket, with a random sign, and that is don
 shares add up to the sketch of the update.
 
 The buckets are drawn only after every share is signed, so nobody can aim at them. A huge coordinate
-then shows, even though sums wrap around. To hide, it must land in the one bucket that would cancel
-it, in all four repeats. With 512 buckets the chance of that is 512⁻⁴, or about 10⁻¹¹.
+then shows, even though sums wrap around. To hide, it must share a bucket with another huge one that
+cancels it, in all four repeats. With 512 buckets the chance of that is 512⁻⁴, or about 10⁻¹¹.
 """
 
 import numpy as np

@@ -16,7 +16,7 @@ from fedrobust.aggregation.chain import Chain, rule
 from fedrobust.aggregation.engine import Context, run_chain
 from fedrobust.aggregation.spaces.flat import Array, FlatSpace, Reducer
 from fedrobust.errors import InputError, TooFewError
-from fedrobust.hiding.second_server import MAX_MEMBERS, MAX_WEIGHT_RATIO, MIN_MEMBERS
+from fedrobust.hiding.second_server import MAX_MEMBERS, MAX_WEIGHT_RATIO, MIN_MEMBERS, crowd_size
 from fedrobust.lora.vector import Vector
 
 
@@ -96,12 +96,22 @@ def _refuse_to_read() -> NoReturn:
     raise _UnreadableError("Under privacy.hide_updates, a rule cannot read updates' coordinates.")
 
 
+def can_hide(n: int, f: int) -> bool:
+    """Whether ``n`` members make a crowd without ``f`` attackers, who must else be given weight."""
+    return n - f >= crowd_size(n)
+
+
 def require_hideable(chain: Chain, n: int) -> None:
     """Raise ``InputError`` unless ``chain`` can merge the hidden updates of ``n`` members."""
     if not MIN_MEMBERS <= n <= MAX_MEMBERS:
         raise InputError(
             f"privacy.hide_updates hides each member among others, so it needs {MIN_MEMBERS} to "
             f"{MAX_MEMBERS:,} members, and there are {n:,}."
+        )
+    if not can_hide(n, chain.tolerated(n)):
+        raise InputError(
+            f"privacy.hide_updates hides each update among {crowd_size(n)}, so {n} members cannot "
+            f"leave {chain.tolerated(n)} out. Add members, or lower defence.f."
         )
     parts = {str(chain): replace(chain, filters={}, optimiser=None)}
     for name, update_filter in chain.filters.items():

@@ -15,7 +15,7 @@ def describe_setback(success: Mapping[int, float], version: int, task_count: int
     earlier = [number for number in success if number < version]
     if not earlier:
         return None
-    best = max(reversed(earlier), key=success.__getitem__)
+    best = max(reversed(earlier), key=success.__getitem__)  # of equals, the latest
     mean = (success[best] + success[version]) / 2
     standard_error = math.sqrt(2 * mean * (1 - mean) / task_count)
     if success[best] - success[version] <= _STANDARD_ERRORS * standard_error:
@@ -23,5 +23,5 @@ def describe_setback(success: Mapping[int, float], version: int, task_count: int
     return (
         f"The agent got worse: version {version} solves {success[version]:.0%} of the held-out "
         f"tasks, and version {best} solved {success[best]:.0%}. If it does not recover, go back "
-        f"with `fedrobust rollback RUN --to {best}`, or lower train.learning_rate."
+        f"with `fedrobust rollback RUN --to {best}`."
     )

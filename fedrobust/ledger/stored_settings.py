@@ -63,6 +63,18 @@ def removed_settings(group: int) -> dict[str, bool]:
     return {"agent.advantages": group > 1, "agent.curriculum": False}
 
 
+def without_removed_keys(agent: dict[str, Any]) -> dict[str, Any]:
+    """An ``[agent]`` table without ``removed_settings``. They may not ask for what is gone."""
+    removed = removed_settings(group=1 if agent.get("group", 1) == 1 else 2)
+    for key, value in agent.items():
+        if removed.get(f"agent.{key}", value) != value:
+            raise ValueError(
+                f"agent.{key} is gone, so delete it. An agent.group above 1 means GRPO, and "
+                "agent.harder lists harder tasks."
+            )
+    return {key: value for key, value in agent.items() if f"agent.{key}" not in removed}
+
+
 def stored_scenario(start: Start) -> dict[str, Any]:
     """Return a stored simulation's settings. If ``data.reading`` was not recorded, it was 1."""
     removed = removed_settings(group=1)

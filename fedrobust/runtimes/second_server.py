@@ -80,7 +80,8 @@ class SecondServerProcess:
                     was_linked = True
                 except LinkLostError as error:
                     if was_linked:
-                        self._log("retry", f"No link to {address} ({error}). It keeps trying.")
+                        hint = "That is usual once a run has ended. It keeps trying."
+                        self._log("retry", f"No link to {address} ({error}). {hint}")
                     was_linked = False
                     time.sleep(_RETRY_SECONDS)
                 except RefusedError as refusal:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from fedrobust.errors import InputError, quote
+from fedrobust.errors import FedrobustError, InputError, first_line, quote
 from fedrobust.training.corpus_metrics import CorpusMetric
 from fedrobust.training.metrics import AUTO, PREFERENCE_ACCURACY, metric
 
@@ -77,7 +77,16 @@ class Grader:
         texts = {_PROMPT: prompt, _ANSWER: answer, _EXPECTED: expected}
         arguments = [texts[role] for role in self._by_position]
         keywords = {role: texts[role] for role in self._by_keyword}
-        return self._checked(self.function(*arguments, **keywords))
+        try:
+            value = self.function(*arguments, **keywords)
+        except FedrobustError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The metric {self.name!r} failed on the answer {quote(answer)} to "
+                f"{quote(prompt)}: {type(error).__name__}: {first_line(error)}. Mend it."
+            ) from error
+        return self._checked(value)
 
     def _checked(self, value: Any) -> float:
         try:
@@ -87,7 +96,7 @@ class Grader:
         if not -_ROUNDING <= score <= 1 + _ROUNDING:
             raise InputError(
                 f"The metric {self.name!r} returned {quote(value)}. Make it return a number from 0 "
-                "to 1, such as by dividing a percentage by 100."
+                "to 1. A percentage must be divided by 100."
             )
         return min(max(score, 0.0), 1.0)
 

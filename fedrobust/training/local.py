@@ -27,9 +27,11 @@ _REHEARSED_EVERY = 4
 """However many fresh rows there are, the second of every so many batches is the member's usual
 one, so that what it has learnt stays."""
 _REINFORCED_ROWS = 16
-"""The episodes in a step of GRPO. With fewer, a step follows the luck of one task."""
+"""The rows in a step of GRPO. With fewer, a step follows the luck of one task."""
 _REINFORCING_RATE_SHARE = 1 / 4
 """GRPO's highest learning rate, as a share of the usual one. At 2/3, it collapsed."""
+_REINFORCING_BETA1 = 0.5
+"""A turn has about four steps, so Adam must not dwell on the first."""
 
 
 @dataclass(frozen=True)
@@ -118,12 +120,13 @@ class LocalTraining:
     def reinforce(self, adapter: Tensors, rows: Sequence[Tokens], stage: int) -> dict[str, Tensor]:
         """Take a turn of GRPO: one pass over ``rows``, which have advantages.
 
-        They stay in order, so that the attempts at one task pull against each other in one step.
+        They stay in order, so that attempts at one task mostly pull against each other in one step.
+        The user's steps, batch and momentum are not used, and the learning rate is capped.
         """
         width = self.learner.model.get_input_embeddings().embedding_dim
         max_rate = _REINFORCING_RATE_SHARE * default_learning_rate(width, adapted=1)
         rate = min(self.settings.learning_rate, max_rate)
-        changes = {"learning_rate": rate, "beta1": 0.5, "accumulation": 1}
+        changes = {"learning_rate": rate, "beta1": _REINFORCING_BETA1, "accumulation": 1}
         training = replace(self, settings=self.settings.model_copy(update=changes))
         starts = range(0, len(rows), _REINFORCED_ROWS)
         batches = [rows[start : start + _REINFORCED_ROWS] for start in starts]

@@ -72,6 +72,43 @@ def test_a_check_that_takes_the_prompt_needs_no_answers_and_leaves_no_expert(tmp
     assert not play(sums, lambda _: Reply("0"))[0].success
 
 
+def test_a_check_is_given_silence_as_it_is_and_no_script_stands_in_for_an_expert(tmp_path):
+    source = write_sums(tmp_path / "a.jsonl", answers=False)
+    sums = ENVIRONMENTS.builtins["prompts"](source=source, check=lambda answer: answer != "")
+    (silent,) = play(sums, lambda _: Reply(""))
+    assert silent.reward == 0
+    assert find_forgery(silent, sums) is None
+    with pytest.raises(InputError, match="has no expert"):
+        played(sums, tasks=[0])
+
+
+def test_a_check_that_raises_is_named_with_the_answer(tmp_path):
+    source = write_sums(tmp_path / "a.jsonl")
+    sums = ENVIRONMENTS.builtins["prompts"](source=source, check=lambda answer: int(answer) > 0)
+    with pytest.raises(InputError, match=r"failed on the answer 'two' to .* ValueError"):
+        play(sums, lambda _: Reply("two"))
+
+
+def test_columns_can_be_named_and_no_context_is_dropped_in_silence(tmp_path):
+    tickets = tmp_path / "tickets.csv"
+    tickets.write_text("Ticket,Team\n" + "".join(f"Fault {n},desk\n" for n in range(20)))
+    with pytest.raises(InputError, match=r"prompts\(prompt="):
+        fedrobust.environment(f"prompts(source='{tickets}')").load()
+    named = fedrobust.environment(f"prompts(source='{tickets}', prompt='Ticket', response='Team')")
+    assert play(named, lambda _: Reply("desk"))[0].success
+
+    chat = tmp_path / "chat.jsonl"
+    messages = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant")]
+    chat.write_text(json.dumps({"messages": messages}))
+    with pytest.raises(InputError, match="system prompts or earlier turns"):
+        fedrobust.environment(f"prompts(source='{chat}')").load()
+
+
+def test_a_task_with_no_stored_answers_has_no_expert():
+    pytest.importorskip("reasoning_gym")
+    assert not fedrobust.environment("reasoning_gym(dataset='graph_color')").has_expert
+
+
 def test_reasoning_gym_sets_the_task_and_scores_it():
     pytest.importorskip("reasoning_gym")
     words = fedrobust.environment(
@@ -104,6 +141,7 @@ def test_an_answer_is_never_given_to_a_scorer_that_would_run_it(tmp_path):
         ("prompts", "needs a file"),
         ("reasoning_gym(dataset='chain_sun')", "chain_sum"),
         ("reasoning_gym(options={min_terms=0})", "Check the options"),
+        ("reasoning_gym(dataset='propositional_logic')", "stores no answers"),
     ],
 )
 def test_a_mistake_is_named(spelling, message):
@@ -164,7 +202,9 @@ def test_an_openenv_server_gives_the_tool_the_results_and_the_reward(counting_se
         assert (trajectory.success, len(trajectory.messages)) == (True, 1 + 2 * left)
         assert find_forgery(trajectory, counting) is None
     assert play(counting, adding(9))[0].reward == 0
-    assert play(counting, adding("many"))[0].messages[2]["content"].startswith("Error")
+    refusal = play(counting, adding("many"))[0].messages[2]["content"]
+    assert refusal.startswith("Error")
+    assert "integer" in refusal
 
 
 @pytest.mark.slow

@@ -75,6 +75,12 @@ def test_only_the_rules_that_read_coordinates_or_an_anchor_are_refused():
         require_hideable(rule(filters=[peeking]), n=10)
 
 
+def test_a_roster_whose_crowd_must_include_an_attacker_is_refused():
+    require_hideable(rule("caf", f=1), n=4)
+    with pytest.raises(InputError, match="3 members cannot leave 1 out"):
+        require_hideable(rule("caf", f=1), n=3)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

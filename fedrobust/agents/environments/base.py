@@ -85,7 +85,8 @@ class Environment:
         self.done = False
         """A tool sets this to end the episode."""
         self.material = ""
-        """A hash of what ``load`` has read, so that a job is not resumed on different files."""
+        """Identifies what ``load`` has read, so that a job is not resumed on different files. It is
+        empty until then."""
 
     # Methods that a subclass overrides
 
@@ -144,7 +145,7 @@ class Environment:
                 self.shapes.append(repr(shape))
                 return shape
         side = "hold out" if self.held_out else "train on"
-        raise InputError(f"{type(self).__name__} has too few kinds of task to {side}. Add some.")
+        raise InputError(f"{type(self).__name__} has too few different tasks to {side}. Add some.")
 
     # Methods that an episode calls
 

@@ -21,7 +21,8 @@ from fedrobust.errors import InputError, first_line, quote, suggest
 
 _SEED_LIMIT = 1 << 30
 _RUNS_ANSWERS = re.compile(r"\b(eval|exec|parse_expr|sympify|DatasetSpec)\b")
-"""Marks a Reasoning Gym task whose scorer may run an answer as Python, or call one that does."""
+"""In a Reasoning Gym module, marks a scorer that may run an answer as Python. It errs on the safe
+side. ``DatasetSpec`` marks a mix of other tasks, whose scorers it calls."""
 
 
 def _import(module: str, extra: str) -> ModuleType:
@@ -53,6 +54,12 @@ class ReasoningGym(Questions):
             raise InputError(f"Check the options of {self.dataset}: {first_line(error)}") from None
         source = inspect.getsource(inspect.getmodule(self._entries) or factory)
         self._has_safe_scorer = not _RUNS_ANSWERS.search(source)
+        self._has_answers = self._entries[0]["answer"] is not None
+        if not (self._has_answers or self._has_safe_scorer):
+            raise InputError(
+                f"{self.dataset} stores no answers, and its scorer may run the agent's as Python. "
+                "Choose another task."
+            )
         self.material = self.dataset
 
     def draw(self, rng: np.random.Generator) -> Question:
@@ -97,7 +104,7 @@ class OpenEnv(Environment):
         return [{"type": "function", "function": function}]
 
     def begin(self, rng: np.random.Generator) -> str:
-        self._server_seed = 2 * int(rng.integers(_SEED_LIMIT)) + self.held_out
+        self._server_seed = 2 * int(rng.integers(_SEED_LIMIT)) + self.held_out  # odd if held out
         self.state = {"actions": [], "reward": 0.0}
         self._session: Any = None
         self._goal = self._connect()
@@ -111,33 +118,41 @@ class OpenEnv(Environment):
             if self._connect() != self._goal:
                 raise InputError(f"{self.url} gave two tasks for one seed. Make it use its seed.")
             for action in self.state["actions"]:
-                self._session.step(action)
-        try:
-            result = self._session.step(arguments)
-        except RuntimeError as error:  # the server has refused the action
-            raise ToolError(first_line(error)) from None
+                self._act(action)
+        result = self._act(arguments)
         self.state["actions"].append(arguments)
         self.state["reward"] += float(result.reward or 0)
         self.done = result.done
         return json.dumps(result.observation, ensure_ascii=False)
 
     def verify(self) -> dict[str, float]:
-        self._disconnect()
+        self._disconnect()  # this is an episode's last call
         return {"task": min(1.0, max(0.0, self.state["reward"]))}
 
     def steps_needed(self) -> int:
         return self.turns
+
+    def _act(self, action: dict[str, Any]) -> Any:
+        try:
+            return self._session.step(action)
+        except RuntimeError as error:  # the server has refused the action
+            wanted = json.dumps(self._action_schema["properties"])
+            raise ToolError(f"{first_line(error)}. The arguments are {wanted}") from None
+        except Exception as error:  # the client passes on whatever its WebSocket raises
+            raise InputError(
+                f"{self.url} stopped answering ({first_line(error)}). Start it, and run this again."
+            ) from error
 
     def _connect(self) -> str:
         """Open a session, begin the task in it, and return the first observation."""
         self._session = self._client_class(self.url).sync()
         try:
             result = self._session.reset(seed=self._server_seed)
-        except (RuntimeError, OSError) as error:
+        except Exception as error:
             raise InputError(
                 f"{self.url} began no episode ({first_line(error)}). It must be up, and allow as "
                 "many sessions as agent.concurrency or --concurrency."
-            ) from None
+            ) from error
         return json.dumps(result.observation, ensure_ascii=False)
 
     def _disconnect(self) -> None:

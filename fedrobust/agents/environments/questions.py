@@ -15,10 +15,15 @@ from fedrobust.data.reader import Columns, read_whole
 from fedrobust.data.samples import Sample, fingerprint
 from fedrobust.errors import InputError
 
+_HOW_TO_READ = (
+    'Here, columns are named as prompts(prompt="Ticket", response="Team"). A file with no answers '
+    "needs a check whose only parameters are `answer` and `prompt`."
+)
+
 
 @plain_dataclass(frozen=True)
 class Question:
-    """Only the prompt is in its ``repr``, so the prompt decides whether it is held out."""
+    """``Environment.structure`` holds a question out by its ``repr``, which is only the prompt."""
 
     prompt: str
     check: Callable[[str], float] = field(repr=False)
@@ -34,6 +39,13 @@ class Questions(Environment):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._tools = {}
+        self._has_answers = True
+        """Whether the questions come with answers, which are then the expert."""
+
+    @property
+    def has_expert(self) -> bool:
+        self.load()
+        return self._has_answers
 
     def draw(self, rng: np.random.Generator) -> Question:
         raise NotImplementedError
@@ -59,6 +71,8 @@ class Questions(Environment):
         return self._questions[len(self.state["answers"]) if subtask is None else subtask].kind
 
     def expert(self) -> Script:
+        if not self.has_expert:
+            yield from super().expert()
         for question in self._questions:
             yield question.answer or ""
 
@@ -74,6 +88,9 @@ class Prompts(Questions):
     """A data file. It needs answers only if ``check`` takes them. It may have a column ``kind``."""
     check: Any = "auto"
     """A metric, by name or as a function. An answer that scores 1 is a success."""
+    prompt: str | None = None
+    response: str | None = None
+    """The two columns, if their names are not usual ones."""
 
     def load(self) -> None:
         if self.material:
@@ -85,19 +102,24 @@ class Prompts(Questions):
         check = metrics.known_metric(self.check)
         self._has_answers = graders.needs_expected_answers([check])
         path = Path(self.source).expanduser()
-        self._rows, _ = read_whole(path, path, Columns(), answered=self._has_answers)
+        columns = Columns(prompt=self.prompt, response=self.response)
+        try:
+            self._rows, _ = read_whole(path, path, columns, answered=self._has_answers)
+        except InputError as error:
+            raise InputError(f"{error}\n{_HOW_TO_READ}") from None
+        if any(row.answer_index > 1 for row in self._rows):
+            raise InputError(
+                f"{path} has system prompts or earlier turns, and prompts asks a single message. "
+                "Put all that the agent must know in each row's prompt."
+            )
         self._grader = graders.Grader(metrics.metric_for(check, self._rows))
         self.material = fingerprint(self._rows)
-
-    @property
-    def has_expert(self) -> bool:
-        self.load()
-        return self._has_answers
 
     def draw(self, rng: np.random.Generator) -> Question:
         row = pick(rng, self._rows)
         answer = row.answer if self._has_answers else None
-        return Question(row.prompt, partial(self._grade, row), answer, str(row.columns.get("kind")))
+        kind = str(row.columns.get("kind") or "")
+        return Question(row.prompt, partial(self._grade, row), answer, kind)
 
     def _grade(self, row: Sample, answer: str) -> float:
         return self._grader.grade([row.prompt], [answer], [[row.answer, *row.also_accepted]]).score

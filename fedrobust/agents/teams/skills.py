@@ -28,7 +28,7 @@ class Skills:
             episodes = list(make_trials())
             try:
                 trajectories = run_episodes(policy, episodes)
-            except FedrobustError:  # its endpoint is down, so it has shown no skill
+            except FedrobustError:  # a dead endpoint shows no skill. Other faults recur in the job.
                 continue
             for episode, trajectory in zip(episodes, trajectories, strict=True):
                 for subtask, reward in enumerate(trajectory.rewards.values()):

@@ -254,7 +254,7 @@ class Applicant:
         if roster:
             self._require_pinned(roster)
             names.update(card.name for card in (roster.proposal or roster.latest).organisations)
-        return sorted(names - {self.invitation.name})
+        return sorted(names - {self.invitation.name, standing.second_server})
 
     def _require_pinned(self, roster: Roster) -> None:
         try:

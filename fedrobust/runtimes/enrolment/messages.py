@@ -68,6 +68,8 @@ class Standing(Document):
     """In gossip, where peers can be dialled."""
     version_in_run: int | None = None
     """The roster version whose nodes the coordinator lets in. None if it has begun no run."""
+    second_server: Name | None = Field(None, exclude_if=lambda name: name is None)
+    """Who is invited to run the second server. It is no member, though it may be ``awaited``."""
 
 
 class Application(Document):

@@ -98,6 +98,10 @@ class Register:
             if card.name not in members and not _was_ever_member(card, roster)
         ]
 
+    def invited_second_server(self) -> str | None:
+        """Return the name of whoever is invited to run the second server."""
+        return next((entry.name for entry in self.entries() if entry.second_server), None)
+
     def second_server(self) -> Card | None:
         """Return the second server's card: the roster's, or else that of whoever has applied."""
         roster = self.roster
@@ -327,9 +331,11 @@ class Register:
                 "The second server is in the first roster, and that has been drawn up. To hide "
                 "updates, or to change the second server, found a new federation."
             )
-        invited = {entry.name for entry in self.entries() if entry.second_server}
-        if len(invited | set(names)) > 1:
-            raise InputError("There is one second server. Name one, and --withdraw any other.")
+        if len(names) > 1:
+            raise InputError("There is one second server. Name one.")
+        invited = self.invited_second_server()
+        if invited and invited != names[0]:
+            raise InputError(f"There is one second server, {invited}. To change it, --withdraw it.")
         if self._key.name.lower() == names[0].lower():
             raise InputError("Another organisation than the host must run the second server.")
 

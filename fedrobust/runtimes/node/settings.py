@@ -174,7 +174,10 @@ class NodeFile(Dialling, Tracked):
     @model_validator(mode="after")
     def _has_rows(self) -> Self:
         if not (self.data.train or self.agent.environments):
-            raise ValueError("the key 'data.train' is missing. Add it, or set agent.environments.")
+            raise ValueError(
+                "the key 'data.train' is missing, and a member needs rows. Give --data FILE, add "
+                "that key, or set agent.environments."
+            )
         return self
 
     @model_validator(mode="after")

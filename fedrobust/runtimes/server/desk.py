@@ -162,6 +162,7 @@ class Desk:
             roster=roster,
             applicants=[card.name for card in register.applicants(roster)],
             awaited=register.awaited(),
+            second_server=register.invited_second_server(),
             addresses=addresses,
             version_in_run=self.version_in_run(),
         )

@@ -111,6 +111,7 @@ class TaskDispatcher:
             "roster_version": self.run.roster.latest.number,
             "answers": coordinator.scheduler.count(coordinator.answered),
             "needed": coordinator.scheduler.needed,
+            "awaits_second_server": self.run.second_link.is_waiting,
             "nodes": [node.status(now, coordinator.version) for node in self.nodes.values()],
             "turned_away": dict(self.turned_away),
         }

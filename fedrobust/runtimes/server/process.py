@@ -13,8 +13,7 @@ from fedrobust.aggregation import chain
 from fedrobust.data.reader import read_samples
 from fedrobust.data.samples import Sample
 from fedrobust.errors import InputError, RefusedError
-from fedrobust.hiding.second_server import MIN_MEMBERS
-from fedrobust.hiding.space import require_hideable
+from fedrobust.hiding.space import can_hide, require_hideable
 from fedrobust.identity import documents
 from fedrobust.identity.documents import read_roster
 from fedrobust.identity.keyring import read_organisation_key
@@ -65,6 +64,7 @@ def serve(job: Job, folder: Path, log: Log, earlier: History | None = None) -> N
         # Plan the run. A new federation that invites its members must first enrol them.
         if settings.address is not None and not (folder / DATABASE).exists():
             revision = revision_of(job.model.name, job.model.revision)
+            _require_rule_suits_hiding(job, _min_founders(job))  # before anybody joins in vain
             desk = Desk(job, revision, _min_founders(job), log)
             stack.enter_context(closing(HttpsServer(desk, listener, tls)))
             _wait_for_founders(job, desk, folder, certificate_watch, log)
@@ -135,8 +135,7 @@ def open_run(job: Job, folder: Path, log: Log, earlier: History | None = None) -
     member_count = len(roster.latest.organisations)
     if not (folder / DATABASE).exists():  # a roster that has shrunk since must not block a resume
         job.schedule.require(rule, member_count)
-        if job.privacy.hide_updates:
-            require_hideable(job.defence.for_roster(rule, member_count).rule, member_count)
+        _require_rule_suits_hiding(job, member_count)
 
     history = open_ledger(job, folder, roster, key.signer, run=token_hex(16), planned=planned)
     if not rule.tolerated(member_count):
@@ -209,11 +208,17 @@ def _load_roster(path: Path, dispatcher: TaskDispatcher, log: Log) -> FileWatch:
 def _min_founders(job: Job) -> int:
     """Return the fewest organisations that the job's rule can work with, or 0 if none can."""
     rule = chain.rule(job.defence.rule, f=job.defence.f)
-    fewest = MIN_MEMBERS if job.privacy.hide_updates else 2
-    for count in range(fewest, _MAX_FOUNDERS):
-        if rule.serves(count, rule.tolerated(count)):
+    for count in range(2, _MAX_FOUNDERS):
+        f = rule.tolerated(count)
+        if rule.serves(count, f) and (can_hide(count, f) or not job.privacy.hide_updates):
             return count
     return 0
+
+
+def _require_rule_suits_hiding(job: Job, member_count: int) -> None:
+    if job.privacy.hide_updates:
+        rule = chain.rule(job.defence.rule, f=job.defence.f)
+        require_hideable(job.defence.for_roster(rule, member_count).rule, member_count)
 
 
 def _wait_for_founders(
@@ -224,7 +229,10 @@ def _wait_for_founders(
     In gossip this never returns, since the host has nothing to do but keep the desk open.
     """
     log("enrolling", f"Taking applications on {job.server.listen}.")
-    if job.privacy.hide_updates and not any(e.second_server for e in desk.register.entries()):
+    invited_count = sum(not entry.second_server for entry in desk.register.entries())
+    if invited_count < _min_founders(job):
+        log("waiting", f"The run needs {_min_founders(job)} members or more. Invite them.")
+    if job.privacy.hide_updates and not desk.register.invited_second_server():
         log("waiting", "It needs a second server too: `fedrobust invite NAME --second-server`.")
     while job.schedule.mode == "gossip" or not desk.register.is_founded():
         standings = desk.register.standings()

@@ -46,6 +46,8 @@ def describe_plan(setup: Setup, rule: Chain, rounds_done: int) -> list[str]:
         f"to {scenario.model.max_length:,} tokens, at a learning rate of {train.learning_rate:g} "
         f"and beta1 of {train.beta1:g}. Server step: {_describe_server_step(scenario)}.",
     ]
+    if scenario.agent.environments and scenario.agent.episodes:
+        lines.append(_describe_practice(setup))
     steps = _steps_by_member(setup)
     if set(steps) != {train.steps}:
         lines.append(f"Members size their steps to their rows: {min(steps)} to {max(steps)}.")
@@ -130,6 +132,16 @@ def _estimate_seconds(
         generation_steps = workload.members * answering_models * workload.tokens
         seconds += _LAYER_SECONDS * size.layers * generation_steps
     return seconds
+
+
+def _describe_practice(setup: Setup) -> str:
+    agent, seed_rounds = setup.scenario.agent, setup.sampler.seed_rounds
+    if setup.scenario.rounds <= seed_rounds:
+        return "The agent only copies its expert. To practise, it needs over agent.seed_rounds."
+    method = "and imitates its successes"
+    if agent.group > 1:
+        method = f"{agent.group} for each task. GRPO then sets the steps, and a lower learning rate"
+    return f"From round {seed_rounds + 1}, the agent plays {agent.episodes} episodes, {method}."
 
 
 def _describe_server_step(scenario: Scenario) -> str:

@@ -8,8 +8,9 @@ from fedrobust.training.objectives.base import Predictions
 def grpo(predictions: Predictions) -> Tensor:
     """Make an episode likelier if its advantage is positive, and less likely if it is negative.
 
-    A row with no advantage counts as 1. PPO's clipping is left out: an episode is trained on only
-    once, a few steps after it was sampled, and the ratio would cost another forward pass.
+    A row whose advantage is None is imitated, as if that were 1. PPO's clipping is left out: an
+    episode is trained on only once, a few steps after it was sampled, and the ratio would cost
+    another forward pass. There is no KL term either, as by default in TRL.
     """
     advantages: list[float] = []
     for row in predictions.rows:
