@@ -21,19 +21,18 @@ from fedrobust.simulation.scenario.setup import Setup
 from fedrobust.training.evaluation import Evaluator
 from fedrobust.training.metrics import rouge_l
 
-SEEDS = (3, 4, 5)
-"""The method was chosen on seeds 10 and 11, and on the assistant ``calls-d``. The number of rounds
-was raised after seeds 0 to 2 had gained less than 0.15 in twelve."""
-START_ROUNDS, REWARD_ROUNDS = 4, 30
+SEEDS = (0, 1, 2)
+"""The method was chosen on seeds 10 and 11, and on the assistant ``calls-d``."""
+START_ROUNDS, SHORT_ROUNDS, LONG_ROUNDS = 4, 12, 30
 WORD_TASKS = 160
 HONEST = "abc"
 QUIET = {"evaluation.every": 0, "evaluation.samples": 0, "agent.test_episodes": 3}
 METHOD = f"""\
 SmolLM2-135M with `agents-rewards.toml`. Its *start* is {START_ROUNDS} rounds on 24 worked examples.
-It then gets rewards alone, for {REWARD_ROUNDS} rounds of 16 tasks with 4 attempts at each. TRL's
+It then gets rewards alone, in rounds of 16 tasks with 4 attempts at each. TRL's
 `GRPOTrainer` goes on from the same start, with the same tasks, attempts, rewards and learning
 rate, in bf16. Its output layer is replaced by a plain one, which is faster on a CPU. Seconds are one
-core's, for those rounds. A figure is a mean, and then each seed's, from seed {SEEDS[0]} on.
+core's, for those rounds. A figure is a mean, and then each seed's, in order.
 
 - *Calls*: `prompts` on the training rows of one `calls-*` assistant, another for each seed. Half
   of the reward is exact match, and half is ROUGE-L. The score is exact match on the assistants'
@@ -79,9 +78,9 @@ def run(keys: dict[str, Any], folder: Path) -> tuple[Setup, History]:
     return setup, run_to_end(setup, folder)
 
 
-def measure_one_member(task: str, trainer: str, seed: int, folder: Path) -> Result:
+def measure_one_member(task: str, trainer: str, rounds: int, seed: int, folder: Path) -> Result:
     keys: dict[str, Any] = {"seed": seed, "defence.distil": False}
-    member = HONEST[SEEDS.index(seed)] if seed in SEEDS else "d"
+    member = HONEST[seed % len(HONEST)]
     if task == "calls":
         keys["agent.environments"] = [calls_environment(member)]
 
@@ -95,7 +94,7 @@ def measure_one_member(task: str, trainer: str, seed: int, folder: Path) -> Resu
     start_folder = folder.with_name(f"{task}-start-{seed}")
     run(keys | {"rounds": START_ROUNDS, "train.cooldown": 0}, start_folder)
     start = start_folder / "adapter"
-    keys |= {"rounds": REWARD_ROUNDS, "agent.seed_rounds": 0, "model.adapter": str(start)}
+    keys |= {"rounds": rounds, "agent.seed_rounds": 0, "model.adapter": str(start)}
     setup = prepare_task("agents-rewards", QUIET | keys)
     learner = LEARNERS(setup.scenario)
     shutil.rmtree(folder, ignore_errors=True)  # a resumed run's time would be too short
@@ -138,23 +137,31 @@ def measure(cell: str, seed: int, folder: Path) -> Result:
     if cell in ("together", "alone"):
         return measure_members(cell == "together", seed, folder)
     task, _, trainer = cell.partition("-")
-    return measure_one_member(task, trainer, seed, folder)
+    if trainer == "long":  # this length was chosen after the short runs, so it takes other seeds
+        return measure_one_member(task, "ours", LONG_ROUNDS, seed + len(SEEDS), folder)
+    return measure_one_member(task, trainer, SHORT_ROUNDS, seed, folder)
 
 
 def write_page(results: Results, machine: str) -> None:
     def figure(cell: str, key: str = "score", digits: int = 2) -> str:
         return format_seeds(results[cell], key, digits)
 
-    rows = []
+    rows, long_rows = [], []
     for task in ("calls", "words"):
         ours, trl = f"{task}-ours", f"{task}-trl"
         scores = [figure(ours, "start"), figure(ours), figure(trl)]
         rows.append([task.title(), *scores, figure(ours, "seconds", 0), figure(trl, "seconds", 0)])
+        long = f"{task}-long"
+        gain = fmean(run["score"] - run["start"] for run in results[long])
+        long_rows.append([task.title(), figure(long, "start"), figure(long), f"{gain:+.2f}"])
     members = [figure("alone"), figure("together", "shared"), figure("together")]
     publish(
         "agent-rewards",
         "What an agent learns from rewards",
         METHOD,
+        f"## {LONG_ROUNDS} rounds, on seeds 3 to 5",
+        table(["Task", "Start", "fedrobust", "Gain"], long_rows),
+        f"## {SHORT_ROUNDS} rounds, on seeds 0 to 2, beside TRL",
         table(["Task", "Start", "fedrobust", "TRL", "Seconds: fedrobust", "Seconds: TRL"], rows),
         "## Four members, of whom one forges",
         FEDERATION,
@@ -164,5 +171,5 @@ def write_page(results: Results, machine: str) -> None:
 
 
 if __name__ == "__main__":
-    cells = ["calls-ours", "calls-trl", "words-ours", "words-trl", "together", "alone"]
-    Cells("agent-rewards", cells, measure, SEEDS).main(write_page)
+    cells = [f"{task}-{run}" for task in ("calls", "words") for run in ("ours", "trl", "long")]
+    Cells("agent-rewards", [*cells, "together", "alone"], measure, SEEDS).main(write_page)

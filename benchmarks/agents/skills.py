@@ -23,11 +23,12 @@ from fedrobust.progress import silent
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.training.local import LocalTraining, train_alone
 
-SEEDS = (0, 1, 2)
+SEEDS = (1, 2, 3)
+"""On seed 0, members had half these steps and layers, and a team of them solved only 0.10."""
 MEMBERS = "abcd"
 LENGTH = 4
 TASKS = 200
-KEYS = {"lora.top_layers": 15, "rounds": 6, "train.steps": 11, "train.learning_rate": 3e-3}
+KEYS = {"lora.top_layers": 0, "rounds": 6, "train.steps": 22, "train.learning_rate": 2e-3}
 METHOD = f"""\
 Four SmolLM2-135M agents, each tuned alone on the rows of one `calls-*` assistant, which cover two
 of four services. A task is {LENGTH} requests from the assistants' test rows, whose kind is

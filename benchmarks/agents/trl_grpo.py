@@ -44,11 +44,15 @@ def train_with_trl(setup: Setup, start: Path, folder: Path) -> tuple[Tensors, fl
         def _get_per_token_logps_and_entropies(
             self, model: Any, ids: Any, mask: Any, kept: int, *_: Any, **__: Any
         ) -> Any:
-            logits = model(ids, mask, logits_to_keep=kept + 1, use_cache=False).logits[:, :-1]
+            with self.accelerator.autocast():
+                states = base.model(ids, mask, use_cache=False).last_hidden_state
+            logits = base.lm_head(states[:, -kept - 1 : -1])
             log_probs = logits.float().log_softmax(-1).gather(-1, ids[:, -kept:, None])[..., 0]
             return log_probs, torch.zeros_like(log_probs), None  # entropies are only logged
 
     base = AutoModelForCausalLM.from_pretrained(scenario.model.name, dtype=torch.bfloat16)
+    # Given a slice, torch would copy the output layer's weights for each row of the batch.
+    base.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     model = PeftModel.from_pretrained(base, start, is_trainable=True)
     settings = GRPOConfig(
         str(folder),
