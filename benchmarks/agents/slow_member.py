@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 from benchmarks.common.cells import Cells, Result, Results, format_seeds
-from benchmarks.common.measuring import RUNS, publish, table
-from benchmarks.common.tasks import LEARNERS, prepare_task, read_shared_adapter
+from benchmarks.common.measuring import RUNS, SCENARIOS, publish, table
+from benchmarks.common.tasks import LEARNERS, read_shared_adapter
 from fedrobust.ledger.history import History
 from fedrobust.simulation.rehearsal.cluster import LocalCluster
+from fedrobust.simulation.scenario.corpus import load_corpus
 from fedrobust.simulation.scenario.settings import load_scenario
 from fedrobust.training.evaluation import Evaluator
 
@@ -33,7 +34,7 @@ Seconds are from the first merge to the last. Each figure is a mean, with each s
 
 
 def measure(cell: str, seed: int, folder: Path) -> Result:
-    corpus = prepare_task("small", {}).corpus
+    corpus = load_corpus(load_scenario(SCENARIOS / "small.toml").data, seed=0)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     source = folder / "prompts.jsonl"

@@ -179,6 +179,9 @@ def test_a_plug_in_is_listed_and_runs(cli, tmp_path):
     assert [e["name"] for e in cli("env", "list", "--json").json["environments"]] == [
         "coding",
         "guessing",
+        "openenv",
+        "prompts",
+        "reasoning_gym",
         "research",
     ]
     ran = cli("env", "rollout", "guessing(top=50)", "--out", tmp_path / "t.jsonl", "--json")

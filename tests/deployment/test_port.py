@@ -242,7 +242,7 @@ def test_no_text_of_an_exception_leaves_a_member(served, tmp_path):
     class Broken:
         revision = ""
 
-        def __init__(self, *_):
+        def __init__(self, *_, **__):
             pass
 
         def answer(self, *_):
