@@ -3,7 +3,8 @@
 The *expert* is an environment's scripted solver, ``Environment.expert``.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from fedrobust.agents.context import context_budget, drop_mistakes, to_sample, training_windows
@@ -11,7 +12,7 @@ from fedrobust.agents.environments.base import Environment
 from fedrobust.agents.episode import Episode
 from fedrobust.agents.policies import Scripted
 from fedrobust.agents.rollouts import run_episodes
-from fedrobust.agents.settings import Agent, Harder
+from fedrobust.agents.settings import Agent
 from fedrobust.agents.trajectories import Trajectory
 from fedrobust.data.samples import Message, Sample
 from fedrobust.errors import InputError
@@ -95,7 +96,11 @@ class TaskSampler:
 
     def expert_rows(self, episodes: Sequence[Episode]) -> list[Sample]:
         """Have the scripted expert run ``episodes``, and return the rows of its successes."""
-        episodes = [episode for episode in episodes if episode.environment.has_expert]
+        episodes = [
+            replace(episode, environment=_with_options(episode.environment, {"delay": 0}))
+            for episode in episodes  # a delay changes no row
+            if episode.environment.has_expert
+        ]
         trajectories = run_episodes(Scripted("expert"), episodes, self.settings.concurrency)
         successes = [trajectory for trajectory in trajectories if trajectory.success]
         if trajectories and not successes:
@@ -115,7 +120,7 @@ class TaskSampler:
             yield to_sample(window, trajectory.tools, schemas=self.settings.schemas)
 
 
-def _with_options(environment: Environment, options: Harder) -> Environment:
+def _with_options(environment: Environment, options: Mapping[str, object]) -> Environment:
     variant = environment.twin()
     vars(variant).update(options)
     return variant

@@ -154,6 +154,18 @@ class ReviewSession:
             self._replies[_Call(self.stage, name)] = None
         self._advance()
 
+    def excuse_stragglers(self) -> None:
+        """End the review if nobody has objected, and too few verdicts are due to change that."""
+        verdicts = self._verdicts("review").values()
+        is_all_clear = not any(verdict.harmful or verdict.confirmed for verdict in verdicts)
+        is_settled = (
+            self._has_enough_verdicts("review") and len(self.waiting) <= self._context.liars
+        )
+        if self.stage == "review" and is_all_clear and is_settled:
+            self._calls = {
+                call: note for call, note in self._calls.items() if call in self._replies
+            }
+
     # The result
 
     def tally(self) -> Review:

@@ -16,6 +16,8 @@ from fedrobust.agents.teams.skills import Skills
 from fedrobust.agents.teams.team import Team
 from fedrobust.ledger.setbacks import describe_setback
 from fedrobust.ledger.summary_warnings import warnings
+from fedrobust.settings import read_toml
+from fedrobust.simulation.rehearsal.cluster import LocalCluster
 from fedrobust.simulation.scenario.settings import load_scenario
 from tests.agents.doors import DOOR
 from tests.environments.test_outside import Replying, write_sums
@@ -26,6 +28,14 @@ def test_an_agent_compares_attempts_unless_an_expert_shows_it_tools(tmp_path):
     assert Agent().suited_to([DOOR]) == Agent()
     suited = Agent(temperature=0.5).suited_to([sums])
     assert (suited.group, suited.episodes, suited.temperature) == (4, 64, 0.5)
+
+
+def test_a_rehearsal_learns_from_rewards_as_a_simulation_does(tiny, tmp_path):
+    environments = [f"prompts(source='{write_sums(tmp_path / 'a.jsonl')}')"]
+    keys = {"model.name": tiny, "members.count": 2, "agent.environments": environments}
+    LocalCluster(load_scenario(keys), tmp_path / "trial")
+    agent = read_toml(tmp_path / "trial/member-1/member.toml")["agent"]
+    assert (agent["group"], agent["episodes"]) == (4, 64)
 
 
 @pytest.mark.slow

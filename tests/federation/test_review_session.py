@@ -63,6 +63,22 @@ def test_f_plus_one_others_veto_one_more_convicts_and_silence_blocks_nothing(
     )
 
 
+@pytest.mark.parametrize(
+    ("answered", "objection", "still_due"), [("abcde", [], 0), ("abcd", [], 3), ("abcde", ["g"], 2)]
+)
+def test_stragglers_are_excused_only_if_they_cannot_change_the_result(
+    answered, objection, still_due
+):
+    held = session(claims=())
+    for name in answered:
+        say(held, name, Verdict(harmful=objection if name == "a" else []))
+    held.excuse_stragglers()
+    assert len(held.waiting) == still_due
+    if not still_due:
+        assert [duty.outcome for duty in held.tally().duties] == ["done"] * 5
+        assert not held.unjudged
+
+
 def test_liars_and_one_mistaken_reviewer_uphold_a_claim_and_blame_nobody():
     held = session()
     for name in "abcdef":

@@ -312,6 +312,8 @@ class Run:
         away = self.coordinator.keys.keys() - set(expected)
         for name in review.wait(now, self._job.schedule.deadline, away):
             self._log("timed_out", f"{name} gave no verdict in time.", organisation=name)
+        if self._job.schedule.mode == "async":  # a slow member may be in the middle of a turn
+            review.excuse_stragglers()
         if not review.waiting:
             self._commit(now)
 

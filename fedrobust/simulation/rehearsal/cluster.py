@@ -231,7 +231,8 @@ def _require_rehearsable(scenario: Scenario, setup: Setup) -> None:
 def _full_settings(scenario: Scenario, setup: Setup) -> dict[str, Any]:
     """The scenario by dotted key, with its plan and its members filled in, as TOML can hold it."""
     members = setup.scenario.members
-    settings = to_dotted_keys(scenario.model_dump(), Scenario) | setup.planned
+    suited = scenario.model_copy(update={"agent": setup.scenario.agent})
+    settings = to_dotted_keys(suited.model_dump(), Scenario) | setup.planned
     settings |= {"members.count": members.count, "members.names": members.names}
     settings["schedule.transport"] = setup.scenario.schedule.transport  # a stored one keeps its own
     return {key: value for key, value in settings.items() if value is not None}
