@@ -31,8 +31,9 @@ METHOD = f"""\
 SmolLM2-135M with `agents-rewards.toml`. Its *start* is {START_ROUNDS} rounds on 24 worked examples.
 It then gets rewards alone, in rounds of 16 tasks with 4 attempts at each. TRL's
 `GRPOTrainer` goes on from the same start, with the same tasks, attempts, rewards and learning
-rate, in bf16. Its output layer is replaced by a plain one, which is faster on a CPU. Seconds are
-one core's, for those rounds. A figure is a mean, and then each seed's, in order.
+rate. Both use bf16 if the CPU has it. TRL's output layer is replaced by a plain one, which is
+faster on a CPU. Seconds are one core's, for those rounds. A figure is a mean, and then each
+seed's, in order.
 
 - *Calls*: `prompts` on the training rows of one `calls-*` assistant, another for each seed. Half
   of the reward is exact match, and half is ROUGE-L. The score is exact match on the assistants'

@@ -7,6 +7,7 @@ from typing import Any
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.simulation.scenario.agent_tasks import member_samplers
 from fedrobust.simulation.scenario.setup import Setup
+from fedrobust.training.frozen_linear import has_bf16
 
 STEP_EPISODES = 16
 LEARNING_RATE = 7.5e-4
@@ -50,7 +51,8 @@ def train_with_trl(setup: Setup, start: Path, folder: Path) -> tuple[Tensors, fl
             log_probs = logits.float().log_softmax(-1).gather(-1, ids[:, -kept:, None])[..., 0]
             return log_probs, torch.zeros_like(log_probs), None  # entropies are only logged
 
-    base = AutoModelForCausalLM.from_pretrained(scenario.model.name, dtype=torch.bfloat16)
+    dtype = torch.bfloat16 if has_bf16() else torch.float32  # whichever is faster here
+    base = AutoModelForCausalLM.from_pretrained(scenario.model.name, dtype=dtype)
     # Given a slice, torch would copy the output layer's weights for each row of the batch.
     base.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     model = PeftModel.from_pretrained(base, start, is_trainable=True)
@@ -58,7 +60,7 @@ def train_with_trl(setup: Setup, start: Path, folder: Path) -> tuple[Tensors, fl
         str(folder),
         seed=scenario.seed,
         use_cpu=True,
-        bf16=True,
+        bf16=has_bf16(),
         gradient_checkpointing=False,
         num_train_epochs=1,
         num_generations=agent.group,
