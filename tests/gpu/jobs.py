@@ -5,6 +5,7 @@
 The tests start this, since the stand-in needs a process of its own.
 """
 
+import gc
 import json
 import os
 import sys
@@ -204,6 +205,7 @@ def main(folder, model, megabytes):
     torch.set_num_threads(1)
     stand_in.install(float(megabytes) * 1e6)
     write_inputs()
+    gc.freeze()  # each command begins with a collection, which need not visit the libraries
     results = {name: run_command(arguments) for name, arguments in commands(model).items()}
     results |= run_deployed(model)
     METER.phantom_bytes = 100 * METER.limit_bytes

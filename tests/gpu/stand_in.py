@@ -21,7 +21,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from torch.utils import _pytree as pytree, backend_registration
+from torch.utils import backend_registration
 
 DEVICE_TYPE = "standin"
 DEVICE_COUNT = 2
@@ -133,7 +133,8 @@ class StandInTensor(torch.Tensor):
 
 def _dispatch(operation, args, kwargs):
     """Check ``operation`` as CUDA would, run it on the CPU, and wrap its results."""
-    leaves = pytree.tree_leaves((args, kwargs))
+    leaves = []
+    _map_leaves(leaves.append, (*args, *kwargs.values()))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     on_device = [tensor for tensor in tensors if isinstance(tensor, StandInTensor)]
     result_device = kwargs.get("device") or on_device[0].device
@@ -144,18 +145,27 @@ def _dispatch(operation, args, kwargs):
     if _makes_host_wait(operation, args, kwargs):
         METER.record_wait()
 
-    host_args, host_kwargs = pytree.tree_map(_on_host, (args, kwargs))
+    host_kwargs = {name: _map_leaves(_on_host, value) for name, value in kwargs.items()}
     with torch.no_grad():
-        results = operation(*host_args, **host_kwargs)
+        results = operation(*_map_leaves(_on_host, args), **host_kwargs)
 
     def wrap(host):
+        if not isinstance(host, torch.Tensor):
+            return host
         if operation._schema.is_mutable:  # it returns the tensor that it changed
             for tensor in tensors:
                 if _on_host(tensor) is host:
                     return _with_new_shape(tensor)
         return host if result_device.type == "cpu" else StandInTensor(host, result_device)
 
-    return pytree.tree_map_only(torch.Tensor, wrap, results)
+    return _map_leaves(wrap, results)
+
+
+def _map_leaves(function, value):
+    """Map over nested lists and tuples. Torch's ``pytree`` is several times slower."""
+    if isinstance(value, list | tuple):
+        return type(value)([_map_leaves(function, item) for item in value])
+    return function(value)
 
 
 def _on_host(argument):
