@@ -6,6 +6,7 @@ decides which episodes are learnt and which tasks are tried next.
 Episodes are stored by the adapter's version, so a round that is repeated does not run them again.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,11 +31,17 @@ from fedrobust.data.tokens import Tokens
 from fedrobust.lora.state_dicts import Tensors
 from fedrobust.training.learner import Learner
 
+_LOG = logging.getLogger("fedrobust")
+
 TRAJECTORIES_FOLDER = "trajectories"
 """The name of the folder in which a member stores its episodes."""
 
 _AWAITED_SHARE = 0.75
 """The share of a round's episodes that a node waits for. The others end during later rounds."""
+_NOTHING_TO_LEARN = (
+    "In round %d, no attempt earned more than another at its task, so rewards taught nothing. Let "
+    "a near miss earn part of the reward, or give the agent easier tasks or worked examples."
+)
 
 
 class RolloutWorker:
@@ -188,10 +195,14 @@ class RolloutWorker:
 
     def _choose_lessons(self, version: int) -> Sequence[tuple[Trajectory, float | None]]:
         """The episodes to train on, each with its advantage, or with None if it is imitated."""
-        if self._compares_attempts:  # an earlier round's episodes have had their effect
-            return lessons.advantages(self.store.read(version))
-        chosen = lessons.choose_by_setting(self._recent_trajectories(version))
-        return [(part, None) for part in self._verified_parts(chosen)]
+        if not self._compares_attempts:
+            chosen = lessons.choose_by_setting(self._recent_trajectories(version))
+            return [(part, None) for part in self._verified_parts(chosen)]
+        episodes = self.store.read(version)  # an earlier round's have had their effect
+        advantages = lessons.advantages(episodes)
+        if not advantages and not any(episode.success for episode in episodes):
+            _LOG.warning(_NOTHING_TO_LEARN, version + 1)
+        return advantages
 
     def _verified_parts(self, trajectories: Sequence[Trajectory]) -> Iterator[Trajectory]:
         """Yield each success whole, and the solved part of each failure.

@@ -61,6 +61,15 @@ def test_an_agent_learns_from_rewards_with_no_example(tiny, tmp_path):
     assert after > before + 16
 
 
+@pytest.mark.parametrize(("reward", "is_told"), [(0, True), (1, False)])
+def test_a_user_is_told_if_every_attempt_fails_alike(tiny, tmp_path, caplog, reward, is_told):
+    source = write_sums(tmp_path / "a.jsonl", answers=False)
+    environment = ENVIRONMENTS.builtins["prompts"](source=source, check=lambda answer: reward)
+    keys = {"model.name": tiny, "members.count": 1, "rounds": 1, "agent.max_tokens": 1}
+    fedrobust.simulate(keys | {"defence.distil": False}, environments=[environment])
+    assert ("In round 1, no attempt earned more" in caplog.text) == is_told
+
+
 def test_a_stored_key_that_changes_nothing_is_accepted_and_a_deleted_method_is_not():
     assert load_scenario({"agent.group": 1}).agent == Agent(advantages=False, curriculum=False)
     with pytest.raises(InputError, match="curriculum"):
