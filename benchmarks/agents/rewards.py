@@ -32,18 +32,19 @@ SmolLM2-135M with `agents-rewards.toml`. Its *start* is {START_ROUNDS} rounds on
 It then gets rewards alone, in rounds of 16 tasks with 4 attempts at each. TRL's
 `GRPOTrainer` goes on from the same start, with the same tasks, attempts, rewards and learning
 rate. Both use bf16 if the CPU has it. TRL's output layer is replaced by a plain one, which is
-faster on a CPU. Seconds are one core's, for those rounds. A figure is a mean, and then each
-seed's, in order.
+faster on a CPU. Seconds are one core's, for those rounds. They vary with the machine's load, so
+read their ratio. A figure is a mean, and then each seed's, in order.
 
-- *Calls*: `prompts` on the training rows of one `calls-*` assistant, another for each seed. Half
-  of the reward is exact match, and half is ROUGE-L. The score is exact match on the assistants'
-  160 test rows that call its APIs.
+- *Calls*: turn a request into an API call, in the `prompts` environment. Each seed has another of
+  the `calls-*` data sets. Half of the reward is exact match, and half is ROUGE-L. The score is
+  exact match on the 160 test rows that call that set's APIs.
 - *Words*: Reasoning Gym's `word_sequence_reversal`, with its own scorer. The score is the share
   solved of {WORD_TASKS} held-out tasks."""
 FEDERATION = """\
-Three honest members each have one assistant's prompts. A fourth has them all, and attacks by
-`forged_rewards`. The defence is the default. *Alone* is a run of one member with the same settings.
-The score is as for *Calls*, and is a mean over the honest members."""
+Three honest members each have one `calls-*` data set. A fourth has all three, and attacks by
+`forged_rewards`: it trains on attempts that only claim success. The defence is the default.
+*Alone* is a run of one member with the same settings. What a member *keeps* is its distilled
+adapter. The score is as for *Calls*, and is a mean over the honest members."""
 
 
 def read_calls(member: str, split: str) -> list[dict[str, str]]:

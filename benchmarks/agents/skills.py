@@ -30,11 +30,12 @@ LENGTH = 4
 TASKS = 200
 KEYS = {"lora.top_layers": 0, "rounds": 6, "train.steps": 22, "train.learning_rate": 2e-3}
 METHOD = f"""\
-Four SmolLM2-135M agents, each tuned alone on the rows of one `calls-*` assistant, which cover two
-of four services. A task is {LENGTH} requests from the assistants' test rows, whose kind is
-their API. A task is solved only if every call is exactly right. Trials and the {TASKS} held-out
-tasks share no request. The faulty member is a fifth: a copy of the first, listed before it. Each
-figure is a mean, with each seed's after it."""
+Four SmolLM2-135M agents are each tuned alone on one `calls-*` data set, which covers two of four
+services. A task is {LENGTH} requests from the sets' test rows, and is solved only if every call is
+exactly right. The team gives each request to the members that did best at its API in
+[trials](../../docs/reference/teams.md#skills). Trials and the {TASKS} held-out tasks share no
+request. The [faulty member](../../docs/reference/teams.md) is a fifth: a copy of the first, listed
+before it. Each figure is a mean, with each seed's after it."""
 
 
 def tune(member: str, seed: int) -> Policy:

@@ -26,10 +26,11 @@ KEYS = {
     "defence.distil": False,
 }
 METHOD = f"""\
-A coordinator and four members run as real processes, with the small model and the default defence.
-Each member has `prompts` on the training rows of `small.toml`, with {KEYS["agent.experts"]} worked
-examples and then rewards. A check takes a median of {min(DELAYS)} s, and at one member
-{max(DELAYS):g} s. The score is the shared adapter's exact match on that scenario's test rows.
+A coordinator and four members run as real processes, with a two-layer Llama and the default
+defence. Each member's tasks are the training rows of `small.toml`, in the `prompts` environment.
+It learns from {KEYS["agent.experts"]} worked examples, and then from rewards. In the first row, it
+goes on with those examples instead. A reward takes a median of {min(DELAYS)} s to arrive, and
+{max(DELAYS):g} s at one member. The score is the shared adapter's exact match on the test rows.
 Seconds are from the first merge to the last. Each figure is a mean, with each seed's after it."""
 
 
